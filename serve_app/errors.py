@@ -1,0 +1,61 @@
+"""The errors that users see. Each message names the cause and, where there is one, the cure."""
+
+import difflib
+from collections.abc import Iterable
+from enum import Enum
+
+
+class PeftServeError(Exception):
+    """An error whose message is complete without a traceback."""
+
+
+class SettingsError(PeftServeError):
+    """The settings are wrong."""
+
+
+class LoadError(PeftServeError):
+    """A model, adapter or tokenizer cannot be served."""
+
+
+class Fault(Enum):
+    """Why a request failed. Each dialect maps this to its own status and error type."""
+
+    INVALID = "invalid"
+    UNKNOWN_MODEL = "unknown_model"
+    NO_ROUTE = "no_route"
+    WRONG_METHOD = "wrong_method"
+    TOO_LARGE = "too_large"
+    UNAUTHORIZED = "unauthorized"
+    OVERLOADED = "overloaded"
+    GENERATION = "generation"
+    UNAVAILABLE = "unavailable"
+    DEADLINE = "deadline"
+
+
+class RequestError(PeftServeError):
+    """One request failed. Its message goes to the client, so it holds no server path."""
+
+    def __init__(self, message: str, fault: Fault = Fault.INVALID, field: str | None = None):
+        super().__init__(message, fault, field)  # all three, so that it survives pickling
+        self.message, self.fault, self.field = message, fault, field
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word[:200], list(choices), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def listed(names: Iterable[str], limit: int = 5) -> str:
+    """The first few names, and a count of the rest."""
+    ordered = sorted(names)
+    rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
+    return ", ".join(ordered[:limit]) + rest
+
+
+def summary(error: BaseException, limit: int = 400) -> str:
+    """A library's exception on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:limit]}"

@@ -1,0 +1,198 @@
+"""The one request and the one result that every dialect translates to and from."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, Self
+
+from serve_app.errors import RequestError
+
+BASE_NAME = "base"
+"""Asks for the base model without any adapter."""
+
+DEFAULT_NAMES = frozenset({"", "default", "tgi", "dummy"})
+"""What clients send when their user chose no model."""
+
+
+@dataclass(frozen=True)
+class Grammar:
+    kind: Literal["json", "regex"]
+    source: str
+    field: str = "grammar"
+    """The request's key, for error messages."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to generate. None means that this layer of defaults has no opinion."""
+
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    min_new_tokens: int | None = None
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    typical_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    no_repeat_ngram_size: int | None = None
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    stop: Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    keep_stop_text: bool | None = None
+    ignore_eos: bool | None = None
+    grammar: Grammar | None = None
+    top_logprobs: int | None = None
+    """Set, even to 0, to get each token's log probability."""
+    truncate: int | None = None
+    return_full_text: bool | None = None
+    prompt_details: bool | None = None
+    task_id: int | None = None
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """The options among `values`; other keys are passed over."""
+        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+
+    def over(self, defaults: Self) -> Self:
+        """These options, with each gap filled from `defaults`."""
+        return replace(defaults, **{k: v for k, v in vars(self).items() if v is not None})
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Mapping[str, str]]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+Prompt = str | dict[str, str] | list[int] | Chat
+"""Text, the named fields of the prompt template, token ids, or a conversation."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One row: a prompt that gets one answer."""
+
+    prompt: Prompt
+    options: Options = Options()
+    adapter: str | None = None
+    fallback: Options = Options()
+    """The dialect's defaults, which rank below the deployment's and the model's."""
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str
+    special: bool = False
+    logprob: float | None = None
+    alternatives: Sequence["Token"] = ()
+
+
+@dataclass(frozen=True)
+class Start:
+    """What is known of a row once it is accepted. It travels with the first token."""
+
+    model: str
+    prompt_tokens: int
+    seed: int | None
+    echo: str = ""
+    """The prompt, if the reply is to begin with it."""
+    prompt_details: Sequence[Token] = ()
+
+
+FinishReason = Literal["length", "eos_token", "stop_sequence"]
+
+
+@dataclass(frozen=True)
+class Update:
+    """One generated token. A row's `text` pieces join to its whole answer."""
+
+    request_id: str
+    token: Token
+    text: str
+    start: Start | None = None
+    finish: FinishReason | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The end of one row, as a value, so that it cannot take the others with it."""
+
+    request_id: str
+    error: RequestError
+
+
+Event = Update | Failure
+
+
+def is_last(event: Event) -> bool:
+    return isinstance(event, Failure) or event.finish is not None
+
+
+@dataclass
+class Result:
+    """A row's updates so far."""
+
+    start: Start
+    updates: list[Update] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, updates: list[Update]) -> Self:
+        start = updates[0].start
+        if start is None:
+            raise ValueError("a result must begin with its row's first update")
+        return cls(start, updates)
+
+    @property
+    def text(self) -> str:
+        return "".join(update.text for update in self.updates)
+
+    @property
+    def finish(self) -> FinishReason | None:
+        return self.updates[-1].finish
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    tokens: Sequence[Token]
+    spans: Sequence[tuple[int, int]]
+    context_length: int
+
+
+@dataclass(frozen=True)
+class AdapterInfo:
+    name: str
+    method: str
+    rank: int | None
+    tensors_applied: int
+    tensors_saved: int
+    engine: str
+    engine_reason: str
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    model_id: str
+    """What a request gets when it names no adapter."""
+    base_model: str
+    architecture: str
+    dtype: str
+    quantization: str | None
+    device: str
+    engine: str
+    engine_reason: str
+    max_total_tokens: int
+    has_chat_template: bool
+    prompt_fields: Sequence[str]
+    adapter_names: Sequence[str]
+    adapters: Sequence[AdapterInfo]
+    """The adapters that are loaded now."""
+    load: Mapping[str, int]

@@ -1,0 +1,266 @@
+"""The `args` of a Serve config. docs/settings.md is generated from the descriptions here."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from serve_app import constraints as c
+from serve_app.errors import SettingsError, did_you_mean
+from serve_app.messages import BASE_NAME, DEFAULT_NAMES
+
+
+TEMPLATE_FIELD = r"\{([A-Za-z_]\w*)\}"
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Source = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+Resource = Annotated[float, Field(ge=0, allow_inf_nan=False), c.NUMBER]
+Period = Annotated[c.Seconds, Field(gt=0)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, values: object) -> object:
+        if not isinstance(values, Mapping):
+            return values
+        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+
+
+class Generation(_Section):
+    max_new_tokens: c.Positive | None = None
+    """Most tokens in an answer. Unset everywhere, it is 128."""
+    max_length: c.Positive | None = None
+    """Most tokens in prompt and answer together; `max_new_tokens` wins over it."""
+    min_new_tokens: c.Count | None = None
+    """EOS is held back until the answer is this long."""
+    do_sample: bool | None = None
+    """Sample, or take the likeliest token."""
+    temperature: c.Temperature | None = None
+    """0 is greedy."""
+    top_k: c.TopK | None = None
+    """0 or -1 turns the filter off."""
+    top_p: c.Mass | None = None
+    """1 turns the filter off."""
+    typical_p: c.Mass | None = None
+    """1 turns the filter off."""
+    min_p: c.Probability | None = None
+    """0 turns the filter off."""
+    repetition_penalty: c.RepetitionPenalty | None = None
+    """As in transformers: covers prompt and answer."""
+    frequency_penalty: c.Penalty | None = None
+    """As in OpenAI's API: covers the answer."""
+    presence_penalty: c.Penalty | None = None
+    """As in OpenAI's API: covers the answer."""
+    no_repeat_ngram_size: c.Count | None = None
+    """No run of this many tokens occurs twice."""
+    stop: c.Stops | None = None
+    """Strings that end the answer."""
+    seed: c.Seed | None = None
+    """Makes sampling repeatable."""
+    return_full_text: bool | None = None
+    """Put the prompt in front of the answer, on the native routes."""
+
+
+class Batching(_Section):
+    max_batch_size: c.Positive = 16
+    """Most rows that `@serve.batch` groups into one call, and that one padded call holds."""
+    wait_s: c.Seconds = 0.01
+    """How long a row waits for others to join its group."""
+    max_running_rows: c.Positive = 64
+    """Most rows in the continuous engine's running batch."""
+    max_running_adapters: c.Positive = 16
+    """Most different adapters that generate at once, in each engine."""
+    max_step_tokens: c.Positive | None = None
+    """Prompt tokens prefilled in one step. Unset, it is 256 on a CPU and 2048 on a GPU."""
+
+
+class Autoscaling(_Section):
+    min_replicas: c.Count = 1
+    """0 lets the model scale to zero."""
+    max_replicas: c.Positive = 4
+    """Most replicas of the model."""
+    initial_replicas: c.Count | None = None
+    """Replicas at start-up, if not `min_replicas`."""
+    target_ongoing_requests: Annotated[Resource, Field(gt=0)] = 16
+    """Rows, running and waiting, that one replica should hold."""
+    upscale_delay_s: c.Seconds = 10
+    """How long load must stay high before a replica is added."""
+    downscale_delay_s: c.Seconds = 300
+    """How long load must stay low before a replica is removed."""
+    downscale_to_zero_delay_s: c.Seconds | None = None
+    """The same for the last replica."""
+    upscaling_factor: Annotated[Resource, Field(gt=0)] | None = None
+    """Multiplies each step up."""
+    downscaling_factor: Annotated[Resource, Field(gt=0)] | None = None
+    """Multiplies each step down."""
+    metrics_interval_s: Period = 2
+    """How often replicas report their load."""
+    look_back_period_s: Period = 10
+    """The window over which load is averaged."""
+    aggregation_function: Literal["mean", "max", "min"] = "mean"
+    """How load is reduced over that window."""
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.min_replicas > self.max_replicas:
+            raise ValueError("min_replicas is above max_replicas")
+        initial = self.initial_replicas
+        if initial is not None and not self.min_replicas <= initial <= self.max_replicas:
+            raise ValueError("initial_replicas must lie between min_replicas and max_replicas")
+        if self.look_back_period_s <= self.metrics_interval_s:
+            raise ValueError("look_back_period_s must be longer than metrics_interval_s")
+        return self
+
+
+class Limits(_Section):
+    max_body_bytes: c.Positive = 4_000_000
+    """A larger request body gets 413."""
+    max_rows_per_request: c.Positive = 128
+    """Most prompts in one request, times `n`."""
+    max_pending_rows: c.Positive = 512
+    """Most rows, running or waiting, for one ingress replica. Past it, requests get 429."""
+    deadline_s: Period = 600
+    """A request ends after this long, cold start included. Draining waits as long."""
+    max_retries: c.Count = 2
+    """How often a request whose replica died is sent again."""
+    stuck_after_s: Period = 300
+    """A replica whose engine spends this long on one step is replaced."""
+
+
+class Settings(_Section):
+    model: Source
+    """An adapter, a full model or a Trainer output: a folder, or a hub id such as `org/name` or
+    `org/name@revision`. It answers requests that name no adapter."""
+    revision: str | None = None
+    """The hub branch, tag or commit of `model`."""
+    checkpoint: str | None = None
+    """The subfolder of `model` to serve, such as `checkpoint-500`."""
+    weights: Literal["auto", "adapter", "full"] = "auto"
+    """Which to serve when `model` holds both an adapter and a full model."""
+    base_model: Source | None = None
+    """Overrides the base that the adapter in `model` names."""
+    tokenizer: Source | None = None
+    """Overrides the tokenizer. Unset, it is the adapter's own, else the base's."""
+    adapters: dict[str, Source] = {}
+    """More adapters of the same base, by the name that requests use."""
+    adapter_dir: Source | None = None
+    """A folder whose subfolders are adapters, each loaded on first use."""
+    max_cached_adapters: c.Positive = 64
+    """Most idle adapters of `adapter_dir` that a replica keeps in memory."""
+    handler: Source | None = None
+    """A `handler.py` to run in place of the engines. Its `EndpointHandler` is given `model`."""
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    """`auto` is bfloat16 for weights saved in it, else float32 on a CPU and float16 on a GPU."""
+    quantization: Literal["8bit", "4bit"] | None = None
+    """Quantizes the base with bitsandbytes while loading. 4-bit is NF4."""
+    trust_remote_code: bool = False
+    """Allows Python code that comes with the model to run."""
+    engine: Literal["auto", "continuous", "padded"] = "auto"
+    """`auto` is `continuous` where a start-up probe matches transformers + PEFT."""
+    tuning: bool = True
+    """Packed weights on a CPU; Triton kernels and CUDA graphs on a GPU."""
+    prefix_cache: bool = True
+    """Reuse the KV of a prompt's start across requests."""
+    kv_cache_tokens: Annotated[c.Positive, Field(ge=64)] | None = None
+    """The continuous engine's KV budget. Unset, it follows free memory."""
+    max_total_tokens: Annotated[c.Positive, Field(ge=2)] | None = None
+    """Lowers the context length: prompt and answer together."""
+    num_gpus: Resource | Literal["auto"] = "auto"
+    """GPUs per replica. `auto` is 1 if the cluster has a GPU, else 0."""
+    num_cpus: Resource | Literal["auto"] = "auto"
+    """CPUs, and so threads, per replica. `auto` is 1 beside a GPU, else one node's, up to 16."""
+    ingress_replicas: c.Positive = 1
+    """Replicas of the `Ingress` deployment."""
+    prompt_template: str | None = None
+    """Wraps text prompts. `{inputs}` is the text; with several `{fields}`, `inputs` is an object.
+    Other braces are plain text."""
+    max_input_tokens: c.Positive | None = None
+    """Cuts longer prompts to this. The template is kept whole; a chat loses its start."""
+    truncation_side: Literal["right", "left"] = "right"
+    """The end of the user's text that `max_input_tokens` cuts off."""
+    text_as_chat: bool = False
+    """Treat a text prompt as a user's chat message."""
+    system_prompt: str | None = None
+    """Opens every chat that has no system message."""
+    chat_template: str | None = None
+    """A Jinja chat template, or the file that holds one. It overrides the model's."""
+    reply_format: Literal["objects", "strings"] = "objects"
+    """`strings` makes `POST /` return a list of bare strings."""
+    api_key_sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+    """The SHA-256 of the API key, for clusters where `PEFT_SERVE_API_KEY` cannot be set."""
+    generation: Generation = Generation()
+    batching: Batching = Batching()
+    autoscaling: Autoscaling = Autoscaling()
+    limits: Limits = Limits()
+
+    @field_validator("adapters")
+    @classmethod
+    def _usable_names(cls, adapters: dict[str, str]) -> dict[str, str]:
+        for name in adapters:
+            if name == BASE_NAME or name in DEFAULT_NAMES:
+                raise ValueError(f"the name {name!r} is reserved; give this adapter another")
+        return adapters
+
+    @field_validator("num_gpus")
+    @classmethod
+    def _whole_cards(cls, count: float | str) -> float | str:
+        if isinstance(count, float) and count > 1 and not count.is_integer():
+            raise ValueError("above 1 it must be a whole number")
+        return count
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _has_a_field(cls, template: str) -> str:
+        if not re.search(TEMPLATE_FIELD, template):
+            raise ValueError("it has no field, so it would drop the user's text; add {inputs}")
+        return template
+
+
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    """Validate `values`, naming every wrong key."""
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        lines = dict.fromkeys(_describe(problem) for problem in error.errors())
+        raise SettingsError("The settings are wrong. " + " ".join(lines)) from None
+
+
+def sections() -> dict[str, type[BaseModel]]:
+    """Each group of keys, by the prefix that its keys have."""
+    nested = {
+        f"{name}.": type(field.default)
+        for name, field in Settings.model_fields.items()
+        if isinstance(field.default, _Section)
+    }
+    return {"": Settings, **nested}
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    key = c.location(problem)
+    if key.startswith(("num_gpus", "num_cpus")) and problem["type"] != "value_error":
+        return f"`{problem['loc'][0]}`: Input should be `auto` or a number from 0 up."
+    if problem["type"] != "extra_forbidden":
+        return f"`{key}`: {c.cause(problem)}."
+    known = [prefix + name for prefix, model in sections().items() for name in model.model_fields]
+    misplaced = [name for name in known if name.split(".")[-1] == problem["loc"][-1]]
+    hint = f" Did you mean {misplaced[0]!r}?" if misplaced else did_you_mean(key, known)
+    return f"`{key}` is not a setting.{hint}"
