@@ -1,0 +1,77 @@
+"""Views: models of their own that share the base's weights until they write to them.
+
+PEFT rewires the model that it is given, and some methods rewrite its weights. Giving each adapter
+a view keeps adapters from changing each other, at the cost of only the tensors that they rewrite.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def make_view(model: Module) -> Module:
+    """Copy the modules and configs of `model`, but none of its tensors' memory."""
+    copies: dict[int, object] = {}
+    for parameter in model.parameters():
+        plain = type(parameter) is nn.Parameter
+        copies[id(parameter)] = nn.Parameter(parameter.data, False) if plain else parameter
+    for buffer in model.buffers():
+        copies[id(buffer)] = buffer.detach()
+    for module in model.modules():
+        # bitsandbytes moves data between a weight and these at run time, so they go together.
+        for attribute in ("state", "quant_state"):
+            if (state := vars(module).get(attribute)) is not None:
+                copies[id(state)] = state
+    return copy.deepcopy(model, copies)
+
+
+class CopyOnWrite(TorchDispatchMode):
+    """While active, a write in place to a view's shared tensor goes to a private copy."""
+
+    def __init__(self, view: nn.Module) -> None:
+        super().__init__()
+        self._private: dict[int, torch.UntypedStorage] = {}
+        self._sharers: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
+        for tensor in chain(view.parameters(), view.buffers()):
+            if tensor.numel():
+                self._sharers[tensor.untyped_storage().data_ptr()].append(tensor)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for tensor in _written_by(func, args, kwargs):
+            self._make_private(tensor)
+        return func(*args, **kwargs)
+
+    def _make_private(self, written: torch.Tensor) -> None:
+        address = written.untyped_storage().data_ptr()
+        if address not in self._sharers:
+            return
+        if address not in self._private:
+            self._private[address] = written.untyped_storage().clone()
+        for tensor in (*self._sharers[address], written):
+            if tensor.untyped_storage().data_ptr() != address:
+                continue
+            if type(tensor) not in (torch.Tensor, nn.Parameter):
+                raise RuntimeError("it rewrites quantized weights; serve it without `quantization`")
+            tensor.data = tensor.new_empty(0).set_(
+                self._private[address], tensor.storage_offset(), tensor.shape, tensor.stride()
+            )
+
+
+def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
+    for position, argument in enumerate(func._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            value = args[position] if position < len(args) else kwargs.get(argument.name)
+            for item in value if isinstance(value, list | tuple) else (value,):
+                if isinstance(item, torch.Tensor) and item.layout == torch.strided:
+                    yield item
