@@ -1,0 +1,120 @@
+"""Llama's forward pass with fused projections. On a CPU, each call saved is time saved."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+from transformers import PreTrainedModel
+
+from serve_app.engine.attention import AttentionSpec
+from serve_app.engine.backend import Backend, Product, Step
+from serve_app.engine.lora import LoraBank, Site
+
+_FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+
+
+def can_fuse(model: PreTrainedModel) -> bool:
+    is_stock = type(model).__module__.startswith("transformers.models.")
+    return is_stock and type(model).__name__ in _FAMILY and model.config.hidden_act == "silu"
+
+
+@dataclass(frozen=True)
+class _Projection:
+    product: Product
+    site: Site
+
+    def __call__(self, rows: Tensor, step: Step) -> Tensor:
+        outputs = self.product(rows)
+        if self.site.rank:
+            step.add_lora(self.site, rows, outputs)
+        return outputs
+
+
+class _RmsNorm:
+    def __init__(self, weight: Tensor, epsilon: float) -> None:
+        width = weight.shape[-1]
+        self._weight = weight.float() * width**0.5
+        self._floor = torch.tensor((epsilon * width) ** 0.5)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        # x / sqrt(mean(x²) + ε) = √n x / hypot(|x|, √(nε)), in half the operations of rms_norm.
+        length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+        return rows.div(length.hypot_(self._floor)).mul_(self._weight)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    attention_norm: _RmsNorm
+    query_key_value: _Projection
+    head_norm: _RmsNorm | None
+    spec: AttentionSpec
+    output: _Projection
+    mlp_norm: _RmsNorm
+    gate_up: _Projection
+    down: _Projection
+
+
+class FusedLlamaForward:
+    def __init__(self, model: Any, bank: LoraBank, backend: Backend) -> None:
+        if backend.pack is None:
+            raise ValueError("fused projections need packed weights")
+        self._pack, self._bank = backend.pack, bank
+        self._names = {module: name for name, module in model.named_modules()}
+        self._config = config = model.config
+        self._heads = (config.num_attention_heads, config.num_key_value_heads)
+        self._embed, self._rotary = model.model.embed_tokens, model.model.rotary_emb
+        self._layers = [self._fuse(layer) for layer in model.model.layers]
+        self._norm = _RmsNorm(model.model.norm.weight, config.rms_norm_eps)
+        self._head = self._pack(model.lm_head.weight, model.lm_head.bias)
+
+    def __call__(self, step: Step) -> Tensor:
+        """The logits after each chunk's last token."""
+        heads, kv_heads = self._heads
+        hidden = self._embed(step.layout.tokens).float()
+        count = len(hidden)
+        cos, sin = (t.view(count, 1, -1) for t in self._rotary(hidden, step.layout.positions[None]))
+        half = sin.shape[-1] // 2
+        sin[..., :half].neg_()
+
+        for layer in self._layers:
+            fused = layer.query_key_value(layer.attention_norm(hidden), step)
+            turning, value = fused.view(count, -1, 2 * half).split_with_sizes(
+                (heads + kv_heads, kv_heads), 1
+            )
+            if layer.head_norm:
+                turning = layer.head_norm(turning)
+            turned = turning.roll(half, -1).mul_(sin).addcmul_(turning, cos)
+            query, key = turned.split_with_sizes(self._heads, 1)
+            attended = step.attend(query, key, value, layer.spec)
+            hidden += layer.output(attended.reshape(count, -1), step)
+            gate, up = layer.gate_up(layer.mlp_norm(hidden), step).chunk(2, 1)
+            hidden += layer.down(silu(gate).mul_(up), step)
+        return self._head(self._norm(hidden.index_select(0, step.layout.last_tokens)))
+
+    def _fuse(self, layer: Any) -> _Layer:
+        attention, mlp, epsilon = layer.self_attn, layer.mlp, self._config.rms_norm_eps
+        head_norm = None
+        if hasattr(attention, "q_norm"):
+            weights = zip((attention.q_norm, attention.k_norm), self._heads, strict=True)
+            per_head = torch.cat([norm.weight.expand(count, -1) for norm, count in weights])
+            head_norm = _RmsNorm(per_head, epsilon)
+        window = getattr(attention, "sliding_window", getattr(self._config, "sliding_window", None))
+        return _Layer(
+            _RmsNorm(layer.input_layernorm.weight, epsilon),
+            self._project(attention.q_proj, attention.k_proj, attention.v_proj),
+            head_norm,
+            AttentionSpec(attention.scaling, None if self._config.model_type == "llama" else window),
+            self._project(attention.o_proj),
+            _RmsNorm(layer.post_attention_layernorm.weight, epsilon),
+            self._project(mlp.gate_proj, mlp.up_proj),
+            self._project(mlp.down_proj),
+        )
+
+    def _project(self, *linears: nn.Linear) -> _Projection:
+        weight = torch.cat([linear.weight for linear in linears])
+        bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
+        names, outputs = [self._names[m] for m in linears], [m.out_features for m in linears]
+        site = self._bank.add_site(names, weight.shape[1], outputs)
+        return _Projection(self._pack(weight, bias), site)

@@ -1,0 +1,1 @@
+"""The tuned path on a GPU: Triton kernels, replayed from CUDA graphs."""

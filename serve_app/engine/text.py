@@ -1,0 +1,108 @@
+"""Turn a row's tokens into pieces of text that are final as soon as they are sent."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from transformers import PreTrainedTokenizerBase
+
+from serve_app.messages import Token
+
+_INCOMPLETE = "\ufffd"
+_MAX_CONTEXT_TOKENS = 8
+_MAX_HELD_TOKENS = 64
+
+
+class Vocabulary:
+    """A tokenizer's decoding side."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        added = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.special_ids = frozenset(added | set(tokenizer.all_special_ids))
+        self._anchor = tokenizer.encode("a", add_special_tokens=False)
+        self._spelling = lru_cache(maxsize=2**16)(self._spell)
+        self._size = len(tokenizer)
+
+    def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
+        known = [i for i in ids if i < self._size]  # embeddings are often padded past the tokens
+        return str(
+            self.tokenizer.decode(
+                known, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
+            )
+        )
+
+    def token(
+        self, token_id: int, logprob: float | None = None, alternatives: Sequence[Token] = ()
+    ) -> Token:
+        special = token_id in self.special_ids
+        return Token(token_id, self._spelling(token_id), special, logprob, alternatives)
+
+    def _spell(self, token_id: int) -> str:
+        # Decoded after another token, because SentencePiece drops a text's first space.
+        both = self.decode([*self._anchor, token_id], skip_special=False)
+        return both[len(self.decode(self._anchor, skip_special=False)) :]
+
+
+class Detokenizer:
+    """Decodes each token behind the ones before it, and holds back half characters.
+
+    `tokenizers.decoders.DecodeStream` cannot flush at the end of a row, raises on stray
+    byte-fallback tokens, and serves only tokenizers with a Rust backend.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, context: Sequence[int] = ()) -> None:
+        self._decode = vocabulary.decode
+        self._held: list[int] = []
+        self._sent: list[int] = []
+        self._sent_text = ""
+        for length in range(1, min(len(context), _MAX_CONTEXT_TOKENS) + 1):
+            self._sent = list(context[-length:])
+            self._sent_text = self._decode(self._sent)
+            if self._sent_text and not self._sent_text.startswith(_INCOMPLETE):
+                break
+
+    def push(self, token_id: int) -> str:
+        self._held.append(token_id)
+        piece = self.flush()
+        if (not piece or piece.endswith(_INCOMPLETE)) and len(self._held) < _MAX_HELD_TOKENS:
+            return ""
+        if piece:
+            self._sent, self._sent_text = self._held, self._decode(self._held)
+        self._held = []
+        return piece
+
+    def flush(self) -> str:
+        """The text of the tokens held back, whole characters or not."""
+        text = self._decode(self._sent + self._held)
+        if text.startswith(self._sent_text):
+            return text[len(self._sent_text) :]
+        return self._decode(self._held)  # a stray byte spoiled the bytes before it
+
+
+class StopScanner:
+    """Finds stop strings inside and across pieces, and holds back what may yet become one."""
+
+    def __init__(self, stops: Sequence[str], keep_stop_text: bool) -> None:
+        self._stops = stops
+        self._keep_stop_text = keep_stop_text
+        self._held = ""
+        self.stopped = False
+
+    def push(self, piece: str, last: bool = False) -> str:
+        text = self._held + piece
+        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches:
+            # The match that ends first, so that the result does not depend on the split.
+            end, start = min(matches)
+            self.stopped = True
+            return text[: end if self._keep_stop_text else start]
+        safe = len(text) if last else self._safe_length(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _safe_length(self, text: str) -> int:
+        for start in range(len(text) if self._stops else 0):
+            tail = text[start:]
+            if any(stop.startswith(tail) for stop in self._stops):
+                return start
+        return len(text)
