@@ -1,0 +1,42 @@
+"""The engines without Ray, in the shape of a Hugging Face endpoint's handler."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+from serve_app.errors import RequestError, SettingsError
+from serve_app.preflight import check_files
+from serve_app.protocols.native import NativeExchange
+from serve_app.runtime.host import ModelHost, local_gpus
+from serve_app.settings import parse_settings
+
+
+class EndpointHandler:
+    """Answers a payload as `POST /` would. Calls from several threads are batched together.
+
+    `settings` are the keys of a Serve config's `args`. Every failure is raised, as a subclass of
+    `serve_app.errors.PeftServeError`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] = "", **settings: Any) -> None:
+        self._settings = parse_settings({"model": path or ".", **settings})
+        if self._settings.handler:
+            raise SettingsError("`handler` needs the server. Here, import that file yourself.")
+        check_files(self._settings)
+        self.host = ModelHost(self._settings, local_gpus(self._settings))
+
+    def __call__(self, payload: Mapping[str, Any]) -> Any:
+        exchange = NativeExchange(payload, self._settings)
+        if exchange.stream:
+            raise RequestError("stream: a handler returns whole answers only.", field="stream")
+        return exchange.reply(self.host.complete(exchange.requests))
+
+    def close(self) -> None:
+        """Stop the engine's threads."""
+        self.host.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""A loaded model that answers requests, with neither Ray nor HTTP."""

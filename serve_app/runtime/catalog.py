@@ -1,0 +1,141 @@
+"""Which adapter a name stands for: the configured ones, and a bounded cache of `adapter_dir`."""
+
+import logging
+import threading
+from collections import Counter, OrderedDict
+from pathlib import Path
+
+from serve_app.artifacts.locate import locate
+from serve_app.errors import Fault, LoadError, RequestError, did_you_mean, listed
+from serve_app.messages import BASE_NAME, DEFAULT_NAMES
+from serve_app.runtime.loader import Loader, Served
+from serve_app.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+Signature = frozenset[tuple[Path, int, int, int]]
+_LOAD_LOCKS = 64
+
+
+class Catalog:
+    """Safe to use from any thread. Every `acquire` needs its `release`."""
+
+    def __init__(self, settings: Settings, loader: Loader) -> None:
+        self._loader = loader
+        self._root = Path(settings.adapter_dir).expanduser() if settings.adapter_dir else None
+        self._capacity = settings.max_cached_adapters
+        self._cache: OrderedDict[str, tuple[Signature, Served]] = OrderedDict()
+        self._users = Counter[Served]()
+        self._lock = threading.Lock()
+        self._load_locks = [threading.Lock() for _ in range(_LOAD_LOCKS)]
+
+        self._fixed = {BASE_NAME: loader.base, loader.base.name: loader.base}
+        self.default = loader.base
+        if loader.artifact.kind == "adapter":
+            name = loader.artifact.name
+            name = "default" if name in self._fixed or name in settings.adapters else name
+            self.default = self._fixed[name] = loader.load_adapter(name, loader.artifact)
+        for name, spec in settings.adapters.items():
+            self._fixed[name] = loader.load_adapter(name, locate(spec, wanted="adapter"))
+
+    @property
+    def in_use(self) -> int:
+        return len(self._users)
+
+    def loaded(self) -> list[Served]:
+        with self._lock:
+            cached = [served for _, served in self._cache.values()]
+        return [served for served in (*self._fixed.values(), *cached) if served.info]
+
+    def adapter_names(self) -> list[str]:
+        names = [name for name, served in self._fixed.items() if served.info]
+        entries = self._root.iterdir() if self._root and self._root.is_dir() else ()
+        found = sorted(entry.name for entry in entries if self._folder(entry.name))
+        return names + [name for name in found if name not in self._fixed]
+
+    def is_loaded(self, name: str | None) -> bool:
+        """Whether `acquire` is likely to return at once."""
+        if self._configured(name):
+            return True
+        cached, folder = self._cache.get(name or ""), self._folder(name or "")
+        return bool(cached and folder and cached[0] == _signature(folder))
+
+    def acquire(self, name: str | None) -> Served:
+        if served := self._configured(name):
+            with self._lock:
+                self._users[served] += 1
+            return served
+        name = name or ""
+        if (folder := self._folder(name)) is None:
+            known = [BASE_NAME, *self.adapter_names()]
+            raise RequestError(
+                f"There is no adapter named {name[:100]!r}.{did_you_mean(name, known)} "
+                f"The choices are {listed(known, 10)}.",
+                Fault.UNKNOWN_MODEL,
+                "model",
+            )
+        if served := self._from_cache(name, _signature(folder)):
+            return served
+        with self._load_locks[hash(name) % _LOAD_LOCKS]:  # so that a burst loads it once
+            signature = _signature(folder)
+            if served := self._from_cache(name, signature):
+                return served
+            served = self._load(name, folder, signature)
+            with self._lock:
+                self._cache[name] = (signature, served)
+                self._cache.move_to_end(name)
+                self._users[served] += 1
+        return served
+
+    def release(self, served: Served) -> None:
+        with self._lock:
+            self._users[served] -= 1
+            if not self._users[served]:
+                del self._users[served]
+            idle = [name for name, (_, cached) in self._cache.items() if cached not in self._users]
+            for name in idle[: -self._capacity]:
+                del self._cache[name]
+
+    def _configured(self, name: str | None) -> Served | None:
+        return self.default if name is None or name in DEFAULT_NAMES else self._fixed.get(name)
+
+    def _from_cache(self, name: str, signature: Signature) -> Served | None:
+        with self._lock:
+            if name not in self._cache or self._cache[name][0] != signature:
+                return None
+            self._cache.move_to_end(name)
+            served = self._cache[name][1]
+            self._users[served] += 1
+            return served
+
+    def _folder(self, name: str) -> Path | None:
+        """The subfolder with this name, unless it is hidden or leads out of `adapter_dir`."""
+        if self._root is None or name in DEFAULT_NAMES or name[0] == "." or {"/", "\\"} & set(name):
+            return None
+        try:
+            root, folder = self._root.resolve(), (self._root / name).resolve()
+            return folder if root in folder.parents and folder.is_dir() else None
+        except (OSError, ValueError, RuntimeError):  # too long, a null byte, a loop of links
+            return None
+
+    def _load(self, name: str, folder: Path, signature: Signature) -> Served:
+        try:
+            served = self._loader.load_adapter(name, locate(str(folder), wanted="adapter"))
+            if _signature(folder) != signature:
+                raise LoadError("Its files changed while they were read. Try again.")
+        except (LoadError, OSError) as error:
+            logger.warning("Adapter %r cannot be loaded: %s", name, error)
+            cause = str(error).replace(f"{folder.parent}/", "")
+            raise RequestError(
+                f"The adapter {name!r} cannot be loaded. {cause}", Fault.GENERATION, "model"
+            ) from None
+        return served
+
+
+def _signature(folder: Path) -> Signature:
+    """Changes whenever a file does. The change time catches copies that keep the old mtime."""
+    try:
+        stats = {file: file.stat() for depth in ("*", "*/*") for file in folder.glob(depth)}
+    except OSError:
+        return frozenset()
+    return frozenset((f, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in stats.items())

@@ -1,0 +1,237 @@
+"""The model behind one small interface: submit requests, and get their events back."""
+
+import logging
+import math
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+
+from serve_app.engine.blocks import BLOCK_SIZE
+from serve_app.engine.row import Row
+from serve_app.errors import Fault, RequestError, SettingsError
+from serve_app.messages import (
+    Chat,
+    Event,
+    Failure,
+    ModelInfo,
+    Request,
+    Result,
+    Tokenized,
+    Update,
+    is_last,
+)
+from serve_app.runtime.catalog import Catalog
+from serve_app.runtime.loader import Loader, Served
+from serve_app.runtime.prompts import encode_text
+from serve_app.runtime.rows import RowFactory
+from serve_app.runtime.worker import Worker
+from serve_app.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+Sink = Callable[[list[Event]], None]
+"""Gets all of one step's events at once, on another thread. It must not block."""
+
+_QUICK_PROMPT_CHARACTERS = 50_000
+
+
+@dataclass
+class _Ticket:
+    sink: Sink
+    served: Served | None = None
+    row: Row | None = None
+    cancelled: bool = False
+
+
+class ModelHost:
+    def __init__(self, settings: Settings, gpus: int) -> None:
+        self._settings = settings
+        # On a thread that then ends: while a second thread keeps an OpenMP pool, the engine's
+        # pool sleeps between operations, and waking it costs more than most of them.
+        with ThreadPoolExecutor(1, "load") as thread:
+            self.loader = thread.submit(Loader, settings, gpus).result()
+            self.catalog = thread.submit(Catalog, settings, self.loader).result()
+        self.factory = RowFactory(settings)
+        self._tickets: dict[str, _Ticket] = {}
+        self._lock = threading.Lock()
+        self._quick_lane = ThreadPoolExecutor(1, "prepare")
+        self._slow_lane = ThreadPoolExecutor(4, "prepare-slow")
+        self._worker = Worker(
+            self.loader.padded, self.loader.continuous, self._deliver, self._fail_everything
+        )
+
+    def submit(self, requests: Sequence[Request], sink: Sink) -> None:
+        """Start the requests and return. Each gets exactly one last event, whatever happens."""
+        with self._lock:
+            self._tickets.update({request.id: _Ticket(sink) for request in requests})
+        self._quick_lane.submit(self._sort_into_lanes, requests)
+
+    def complete(self, requests: Sequence[Request]) -> list[Result]:
+        """Run the requests to their ends. Raises the first error among them."""
+        inbox: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
+        updates: dict[str, list[Update]] = {request.id: [] for request in requests}
+        unfinished = set(updates)
+        self.submit(requests, inbox.put)
+        try:
+            while unfinished:
+                for event in inbox.get():
+                    if isinstance(event, Failure):
+                        raise event.error
+                    updates[event.request_id].append(event)
+                    if event.finish:
+                        unfinished.remove(event.request_id)
+        finally:
+            self.cancel(unfinished)
+        return [Result.of(row) for row in updates.values()]
+
+    def cancel(self, request_ids: Iterable[str]) -> None:
+        with self._lock:
+            for ticket in filter(None, map(self._tickets.get, request_ids)):
+                ticket.cancelled = True
+                if ticket.row:
+                    ticket.row.cancelled = True
+
+    def tokenize(self, request: Request, add_special_tokens: bool = True) -> Tokenized:
+        served = self.catalog.acquire(request.adapter)
+        try:
+            voice, spans = served.voice, []
+            if isinstance(request.prompt, str):
+                ids = encode_text(request.prompt, voice, add_special_tokens)
+                encoded = voice.vocabulary.tokenizer(
+                    request.prompt,
+                    add_special_tokens=add_special_tokens,
+                    return_offsets_mapping=True,
+                    verbose=False,
+                )
+                spans = encoded.get("offset_mapping", [])[-len(ids) :]
+            else:
+                ids = self.factory.prompts.encode(request.prompt, voice).ids
+            tokens = [voice.vocabulary.token(i) for i in ids]
+            return Tokenized(tokens, spans or [(0, 0)] * len(ids), served.context_length)
+        finally:
+            self.catalog.release(served)
+
+    @property
+    def rows(self) -> int:
+        """Rows running and waiting."""
+        return len(self._tickets)
+
+    def load(self) -> dict[str, int]:
+        running = self._worker.running
+        load = {
+            "rows_running": running,
+            "rows_waiting": max(0, self.rows - running),
+            "adapters_in_use": self.catalog.in_use,
+        }
+        if engine := self.loader.continuous:
+            pool = engine.scheduler.pool
+            load["kv_tokens_used"] = (pool.size - pool.available) * BLOCK_SIZE
+            load["kv_tokens_total"] = pool.size * BLOCK_SIZE
+            load["prefix_tokens_reused"] = engine.scheduler.reused_tokens
+        return load
+
+    def info(self) -> ModelInfo:
+        loader, default = self.loader, self.catalog.default
+        model = loader.model
+        bits = [n for n in ("8bit", "4bit") if getattr(model, f"is_loaded_in_{n}", False)]
+        return ModelInfo(
+            model_id=default.name,
+            base_model=loader.base.name,
+            architecture=type(model).__name__,
+            dtype=str(model.dtype).removeprefix("torch."),
+            quantization=next(iter(bits), None),
+            device=str(model.device),
+            engine=loader.engine,
+            engine_reason=loader.engine_reason,
+            max_total_tokens=default.context_length,
+            has_chat_template=bool(default.voice.chat_template),
+            prompt_fields=self.factory.prompts.fields,
+            adapter_names=self.catalog.adapter_names(),
+            adapters=[served.info for served in self.catalog.loaded() if served.info],
+            load=self.load(),
+        )
+
+    def check_health(self) -> None:
+        if self._worker.crashed:
+            raise RuntimeError("The engine thread has died.")
+        if (seconds := self._worker.seconds_in_step) > self._settings.limits.stuck_after_s:
+            raise RuntimeError(f"The engine has been stuck in one step for {seconds:.0f} s.")
+
+    def close(self) -> None:
+        self.cancel(list(self._tickets))
+        self._quick_lane.shutdown()
+        self._slow_lane.shutdown()
+        self._worker.stop()
+
+    def _sort_into_lanes(self, requests: Sequence[Request]) -> None:
+        """An adapter to load, a grammar or a huge prompt must not hold up the rest of a group."""
+        quick = []
+        for request in requests:
+            if self._is_quick(request):
+                quick.append(request)
+            else:
+                self._slow_lane.submit(self._start, [request])
+        self._start(quick)
+
+    def _is_quick(self, request: Request) -> bool:
+        prompt = request.prompt.messages if isinstance(request.prompt, Chat) else request.prompt
+        small = len(str(prompt)) < _QUICK_PROMPT_CHARACTERS
+        return small and not request.options.grammar and self.catalog.is_loaded(request.adapter)
+
+    def _start(self, requests: Sequence[Request]) -> None:
+        rows = []
+        for request in requests:
+            try:
+                rows.append(self._prepare(request))
+            except RequestError as error:
+                self._deliver([Failure(request.id, error)])
+            except Exception:
+                logger.exception("Row %s could not be prepared", request.id)
+                message = "The request could not be prepared; the server's log has the cause."
+                self._deliver([Failure(request.id, RequestError(message, Fault.GENERATION))])
+        self._worker.add(rows)
+        if self._worker.crashed:
+            self._fail_everything()
+
+    def _prepare(self, request: Request) -> Row:
+        ticket = self._tickets.get(request.id)
+        if ticket is None or ticket.cancelled:
+            raise RequestError("The request was cancelled.", Fault.GENERATION)
+        ticket.served = self.catalog.acquire(request.adapter)
+        row = self.factory.make(request, ticket.served)
+        with self._lock:
+            ticket.row, row.cancelled = row, ticket.cancelled
+        return row
+
+    def _deliver(self, events: list[Event]) -> None:
+        by_sink: defaultdict[Sink, list[Event]] = defaultdict(list)
+        with self._lock:
+            for event in events:
+                if (ticket := self._tickets.get(event.request_id)) is None:
+                    continue
+                by_sink[ticket.sink].append(event)
+                if is_last(event):
+                    del self._tickets[event.request_id]
+                    if ticket.served:
+                        self.catalog.release(ticket.served)
+        for sink, own in by_sink.items():
+            sink(own)
+
+    def _fail_everything(self) -> None:
+        error = RequestError("The model's engine has stopped.", Fault.UNAVAILABLE)
+        self._deliver([Failure(request_id, error) for request_id in list(self._tickets)])
+
+
+def local_gpus(settings: Settings) -> int:
+    """How many of this machine's cards to use, where no Ray hands them out."""
+    present = torch.cuda.device_count()
+    if settings.num_gpus == "auto":
+        return min(present, 1)
+    if (wanted := math.ceil(settings.num_gpus)) > present:
+        raise SettingsError(f"`num_gpus` is {wanted}, and torch sees {present} GPUs here.")
+    return wanted

@@ -1,0 +1,45 @@
+"""Load someone's handler.py the way a Hugging Face endpoint does."""
+
+import importlib.util
+import logging
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from serve_app.artifacts.sources import local_path, open_source
+from serve_app.errors import Fault, LoadError, RequestError, summary
+
+logger = logging.getLogger(__name__)
+
+_PATH = re.compile(r"(?<![\w.])(/[\w.@+-]+){2,}")
+
+
+class UserHandler:
+    def __init__(self, file: str, model: str, revision: str | None = None) -> None:
+        path = Path(file).expanduser().resolve()
+        if (folder := local_path(model)) is None:
+            source = open_source(model, revision)
+            folder = source.fetch(sorted(source.files))
+        sys.dont_write_bytecode = True  # its folder is usually the model's, which is only read
+        sys.path.insert(0, str(path.parent))
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        if spec is None or spec.loader is None:
+            raise LoadError(f"{file} is not a Python file.")
+        try:
+            module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            self._handler = module.EndpointHandler(str(folder))
+        except Exception as error:
+            raise LoadError(
+                f"The EndpointHandler class of {file} could not be started: {summary(error)}"
+            ) from error
+
+    def __call__(self, payload: dict[str, Any]) -> object:
+        try:
+            return self._handler(payload)
+        except Exception as error:
+            # Only the type is logged: the message may quote the prompt.
+            logger.error("The handler raised %s", type(error).__name__)
+            cause = _PATH.sub("<path>", summary(error))
+            raise RequestError(f"The handler raised {cause}", Fault.GENERATION) from None

@@ -1,0 +1,79 @@
+"""The one thread that steps the engines."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from serve_app.engine.interface import Engine
+from serve_app.engine.row import Row
+from serve_app.messages import Event
+
+logger = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(
+        self,
+        padded: Engine,
+        continuous: Engine | None,
+        report: Callable[[list[Event]], None],
+        on_crash: Callable[[], None],
+    ) -> None:
+        self.running = 0
+        self.crashed = False
+        self._padded, self._continuous = padded, continuous or padded
+        self._engines = [engine for engine in (continuous, padded) if engine]
+        self._report, self._on_crash = report, on_crash
+        self._arrivals: queue.SimpleQueue[list[Row] | None] = queue.SimpleQueue()
+        self._step_began: float | None = None
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def seconds_in_step(self) -> float:
+        began = self._step_began
+        return 0 if began is None else time.monotonic() - began
+
+    def add(self, rows: list[Row]) -> None:
+        """Rows added together reach their engine in the same step."""
+        self._arrivals.put(rows)
+
+    def stop(self) -> None:
+        """Return once the rows in hand have ended."""
+        self._arrivals.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            stopping = False
+            while (busy := self._busy()) or not stopping:
+                if not busy or not self._arrivals.empty():
+                    stopping |= self._take_arrivals()
+                self._step()
+        except BaseException:
+            logger.exception("The engine thread died")
+            self.crashed = True
+            self._on_crash()
+
+    def _busy(self) -> list[Engine]:
+        return [engine for engine in self._engines if engine.running or engine.waiting]
+
+    def _take_arrivals(self) -> bool:
+        """Wait for one arrival and take all that are there. True if told to stop."""
+        while (rows := self._arrivals.get()) is not None:
+            for row in rows:
+                (self._continuous if row.weights.model is None else self._padded).add(row)
+            if self._arrivals.empty():
+                return False
+        return True
+
+    def _step(self) -> None:
+        for engine in self._busy():
+            self._step_began = time.monotonic()
+            events = engine.step()
+            self._step_began = None
+            self.running = sum(each.running for each in self._engines)
+            if events:
+                self._report(events)
