@@ -35,7 +35,9 @@ class Fault(Enum):
 class RequestError(PeftServeError):
     """One request failed. Its message goes to the client, so it holds no server path."""
 
-    def __init__(self, message: str, fault: Fault = Fault.INVALID, field: str | None = None):
+    def __init__(
+        self, message: str, fault: Fault = Fault.INVALID, field: str | None = None
+    ) -> None:
         super().__init__(message, fault, field)  # all three, so that it survives pickling
         self.message, self.fault, self.field = message, fault, field
 

@@ -19,7 +19,6 @@ from serve_app import constraints as c
 from serve_app.errors import SettingsError, did_you_mean
 from serve_app.messages import BASE_NAME, DEFAULT_NAMES
 
-
 TEMPLATE_FIELD = r"\{([A-Za-z_]\w*)\}"
 
 
@@ -85,6 +84,8 @@ class Batching(_Section):
     """Most rows that `@serve.batch` groups into one call, and that one padded call holds."""
     wait_s: c.Seconds = 0.01
     """How long a row waits for others to join its group."""
+    stream_interval_s: c.Seconds = 0.1
+    """Tokens that come faster than this travel together. A first or last token never waits."""
     max_running_rows: c.Positive = 64
     """Most rows in the continuous engine's running batch."""
     max_running_adapters: c.Positive = 16

@@ -17,7 +17,9 @@ from serve_app.artifacts.locate import CONFIG_FILE, Artifact
 from serve_app.artifacts.sources import read_json
 from serve_app.errors import LoadError, listed, summary
 
-_WRAPPERS = re.compile(r"^(module\.)+|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_WRAPPERS = re.compile(
+    r"^(module\.)+|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
 _ADAPTER_NAME = re.compile(r"\.(modules_to_save\.)?default(?=\.|$)")
 _GENERATIVE_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
 _NOTES = re.compile(r".*_version|_.*|unsloth_.*")  # keys that record, and switch nothing on
@@ -110,14 +112,18 @@ def _parse_tensors(content: bytes, file: Path) -> dict[str, torch.Tensor]:
             "ZeRO-3 and FSDP save such files unless the weights are gathered first: set "
             "stage3_gather_16bit_weights_on_model_save, or rebuild them with zero_to_fp32.py."
         )
-    if broken := [name for name, tensor in saved.items() if not tensor.sum(dtype=torch.float32).isfinite()]:
+    if broken := [
+        name for name, tensor in saved.items() if not tensor.sum(dtype=torch.float32).isfinite()
+    ]:
         raise LoadError(
             f"{file} has NaN or infinite values in {listed(broken, 3)}: training diverged. "
             "Serve an earlier checkpoint."
         )
     tensors = {_plain_name(name): tensor for name, tensor in saved.items()}
     if len(tensors) < len(saved):
-        raise LoadError(f"{file} holds some tensors twice, under different prefixes. Save it again.")
+        raise LoadError(
+            f"{file} holds some tensors twice, under different prefixes. Save it again."
+        )
     return tensors
 
 

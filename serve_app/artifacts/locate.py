@@ -124,7 +124,8 @@ def _artifact(source: Source, spec: str, subfolder: str, wanted: Wanted) -> Arti
     kind = next(iter(weights)) if wanted == "auto" else wanted
     if kind not in weights:
         needed = "an adapter" if kind == "adapter" else "a full model"
-        raise LoadError(f"{where} should hold {needed}, but has {listed(*weights.values())}.")
+        [others] = weights.values()
+        raise LoadError(f"{where} should hold {needed}, but has {listed(others)}.")
     if CONFIG_FILE[kind] not in names:
         raise LoadError(
             f"{where} has weights but no {CONFIG_FILE[kind]}. Copy it from the training output."

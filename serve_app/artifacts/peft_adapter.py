@@ -113,5 +113,7 @@ def _named_as_peft_does(model: PeftModel, adapter: SavedAdapter, expected: Tenso
         if tensors.setdefault(_PREFIX + name, tensor) is not tensor:
             raise LoadError(f"The adapter in {adapter.folder} holds {name} twice. Save it again.")
     if others:  # perhaps saved before transformers renamed or fused these modules
-        return dict(convert_peft_adapter_state_dict_for_transformers(model, config, tensors, "default"))
+        return dict(
+            convert_peft_adapter_state_dict_for_transformers(model, config, tensors, "default")
+        )
     return tensors

@@ -37,7 +37,7 @@ class CopyOnWrite(TorchDispatchMode):
     """While active, a write in place to a view's shared tensor goes to a private copy."""
 
     def __init__(self, view: nn.Module) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._private: dict[int, torch.UntypedStorage] = {}
         self._sharers: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
         for tensor in chain(view.parameters(), view.buffers()):

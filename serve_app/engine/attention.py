@@ -74,8 +74,8 @@ class PagedAttention:
             seen = torch.arange(chunk.end, device=query.device)
             visible = visibility(seen[chunk.start :], seen, spec.window)
             self._masks[index, spec.window] = _additive(visible, query.dtype)
-        heads_first = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-        return _attend(*heads_first, self._masks[index, spec.window], spec)[0].transpose(0, 1)
+        query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+        return _attend(query, key, value, self._masks[index, spec.window], spec)[0].transpose(0, 1)
 
 
 class GatheredDecode:

@@ -84,8 +84,8 @@ class TransformersForward:
         if attention_mask is not None or key.shape != value.shape:
             raise UnsupportedError("its attention has a mask or a shape of its own")
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-        flat = (tensor[0].transpose(0, 1).to(self._dtype) for tensor in (query, key, value))
-        output = self._step.attend(*flat, AttentionSpec(scale, sliding_window, softcap))
+        q, k, v = (tensor[0].transpose(0, 1).to(self._dtype) for tensor in (query, key, value))
+        output = self._step.attend(q, k, v, AttentionSpec(scale, sliding_window, softcap))
         return output.to(value.dtype).contiguous()[None], None
 
 

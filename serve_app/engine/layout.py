@@ -66,4 +66,5 @@ def lay_out(
         part.clone() for part in packed.to(device).split([len(column) for column in columns])
     ]
     decoding = sum(len(chunk.tokens) == 1 for chunk in chunks)
-    return Layout(chunks, adapter_slots, decoding, *flat, table.view(-1, width), tile.view(-1, 3))
+    tensors = [*flat, table.view(-1, width), tile.view(-1, 3)]
+    return Layout(chunks, adapter_slots, decoding, *tensors)

@@ -123,6 +123,10 @@ class SegmentedLora:
             if len(site.modules) == 1:
                 target.addmm_(hidden, b)
                 continue
-            parts = (target.split(site.outputs, 1), hidden.split(site.rank, 1), b.split(site.outputs, 1))
+            parts = (
+                target.split(site.outputs, 1),
+                hidden.split(site.rank, 1),
+                b.split(site.outputs, 1),
+            )
             for into, left, right in zip(*parts, strict=True):
                 into.addmm_(left, right)

@@ -129,7 +129,9 @@ def advance(rows: Sequence[Row], logits: Tensor) -> list[Event]:
                     "is ruled out. In float16, try bfloat16 or float32.",
                     Fault.GENERATION,
                 )
-            events.append(row.accept(int(token), () if row.options.top_logprobs is None else report))
+            events.append(
+                row.accept(int(token), () if row.options.top_logprobs is None else report)
+            )
         except RequestError as error:
             events.append(row.fail(error))
     return events

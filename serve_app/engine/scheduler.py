@@ -62,7 +62,9 @@ class Scheduler:
             if count:
                 tokens = seat.row.tokens[seat.computed : seat.computed + count]
                 last = count == seat.pending
-                work.append((seat, Chunk(seat.row.weights, tokens, seat.computed, seat.blocks, last)))
+                work.append(
+                    (seat, Chunk(seat.row.weights, tokens, seat.computed, seat.blocks, last))
+                )
         return work
 
     def commit(self, seat: Seat, chunk: Chunk) -> None:

@@ -156,11 +156,13 @@ class ModelHost:
             load=self.load(),
         )
 
-    def check_health(self) -> None:
+    def trouble(self) -> str | None:
+        """Why this host should be replaced, if it should."""
         if self._worker.crashed:
-            raise RuntimeError("The engine thread has died.")
+            return "The engine thread has died."
         if (seconds := self._worker.seconds_in_step) > self._settings.limits.stuck_after_s:
-            raise RuntimeError(f"The engine has been stuck in one step for {seconds:.0f} s.")
+            return f"The engine has been stuck in one step for {seconds:.0f} s."
+        return None
 
     def close(self) -> None:
         self.cancel(list(self._tickets))
@@ -235,3 +237,15 @@ def local_gpus(settings: Settings) -> int:
     if (wanted := math.ceil(settings.num_gpus)) > present:
         raise SettingsError(f"`num_gpus` is {wanted}, and torch sees {present} GPUs here.")
     return wanted
+
+
+def usable_gpus(granted: int) -> int:
+    """How many of the cards that Ray granted torch can use."""
+    present = torch.cuda.device_count()
+    if present < granted:
+        logger.warning(
+            "Ray gave this replica %d GPUs, and torch sees %d%s. Check the driver, and that "
+            "torch is a CUDA build.",
+            *(granted, present, "" if present else ", so the model runs on the CPU"),
+        )
+    return min(granted, present)

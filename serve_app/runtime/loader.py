@@ -3,8 +3,7 @@
 import logging
 import threading
 from dataclasses import dataclass
-
-from torch import nn
+from typing import Any
 
 from serve_app.artifacts.adapter_files import read_adapter
 from serve_app.artifacts.base_model import load_base
@@ -141,7 +140,7 @@ class Loader:
         context = self._context_length - virtual_tokens(weights.model)
         if self.continuous and weights.model is None:
             context = min(context, self.continuous.scheduler.pool.size * BLOCK_SIZE)
-        model: nn.Module = self.model if weights.model is None else weights.model
+        model: Any = self.model if weights.model is None else weights.model
         start = None
         if model.config.is_encoder_decoder:
             config = self.model.generation_config

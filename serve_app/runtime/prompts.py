@@ -1,6 +1,5 @@
 """Turn a request's prompt into token ids: templates, chats, one BOS, and cutting to length."""
 
-import os
 import re
 from dataclasses import dataclass
 
@@ -40,7 +39,9 @@ class PromptEncoder:
         ids = encode_text(text, voice)
         if limit and len(ids) > limit:
             from_left = limit == truncate or self._settings.truncation_side == "left"
-            ids = _cut(ids, [_token_span(text, span, ids, voice) for span in spans], limit, from_left)
+            ids = _cut(
+                ids, [_token_span(text, span, ids, voice) for span in spans], limit, from_left
+            )
         return EncodedPrompt(ids, text)
 
     def _render(self, prompt: str | dict[str, str]) -> tuple[str, list[Span]]:
@@ -73,7 +74,8 @@ class PromptEncoder:
                 messages,
                 chat_template=voice.chat_template,
                 tokenize=False,
-                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+                add_generation_prompt=chat.add_generation_prompt
+                and not chat.continue_final_message,
                 continue_final_message=chat.continue_final_message,
                 **chat.template_arguments,
             )
@@ -99,13 +101,16 @@ def encode_text(text: str, voice: Voice, add_special_tokens: bool = True) -> lis
 
 def _token_span(text: str, span: Span, ids: list[int], voice: Voice) -> Span:
     """The tokens that come from `text[span]` alone. Not every tokenizer reports offsets."""
-    before = encode_text(text[: span[0]], voice)
-    start = len(os.path.commonprefix([before, ids]))
-    end = len(os.path.commonprefix([encode_text(text[: span[1]], voice), ids]))
+    start, end = (_shared_length(encode_text(text[:at], voice), ids) for at in span)
     if span[1] == len(text):  # an EOS that the tokenizer appends is not the user's text
         plain = encode_text(text, voice, add_special_tokens=False)
         end -= bool(plain) and plain[-1] != ids[-1]
     return start, max(start, end)
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 def _cut(ids: list[int], spans: list[Span], limit: int, from_left: bool) -> list[int]:

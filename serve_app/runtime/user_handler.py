@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_json
+
 from serve_app.artifacts.sources import local_path, open_source
 from serve_app.errors import Fault, LoadError, RequestError, summary
 
@@ -35,9 +37,11 @@ class UserHandler:
                 f"The EndpointHandler class of {file} could not be started: {summary(error)}"
             ) from error
 
-    def __call__(self, payload: dict[str, Any]) -> object:
+    def __call__(self, payload: dict[str, Any]) -> bytes:
+        """The handler's answer as JSON, with tensors and arrays as lists."""
         try:
-            return self._handler(payload)
+            answer = self._handler(payload)
+            return to_json(answer, inf_nan_mode="null", fallback=lambda value: value.tolist())
         except Exception as error:
             # Only the type is logged: the message may quote the prompt.
             logger.error("The handler raised %s", type(error).__name__)

@@ -84,7 +84,7 @@ class Voices:
             self._chat_template,
             text_files.saved_chat_template(artifact.folder),
             tokenizer.chat_template,
-            parent and parent.chat_template,
+            parent.chat_template if parent else None,
         )
         template = next(filter(None, templates), None)
         eos_ids = frozenset().union(
@@ -117,7 +117,11 @@ def _defaults(generation_config: dict[str, Any], name: str) -> Options:
         if generation_config.get(key) not in (None, neutral):
             logger.warning("The generation config of %r sets %s, which is not applied.", name, key)
     values = {**generation_config, "stop": generation_config.get("stop_strings")}
-    passed_over = ("max_length", "seed", "return_full_text")  # a saved max_length is rarely a choice
+    passed_over = (
+        "max_length",
+        "seed",
+        "return_full_text",
+    )  # a saved max_length is rarely a choice
     usable = {}
     for key in Generation.model_fields.keys() - passed_over:
         try:

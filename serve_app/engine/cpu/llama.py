@@ -105,7 +105,9 @@ class FusedLlamaForward:
             _RmsNorm(layer.input_layernorm.weight, epsilon),
             self._project(attention.q_proj, attention.k_proj, attention.v_proj),
             head_norm,
-            AttentionSpec(attention.scaling, None if self._config.model_type == "llama" else window),
+            AttentionSpec(
+                attention.scaling, None if self._config.model_type == "llama" else window
+            ),
             self._project(attention.o_proj),
             _RmsNorm(layer.post_attention_layernorm.weight, epsilon),
             self._project(mlp.gate_proj, mlp.up_proj),

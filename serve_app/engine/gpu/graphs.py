@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ class CudaRecorder:
     """Turns a pass into a replay that writes to the same output tensor each time."""
 
     def __init__(self) -> None:
-        self._pool: object = None  # graphs never run at once, so they share their scratch memory
+        self._pool: Any = None  # graphs never run at once, so they share their scratch memory
 
     def __call__(self, run: Pass) -> Pass:
         stream = torch.cuda.Stream()

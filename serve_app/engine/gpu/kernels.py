@@ -43,7 +43,11 @@ def decode_attention_kernel(
 ) -> None:
     """One program takes one row and one KV head, with all the query heads that share it."""
     row, kv_head = tl.program_id(0), tl.program_id(1)
-    member, dim, offset = tl.arange(0, padded_group), tl.arange(0, padded_size), tl.arange(0, block_size)
+    member, dim, offset = (
+        tl.arange(0, padded_group),
+        tl.arange(0, padded_size),
+        tl.arange(0, block_size),
+    )
     in_head = dim < size
     own = ((row * kv_heads + kv_head) * group + member)[:, None] * size + dim[None, :]
     own_mask = (member < group)[:, None] & in_head[None, :]
@@ -184,7 +188,12 @@ class TritonLora:
         tiles, [width] = self._tiles, site.outputs
         splits = min(_MAX_SPLITS, triton.cdiv(site.inputs, _INPUT_TILE))
         partial_sums = inputs.new_empty(len(inputs), splits, site.rank, dtype=torch.float32)
-        sizes = dict(rank=site.rank, splits=splits, token_tile=TILE_TOKENS, rank_tile=_RANK_TILE)
+        sizes = {
+            "rank": site.rank,
+            "splits": splits,
+            "token_tile": TILE_TOKENS,
+            "rank_tile": _RANK_TILE,
+        }
         lora_shrink_kernel[len(tiles), triton.cdiv(site.rank, _RANK_TILE), splits](
             inputs, site.a, partial_sums, tiles, width=site.inputs, input_tile=_INPUT_TILE, **sizes
         )

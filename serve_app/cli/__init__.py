@@ -1,0 +1,1 @@
+"""The `peft-serve` command."""

@@ -1,0 +1,1 @@
+"""Wire formats, to and from messages. Nothing here imports Ray or torch."""

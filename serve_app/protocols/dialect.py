@@ -1,0 +1,65 @@
+"""What a dialect provides: an exchange for each request, and its own shape of errors."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from serve_app.errors import Fault, RequestError
+from serve_app.messages import Request, Result, Update
+
+_STATUS = {
+    Fault.INVALID: 422,
+    Fault.UNKNOWN_MODEL: 422,
+    Fault.NO_ROUTE: 404,
+    Fault.WRONG_METHOD: 405,
+    Fault.TOO_LARGE: 413,
+    Fault.UNAUTHORIZED: 401,
+    Fault.OVERLOADED: 429,
+    Fault.GENERATION: 424,
+    Fault.UNAVAILABLE: 503,
+    Fault.DEADLINE: 504,
+}
+
+
+class Exchange(Protocol):
+    """One HTTP request, already validated, and the way back from its rows to its reply."""
+
+    requests: list[Request]
+    stream: bool
+
+    def reply(self, results: Sequence[Result]) -> object:
+        """The whole reply, as JSON values."""
+
+    def events(self, index: int, update: Update) -> Iterator[object]:
+        """The stream's events for the next update of row `index`."""
+
+    def closing_events(self) -> Iterator[object]:
+        """What follows the last update."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    describe: Callable[[RequestError, int], object]
+    """An error and its status, as a body or a stream event."""
+    error_shape: type
+    own_statuses: Mapping[Fault, int]
+
+    def status(self, fault: Fault) -> int:
+        return self.own_statuses.get(fault, _STATUS[fault])
+
+    def statuses(self) -> list[int]:
+        return sorted({self.status(fault) for fault in Fault})
+
+    def error_body(self, error: RequestError) -> object:
+        return self.describe(error, self.status(error.fault))
+
+
+def to_json(value: object) -> str:
+    # ASCII only: some clients split a stream at U+2028 and its kin.
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+def to_event(value: object) -> str:
+    """A server-sent event. A string is sent bare, as `[DONE]` must be."""
+    return f"data: {value if isinstance(value, str) else to_json(value)}\n\n"

@@ -1,0 +1,112 @@
+"""The routes that generate nothing: `/tokenize`, `/v1/models` and `/info`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from typing_extensions import TypedDict
+
+from serve_app import __version__
+from serve_app.constraints import MAX_STOP_STRINGS
+from serve_app.errors import RequestError
+from serve_app.messages import ModelInfo, Request, Tokenized
+from serve_app.protocols.native import Item, as_prompt
+from serve_app.protocols.parameters import aliases
+from serve_app.protocols.payload import Messages, Payload
+from serve_app.settings import Settings
+
+
+class TokenizeRequest(Payload):
+    inputs: Item | None = None
+    """Asks for TGI's reply, a list of tokens."""
+    prompt: str | None = None
+    """Asks for vLLM's reply, as `messages` does."""
+    messages: Messages | None = None
+    model: str | None = aliases("model", "adapter_id")
+    add_special_tokens: bool | None = None
+
+
+class TokenSpan(TypedDict):
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class TokenCount(TypedDict):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+
+
+class TokenizeExchange:
+    def __init__(self, payload: Mapping[str, Any]) -> None:
+        parameters = payload.get("parameters")
+        nested = parameters if isinstance(parameters, Mapping) else {}
+        self._body = body = TokenizeRequest.parse({**nested, **payload})
+        prompt = body.inputs or body.messages or body.prompt
+        if prompt is None:
+            raise RequestError("Give inputs, prompt or messages.", field="inputs")
+        self.request = Request(as_prompt(prompt), adapter=body.model)
+        self.add_special_tokens = body.add_special_tokens is not False
+
+    def reply(self, result: Tokenized) -> list[TokenSpan] | TokenCount:
+        if self._body.inputs is None:
+            ids = [token.id for token in result.tokens]
+            return TokenCount(count=len(ids), max_model_len=result.context_length, tokens=ids)
+        return [
+            TokenSpan(id=token.id, text=token.text, start=start, stop=stop)
+            for token, (start, stop) in zip(result.tokens, result.spans, strict=True)
+        ]
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    parent: str | None
+    max_model_len: int
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+def model_list(info: ModelInfo, created: int) -> ModelList:
+    """The default comes first, since tools that are given no model take the first."""
+    names = dict.fromkeys([info.model_id, info.base_model, *info.adapter_names])
+    cards = [
+        ModelCard(
+            id=name,
+            object="model",
+            created=created,
+            owned_by="peft-serve",
+            parent=None if name == info.base_model else info.base_model,
+            max_model_len=info.max_total_tokens,
+        )
+        for name in names
+    ]
+    return ModelList(object="list", data=cards)
+
+
+@dataclass(frozen=True)
+class Info(ModelInfo):
+    version: str
+    max_concurrent_requests: int
+    max_client_batch_size: int
+    max_stop_sequences: int
+    pending_rows: int
+    """In the ingress replica that answered."""
+
+
+def server_info(info: ModelInfo, settings: Settings, pending_rows: int) -> Info:
+    return Info(
+        **vars(info),
+        version=__version__,
+        max_concurrent_requests=settings.limits.max_pending_rows,
+        max_client_batch_size=settings.limits.max_rows_per_request,
+        max_stop_sequences=MAX_STOP_STRINGS,
+        pending_rows=pending_rows,
+    )

@@ -1,0 +1,217 @@
+"""The `{inputs, parameters}` dialect of Hugging Face endpoints, TGI and LoRAX."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
+from typing_extensions import TypedDict
+
+from serve_app.errors import Fault, RequestError
+from serve_app.messages import Chat, FinishReason, Prompt, Request, Result, Token, Update
+from serve_app.protocols.dialect import Dialect
+from serve_app.protocols.parameters import Sampling, TopCount
+from serve_app.protocols.payload import (
+    Message,
+    Messages,
+    Payload,
+    Text,
+    check_row_count,
+    without_nulls,
+)
+from serve_app.settings import Settings
+
+Route = Literal["/", "/generate", "/generate_stream"]
+
+
+def _shape(value: object) -> str:
+    if not isinstance(value, list):
+        return "<fields>" if isinstance(value, Mapping) else "<text>"
+    is_chat = value and isinstance(value[0], Mapping) and "role" in value[0]
+    return "<chat>" if is_chat else "<list>"
+
+
+def _not_all_empty(fields: dict[str, str]) -> dict[str, str]:
+    if not any(fields.values()):
+        raise ValueError("Input should have some text in it")
+    return fields
+
+
+_Fields = Annotated[
+    dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]], AfterValidator(_not_all_empty)
+]
+_Text = Annotated[Text, Tag("<text>")]
+_Named = Annotated[_Fields, Tag("<fields>")]
+_Chat = Annotated[Messages, Tag("<chat>")]
+Item = Annotated[
+    _Text | _Named | _Chat, Discriminator(lambda value: _shape(value).replace("list", "chat"))
+]
+_List = Annotated[list[Item], Field(min_length=1, fail_fast=True), Tag("<list>")]
+
+
+class Parameters(Sampling):
+    return_full_text: bool | None = None
+    """Put the prompt in front of the answer."""
+    details: bool | None = None
+    """Add the finish reason, token counts, and each token with its log probability."""
+    decoder_input_details: bool | None = None
+    """Add `details`, with the prompt's tokens."""
+    top_n_tokens: TopCount | None = None
+
+
+class GenerateRequest(Payload):
+    inputs: Annotated[_Text | _Named | _Chat | _List, Discriminator(_shape)]
+    """Text, the prompt template's fields, a chat, or on `POST /` a list of these."""
+    parameters: Parameters | None = None
+    stream: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_parameters(cls, values: Any) -> Any:
+        """Parameters are also put beside `inputs`, and nested as the pipeline takes them."""
+        if not isinstance(values, Mapping):
+            return values
+        given = values.get("parameters")
+        if not isinstance(given := {} if given is None else given, Mapping):
+            return values
+        gathered = {key: value for key, value in values.items() if key not in cls.model_fields}
+        for layer in (given.get("generate_kwargs"), given.get("generation_parameters"), given):
+            gathered |= without_nulls(layer) if isinstance(layer, Mapping) else {}
+        return {**values, "parameters": gathered}
+
+
+class NativeToken(TypedDict):
+    id: int
+    text: str
+    logprob: float | None
+    special: bool
+
+
+class Details(TypedDict):
+    finish_reason: FinishReason | None
+    generated_tokens: int
+    prompt_tokens: int
+    input_length: int
+    seed: int | None
+    prefill: NotRequired[list[NativeToken]]
+    tokens: NotRequired[list[NativeToken]]
+    top_tokens: NotRequired[list[list[NativeToken]]]
+
+
+class Generated(TypedDict):
+    generated_text: str
+    details: NotRequired[Details]
+
+
+class StreamEvent(TypedDict):
+    index: int
+    token: NativeToken
+    top_tokens: NotRequired[list[NativeToken]]
+    generated_text: str | None
+    details: Details | None
+
+
+class NativeError(TypedDict):
+    error: str
+    error_type: str
+
+
+class NativeExchange:
+    def __init__(self, payload: Mapping[str, Any], settings: Settings, route: Route = "/") -> None:
+        body = GenerateRequest.parse(payload)
+        self._parameters = parameters = body.parameters or Parameters()
+        self._route, self._bare = route, settings.reply_format == "strings"
+        self._details = bool(parameters.details or parameters.decoder_input_details)
+        self._streamed: list[Update] = []
+        self.stream = route == "/generate_stream" or (route == "/" and bool(body.stream))
+
+        items: Any = body.inputs
+        if not isinstance(items, list) or isinstance(items[0], Message):
+            items = [items]
+        if len(items) > 1 and (self.stream or route != "/"):
+            raise RequestError("inputs: send a list to POST /, without stream.", field="inputs")
+        check_row_count(len(items), "inputs", settings)
+        options = parameters.options(
+            keep_stop_text=True,
+            top_logprobs=parameters.top_n_tokens or (0 if self._details else None),
+            prompt_details=parameters.decoder_input_details,
+        )
+        self.requests = [Request(as_prompt(i), options, parameters.adapter_name) for i in items]
+
+    def reply(self, results: Sequence[Result]) -> object:
+        generated = [self._generated(result) for result in results]
+        if self._route != "/":
+            return generated[0]
+        if self._bare and not self._details:
+            return [each["generated_text"] for each in generated]
+        return generated
+
+    def events(self, index: int, update: Update) -> Iterator[StreamEvent]:
+        self._streamed.append(update)
+        event = StreamEvent(
+            index=len(self._streamed), token=_piece(update), generated_text=None, details=None
+        )
+        if self._parameters.top_n_tokens:
+            event["top_tokens"] = [_token(token) for token in update.token.alternatives]
+        if update.finish:
+            result = Result.of(self._streamed)
+            event["generated_text"] = result.start.echo + result.text
+            event["details"] = _details(result) if self._details else None
+        yield event
+
+    def closing_events(self) -> Iterator[object]:
+        return iter(())
+
+    def _generated(self, result: Result) -> Generated:
+        generated = Generated(generated_text=result.start.echo + result.text)
+        if self._details:
+            details = generated["details"] = _details(result)
+            details["prefill"] = [_token(token) for token in result.start.prompt_details]
+            details["tokens"] = [_piece(update) for update in result.updates]
+            if self._parameters.top_n_tokens:
+                steps = (update.token.alternatives for update in result.updates)
+                details["top_tokens"] = [[_token(token) for token in step] for step in steps]
+        return generated
+
+
+def as_prompt(item: str | dict[str, str] | list[Message]) -> Prompt:
+    if not isinstance(item, list):
+        return item
+    messages = [message.plain() for message in item]
+    return Chat(messages, continue_final_message=messages[-1]["role"] == "assistant")
+
+
+def _details(result: Result) -> Details:
+    return Details(
+        finish_reason=result.finish,
+        generated_tokens=len(result.updates),
+        prompt_tokens=result.start.prompt_tokens,
+        input_length=result.start.prompt_tokens,
+        seed=result.start.seed,
+    )
+
+
+def _token(token: Token) -> NativeToken:
+    return NativeToken(id=token.id, text=token.text, logprob=token.logprob, special=token.special)
+
+
+def _piece(update: Update) -> NativeToken:
+    """Clients skip special tokens, so one that releases held text is not marked as such."""
+    token, text = update.token, update.text
+    special = token.special and not text
+    return NativeToken(id=token.id, text=text, logprob=token.logprob, special=special)
+
+
+_ERROR_TYPES = {
+    Fault.UNAUTHORIZED: "unauthorized",
+    Fault.OVERLOADED: "overloaded",
+    Fault.GENERATION: "generation",
+    Fault.UNAVAILABLE: "incomplete_generation",
+    Fault.DEADLINE: "incomplete_generation",
+}
+
+
+def _describe(error: RequestError, status: int) -> NativeError:
+    return NativeError(error=error.message, error_type=_ERROR_TYPES.get(error.fault, "validation"))
+
+
+NATIVE = Dialect(_describe, NativeError, {})

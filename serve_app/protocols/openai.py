@@ -1,0 +1,185 @@
+"""The `/v1` dialect of OpenAI and vLLM."""
+
+import re
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from serve_app import __version__
+from serve_app.errors import Fault, RequestError
+from serve_app.messages import Chat, Options, Prompt, Request, Result, Start, Token, Update
+from serve_app.protocols import openai_shapes as shapes
+from serve_app.protocols.dialect import Dialect
+from serve_app.protocols.payload import check_row_count
+from serve_app.settings import Settings
+
+_FALLBACK = Options(do_sample=True, temperature=1, top_k=0)
+_COMPLETION_TOKENS = 16
+
+
+class _OpenAiExchange(ABC):
+    def __init__(
+        self,
+        body: shapes.OpenAiRequest,
+        prompts: list[Prompt],
+        options: Options,
+        settings: Settings,
+    ) -> None:
+        self._copies = body.n or 1
+        check_row_count(len(prompts) * self._copies, "n" if body.n else "prompt", settings)
+        options = replace(options, keep_stop_text=bool(body.include_stop_str_in_output))
+        seeds = [None if body.seed is None else body.seed + i for i in range(self._copies)]
+        self.requests = [
+            Request(prompt, replace(options, seed=seed), body.adapter_name, _FALLBACK)
+            for prompt in prompts
+            for seed in seeds
+        ]
+        self.stream = bool(body.stream)
+        self._stream_options = body.stream_options or shapes.StreamOptions()
+        self._wants_logprobs = options.top_logprobs is not None
+        self._id, self._created = uuid.uuid4().hex, int(time.time())
+        self._model = ""
+        self._prompt_tokens = self._completion_tokens = 0
+
+    def reply(self, results: Sequence[Result]) -> shapes.Completion:
+        choices = [self._account(index, result.updates) for index, result in enumerate(results)]
+        return self._envelope(choices, with_usage=True)
+
+    def events(self, index: int, update: Update) -> Iterator[shapes.Completion]:
+        choice = self._account(index, [update])
+        yield self._envelope([choice], bool(self._stream_options.continuous_usage_stats))
+
+    def closing_events(self) -> Iterator[object]:
+        if self._stream_options.include_usage:
+            yield self._envelope([], with_usage=True)
+        yield "[DONE]"
+
+    @abstractmethod
+    def _fill(self, choice: shapes.Choice, updates: list[Update], start: Start | None) -> None:
+        """Add the text and the log probabilities. `start` is set at the row's beginning."""
+
+    @abstractmethod
+    def _kind(self) -> tuple[str, Any]:
+        """The id's prefix, and `object`."""
+
+    def _account(self, index: int, updates: list[Update]) -> shapes.Choice:
+        if start := updates[0].start:
+            self._model = start.model
+            self._prompt_tokens += 0 if index % self._copies else start.prompt_tokens
+        self._completion_tokens += len(updates)
+        choice = shapes.Choice(index=index, logprobs=None, finish_reason=None)
+        if finish := updates[-1].finish:
+            choice["finish_reason"] = "length" if finish == "length" else "stop"
+        self._fill(choice, updates, start)
+        return choice
+
+    def _envelope(self, choices: list[shapes.Choice], with_usage: bool) -> shapes.Completion:
+        prefix, kind = self._kind()
+        reply = shapes.Completion(
+            id=f"{prefix}-{self._id}",
+            object=kind,
+            created=self._created,
+            model=self._model,
+            system_fingerprint=f"peft-serve-{__version__}",
+            choices=choices,
+        )
+        if with_usage:
+            reply["usage"] = shapes.Usage(
+                prompt_tokens=self._prompt_tokens,
+                completion_tokens=self._completion_tokens,
+                total_tokens=self._prompt_tokens + self._completion_tokens,
+            )
+        return reply
+
+
+class CompletionExchange(_OpenAiExchange):
+    def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
+        body = shapes.CompletionRequest.parse(payload)
+        if body.echo and body.logprobs is not None:
+            message = "echo with logprobs is not supported: a prompt's tokens are not scored."
+            raise RequestError(message, field="echo")
+        prompts: Any = body.prompt
+        if isinstance(prompts, str) or isinstance(prompts[0], int):
+            prompts = [prompts]
+        options = body.options(top_logprobs=body.logprobs, return_full_text=bool(body.echo))
+        if options.max_new_tokens is None and options.max_length is None:
+            options = replace(options, max_new_tokens=_COMPLETION_TOKENS)
+        super().__init__(body, prompts, options, settings)
+        self._offsets = [0] * len(self.requests)
+
+    def _kind(self) -> tuple[str, Any]:
+        return "cmpl", "text_completion"
+
+    def _fill(self, choice: shapes.Choice, updates: list[Update], start: Start | None) -> None:
+        choice["text"] = (start.echo if start else "") + "".join(u.text for u in updates)
+        if not self._wants_logprobs:
+            return
+        tokens, index = [update.token for update in updates], choice["index"]
+        lengths = (len(token.text) for token in tokens)
+        *offsets, self._offsets[index] = accumulate(lengths, initial=self._offsets[index])
+        choice["logprobs"] = shapes.CompletionLogprobs(
+            tokens=[token.text for token in tokens],
+            token_logprobs=[token.logprob for token in tokens],
+            top_logprobs=[{t.text: t.logprob for t in (*k.alternatives, k)} for k in tokens],
+            text_offset=offsets,
+        )
+
+
+class ChatExchange(_OpenAiExchange):
+    def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
+        body = shapes.ChatRequest.parse(payload)
+        chat = Chat(
+            [message.plain() for message in body.messages],
+            body.add_generation_prompt is not False,
+            bool(body.continue_final_message),
+            body.chat_template_kwargs or {},
+        )
+        top = body.top_logprobs or (0 if body.logprobs else None)
+        options = body.options(top_logprobs=top, return_full_text=False)
+        super().__init__(body, [chat], options, settings)
+
+    def _kind(self) -> tuple[str, Any]:
+        return "chatcmpl", "chat.completion.chunk" if self.stream else "chat.completion"
+
+    def _fill(self, choice: shapes.Choice, updates: list[Update], start: Start | None) -> None:
+        turn = shapes.Turn(content="".join(update.text for update in updates))
+        if start:
+            turn["role"] = "assistant"
+        if self.stream:
+            choice["delta"] = turn
+        else:
+            choice["message"] = turn
+        if self._wants_logprobs:
+            choice["logprobs"] = shapes.ChatLogprobs(content=[_chosen(u.token) for u in updates])
+
+
+def _chat_token(token: Token) -> shapes.ChatToken:
+    is_fragment = "\ufffd" in token.text
+    encoded = None if is_fragment else list(token.text.encode())
+    return shapes.ChatToken(token=token.text, logprob=token.logprob, bytes=encoded)
+
+
+def _chosen(token: Token) -> shapes.ChosenChatToken:
+    return {**_chat_token(token), "top_logprobs": [_chat_token(t) for t in token.alternatives]}
+
+
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+def _describe(error: RequestError, status: int) -> shapes.OpenAiError:
+    usual = "server_error" if status >= 424 else "invalid_request_error"
+    detail = shapes.ErrorDetail(
+        # The model's side knows a prompt by its native name.
+        message=re.sub(r"^inputs\b", "prompt", error.message),
+        type=_ERROR_TYPES.get(status, usual),
+        param="prompt" if error.field == "inputs" else error.field,
+        code=status,
+    )
+    return shapes.OpenAiError(error=detail)
+
+
+OPENAI = Dialect(_describe, shapes.OpenAiError, {Fault.INVALID: 400, Fault.UNKNOWN_MODEL: 404})

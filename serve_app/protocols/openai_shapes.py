@@ -1,0 +1,118 @@
+"""The payloads and replies of OpenAI's completions and chat completions."""
+
+from typing import Annotated, Literal, NotRequired
+
+from pydantic import Discriminator, Field, Tag
+from typing_extensions import TypedDict
+
+from serve_app import constraints as c
+from serve_app.protocols.parameters import Sampling, TopCount, aliases
+from serve_app.protocols.payload import Messages, Payload, Text
+
+
+def _shape(value: object) -> str:
+    if not isinstance(value, list):
+        return "<text>"
+    return "<ids>" if value and isinstance(value[0], int) else "<list>"
+
+
+_Text = Annotated[Text, Tag("<text>")]
+_Ids = Annotated[list[c.Count], Field(min_length=1, fail_fast=True), Tag("<ids>")]
+_Item = Annotated[_Text | _Ids, Discriminator(lambda value: _shape(value).replace("list", "ids"))]
+_List = Annotated[list[_Item], Field(min_length=1, fail_fast=True), Tag("<list>")]
+
+
+class StreamOptions(Payload):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class OpenAiRequest(Sampling):
+    max_new_tokens: c.Positive | None = aliases(
+        "max_tokens", "max_completion_tokens", "max_new_tokens"
+    )
+    n: c.Positive | None = None
+    """Answers for each prompt."""
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    include_stop_str_in_output: bool | None = None
+
+
+class CompletionRequest(OpenAiRequest):
+    prompt: Annotated[_Text | _Ids | _List, Discriminator(_shape)]
+    """Text, token ids, or a list of either."""
+    echo: bool | None = None
+    logprobs: TopCount | None = None
+
+
+class ChatRequest(OpenAiRequest):
+    messages: Messages
+    logprobs: bool | None = None
+    top_logprobs: TopCount | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, str | bool | int | float | None] | None = None
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class CompletionLogprobs(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float | None]]
+    text_offset: list[int]
+
+
+class ChatToken(TypedDict):
+    token: str
+    logprob: float | None
+    bytes: list[int] | None
+
+
+class ChosenChatToken(ChatToken):
+    top_logprobs: list[ChatToken]
+
+
+class ChatLogprobs(TypedDict):
+    content: list[ChosenChatToken]
+
+
+class Turn(TypedDict):
+    role: NotRequired[Literal["assistant"]]
+    content: str
+
+
+class Choice(TypedDict):
+    """`text` in a completion; in a chat `message`, or `delta` when it is streamed."""
+
+    index: int
+    text: NotRequired[str]
+    message: NotRequired[Turn]
+    delta: NotRequired[Turn]
+    logprobs: CompletionLogprobs | ChatLogprobs | None
+    finish_reason: Literal["length", "stop"] | None
+
+
+class Completion(TypedDict):
+    id: str
+    object: Literal["text_completion", "chat.completion", "chat.completion.chunk"]
+    created: int
+    model: str
+    system_fingerprint: str
+    choices: list[Choice]
+    usage: NotRequired[Usage]
+
+
+class ErrorDetail(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class OpenAiError(TypedDict):
+    error: ErrorDetail

@@ -1,0 +1,1 @@
+"""The Ray Serve application. Only this package imports Ray."""

@@ -1,0 +1,45 @@
+"""Whether the model can answer. Serve's controller is asked, so that no replica is woken."""
+
+import asyncio
+import time
+
+from ray import serve
+
+from serve_app.errors import Fault, RequestError
+from serve_app.serving.link import REPLICA_ERRORS
+from serve_app.serving.wire import MODEL
+
+_FRESH_S = 1.0
+_TIMEOUT_S = 5.0
+
+
+class Health:
+    def __init__(self, may_sleep: bool) -> None:
+        self._application = serve.get_replica_context().app_name
+        self._may_sleep = may_sleep
+        self._lookup: asyncio.Future[int | None] | None = None
+        self._asked_at = 0.0
+
+    async def replicas(self) -> int:
+        """How many are running. Raises if none is, unless the model has only scaled to zero."""
+        if not self._lookup or (
+            self._lookup.done() and time.monotonic() > self._asked_at + _FRESH_S
+        ):
+            self._asked_at = time.monotonic()
+            self._lookup = asyncio.ensure_future(asyncio.to_thread(self._count))
+        try:
+            count = await asyncio.wait_for(asyncio.shield(self._lookup), _TIMEOUT_S)
+        except (TimeoutError, *REPLICA_ERRORS):
+            raise RequestError("Serve's controller does not answer.", Fault.UNAVAILABLE) from None
+        if count is None:
+            raise RequestError("No model replica is ready.", Fault.UNAVAILABLE)
+        return count
+
+    def _count(self) -> int | None:
+        application = serve.status().applications.get(self._application)
+        model = application.deployments.get(MODEL) if application else None
+        if model is None:
+            return None
+        running = sum(n for state, n in model.replica_states.items() if state == "RUNNING")
+        asleep = self._may_sleep and model.status in ("HEALTHY", "UPSCALING", "DOWNSCALING")
+        return running if running or asleep else None

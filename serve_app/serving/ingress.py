@@ -1,0 +1,93 @@
+"""The Ingress deployment: it parses payloads, and groups concurrent rows with `@serve.batch`."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from serve_app.errors import Fault, RequestError
+from serve_app.messages import Request
+from serve_app.serving.health import Health
+from serve_app.serving.job import RETRY_AFTER_S, Job
+from serve_app.serving.link import REPLICA_ERRORS, ModelLink, replica_lost
+from serve_app.serving.logs import log_through_serve
+from serve_app.serving.metrics import RequestMetrics
+from serve_app.serving.routes import make_app
+from serve_app.serving.wire import INGRESS
+from serve_app.settings import Settings
+
+
+# Ray's own limit is out of reach, so that overload gets our 429 and not a wait in its proxy.
+@serve.deployment(name=INGRESS, max_ongoing_requests=100_000, ray_actor_options={"num_cpus": 0})
+@serve.ingress()
+class Ingress:
+    def __init__(self, settings: Settings, model: DeploymentHandle[Any]) -> None:
+        log_through_serve()
+        self.settings = settings
+        self.metrics = RequestMetrics()
+        self.health = Health(may_sleep=settings.autoscaling.min_replicas == 0)
+        self.pending_rows = 0
+        self._model = model
+        self._link = ModelLink(model)
+        batcher: Any = self.send_group
+        batcher.set_max_batch_size(settings.batching.max_batch_size)
+        batcher.set_batch_wait_timeout_s(settings.batching.wait_s)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return make_app(self)
+
+    @serve.batch
+    async def send_group(self, requests: list[Request]) -> list[int]:
+        """Send the rows of concurrent requests to a Model replica in one call.
+
+        It does not wait for them: each row's tokens reach its own client as they come.
+        """
+        self._link.send(requests)
+        self.metrics.group_rows.observe(len(requests))
+        return [len(requests)] * len(requests)
+
+    @contextmanager
+    def generate(self, name: str, requests: list[Request]) -> Iterator[Job]:
+        """Start the rows. Leaving the block frees those that have not ended."""
+        with self._admitted(len(requests)):
+            job = Job(name, requests, self._link, self.send_group, self.settings.limits.max_retries)
+            try:
+                yield job
+            finally:
+                job.close()
+
+    async def ask(self, method: str, *arguments: object) -> Any:
+        """Call a Model method that returns one value, or a RequestError as its value."""
+        with self._admitted(1):
+            for _ in range(1 + self.settings.limits.max_retries):
+                try:
+                    call: Any = self._model.options(method_name=method).remote(*arguments)
+                    answer = await call
+                except REPLICA_ERRORS:
+                    await asyncio.sleep(RETRY_AFTER_S)
+                    continue
+                except asyncio.CancelledError:
+                    call.cancel()
+                    raise
+                if isinstance(answer, RequestError):
+                    raise answer
+                return answer
+        raise replica_lost()
+
+    @contextmanager
+    def _admitted(self, rows: int) -> Iterator[None]:
+        if self.pending_rows + rows > self.settings.limits.max_pending_rows:
+            raise RequestError("The server's queue is full. Try again soon.", Fault.OVERLOADED)
+        self._count(rows)
+        try:
+            yield
+        finally:
+            self._count(-rows)
+
+    def _count(self, change: int) -> None:
+        self.pending_rows += change
+        self.metrics.pending_rows.set(self.pending_rows)

@@ -1,0 +1,90 @@
+"""One HTTP request's rows, from admission to their last events."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from serve_app.errors import Fault, RequestError
+from serve_app.messages import Event, Request, Result, Update
+from serve_app.serving.link import ModelLink
+
+RETRY_AFTER_S = 0.5
+
+Enqueue = Callable[[Request], Awaitable[int]]
+"""Hands a row to the batcher, and returns the size of its group."""
+
+
+class Job:
+    def __init__(
+        self, name: str, requests: list[Request], link: ModelLink, enqueue: Enqueue, retries: int
+    ) -> None:
+        self.group_size = 0
+        self.first_token_at = 0.0
+        self._name, self._requests, self._link, self._enqueue = name, requests, link, enqueue
+        self._retries = [retries] * len(requests)
+        self._ids = [""] * len(requests)
+        self._updates: list[list[Update]] = [[] for _ in requests]
+        self._taken = [0] * len(requests)
+        self._error: RequestError | None = None
+        self._changed = asyncio.Event()
+        for index in range(len(requests)):
+            self._start(index)
+
+    def started(self) -> bool:
+        """Once every row has a token, none can be refused any more."""
+        return all(self._updates)
+
+    def finished(self) -> bool:
+        return all(updates and updates[-1].finish for updates in self._updates)
+
+    def has_news(self) -> bool:
+        return self._taken != [len(updates) for updates in self._updates]
+
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if self._error:
+                raise self._error
+            await self._changed.wait()
+            self._changed.clear()
+
+    def take_news(self) -> Iterator[tuple[int, Update]]:
+        """Updates for the client. A row that has given any can no longer start again."""
+        for index, updates in enumerate(self._updates):
+            news, self._taken[index] = updates[self._taken[index] :], len(updates)
+            yield from ((index, update) for update in news)
+
+    def results(self) -> list[Result]:
+        return [Result.of(updates) for updates in self._updates if updates]
+
+    def close(self) -> None:
+        self._link.abandon(self._ids)
+
+    def _start(self, index: int, delay_s: float = 0) -> None:
+        self._updates[index] = []
+        self._ids[index] = f"{self._name}/{uuid.uuid4().hex[:16]}"
+        request = replace(self._requests[index], id=self._ids[index])
+        self._link.expect(request, partial(self._receive, index))
+        self._link.spawn(self._submit(request, delay_s))
+
+    async def _submit(self, request: Request, delay_s: float) -> None:
+        await asyncio.sleep(delay_s)
+        self.group_size = max(await self._enqueue(request), self.group_size)
+
+    def _receive(self, index: int, event: Event) -> None:
+        if isinstance(event, Update):
+            self._updates[index].append(event)
+            self.first_token_at = self.first_token_at or time.monotonic()
+        elif self._may_retry(index, event.error):
+            self._retries[index] -= 1
+            self._start(index, RETRY_AFTER_S)
+        elif not self._error:
+            error, which = event.error, f" (item {index})" if len(self._requests) > 1 else ""
+            self._error = RequestError(error.message + which, error.fault, error.field)
+        self._changed.set()
+
+    def _may_retry(self, index: int, error: RequestError) -> bool:
+        lost = error.fault is Fault.UNAVAILABLE
+        return lost and self._retries[index] > 0 and not self._taken[index]

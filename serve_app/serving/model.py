@@ -1,0 +1,90 @@
+"""The Model deployment: it holds the PEFT model on its GPUs, and runs the groups sent to it."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+
+from ray import serve
+
+from serve_app.errors import PeftServeError, RequestError
+from serve_app.messages import ModelInfo, Request, Tokenized
+from serve_app.serving.logs import log_through_serve
+from serve_app.serving.metrics import LoadMetrics
+from serve_app.serving.outbox import Outbox
+from serve_app.serving.wire import MODEL, ROWS, Accepted, Group, Reply
+from serve_app.settings import Settings
+
+_AVOID_THIS_REPLICA = 10**9
+
+
+@contextmanager
+def starting_up() -> Iterator[None]:
+    """Serve shows the whole traceback of a failed start, so keep it to the message."""
+    log_through_serve()
+    try:
+        yield
+    except PeftServeError as error:
+        raise error.with_traceback(None) from None
+
+
+@serve.deployment(name=MODEL, max_ongoing_requests=1000, health_check_period_s=2)
+class Model:
+    def __init__(self, settings: Settings, num_gpus: float) -> None:
+        with starting_up():
+            # Imported here, so that only the replicas pay for torch.
+            from serve_app.runtime.host import ModelHost, usable_gpus
+
+            self._host = ModelHost(settings, usable_gpus(math.ceil(num_gpus)))
+        self._interval_s = settings.batching.stream_interval_s
+        self._outboxes: dict[str, Outbox] = {}
+        self._metrics = LoadMetrics()
+        self._received = self._received_when_sampled = 0
+
+    async def generate(self, group: Group) -> AsyncIterator[Reply]:
+        """Run a group's rows. wire.py says which call their events come back on."""
+        outbox = self._outboxes.setdefault(group.ingress, Outbox(group.id, self._interval_s))
+        outbox.expect(group.requests)
+        self._received += len(group.requests)
+        self._host.submit(group.requests, outbox.put)
+        if outbox.carrier != group.id:
+            yield Accepted(outbox.carrier)
+            return
+        try:
+            yield Accepted(group.id)
+            while outbox.open_rows:
+                if events := await outbox.take():
+                    yield events
+        finally:
+            del self._outboxes[group.ingress]
+            self._host.cancel(outbox.open_rows)
+
+    async def cancel(self, request_ids: list[str]) -> None:
+        self._host.cancel(request_ids)
+
+    async def tokenize(
+        self, request: Request, add_special_tokens: bool
+    ) -> Tokenized | RequestError:
+        try:
+            return await asyncio.to_thread(self._host.tokenize, request, add_special_tokens)
+        except RequestError as error:
+            return error
+
+    async def info(self) -> ModelInfo:
+        return await asyncio.to_thread(self._host.info)
+
+    async def check_health(self) -> None:
+        self._metrics.record(self._host.load())
+        if trouble := self._host.trouble():
+            raise RuntimeError(trouble)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        # Rows that came and went between two samples still keep the last replica up.
+        was_used = self._received > self._received_when_sampled
+        self._received_when_sampled = self._received
+        return {ROWS: max(self._host.rows, int(was_used))}
+
+    async def record_routing_stats(self) -> dict[str, int]:
+        """`received` tells the router that a report is new, even if the load is the same."""
+        rows = _AVOID_THIS_REPLICA if self._host.trouble() else self._host.rows
+        return {ROWS: rows, "received": self._received}

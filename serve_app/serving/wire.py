@@ -1,0 +1,32 @@
+"""What travels between the two deployments.
+
+Ray's cost is per message, and rows of many groups run in the same step. So a replica keeps one
+stream open to each ingress: the first call carries the events of every group that arrives while
+it lasts, and the later calls only say which call that is.
+"""
+
+from dataclasses import dataclass
+
+from serve_app.messages import Event, Request
+
+INGRESS, MODEL = "Ingress", "Model"
+ROWS = "rows"
+"""The key under which a replica reports its load."""
+
+
+@dataclass(frozen=True)
+class Group:
+    id: str
+    ingress: str
+    requests: list[Request]
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """A call's first message."""
+
+    carrier: str
+    """The group whose call brings this group's events."""
+
+
+Reply = Accepted | list[Event]

@@ -1,0 +1,28 @@
+# Start with `serve run serve_config.yaml`. docs/settings.md lists every key under `args`.
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+logging_config:
+  enable_access_log: false # the ingress logs each request itself
+
+applications:
+  - name: llm
+    route_prefix: /
+    import_path: serve_app:build
+    args:
+      model: HuggingFaceTB/SmolLM2-135M-Instruct # or the folder that your training saved
+      adapters: # chosen per request by name; these two ship with the package
+        ticket: demo:ticket
+        reply: demo:reply
+      text_as_chat: true # an instruct model expects its chat template around the text
+      num_gpus: auto # per Model replica: 1 if the cluster has a GPU, else 0
+      generation:
+        max_new_tokens: 128
+      batching: # @serve.batch, in the Ingress
+        max_batch_size: 16
+        wait_s: 0.01
+      autoscaling:
+        min_replicas: 1
+        max_replicas: 4
+        target_ongoing_requests: 16 # rows per replica
