@@ -1,1 +1,77 @@
-"""The `peft-serve` command."""
+"""The `peft-serve` command. Each subcommand imports its own work, so that `--help` is quick."""
+
+from typing import Annotated
+
+import typer
+
+from serve_app.cli import options as o
+from serve_app.cli.console import explaining_failures
+
+app = typer.Typer(
+    help="Serve whatever PEFT trained, on Ray Serve.", no_args_is_help=True, add_completion=False
+)
+
+
+@app.command()
+def run(
+    model: o.Model,
+    adapter: o.Adapters = None,
+    base_model: o.BaseModel = None,
+    dtype: o.Dtype = None,
+    quantization: o.Quantization = None,
+    setting: o.Settings = None,
+    host: o.Host = "127.0.0.1",
+    port: o.Port = 8000,
+    address: Annotated[
+        str | None, typer.Option(help="Attach to this Ray cluster: `auto` or HOST:PORT.")
+    ] = None,
+    name: Annotated[str, typer.Option(help="The Serve application's name.")] = "peft-serve",
+    route_prefix: Annotated[str, typer.Option(help="Serve under this path.")] = "/",
+) -> None:
+    """Serve a model until Ctrl-C or SIGTERM, which let the requests in flight finish."""
+    with explaining_failures():
+        from serve_app.cli.run import serve_until_stopped
+
+        args = o.gather(model, adapter, setting, base_model, dtype, quantization)
+        serve_until_stopped(args, host, port, address, name, route_prefix)
+
+
+@app.command()
+def check(
+    model: o.Model,
+    adapter: o.Adapters = None,
+    base_model: o.BaseModel = None,
+    dtype: o.Dtype = None,
+    quantization: o.Quantization = None,
+    setting: o.Settings = None,
+    prompt: Annotated[str, typer.Option(help="What base and adapter are asked.")] = (
+        "Hello, my order has not arrived. What should I do?"
+    ),
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, errors too.")] = False,
+) -> None:
+    """Say what a folder holds and how it is served, and show that its adapter acts."""
+    with explaining_failures(as_json):
+        from serve_app.cli.check import print_report
+
+        print_report(
+            o.gather(model, adapter, setting, base_model, dtype, quantization), prompt, as_json
+        )
+
+
+@app.command()
+def config(
+    model: o.Model,
+    adapter: o.Adapters = None,
+    base_model: o.BaseModel = None,
+    dtype: o.Dtype = None,
+    quantization: o.Quantization = None,
+    setting: o.Settings = None,
+    host: o.Host = "127.0.0.1",
+    port: o.Port = 8000,
+) -> None:
+    """Print a Serve config, for `serve run` or `serve deploy`."""
+    with explaining_failures():
+        from serve_app.cli.config import serve_config
+
+        args = o.gather(model, adapter, setting, base_model, dtype, quantization)
+        print(serve_config(args, host, port), end="")

@@ -13,7 +13,7 @@ from serve_app.preflight import check_files
 from serve_app.serving.access import KEY_VARIABLE, key_digest
 from serve_app.serving.handler_model import HandlerModel
 from serve_app.serving.ingress import Ingress
-from serve_app.serving.model import Model, starting_up
+from serve_app.serving.model import Model
 from serve_app.serving.scaling import FewestRowsRouter, scale_on_rows
 from serve_app.settings import Settings, parse_settings
 
@@ -24,9 +24,8 @@ _MOST_AUTO_CPUS = 16
 
 def build(args: Mapping[str, Any]) -> Application:
     """HTTP -> Ingress (`@serve.batch`) -> Model (`num_gpus` each, autoscaled)."""
-    with starting_up():
-        settings = parse_settings(args)
-        check_files(settings)
+    settings = parse_settings(args)
+    check_files(settings)
     settings = settings.model_copy(update={"api_key_sha256": key_digest(settings)})
     _warn_if_exposed(settings)
 
@@ -87,7 +86,7 @@ def _warn_if_exposed(settings: Settings) -> None:
         return
     client = _get_global_client(raise_if_no_controller_running=False)
     host = client.http_config.host if client else None
-    if host and not is_loopback(host):
+    if host and not _is_loopback(host):
         logger.warning(
             "The server listens on %s with no API key, so anyone who can reach it can use it. "
             "Set %s.",
@@ -95,7 +94,7 @@ def _warn_if_exposed(settings: Settings) -> None:
         )
 
 
-def is_loopback(host: str) -> bool:
+def _is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

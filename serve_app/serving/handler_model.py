@@ -8,7 +8,7 @@ from ray import serve
 
 from serve_app.errors import RequestError
 from serve_app.runtime.user_handler import UserHandler
-from serve_app.serving.model import starting_up
+from serve_app.serving.logs import starting_up
 from serve_app.serving.wire import MODEL
 from serve_app.settings import Settings
 

@@ -2,14 +2,13 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
 
 from ray import serve
 
-from serve_app.errors import PeftServeError, RequestError
+from serve_app.errors import RequestError
 from serve_app.messages import ModelInfo, Request, Tokenized
-from serve_app.serving.logs import log_through_serve
+from serve_app.serving.logs import starting_up
 from serve_app.serving.metrics import LoadMetrics
 from serve_app.serving.outbox import Outbox
 from serve_app.serving.wire import MODEL, ROWS, Accepted, Group, Reply
@@ -18,20 +17,10 @@ from serve_app.settings import Settings
 _AVOID_THIS_REPLICA = 10**9
 
 
-@contextmanager
-def starting_up() -> Iterator[None]:
-    """Serve shows the whole traceback of a failed start, so keep it to the message."""
-    log_through_serve()
-    try:
-        yield
-    except PeftServeError as error:
-        raise error.with_traceback(None) from None
-
-
 @serve.deployment(name=MODEL, max_ongoing_requests=1000, health_check_period_s=2)
 class Model:
     def __init__(self, settings: Settings, num_gpus: float) -> None:
-        with starting_up():
+        with starting_up() as self._warnings:
             # Imported here, so that only the replicas pay for torch.
             from serve_app.runtime.host import ModelHost, usable_gpus
 
@@ -72,6 +61,9 @@ class Model:
 
     async def info(self) -> ModelInfo:
         return await asyncio.to_thread(self._host.info)
+
+    async def startup_warnings(self) -> list[str]:
+        return self._warnings
 
     async def check_health(self) -> None:
         self._metrics.record(self._host.load())

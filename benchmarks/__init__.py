@@ -1,0 +1,1 @@
+"""Benchmarks. docs/performance.md has the commands, the method and the figures."""

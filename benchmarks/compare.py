@@ -1,0 +1,109 @@
+"""Time peft-serve beside its peers, taking turns, and print the median of the rounds."""
+
+import argparse
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks import clients, servers
+from benchmarks.fixtures import DEFAULT_MODEL, OUTPUT, adapter_folder, apart
+from benchmarks.workloads import WORKLOADS, Workload
+
+Figures = dict[str, float]
+Plan = list[tuple[str, Workload, int]]
+
+PEERS = ("peft-serve", "haproxy", "engine", "no-reuse", "llama.cpp", "padded", "handler")
+_SETTINGS = {"padded": {"engine": "padded"}, "no-reuse": {"prefix_cache": False}}
+_MOST_REQUESTS = {"padded": 32, "handler": 6}  # they would take many minutes otherwise
+
+
+def run_peer(peer: str, plan: Plan, arguments: argparse.Namespace) -> Iterator[Figures]:
+    adapters = adapter_folder(arguments.model)
+    settings = servers.our_settings(arguments.model, adapters, **_SETTINGS.get(peer, {}))
+    if peer == "engine":
+        yield from apart(_engine_alone, settings, plan)
+    elif peer == "llama.cpp":
+        with servers.llama_cpp(arguments.llama_server, arguments.model, adapters) as server:
+            for _, workload, seed in plan:
+                yield clients.over_http(server.url, workload, seed, clients.stream_from_llama_cpp)
+    else:
+        send = clients.stream_completion
+        if peer == "handler":
+            handler = str(Path(__file__).with_name("plain_handler.py"))
+            settings |= {"model": str(adapters), "handler": handler}
+            send = clients.call_handler
+        with servers.peft_serve(settings, haproxy=peer == "haproxy") as server:
+            for _, workload, seed in plan:
+                figures = clients.over_http(server.url, workload, seed, send)
+                yield figures | {"replica_mb": servers.model_memory_mb(server)}
+
+
+def _engine_alone(settings: dict[str, Any], plan: Plan) -> list[Figures]:
+    from serve_app import EndpointHandler
+
+    with EndpointHandler(settings.pop("model"), **settings) as handler:
+        return [clients.in_process(handler.host, workload, seed) for _, workload, seed in plan]
+
+
+def _machine(model: str) -> dict[str, object]:
+    from benchmarks.machine import describe
+
+    return describe(model, WORKLOADS)
+
+
+def _plan(peer: str, names: list[str], round_number: int) -> Plan:
+    plan = []
+    for index, name in enumerate(names):
+        if name == "prefix" and peer in ("peft-serve", "no-reuse", "llama.cpp"):
+            workload = WORKLOADS[name]
+        elif name == "prefix" or peer == "no-reuse" or (peer, name) == ("handler", "single"):
+            continue
+        else:
+            most = min(WORKLOADS[name].requests, _MOST_REQUESTS.get(peer, WORKLOADS[name].requests))
+            workload = replace(WORKLOADS[name], requests=most)
+        # New words for each run, or a prefix cache would do the prefill.
+        plan.append((name, workload, 100 * round_number + index))
+    return plan
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--llama-server", type=Path, help="a native build; skipped if not given")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    arguments = parser.parse_args()
+
+    runs: dict[str, dict[str, list[Figures]]] = defaultdict(lambda: defaultdict(list))
+    for round_number in range(arguments.rounds):
+        for peer in arguments.peers:
+            plan = _plan(peer, arguments.workloads, round_number)
+            is_slow_repeat = peer in (*_MOST_REQUESTS, "no-reuse") and round_number > 0
+            if not plan or is_slow_repeat or (peer == "llama.cpp" and not arguments.llama_server):
+                continue
+            for figures, (name, _, _) in zip(run_peer(peer, plan, arguments), plan, strict=True):
+                runs[name][peer].append(figures)
+                print(f"round {round_number + 1}", _line(name, peer, figures), flush=True)
+
+    machine = apart(_machine, arguments.model)
+    print(f"\n{arguments.model} on {machine}")
+    medians: dict[str, dict[str, Figures]] = defaultdict(dict)
+    for name, peers in runs.items():
+        for peer, rounds in peers.items():
+            medians[name][peer] = {k: statistics.median(r[k] for r in rounds) for k in rounds[0]}
+            print(f"median of {len(rounds)}", _line(name, peer, medians[name][peer]))
+    report = {"model": arguments.model, "machine": machine, "medians": medians, "runs": runs}
+    (OUTPUT / "results.json").write_text(json.dumps(report, indent=1))
+
+
+def _line(workload: str, peer: str, figures: Figures) -> str:
+    return f"{workload:7}{peer:11}" + "  ".join(f"{k} {v:.2f}" for k, v in figures.items())
+
+
+if __name__ == "__main__":
+    main()

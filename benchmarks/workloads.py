@@ -1,0 +1,74 @@
+"""The requests that every server is timed on, and the figures that a run gives."""
+
+import asyncio
+import math
+import random
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+# Each is one token for SmolLM2, so that a prompt's length is known without a tokenizer.
+_WORDS = """river stone light paper green table music window garden market winter letter bridge
+coffee engine forest island doctor summer travel yellow animal circle dinner flower ground heart
+horse metal ocean plant road salt ship snow song star street train tree wall wind wood""".split()
+
+
+@dataclass(frozen=True)
+class Task:
+    adapter: int
+    prompt: str
+    new_tokens: int
+
+
+Send = Callable[[Task], Awaitable[float]]
+"""Runs a task to its end, and returns the `perf_counter` time of its first token."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: int
+    clients: int
+    adapters: int
+    shared_prefix: int = 0
+    prompt_scale: int = 1
+
+    def tasks(self, seed: int) -> list[Task]:
+        """Prompts of 32 to 256 tokens, answers of 16 to 192. `seed` changes only the words."""
+        sizes, words = random.Random(0), random.Random(seed)
+        opening = words.choices(_WORDS, k=self.shared_prefix)
+
+        def task() -> Task:
+            own = words.choices(_WORDS, k=sizes.randint(32, 256) * self.prompt_scale)
+            answer = round(16 * 12 ** sizes.random())
+            return Task(math.floor(sizes.random() * self.adapters), " ".join(opening + own), answer)
+
+        return [task() for _ in range(self.requests)]
+
+
+WORKLOADS = {
+    "solo": Workload(requests=6, clients=1, adapters=1),
+    "single": Workload(requests=64, clients=16, adapters=1),
+    "mixed": Workload(requests=64, clients=16, adapters=8),
+    "prefix": Workload(requests=64, clients=16, adapters=1, shared_prefix=768),
+}
+
+
+async def measure(workload: Workload, send: Send, seed: int) -> dict[str, float]:
+    """Each client sends its next request when its last one has ended."""
+    await asyncio.gather(*(send(Task(a, "warm up", 4)) for a in range(min(workload.adapters, 8))))
+    tasks = workload.tasks(seed)
+    queue, waits = iter(tasks), []
+
+    async def client() -> None:
+        for task in queue:
+            sent = time.perf_counter()
+            waits.append(await send(task) - sent)
+
+    began = time.perf_counter()
+    await asyncio.gather(*(client() for _ in range(workload.clients)))
+    return {
+        "tokens_per_s": sum(task.new_tokens for task in tasks) / (time.perf_counter() - began),
+        "first_token_median_s": statistics.median(waits),
+        "first_token_worst_s": max(waits),
+    }

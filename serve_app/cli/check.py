@@ -1,0 +1,76 @@
+"""`peft-serve check`: what a folder is, how it would be served, and whether its adapter acts."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from rich.filesize import decimal
+from rich.table import Table
+
+from serve_app.cli.console import out, plain, warn
+from serve_app.errors import SettingsError
+from serve_app.preflight import check_files
+from serve_app.settings import parse_settings
+
+if TYPE_CHECKING:
+    from serve_app.runtime.inspection import Report
+
+_NEW_TOKENS = 40
+_NO_EFFECT = 1e-5
+
+
+def print_report(args: dict[str, Any], prompt: str, as_json: bool) -> None:
+    settings = parse_settings(args)
+    if settings.handler:
+        raise SettingsError("`handler` loads its own model, so there is nothing to check.")
+    check_files(settings)  # before torch's slow import
+    from serve_app.runtime.inspection import inspect
+
+    report = inspect(settings, prompt, _NEW_TOKENS)
+    if as_json:
+        print(json.dumps({"ok": True, **asdict(report)}, indent=2))
+    else:
+        out.print(_facts(report), "", _answers(report))
+    for adapter in report.adapters:
+        if adapter.logit_difference < _NO_EFFECT:
+            warn(f"{adapter.name!r} changes nothing. Was it saved before it was trained?")
+
+
+def _facts(report: "Report") -> Table:
+    model = report.model
+    kind = "an adapter" if report.kind == "adapter" else "a full model"
+    where = f", in {report.checkpoint} of a Trainer's output" if report.checkpoint else ""
+    precision = ", ".join(filter(None, (model.dtype, model.quantization)))
+    memory = f"{decimal(report.weights_bytes)} of weights"
+    if report.kv_bytes_per_token:
+        memory += f", and {decimal(report.kv_bytes_per_token)} of KV cache for each token in flight"
+    rows = [
+        ("Holds", kind + where),
+        ("Base", f"{model.base_model} ({model.architecture}, {precision}, on {model.device})"),
+        ("Engine", f"{model.engine}, because {model.engine_reason}"),
+        ("Memory", memory),
+        ("Context", f"{model.max_total_tokens} tokens"),
+    ]
+    for adapter in report.adapters:
+        rank = f" of rank {adapter.rank}" if adapter.rank else ""
+        rows += [
+            ("", ""),
+            ("Adapter", f"{adapter.name}: {adapter.method}{rank}, {decimal(adapter.memory_bytes)}"),
+            ("Tensors", f"{adapter.tensors_applied} applied of {adapter.tensors_saved} saved"),
+            ("Engine", f"{adapter.engine}, because {adapter.engine_reason}"),
+            ("Logits", f"differ from the base's by up to {adapter.logit_difference:.3g}"),
+        ]
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold")
+    for label, value in [*rows, ("", ""), ("Prompt", report.prompt)]:
+        table.add_row(label, plain(value))
+    return table
+
+
+def _answers(report: "Report") -> Table:
+    answers = {"base": report.base_answer} | {each.name: each.answer for each in report.adapters}
+    table = Table(expand=True)
+    for name in answers:
+        table.add_column(plain(name), ratio=1, overflow="fold")
+    table.add_row(*(plain(answer or "(it ends at once)") for answer in answers.values()))
+    return table

@@ -1,0 +1,80 @@
+"""The options that the subcommands share, and the settings that they stand for."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+from serve_app.errors import SettingsError
+
+Model = Annotated[
+    str,
+    typer.Argument(metavar="PATH_OR_ID", help="An adapter, a full model or a Trainer's output."),
+]
+Adapters = Annotated[
+    list[str] | None,
+    typer.Option("--adapter", metavar="NAME=PATH", help="Another adapter of the same base."),
+]
+BaseModel = Annotated[str | None, typer.Option(help="Overrides the base that the adapter names.")]
+Dtype = Annotated[str | None, typer.Option(help="auto, float32, float16 or bfloat16.")]
+Quantization = Annotated[str | None, typer.Option(help="8bit or 4bit.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Any other setting, such as generation.temperature=0.7"
+    ),
+]
+Host = Annotated[str, typer.Option(help="The address to listen on.")]
+Port = Annotated[int, typer.Option(min=1, max=65535)]
+
+_PATHS = ("model", "base_model", "tokenizer", "adapter_dir", "handler", "chat_template")
+_TEXTS = ("prompt_template", "system_prompt", "chat_template", "revision", "api_key_sha256")
+
+
+def gather(
+    model: str,
+    adapters: list[str] | None,
+    settings: list[str] | None,
+    base_model: str | None,
+    dtype: str | None,
+    quantization: str | None,
+) -> dict[str, Any]:
+    """A Serve config's `args`. Paths are made absolute, since replicas may start elsewhere."""
+    flags = {"model": model, "base_model": base_model, "dtype": dtype, "quantization": quantization}
+    args: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
+    for setting in settings or ():
+        _assign(args, setting)
+    for adapter in adapters or ():
+        name, _, path = adapter.partition("=")
+        if not path:
+            raise SettingsError(f"--adapter takes NAME=PATH, such as mine={name or './folder'}.")
+        if name in args.setdefault("adapters", {}):
+            raise SettingsError(f"--adapter: the name {name!r} is given twice.")
+        args["adapters"][name] = _absolute(path)
+    return {key: _absolute(value) if key in _PATHS else value for key, value in args.items()}
+
+
+def _assign(args: dict[str, Any], setting: str) -> None:
+    key, equals, text = setting.partition("=")
+    if not equals:
+        raise SettingsError(f"--set takes KEY=VALUE, and got {setting!r}.")
+    value: object = text.replace("\\n", "\n") if key == "prompt_template" else text
+    if key not in _TEXTS + _PATHS:
+        try:
+            value = yaml.safe_load(text)
+        except yaml.YAMLError:
+            value = text
+    section, _, name = key.replace("-", "_").rpartition(".")
+    target = args.setdefault(section, {}) if section else args
+    if not isinstance(target, dict):
+        raise SettingsError(f"--set {key}: `{section}` has no keys inside it.")
+    target[name] = value
+
+
+def _absolute(spec: str) -> str:
+    try:
+        path = Path(spec).expanduser()
+        return str(path.absolute()) if spec and path.exists() else spec
+    except (OSError, RuntimeError):  # a template, and too long for a file's name
+        return spec

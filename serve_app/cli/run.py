@@ -1,0 +1,106 @@
+"""`peft-serve run`: download, start, say how to call it, and stop cleanly."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import time
+from typing import Any
+
+from serve_app.artifacts.locate import locate, locate_base
+from serve_app.cli.console import err, out, plain, warn
+from serve_app.errors import PeftServeError
+from serve_app.messages import ModelInfo
+from serve_app.preflight import check_files
+from serve_app.serving.access import KEY_VARIABLE, key_digest
+from serve_app.settings import Settings, parse_settings
+
+
+class _Signals:
+    """Counts SIGINT and SIGTERM. The first asks to drain, and the second to stop at once."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def listen(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._receive)
+
+    def _receive(self, *_: object) -> None:
+        self.count += 1
+
+
+def serve_until_stopped(
+    args: dict[str, Any], host: str, port: int, address: str | None, name: str, prefix: str
+) -> None:
+    settings = parse_settings(args)
+    check_files(settings)
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address is None:
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # binds Ray to loopback
+        _check_port(host, port)
+        _download(settings)
+    from serve_app.serving.launch import connected, deploy
+
+    signals = _Signals()
+    with connected(address):
+        signals.listen()  # after Ray, which sets a handler of its own
+        with err.status("Starting Ray Serve"):
+            deployed = deploy(args, host, port, name, prefix)
+        try:
+            with err.status("Loading the model"):
+                deployed.wait_until_ready(give_up=lambda: signals.count > 0)
+            if signals.count == 0:
+                is_awake = not settings.handler and settings.autoscaling.min_replicas
+                _announce(
+                    deployed.url, settings, *(deployed.describe() if is_awake else (None, []))
+                )
+            while signals.count == 0:
+                time.sleep(0.2)
+            err.print("Finishing the requests in flight. Press Ctrl-C again to stop now.")
+        finally:
+            deployed.remove(give_up=lambda: signals.count > 1)
+
+
+def _check_port(host: str, port: int) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise PeftServeError(
+            f"Cannot listen on {host}:{port}: {cause}. Choose another with --host or --port."
+        ) from None
+
+
+def _download(settings: Settings) -> None:
+    """Here, where the hub's progress bars can be seen. The replica then finds it all cached."""
+    if settings.handler:
+        return
+    model = locate(settings.model, settings.revision, settings.checkpoint, settings.weights)
+    if model.kind == "adapter":
+        locate_base(model, settings.base_model)
+    for spec in settings.adapters.values():
+        locate(spec, wanted="adapter")
+
+
+def _announce(url: str, settings: Settings, info: ModelInfo | None, warnings: list[str]) -> None:
+    for warning in warnings:
+        warn(warning)
+    text = "Hello, my order has not arrived."
+    body: dict[str, Any] = {"inputs": text, "parameters": {"max_new_tokens": 40}}
+    lines = []
+    if info:
+        lines.append(f"{info.base_model}: {info.engine} engine, {info.dtype}, on {info.device}")
+        lines += [
+            f"  {each.name}: {each.method}, {each.tensors_applied} of {each.tensors_saved} tensors"
+            for each in info.adapters
+        ]
+        if len(info.prompt_fields) > 1:
+            body["inputs"] = dict.fromkeys(info.prompt_fields, text)
+    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if key_digest(settings) else ""
+    lines += [f"Serving at {url}/", f"  curl {url}/{key} -d {shlex.quote(json.dumps(body))}"]
+    if not settings.handler:
+        lines.append(f"  or open {url}/playground")
+    out.print(plain("\n".join(lines)), soft_wrap=True)

@@ -1,0 +1,94 @@
+"""Run the application from this process, on a Ray of its own or on an existing cluster."""
+
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import ray
+from ray import serve
+from ray.serve.context import _get_global_client
+from ray.serve.schema import LoggingConfig
+
+from serve_app.errors import LoadError, PeftServeError, summary
+from serve_app.messages import ModelInfo
+from serve_app.serving.application import build
+from serve_app.serving.wire import MODEL
+
+_POLL_S = 0.2
+_ERROR_LINE = re.compile(r"^[\w.]*(?:Error|Exception): (.*)", re.MULTILINE)
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """With no address, start a Ray that serves this machine alone, and end it afterwards."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    own: dict[str, Any] = {} if address else {"include_dashboard": False}
+    try:
+        ray.init(address or "local", log_to_driver=False, logging_level=logging.ERROR, **own)
+    except (ConnectionError, ValueError) as error:
+        raise PeftServeError(f"Ray cannot be reached at {address}. {summary(error)}") from None
+    try:
+        yield
+    finally:
+        children = psutil.Process(os.getpid()).children(recursive=True)
+        ray.shutdown()
+        for child in psutil.wait_procs(children, timeout=2)[1]:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+
+
+@dataclass(frozen=True)
+class Deployed:
+    name: str
+    url: str
+
+    def wait_until_ready(self, give_up: Callable[[], bool]) -> None:
+        """Raises at a replica's first failure to start: Serve would go on retrying."""
+        while not give_up():
+            status = serve.status().applications[self.name]
+            messages = [status.message, *(each.message for each in status.deployments.values())]
+            causes = _ERROR_LINE.findall("\n".join(messages))
+            if causes or status.status == "DEPLOY_FAILED":
+                raise LoadError(causes[-1] if causes else " ".join(messages).strip())
+            if status.status == "RUNNING":
+                return
+            time.sleep(_POLL_S)
+
+    def describe(self) -> tuple[ModelInfo, list[str]]:
+        """The model, and the warnings that it logged while it loaded."""
+        model: Any = serve.get_deployment_handle(MODEL, self.name)
+        return model.info.remote().result(), model.startup_warnings.remote().result()
+
+    def remove(self, give_up: Callable[[], bool]) -> None:
+        """Refuse new requests, and wait for those in flight."""
+        serve.delete(self.name, _blocking=False)
+        while self.name in serve.status().applications and not give_up():
+            time.sleep(_POLL_S)
+
+
+def deploy(args: Mapping[str, Any], host: str, port: int, name: str, prefix: str) -> Deployed:
+    if name in serve.status().applications:
+        raise PeftServeError(f"The cluster already runs an application named {name!r}. Set --name.")
+    quiet = LoggingConfig(enable_access_log=False)
+    if _get_global_client(raise_if_no_controller_running=False) is None:
+        serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+    target = serve.RunTarget(build(args), name=name, route_prefix=prefix, logging_config=quiet)
+    try:
+        serve.run_many(
+            [target],
+            wait_for_ingress_deployment_creation=False,
+            wait_for_applications_running=False,
+        )
+    except (serve.exceptions.RayServeException, ValueError) as error:
+        raise PeftServeError(str(error).splitlines()[-1]) from None
+    client: Any = _get_global_client()
+    http = client.http_config  # an existing cluster keeps its own address
+    shown = "127.0.0.1" if http.host in ("0.0.0.0", "::") else http.host
+    shown = f"[{shown}]" if ":" in shown else shown
+    return Deployed(name, f"http://{shown}:{http.port}{prefix.rstrip('/')}")

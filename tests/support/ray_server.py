@@ -1,0 +1,141 @@
+"""Run real servers whose Ray talks to this machine only, and leave no process behind."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx2
+import psutil
+import yaml
+
+BIN = Path(sys.executable).parent
+HAPROXY = {"runtime_env": {"env_vars": {"RAY_SERVE_ENABLE_HA_PROXY": "1"}}}
+
+
+def loopback_environment(home):
+    """Without these, Ray reports usage, asks cloud metadata addresses, and binds to the network."""
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(home),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+        "RAY_TMPDIR": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+
+
+def short_temporary_folder():
+    """Ray's socket paths must stay under 104 bytes."""
+    return tempfile.TemporaryDirectory(prefix="ps", dir="/tmp", ignore_cleanup_errors=True)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, what, seconds=180):
+    """The first true value of `condition`. The limit is for hangs, not for timing."""
+    end = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > end:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(0.1)
+    return value
+
+
+class Server:
+    def __init__(self, process, port, home):
+        self.process, self.port, self.home = process, port, Path(home)
+        self.url = f"http://127.0.0.1:{port}"
+        self._seen = set()
+
+    @property
+    def log(self):
+        return (self.home / "output.log").read_text(errors="replace")
+
+    def processes(self):
+        """Every live process that the command has been seen to start."""
+        with suppress(psutil.NoSuchProcess):
+            self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
+        return [process for process in self._seen if _title(process)]
+
+    def replicas(self, title):
+        return [process for process in self.processes() if title in _title(process)]
+
+    def wait_until_healthy(self, prefix=""):
+        def healthy():
+            if self.process.poll() is not None or "DEPLOY_FAILED" in self.log:
+                raise RuntimeError(f"the server failed:\n{self.log[-5000:]}")
+            with suppress(httpx2.TransportError):
+                return httpx2.get(f"{self.url}{prefix}/health", timeout=30).status_code == 200
+
+        try:
+            wait_for(healthy, f"{prefix}/health", 300)
+        except TimeoutError as error:
+            error.add_note(self.log[-5000:])
+            raise
+
+    def kill(self):
+        processes = self.processes()
+        self.process.kill()
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGKILL)
+        self.process.wait()
+        wait_for(lambda: not self.processes(), "the server's processes to end")
+
+
+def _title(process):
+    with suppress(psutil.Error):
+        return " ".join(process.cmdline()) if process.is_running() else ""
+    return ""
+
+
+@contextmanager
+def running(command, port, env=None, cwd=None):
+    with short_temporary_folder() as home, open(Path(home, "output.log"), "w") as log:
+        process = subprocess.Popen(
+            list(map(str, command)),
+            env=os.environ | loopback_environment(home) | (env or {}),
+            cwd=cwd,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        server = Server(process, port, home)
+        try:
+            yield server
+        finally:
+            server.kill()
+
+
+def application(name, args, prefix=None):
+    return {
+        "name": name,
+        "route_prefix": prefix or f"/{name}",
+        "import_path": "serve_app:build",
+        "args": args,
+    }
+
+
+@contextmanager
+def serve_run(config, *flags, env=None, cwd=None):
+    """`serve run` on a config, moved to a free port."""
+    port = free_port()
+    config = {"logging_config": {"enable_access_log": False}, **config}
+    config["http_options"] = {**config.get("http_options", {}), "host": "127.0.0.1", "port": port}
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump(config, file)
+        file.flush()
+        command = [BIN / "serve", "run", file.name, "--address", "local", *flags]
+        with running(command, port, env, cwd) as server:
+            yield server
