@@ -20,7 +20,7 @@ from serve_app.errors import LoadError, listed, summary
 _WRAPPERS = re.compile(
     r"^(module\.)+|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
-_ADAPTER_NAME = re.compile(r"\.(modules_to_save\.)?default(?=\.|$)")
+_ADAPTER_NAME = re.compile(r"\.(modules_to_save(\.default)?|default)(?=\.|$)")
 _GENERATIVE_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
 _NOTES = re.compile(r".*_version|_.*|unsloth_.*")  # keys that record, and switch nothing on
 
@@ -119,15 +119,15 @@ def _parse_tensors(content: bytes, file: Path) -> dict[str, torch.Tensor]:
             f"{file} has NaN or infinite values in {listed(broken, 3)}: training diverged. "
             "Serve an earlier checkpoint."
         )
-    tensors = {_plain_name(name): tensor for name, tensor in saved.items()}
-    if len(tensors) < len(saved):
-        raise LoadError(
-            f"{file} holds some tensors twice, under different prefixes. Save it again."
-        )
+    tensors: dict[str, torch.Tensor] = {}
+    for name, tensor in saved.items():
+        # PEFT itself saves a resized embedding under two names.
+        if not tensors.setdefault(plain_name(name), tensor).equal(tensor):
+            raise LoadError(f"{file} holds two different values for {name}. Save it again.")
     return tensors
 
 
-def _plain_name(name: str) -> str:
+def plain_name(name: str) -> str:
     return _ADAPTER_NAME.sub("", _WRAPPERS.sub("", name))
 
 

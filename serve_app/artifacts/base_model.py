@@ -47,6 +47,7 @@ def load_base(
             **_quantization_arguments(quantization, config, torch_dtype),
         )
     _check_report(report, artifact.folder)
+    _settle_8bit_layers(model)
     model.config.use_cache = model.generation_config.use_cache = True
     loaded: PreTrainedModel = model.eval().requires_grad_(False)
     return loaded
@@ -73,6 +74,18 @@ def _quantization_arguments(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
     return {"quantization_config": four_bit}
+
+
+def _settle_8bit_layers(model: PreTrainedModel) -> None:
+    """Move each layer's scales into its state, once and for all.
+
+    On a CPU, DoRA swaps in a weight that has no scales. A second move would then erase them, for
+    every adapter that shares the layer.
+    """
+    for module in model.modules():
+        if hasattr(module, "init_8bit_state") and module.weight.CB is not None:
+            module.init_8bit_state()
+            module.init_8bit_state = lambda: None
 
 
 def _check_report(report: dict[str, Any], folder: Path) -> None:

@@ -1,7 +1,11 @@
 """Apply an adapter of any PEFT method to a view of the base, and prove that all of it applied."""
 
 import copy
+import re
+import tempfile
 import warnings
+from contextlib import ExitStack
+from pathlib import Path
 
 import torch
 from peft import (
@@ -13,9 +17,11 @@ from peft import (
 from peft.utils.transformers_weight_conversion import (
     convert_peft_adapter_state_dict_for_transformers,
 )
+from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
-from serve_app.artifacts.adapter_files import SavedAdapter, names_in_model
+from serve_app.artifacts.adapter_files import SavedAdapter, names_in_model, plain_name, read_adapter
+from serve_app.artifacts.locate import locate
 from serve_app.artifacts.views import CopyOnWrite, make_view
 from serve_app.errors import LoadError, listed, summary
 
@@ -45,18 +51,33 @@ def apply_adapter(adapter: SavedAdapter, base: PreTrainedModel) -> PeftModel:
 def _wrap(adapter: SavedAdapter, view: PreTrainedModel) -> PeftModel:
     config = copy.deepcopy(adapter.config)
     _fit_vocabulary(view, adapter)
-    if adapter.method == "XLORA":
-        view.config.use_cache = False
-        # Its config has the experts' paths on the training machine; copies are saved beside it.
-        config.adapters = {name: str(adapter.folder / name) for name in config.adapters}
     task = "SEQ_2_SEQ_LM" if view.config.is_encoder_decoder else "CAUSAL_LM"
     if config.task_type not in (None, task):
         raise LoadError(
             f"The adapter in {adapter.folder} is for a {config.task_type} model, and the base is "
             f"a {task} one. {_WRONG_BASE}"
         )
-    model: PeftModel = MODEL_TYPE_TO_PEFT_MODEL_MAPPING[task](view, config)
+    with ExitStack() as cleanup:
+        if adapter.method == "XLORA":
+            view.config.use_cache = False
+            scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+            config.adapters = {n: _expert(adapter.folder / n, scratch) for n in config.adapters}
+        model: PeftModel = MODEL_TYPE_TO_PEFT_MODEL_MAPPING[task](view, config)
     return model
+
+
+def _expert(saved: Path, scratch: Path) -> str:
+    """A loadable copy of one of X-LoRA's experts.
+
+    Its config has their paths on the training machine. The copies that are saved beside it hold
+    the router's tensors too, on which PEFT's loader never returns.
+    """
+    expert = read_adapter(locate(str(saved), wanted="adapter"))
+    folder = scratch / saved.name
+    expert.config.save_pretrained(str(folder))
+    own = {name: t for name, t in expert.tensors.items() if re.search(r"\.model\..*\.lora_", name)}
+    save_file(own, folder / "adapter_model.safetensors")
+    return str(folder)
 
 
 def _fit_vocabulary(view: PreTrainedModel, adapter: SavedAdapter) -> None:
@@ -107,10 +128,11 @@ def _named_as_peft_does(model: PeftModel, adapter: SavedAdapter, expected: Tenso
     config = model.active_peft_config
     if config.is_prompt_learning:
         return adapter.tensors
-    tensors = {name: tensor for name, tensor in adapter.tensors.items() if name in expected}
-    others = {name: tensor for name, tensor in adapter.tensors.items() if name not in expected}
+    known = {plain_name(name): name for name in expected}
+    tensors = {known[name]: tensor for name, tensor in adapter.tensors.items() if name in known}
+    others = {name: tensor for name, tensor in adapter.tensors.items() if name not in known}
     for name, tensor in names_in_model(others, model.get_base_model()).items():
-        if tensors.setdefault(_PREFIX + name, tensor) is not tensor:
+        if tensors.setdefault(known.get(_PREFIX + name, _PREFIX + name), tensor) is not tensor:
             raise LoadError(f"The adapter in {adapter.folder} holds {name} twice. Save it again.")
     if others:  # perhaps saved before transformers renamed or fused these modules
         return dict(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from dataclasses import dataclass
 
 import torch
@@ -57,7 +58,13 @@ def plain_lora(adapter: SavedAdapter, base: PreTrainedModel) -> LoraWeights:
     if type(config) is not LoraConfig:
         raise NotPlainLoraError(f"{adapter.method} is not a plain LoRA")
     _refuse_special_options(config)
+    try:
+        return _terms(adapter, config, base)
+    except (TypeError, AttributeError, re.error):
+        raise NotPlainLoraError("its config has a value of the wrong kind") from None
 
+
+def _terms(adapter: SavedAdapter, config: LoraConfig, base: PreTrainedModel) -> LoraWeights:
     shapes = linear_shapes(base)
     tensors = names_in_model(adapter.tensors, base)
     weights = {}

@@ -14,6 +14,7 @@ from serve_app.engine.row import Row, Weights, advance
 from serve_app.messages import Event
 
 _FILLER = 0  # any valid id: padding is masked, and a finished row's tokens are never read
+_ROWS_CHANGE_EACH_OTHER = ("LILY",)  # it routes on the mean of the whole batch
 
 
 class PaddedEngine:
@@ -71,6 +72,8 @@ class PaddedEngine:
         if len(group) >= self._max_batch_size or self._suspects & {row, group[0]}:
             return False
         model = row.weights.model
+        if getattr(_peft_config(model), "peft_type", None) in _ROWS_CHANGE_EACH_OTHER:
+            return False
         if len(row.prompt) != len(group[0].prompt) and not _tolerates_padding(model):
             return False
         # Finished rows keep stepping, so the longest prompt must have room for the longest answer.
@@ -118,15 +121,16 @@ class GenerateCall:
                     max_new_tokens=max(row.max_new_tokens for row in self.rows),
                     pad_token_id=_FILLER,
                 ),
-                logits_processor=LogitsProcessorList([self._choose]),
-                stopping_criteria=StoppingCriteriaList([self._finished]),
+                # Functions, not methods: PEFT deep-copies these for some methods.
+                logits_processor=LogitsProcessorList([lambda _, logits: self._choose(logits)]),
+                stopping_criteria=StoppingCriteriaList([lambda ids, _: self._finished(ids)]),
             )
         except Exception as error:
             self.error = error
         self.ended = True
         self._paused.release()
 
-    def _choose(self, input_ids: Tensor, logits: Tensor) -> Tensor:
+    def _choose(self, logits: Tensor) -> Tensor:
         """Sample each row in its own way, and leave greedy `generate` no other choice."""
         self._events += [row.abandon() for row in self.rows if row.cancelled and not row.finished]
         # A row that is run again after a fault is first led through the tokens it already has.
@@ -141,7 +145,7 @@ class GenerateCall:
         ids = torch.tensor(chosen, device=logits.device)[:, None]
         return torch.zeros_like(logits).scatter_(1, ids, 1.0)
 
-    def _finished(self, input_ids: Tensor, scores: Tensor, **_: object) -> Tensor:
+    def _finished(self, input_ids: Tensor) -> Tensor:
         return torch.tensor([row.finished for row in self.rows], device=input_ids.device)
 
 

@@ -101,7 +101,8 @@ class Scheduler:
         if self._reuse:
             self._share_prefix(seat)
         # A spare block for each running row keeps a new row from being pushed out at once.
-        if _blocks_short(seat) + len(self.running) > self.pool.available:
+        fits = _blocks_short(seat) + len(self.running) <= self.pool.available
+        if not fits or (self._reuse and self._next_block_is_coming(seat)):
             self.pool.release(seat.blocks)
             return None
         self.reused_tokens += seat.computed
@@ -118,6 +119,16 @@ class Scheduler:
                 return
             seat.blocks.append(block)
             seat.key, seat.computed = key, seat.computed + BLOCK_SIZE
+
+    def _next_block_is_coming(self, seat: Seat) -> bool:
+        """Whether a running row is about to compute it, so that waiting a step saves the work."""
+        row, end = seat.row, seat.computed + BLOCK_SIZE
+        return end < len(row.tokens) and any(
+            other.computed < end
+            and other.row.weights.digest == row.weights.digest
+            and other.row.tokens[:end] == row.tokens[:end]
+            for other in self.running
+        )
 
     def _grow(self, seat: Seat) -> None:
         seat.blocks += [self.pool.allocate() for _ in range(_blocks_short(seat))]

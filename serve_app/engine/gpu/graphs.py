@@ -49,16 +49,16 @@ class CudaRecorder:
 
 class DecodeGraphs:
     def __init__(
-        self,
-        compute: Callable[[Layout], Tensor],
-        cache: PagedCache,
-        bank: LoraBank,
-        recorder: Callable[[], Callable[[Pass], Pass]] = CudaRecorder,
+        self, compute: Callable[[Layout], Tensor], cache: PagedCache, bank: LoraBank
     ) -> None:
         self._compute, self._cache, self._bank = compute, cache, bank
-        self._new_recorder, self._record = recorder, recorder()
+        self._record = CudaRecorder()
         self._recorded: dict[tuple[int, int], tuple[Layout, Pass]] = {}
         self._memory = (bank.version, cache.blocks)
+
+    @property
+    def recorded(self) -> int:
+        return len(self._recorded)
 
     def replay(self, chunks: list[Chunk], slots: list[int], device: torch.device) -> Tensor | None:
         """The chunks' logits, or None if this step is not one to replay."""
@@ -66,7 +66,7 @@ class DecodeGraphs:
             return None
         if self._memory != (memory := (self._bank.version, self._cache.blocks)):
             self._recorded.clear()  # they point at tensors that have moved
-            self._memory, self._record = memory, self._new_recorder()
+            self._memory, self._record = memory, CudaRecorder()
 
         size = _power_of_two(len(chunks))
         width = _power_of_two(max(_NARROWEST_TABLE, *(len(chunk.blocks) for chunk in chunks)))

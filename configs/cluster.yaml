@@ -1,0 +1,26 @@
+# A cluster with several GPUs: `serve deploy configs/cluster.yaml` on its head node.
+# Export PEFT_SERVE_API_KEY before `ray start`, and mount /models on every node.
+proxy_location: EveryNode
+http_options:
+  host: 0.0.0.0
+  port: 8000
+  request_timeout_s: 630 # just past limits.deadline_s: it closes clients that stop reading
+
+logging_config: {enable_access_log: false}
+
+applications:
+  - name: llm
+    route_prefix: /
+    import_path: serve_app:build
+    args:
+      model: mistralai/Mistral-7B-Instruct-v0.3
+      adapter_dir: /models/adapters
+      num_gpus: 1 # not `auto`: GPU nodes that are scaled to zero cannot be seen
+      num_cpus: 2
+      ingress_replicas: 2
+      autoscaling:
+        min_replicas: 1
+        max_replicas: 8
+        target_ongoing_requests: 32
+      limits:
+        max_pending_rows: 1024

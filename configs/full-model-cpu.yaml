@@ -1,0 +1,20 @@
+# A local full model on the CPU.
+http_options: {host: 127.0.0.1, port: 8000}
+logging_config: {enable_access_log: false}
+
+applications:
+  - name: llm
+    route_prefix: /
+    import_path: serve_app:build
+    args:
+      model: ./model
+      dtype: float32
+      num_gpus: 0
+      max_input_tokens: 512
+      generation:
+        max_new_tokens: 1024
+        do_sample: true
+        temperature: 0.7
+        top_p: 0.7
+        top_k: 50
+        return_full_text: true

@@ -1,0 +1,23 @@
+# GPT-J 6B in 8-bit with a local question-answering adapter.
+http_options: {host: 127.0.0.1, port: 8000}
+logging_config: {enable_access_log: false}
+
+applications:
+  - name: llm
+    route_prefix: /
+    import_path: serve_app:build
+    args:
+      model: ./adapter
+      base_model: EleutherAI/gpt-j-6B
+      quantization: 8bit
+      dtype: float16
+      num_gpus: auto
+      prompt_template: "Question: {inputs}\nAnswer:"
+      max_input_tokens: 512 # the question is cut; "Answer:" never is
+      reply_format: strings
+      generation:
+        max_length: 512 # prompt and answer together
+        do_sample: true
+        temperature: 0.7
+        top_k: 50
+        return_full_text: true

@@ -1,0 +1,61 @@
+# A KubeRay RayService. Build the Dockerfile, push the image, and put its name below.
+# It needs a claim `models` that every pod can mount, and a secret `peft-serve` with the keys
+# PEFT_SERVE_API_KEY and HF_TOKEN.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: peft-serve
+spec:
+  serveConfigV2: |
+    http_options: {host: 0.0.0.0, port: 8000, request_timeout_s: 630}
+    logging_config: {enable_access_log: false}
+    applications:
+      - name: llm
+        route_prefix: /
+        import_path: serve_app:build
+        args:
+          model: mistralai/Mistral-7B-Instruct-v0.3
+          adapter_dir: /models/adapters
+          num_gpus: 1
+          num_cpus: 2
+          ingress_replicas: 2
+          autoscaling: {min_replicas: 1, max_replicas: 8, target_ongoing_requests: 32}
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"}
+      template:
+        spec:
+          containers:
+            - name: ray-head
+              image: peft-serve:latest
+              envFrom: &secrets
+                - secretRef: {name: peft-serve}
+              volumeMounts: &mounts
+                - {name: models, mountPath: /models, readOnly: true}
+              resources:
+                limits: {cpu: "2", memory: 8Gi}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+          volumes: &volumes
+            - name: models
+              persistentVolumeClaim: {claimName: models}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 8
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: ray-worker
+                image: peft-serve:latest
+                envFrom: *secrets
+                volumeMounts: *mounts
+                resources:
+                  limits: {cpu: "4", memory: 32Gi, nvidia.com/gpu: "1"}
+            volumes: *volumes

@@ -1,0 +1,20 @@
+# An adapter from the hub, with its own tokenizer. The base is gated: set HF_TOKEN.
+http_options: {host: 127.0.0.1, port: 8000}
+logging_config: {enable_access_log: false}
+
+applications:
+  - name: llm
+    route_prefix: /
+    import_path: serve_app:build
+    args:
+      model: Danna8/MistralF
+      base_model: mistralai/Mistral-7B-Instruct-v0.3
+      dtype: float16
+      num_gpus: auto
+      generation:
+        max_new_tokens: 50
+        do_sample: true
+        temperature: 0.7
+        top_p: 0.95
+        top_k: 50
+        return_full_text: true

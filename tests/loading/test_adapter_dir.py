@@ -1,0 +1,84 @@
+import shutil
+import threading
+
+import pytest
+
+from serve_app.errors import Fault, RequestError
+from serve_app.runtime import loader
+from tests.support.hosting import Watcher, hosting, request, tokens
+
+PROMPT = "the river"
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "adapters").mkdir()
+    return tmp_path / "adapters"
+
+
+@pytest.fixture
+def host(base, root):
+    with hosting(base, adapter_dir=root, max_cached_adapters=2) as host:
+        yield host
+
+
+def test_a_folder_is_served_once_it_is_there_and_until_it_is_gone(host, root, adapters, references):
+    with pytest.raises(RequestError, match="no adapter named 'new'"):
+        tokens(host, request(PROMPT, "new"))
+    shutil.copytree(adapters["one"], root / "new")
+    assert host.info().adapter_names == ["new"]
+    assert tokens(host, request(PROMPT, "new")) == [references["one"].tokens(PROMPT)]
+    shutil.rmtree(root / "new")
+    with pytest.raises(RequestError, match="no adapter named 'new'"):
+        tokens(host, request(PROMPT, "new"))
+
+
+def test_new_weights_take_effect_while_a_row_finishes_on_the_old(host, root, adapters, references):
+    shutil.copytree(adapters["one"], root / "live")
+    watcher, old = Watcher(host), request(PROMPT, "live", 300, ignore_eos=True)
+    watcher.submit(old)
+    watcher.wait_for_start(old)
+    shutil.copytree(adapters["two"], root / "live", dirs_exist_ok=True)
+    assert tokens(host, request(PROMPT, "live")) == [references["two"].tokens(PROMPT)]
+    assert watcher.outcome(old) == references["one"].tokens(PROMPT, 300, eos_token_id=None)
+
+
+def test_the_cache_is_bounded(host, root, adapters, references):
+    names = {f"{kind}{index}": kind for index in range(3) for kind in adapters}
+    for name, kind in names.items():
+        shutil.copytree(adapters[kind], root / name)
+    expected = [references[kind].tokens(PROMPT) for kind in names.values()]
+    assert tokens(host, *(request(PROMPT, name) for name in names)) == expected
+    assert len(host.info().adapters) == 2
+
+
+def test_loading_does_not_hold_up_other_rows(host, root, adapters, references, monkeypatch):
+    shutil.copytree(adapters["one"], root / "slow")
+    read, go_on = loader.read_adapter, threading.Event()
+    monkeypatch.setattr(loader, "read_adapter", lambda artifact: go_on.wait(60) and read(artifact))
+    watcher, slow, quick = Watcher(host), request(PROMPT, "slow"), request(PROMPT)
+    watcher.submit(slow, quick)
+    assert watcher.outcome(quick) == references["base"].tokens(PROMPT)
+    assert not watcher.of(slow)
+    go_on.set()
+    assert watcher.outcome(slow) == references["one"].tokens(PROMPT)
+
+
+def test_a_half_copied_folder_fails_only_until_it_is_whole(host, root, adapters, references):
+    weights = shutil.copytree(adapters["one"], root / "half") / "adapter_model.safetensors"
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(RequestError, match="partly copied") as caught:
+        tokens(host, request(PROMPT, "half"))
+    assert str(root) not in caught.value.message
+    weights.write_bytes(whole)
+    assert tokens(host, request(PROMPT, "half")) == [references["one"].tokens(PROMPT)]
+
+
+def test_a_name_never_leads_outside(host, root, adapters):
+    outside = shutil.copytree(adapters["one"], root.parent / "outside")
+    (root / "link").symlink_to(outside)
+    for name in ("../outside", str(outside), "..", ".", "link", "..\\outside", "a\0b", "x" * 5000):
+        with pytest.raises(RequestError) as caught:
+            tokens(host, request(PROMPT, name))
+        assert caught.value.fault is Fault.UNKNOWN_MODEL

@@ -1,0 +1,151 @@
+"""What the dialects accept and refuse, without a model."""
+
+import json
+
+import pytest
+
+from serve_app.errors import RequestError
+from serve_app.messages import Grammar
+from serve_app.protocols.body import parse_body
+from serve_app.protocols.native import NativeExchange
+from serve_app.protocols.openai import ChatExchange, CompletionExchange
+from serve_app.settings import parse_settings
+
+SETTINGS = parse_settings({"model": "any"})
+BODY = '{"inputs": "café"}'
+CHAT = {"messages": [{"role": "user", "content": "hi"}]}
+SCHEMA = {"type": "integer"}
+
+
+def native(**parameters):
+    return NativeExchange({"inputs": "hi", "parameters": parameters}, SETTINGS).requests[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "content_type"),
+    [
+        (BODY.encode(), ""),
+        (BODY.encode(), "application/x-www-form-urlencoded"),
+        (BODY.encode(), "application/json; charset=ISO-8859-1"),
+        (BODY.encode(), "application/json; charset=nonsense"),
+        (BODY.encode("utf-8-sig") + b"\r\n", "application/json; charset=UTF-8"),
+        (BODY.encode("utf-16"), "application/json"),
+        (BODY.encode("cp1252"), 'text/plain; charset="windows-1252"'),
+    ],
+)
+def test_bodies_as_people_send_them(content, content_type):
+    assert parse_body(content, content_type) == {"inputs": "café"}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b" ", "empty"),
+        (b"[1]", "JSON object"),
+        (b"{'inputs': 1}", "not valid JSON.*column 2"),
+        (b'{"inputs": "\\ud800"}', "not valid JSON"),
+        (b'{"inputs": "caf\xe9"}', "not UTF-8"),
+        (b'{"a":' * 100_000, "recursion limit"),
+        (b'{"seed": ' + b"9" * 100_000 + b"}", "not valid JSON"),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_unreadable_bodies(content, cause):
+    with pytest.raises(RequestError, match=cause):
+        parse_body(content)
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"temperature": "warm"},
+        {"top_p": 0},
+        {"top_p": 1.5},
+        {"top_k": 1.5},
+        {"max_new_tokens": 0},
+        {"max_new_tokens": True},
+        {"max_new_tokens": 10**30},
+        {"repetition_penalty": 0},
+        {"seed": 2**64},
+        {"stop": [""]},
+        {"stop": ["x"] * 65},
+        {"logit_bias": {"word": 1}},
+        {"logit_bias": [1]},
+        {"top_n_tokens": 21},
+        {"adapter_id": 3},
+        {"grammar": {"type": "ebnf", "value": "x"}},
+        {"grammar": {"type": "regex"}},
+        {"response_format": {"type": "json_schema"}},
+        {"response_format": {"type": "json", "value": {"enum": list(range(30_000))}}},
+        {"num_beams": 4},
+        {"best_of": 2},
+        {"n": 2},
+        {"watermark": True},
+        {"merged_adapters": {"ids": ["a"]}},
+        {"adapter_name": "a"},
+        {"lora": "a"},
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_a_refusal_names_its_field(parameters):
+    [name] = parameters
+    with pytest.raises(RequestError, match=name) as caught:
+        native(**parameters)
+    assert name in caught.value.field
+
+
+@pytest.mark.parametrize("inputs", ["", None, 5, [], [""], ["a", 5], {}, [[]], [{"role": "user"}]])
+def test_bad_inputs(inputs):
+    with pytest.raises(RequestError, match=r"^inputs"):
+        NativeExchange({"inputs": inputs}, SETTINGS)
+
+
+def test_nulls_and_neutral_values_change_nothing():
+    nulls = dict.fromkeys(["temperature", "stop", "grammar", "merged_adapters", "api_token"])
+    neutral = {"num_beams": 1, "watermark": False, "tools": [], "adapter_source": "hub", "new": 1}
+    assert native(**nulls, **neutral).options == native().options
+
+
+def test_other_spellings_and_places():
+    payload = {"inputs": "hi", "adapter_id": "a", "parameters": {"stop_sequences": "x"}}
+    payload["parameters"]["generate_kwargs"] = {"max_tokens": 3}
+    [request] = NativeExchange(payload, SETTINGS).requests
+    assert (request.adapter, request.options.stop, request.options.max_new_tokens) == (
+        "a",
+        ["x"],
+        3,
+    )
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"type": "json", "value": SCHEMA},
+        {"type": "json", "value": json.dumps(SCHEMA)},
+        {"type": "json_object", "schema": SCHEMA},
+        {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}},
+    ],
+)
+def test_schema_spellings(spelling):
+    [request] = ChatExchange({**CHAT, "response_format": spelling}, SETTINGS).requests
+    assert request.options.grammar == Grammar("json", json.dumps(SCHEMA), "response_format")
+
+
+@pytest.mark.parametrize(
+    ("exchange", "payload", "cause"),
+    [
+        (NativeExchange, {"inputs": ["a"] * 129}, "129 answers.*128"),
+        (NativeExchange, {"inputs": ["a", "b"], "stream": True}, "without stream"),
+        (CompletionExchange, {"prompt": ["a", "b"], "n": 65}, "^n: .*130 answers"),
+        (CompletionExchange, {"prompt": [1, -1]}, r"^prompt\.1"),
+        (CompletionExchange, {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
+        (CompletionExchange, {"prompt": "a", "echo": True, "logprobs": 1}, "echo with logprobs"),
+        (ChatExchange, {**CHAT, "tools": [{"type": "function"}]}, "tools is not supported"),
+        (ChatExchange, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'text'"),
+    ],
+)
+def test_other_refusals(exchange, payload, cause):
+    with pytest.raises(RequestError, match=cause):
+        exchange(payload, SETTINGS)

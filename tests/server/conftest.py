@@ -1,0 +1,105 @@
+"""One real `serve run`, with an application for each case under its own route prefix."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import httpx2
+import pytest
+import yaml
+
+from tests.support import tiny
+from tests.support.ray_server import application, free_port, serve_run
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+KEY = "open-sesame-7"
+HOSTILE_NAME = "<img src=x onerror=alert(1)>"
+HANDLER = """
+import os, time
+import numpy
+
+class EndpointHandler:
+    def __init__(self, path):
+        self.files, self.busy = sorted(os.listdir(path)), False
+
+    def __call__(self, data):
+        assert not self.busy
+        self.busy = True
+        time.sleep(0.05)
+        self.busy = False
+        if data["inputs"] == "fail":
+            open("/srv/secret/file")
+        return {"echo": data, "files": self.files, "array": numpy.arange(2)}
+"""
+
+
+@pytest.fixture(scope="session")
+def replaced_handlers(tmp_path_factory, base):
+    """For each handler config, small weights of its architecture: (overrides, base, adapter)."""
+    root = tmp_path_factory.mktemp("handlers")
+    gptj = tiny.save_model(root / "gptj", "gptj", n_positions=2048)
+    mistral = tiny.save_model(root / "mistral", "mistral")
+    long = {"max_position_embeddings": 4096}
+    full = tiny.save_model(root / "full", **long)
+    chosen = tiny.save_model(root / "trainer" / "checkpoint-36571", **long)
+    tiny.save_model(root / "trainer" / "checkpoint-40000", "gpt2")
+    qa, plain = tiny.save_adapter(root / "qa", gptj), tiny.save_adapter(root / "plain", base)
+    hub = tiny.save_adapter(root / "hub", mistral)
+    tiny.make_tokenizer().save_pretrained(hub)
+    return {
+        "gptj-8bit-qa": ({"model": qa, "base_model": gptj}, gptj, qa),
+        "adapter-fp16": ({"model": plain}, base, plain),
+        "mistral-hub-adapter": ({"model": hub, "base_model": mistral}, mistral, hub),
+        "full-model-cpu": ({"model": full}, full, None),
+        "trainer-checkpoint": ({"model": root / "trainer"}, chosen, None),
+    }
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory, base, adapters, replaced_handlers):
+    root = tmp_path_factory.mktemp("server")
+    shutil.copytree(adapters["two"], root / "adapters" / HOSTILE_NAME)
+    (root / "handler.py").write_text(HANDLER)
+    endless = tiny.save_model(root / "endless", max_position_embeddings=100_000)
+    apps = {
+        "main": {"model": base, "adapters": adapters, "limits": {"max_body_bytes": 100_000}},
+        "guarded": {
+            "model": endless,
+            "engine": "padded",
+            "adapters": {"one": adapters["one"]},
+            "adapter_dir": root / "adapters",
+            "api_key_sha256": hashlib.sha256(KEY.encode()).hexdigest(),
+            "batching": {"max_batch_size": 4, "wait_s": 1},
+            "limits": {"max_pending_rows": 4, "deadline_s": 8},
+        },
+        "bridge": {"model": adapters["one"], "handler": root / "handler.py"},
+    }
+    for name, (weights, _, _) in replaced_handlers.items():
+        config = yaml.safe_load((CONFIGS / f"{name}.yaml").read_text())
+        apps[name] = config["applications"][0]["args"] | weights
+    shared_machine = {"num_cpus": 0, "num_gpus": 0, "autoscaling": {"max_replicas": 1}}
+    applications = [
+        application(name, json.loads(json.dumps(args | shared_machine, default=str)))
+        for name, args in apps.items()
+    ]
+    applications[0]["route_prefix"] = "/"
+    port = free_port()
+    with serve_run({"applications": applications}, "--metrics-export-port", port) as server:
+        server.metrics_url = f"http://127.0.0.1:{port}/metrics"
+        for app in applications:
+            server.wait_until_healthy(app["route_prefix"].rstrip("/"))
+        yield server
+
+
+@pytest.fixture
+def http(server):
+    with httpx2.Client(base_url=server.url, timeout=120) as client:
+        yield client
+
+
+@pytest.fixture
+def guarded(server):
+    headers = {"authorization": f"Bearer {KEY}"}
+    with httpx2.Client(base_url=f"{server.url}/guarded", headers=headers, timeout=120) as client:
+        yield client

@@ -1,0 +1,116 @@
+"""Real clients, unchanged."""
+
+import json
+
+import openai
+import pytest
+from huggingface_hub import InferenceClient, errors
+from langchain_huggingface import HuggingFaceEndpoint
+
+from tests.support import tiny
+
+PROMPT = tiny.PROMPTS[0]
+CHAT = [{"role": "user", "content": PROMPT}]
+RENDERED = f"[user] {PROMPT}\n[assistant] "
+SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+SCHEMA["additionalProperties"] = False
+
+
+@pytest.fixture
+def hub(server):
+    return InferenceClient(server.url)
+
+
+@pytest.fixture
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+
+
+def test_inference_client_text_generation(hub, references):
+    asked, expected = {"adapter_id": "one", "max_new_tokens": 12}, references["one"].text(PROMPT)
+    assert hub.text_generation(PROMPT, **asked) == expected
+    assert "".join(hub.text_generation(PROMPT, stream=True, **asked)) == expected
+    details = hub.text_generation(PROMPT, details=True, **asked).details
+    assert [token.id for token in details.tokens] == references["one"].tokens(PROMPT)
+    assert details.finish_reason == "length"
+    with pytest.raises(errors.ValidationError, match="no adapter named 'nobody'"):
+        hub.text_generation(PROMPT, adapter_id="nobody", stream=True)
+
+
+def test_inference_client_chat(server, references):
+    hub, asked = InferenceClient(base_url=server.url), {"max_tokens": 12, "temperature": 0}
+    expected = references["base"].text(RENDERED)
+    assert hub.chat_completion(CHAT, **asked).choices[0].message.content == expected
+    chunks = hub.chat_completion(CHAT, stream=True, **asked)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected
+    shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}
+    reply = hub.chat_completion(CHAT, response_format=shape)
+    assert json.loads(reply.choices[0].message.content).keys() == {"ok"}
+
+
+def test_langchain(server, references):
+    model = HuggingFaceEndpoint(
+        endpoint_url=server.url, max_new_tokens=12, model_kwargs={"adapter_id": "two"}
+    )
+    expected = references["two"].text(PROMPT)
+    assert model.invoke(PROMPT) == "".join(model.stream(PROMPT)) == expected
+    stop = expected[5:7]
+    assert model.invoke(PROMPT, stop=[stop]) == expected[: expected.index(stop)]
+    with pytest.raises(errors.ValidationError, match="context holds 512"):
+        model.invoke("Z" * 600)
+
+
+def test_openai_completions(client, references):
+    reference, prompts = references["one"], tiny.PROMPTS[:2]
+    asked = {"model": "one", "prompt": prompts, "temperature": 0, "n": 2, "logprobs": 2}
+    reply = client.completions.create(**asked)
+    expected = [reference.text(prompt, 16) for prompt in prompts for _ in range(2)]
+    assert [choice.text for choice in reply.choices] == expected
+    assert reply.usage.prompt_tokens == sum(len(reference.tokenizer.encode(p)) for p in prompts)
+    assert reply.usage.completion_tokens == sum(len(c.logprobs.tokens) for c in reply.choices)
+
+    *chunks, last = client.completions.create(
+        **asked, stream=True, stream_options={"include_usage": True}
+    )
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert ["".join(c.text for c in choices if c.index == i) for i in range(4)] == expected
+    assert (last.choices, last.usage) == ([], reply.usage)
+
+
+def test_openai_token_ids_echo_and_stop(client, references):
+    ids, whole = references["base"].tokenizer.encode(PROMPT), references["base"].text(PROMPT, 16)
+    stop = whole[6:9]
+    asked = {"model": "base", "prompt": ids, "temperature": 0, "stop": stop, "echo": True}
+    [choice] = client.completions.create(**asked).choices
+    assert (choice.text, choice.finish_reason) == (PROMPT + whole[: whole.index(stop)], "stop")
+    chunks = client.completions.create(**asked, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == choice.text
+
+
+def test_openai_chat(client, references):
+    asked = {"model": "dora", "messages": CHAT, "max_completion_tokens": 12, "temperature": 0}
+    reply = client.chat.completions.create(**asked, logprobs=True, top_logprobs=3)
+    [choice] = reply.choices
+    assert (reply.model, choice.message.content) == ("dora", references["dora"].text(RENDERED))
+    assert {len(token.top_logprobs) for token in choice.logprobs.content} == {3}
+    with client.chat.completions.stream(**asked) as stream:
+        message = stream.get_final_completion().choices[0].message
+    assert (message.role, message.content) == ("assistant", choice.message.content)
+
+
+def test_openai_samples_by_default_and_a_seed_repeats_each_choice(client):
+    def choices():
+        reply = client.chat.completions.create(model="", messages=CHAT, n=3, seed=1, max_tokens=9)
+        return [choice.message.content for choice in reply.choices]
+
+    first = choices()
+    assert (len(set(first)), choices()) == (3, first)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_openai_errors(client, stream):
+    with pytest.raises(openai.NotFoundError, match="no adapter named 'gpt-4'"):
+        client.chat.completions.create(model="gpt-4", messages=CHAT, stream=stream)
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.completions.create(model="one", prompt="hi", top_p=7, stream=stream)
+    assert caught.value.param == "top_p"

@@ -1,0 +1,63 @@
+"""Requests generated from the OpenAPI document get no 5xx, and replies that it describes."""
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi import checks
+
+CHECKS = [
+    not_a_server_error,
+    checks.status_code_conformance,
+    checks.content_type_conformance,
+    checks.response_schema_conformance,
+]
+CHAT = [{"role": "user", "content": "hi"}]
+EXAMPLES = {
+    "/": {"inputs": "hi", "decoder_input_details": True, "top_n_tokens": 2},
+    "/generate": {"inputs": CHAT, "details": True},
+    "/generate_stream": {"inputs": "hi", "details": True},
+    "/v1/completions": {"prompt": "hi", "logprobs": 2},
+    "/v1/chat/completions": {"messages": CHAT, "logprobs": True, "stream": True},
+    "/tokenize": {"inputs": "hi"},
+}
+
+
+@pytest.fixture(scope="module")
+def schema(server):
+    return schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+
+
+def test_the_document_is_valid_and_its_page_is_served(schema, http):
+    schema.validate()
+    assert set(schema) == {*EXAMPLES, "/health", "/info", "/v1/models"}
+    assert "/guarded/openapi.json" in http.get("/guarded/docs").text
+
+
+@pytest.mark.parametrize("path", [*EXAMPLES, "/health", "/info", "/v1/models"])
+def test_a_good_reply_is_as_described(schema, path):
+    if path in EXAMPLES:
+        case = schema[path]["POST"].Case(body=EXAMPLES[path], media_type="application/json")
+    else:
+        case = schema[path]["GET"].Case()
+    assert case.call_and_validate(checks=CHECKS).status_code == 200
+
+
+@pytest.mark.parametrize("path", EXAMPLES)
+def test_generated_requests(schema, path):
+    operation = schema[path]["POST"]
+
+    @settings(
+        max_examples=25,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.one_of([operation.as_strategy(mode) for mode in schemathesis.GenerationMode]))
+    def check(case):
+        case.call_and_validate(checks=CHECKS)
+
+    check()

@@ -1,0 +1,46 @@
+"""Drive a ModelHost, the whole product less Ray and HTTP."""
+
+import queue
+from contextlib import contextmanager
+
+from serve_app import EndpointHandler
+from serve_app.messages import Failure, Options, Request, is_last
+
+
+@contextmanager
+def hosting(model, **settings):
+    with EndpointHandler(model, **{"dtype": "float32", "num_gpus": 0, **settings}) as handler:
+        yield handler.host
+
+
+def request(prompt, adapter=None, count=12, **options):
+    return Request(prompt, Options(max_new_tokens=count, **options), adapter)
+
+
+def tokens(host, *requests):
+    """Each request's token ids, when all are sent at once."""
+    return [[update.token.id for update in result.updates] for result in host.complete(requests)]
+
+
+class Watcher:
+    """Submits requests, and follows their events one at a time."""
+
+    def __init__(self, host):
+        self.host, self.events, self._inbox = host, [], queue.SimpleQueue()
+
+    def submit(self, *requests):
+        self.host.submit(requests, self._inbox.put)
+
+    def of(self, request):
+        return [event for event in self.events if event.request_id == request.id]
+
+    def wait_for_start(self, request):
+        while not self.of(request):
+            self.events += self._inbox.get(timeout=120)
+
+    def outcome(self, request):
+        """The token ids, or the error."""
+        while not any(map(is_last, self.of(request))):
+            self.events += self._inbox.get(timeout=120)
+        last = self.of(request)[-1]
+        return last.error if isinstance(last, Failure) else [e.token.id for e in self.of(request)]

@@ -1,0 +1,161 @@
+"""Tiny random models and adapters on disk, and what plain transformers + PEFT answer with them."""
+
+import copy
+import warnings
+from functools import cache
+
+import peft
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant] {% endif %}"
+)
+PROMPTS = [
+    "the river",
+    "a stone in the garden is green and the light on the water is yellow, " * 3,
+    "Grüße, 世界! what is the question",
+    "one",
+]
+_CORPUS = [*PROMPTS, "the answer to the question is in the letter that the doctor sent"] * 3
+_LLAMA_LIKE = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+_GPT_LIKE = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512}
+_WINDOWED = {**_LLAMA_LIKE, "sliding_window": 24}
+_UNTIED = {"tie_word_embeddings": False}
+ARCHITECTURES = {
+    "llama": ("llama", _LLAMA_LIKE),
+    "mistral": ("mistral", _WINDOWED),
+    "qwen2": ("qwen2", {**_WINDOWED, "use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {**_LLAMA_LIKE, "head_dim": 24}),
+    "gptj": ("gptj", {**_GPT_LIKE, "rotary_dim": 8}),
+    "gpt2": ("gpt2", _GPT_LIKE),
+    "gemma2": ("gemma2", {**_WINDOWED, "head_dim": 16, "attn_logit_softcapping": 2.0} | _UNTIED),
+    "phi3": ("phi3", _LLAMA_LIKE),
+    "gpt_neox": ("gpt_neox", _LLAMA_LIKE),
+    "opt": ("opt", {**_LLAMA_LIKE, "ffn_dim": 96, "word_embed_proj_dim": 64, "init_std": 0.2}),
+    "bloom": ("bloom", {"hidden_size": 64, "n_layer": 2, "n_head": 4}),
+    "dynamic_rope": (
+        "llama",
+        {**_LLAMA_LIKE, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+    ),
+    "t5": (
+        "t5",
+        {"d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 2, "num_heads": 4}
+        | {"decoder_start_token_id": 0, "initializer_factor": 3.0},
+    ),
+}
+
+
+@cache
+def _trained_tokenizer():
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=320,
+        special_tokens=["<pad>", "<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator(_CORPUS, trainer)
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return core
+
+
+def make_tokenizer(chat_template=CHAT_TEMPLATE):
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=copy.deepcopy(_trained_tokenizer()),
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=chat_template,
+    )
+
+
+def make_model(architecture="llama", **changes):
+    kind, sizes = ARCHITECTURES[architecture]
+    ids = {"vocab_size": 320, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    # Weights this large make attention matter, so that a wrong mask changes the tokens.
+    config = hf.AutoConfig.for_model(kind, **{"initializer_range": 0.2, **ids, **sizes, **changes})
+    torch.manual_seed(0)
+    model = _auto_class(config).from_config(config, attn_implementation="eager")
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1 and ("bias" in name or "norm" in name or "ln_" in name):
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def save_model(folder, architecture="llama", **changes):
+    make_model(architecture, **changes).save_pretrained(folder)
+    make_tokenizer(None if architecture == "t5" else CHAT_TEMPLATE).save_pretrained(folder)
+    return folder
+
+
+def _auto_class(config):
+    return hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
+
+
+def load_model(folder, **options):
+    config = hf.AutoConfig.from_pretrained(folder)
+    return _auto_class(config).from_pretrained(folder, attn_implementation="eager", **options)
+
+
+def lora(**options):
+    return peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear", **options})
+
+
+def trained(model, config, seed=1, strength=0.1):
+    """Noise stands in for training, since a fresh adapter changes nothing."""
+    config = copy.deepcopy(config)
+    config.task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    torch.manual_seed(seed)
+    with warnings.catch_warnings(action="ignore"):
+        adapted = peft.get_peft_model(model, config)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data + strength * torch.randn_like(parameter)
+    return adapted.eval()
+
+
+def save_adapter(folder, base, config=None, seed=1, strength=0.1):
+    trained(load_model(base), config or lora(), seed, strength).save_pretrained(folder)
+    return folder
+
+
+class Reference:
+    """Plain transformers + PEFT, one prompt at a time."""
+
+    def __init__(self, base, adapter=None, **options):
+        self.tokenizer = hf.AutoTokenizer.from_pretrained(base)
+        self.model = load_model(base, **options)
+        if adapter:
+            with warnings.catch_warnings(action="ignore"):
+                self.model = peft.PeftModel.from_pretrained(self.model, adapter)
+
+    def tokens(self, prompt, count=12, **options):
+        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        return generate(self.model, ids, count, **options)
+
+    def text(self, prompt, count=12, **options):
+        return self.tokenizer.decode(
+            self.tokens(prompt, count, **options), skip_special_tokens=True
+        )
+
+
+def generate(model, ids, count=12, **options):
+    inputs = torch.tensor([ids], device=model.device)
+    output = model.generate(
+        input_ids=inputs,
+        attention_mask=torch.ones_like(inputs),
+        max_new_tokens=count,
+        **{"do_sample": False, **options},
+    )
+    return output[0, 1 if model.config.is_encoder_decoder else len(ids) :].tolist()

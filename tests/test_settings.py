@@ -1,0 +1,72 @@
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from scripts.settings_reference import render
+from serve_app.errors import PeftServeError, SettingsError
+from serve_app.preflight import check_files
+from serve_app.protocols import native, openai_shapes, parameters
+from serve_app.settings import parse_settings
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"model": None}, "`model`: Field required"),
+        ({"adaptors": {}}, "`adaptors` is not a setting. Did you mean 'adapters'"),
+        ({"batching": {"wait": 1}}, "Did you mean 'batching.wait_s'"),
+        ({"temperature": 1}, "Did you mean 'generation.temperature'"),
+        ({"dtype": "fp16"}, "`dtype`.*'float16'"),
+        ({"num_gpus": "one"}, "`num_gpus`.*`auto` or a number"),
+        ({"num_gpus": 1.5}, "whole number"),
+        ({"generation": 5}, "`generation`.*keys and values"),
+        ({"adapters": {"base": "x"}}, "reserved"),
+        ({"prompt_template": "Answer:"}, "add {inputs}"),
+        ({"autoscaling": {"min_replicas": 9}}, "min_replicas is above max_replicas"),
+    ],
+)
+def test_a_wrong_key_is_named(args, message):
+    with pytest.raises(SettingsError, match=message):
+        parse_settings({"model": "any", **args})
+
+
+@pytest.mark.parametrize("key", ["model", "adapter_dir", "handler", "chat_template"])
+def test_a_missing_path_is_found_before_any_weights_load(key, base):
+    with pytest.raises(PeftServeError, match="/no/such/place"):
+        check_files(parse_settings({"model": base, key: "/no/such/place"}))
+
+
+def test_empty_sections_mean_the_defaults():
+    args = yaml.safe_load("model: any\ngeneration:\nadapters:\nnum_gpus:")
+    assert parse_settings(args) == parse_settings({"model": "any"})
+
+
+@pytest.mark.parametrize(
+    "file", [ROOT / "serve_config.yaml", *sorted(ROOT.glob("configs/*"))], ids=lambda f: f.name
+)
+def test_shipped_configs_are_valid_and_safe(file):
+    config = yaml.safe_load(file.read_text())
+    if config.get("kind") == "RayService":
+        config = yaml.safe_load(config["spec"]["serveConfigV2"])
+    deployed = ServeDeploySchema.model_validate(config)
+    settings = parse_settings(deployed.applications[0].args)
+    if file.stem in ("cluster", "kuberay"):
+        assert settings.num_gpus == 1
+    else:
+        assert deployed.http_options.host == "127.0.0.1"
+
+
+def test_the_settings_reference_is_current():
+    assert (ROOT / "docs/settings.md").read_text() == render(), "run scripts/settings_reference.py"
+
+
+def test_the_api_page_names_every_parameter():
+    named = set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text()))
+    payloads = (native.Parameters, openai_shapes.CompletionRequest, openai_shapes.ChatRequest)
+    taken = {name for payload in payloads for name in payload.model_fields}
+    assert (taken | parameters.NOT_IMPLEMENTED.keys()) - named == set()
