@@ -5,10 +5,23 @@ import os
 import pytest
 import torch
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported, which transformers does
+from tests.support import LOOPBACK
 
-from tests.support import tiny
+# Ray and Triton read these when they are imported.
+os.environ.update(LOOPBACK)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+torch.set_num_threads(1)  # tests run side by side, and idle OpenMP threads spin
+
+from tests.support import tiny  # noqa: E402
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests that share a server or a module's fixtures stay in one xdist worker."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        shared = item.path.parent if item.path.parent.name == "server" else item.path
+        item.add_marker(pytest.mark.xdist_group(shared.stem))
 
 
 @pytest.fixture(scope="session")

@@ -94,7 +94,9 @@ def test_openai_chat(client, references):
     assert (reply.model, choice.message.content) == ("dora", references["dora"].text(RENDERED))
     assert {len(token.top_logprobs) for token in choice.logprobs.content} == {3}
     with client.chat.completions.stream(**asked) as stream:
-        message = stream.get_final_completion().choices[0].message
+        message = (
+            [event for event in stream if event.type == "chunk"][-1].snapshot.choices[0].message
+        )
     assert (message.role, message.content) == ("assistant", choice.message.content)
 
 

@@ -85,7 +85,8 @@ def test_metrics(server, http):
     http.post("/", json=payload("hi", "no-such-adapter"))
     token = (server.home / ".ray" / "auth_token").read_text().strip()
     wanted = """requests_total{ tokens_total{ adapter="two" first_token_seconds_bucket
-        token_seconds_bucket group_rows_bucket pending_rows{ rows_running{ kv_tokens_used{""".split()
+        token_seconds_bucket group_rows_bucket pending_rows{ rows_running{
+        kv_tokens_used{""".split()
 
     def exported():
         text = httpx2.get(server.metrics_url, headers={"authorization": f"Bearer {token}"}).text

@@ -14,21 +14,17 @@ import httpx2
 import psutil
 import yaml
 
+from tests.support import LOOPBACK
+
 BIN = Path(sys.executable).parent
 HAPROXY = {"runtime_env": {"env_vars": {"RAY_SERVE_ENABLE_HA_PROXY": "1"}}}
 
 
 def loopback_environment(home):
-    """Without these, Ray reports usage, asks cloud metadata addresses, and binds to the network."""
+    """Ray asks cloud metadata addresses who its provider is, unless this file is in its home."""
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    return {
-        "HOME": str(home),
-        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
-        "RAY_TMPDIR": str(home),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "disabled",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
+    cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    return LOOPBACK | {"HOME": str(home), "RAY_TMPDIR": str(home), "XDG_CACHE_HOME": cache}
 
 
 def short_temporary_folder():
@@ -134,7 +130,7 @@ def serve_run(config, *flags, env=None, cwd=None):
     config = {"logging_config": {"enable_access_log": False}, **config}
     config["http_options"] = {**config.get("http_options", {}), "host": "127.0.0.1", "port": port}
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
-        yaml.safe_dump(config, file)
+        yaml.safe_dump(config, file, sort_keys=False)
         file.flush()
         command = [BIN / "serve", "run", file.name, "--address", "local", *flags]
         with running(command, port, env, cwd) as server:

@@ -1,0 +1,18 @@
+# PyPI's torch brings its own CUDA libraries, so the host needs only NVIDIA's driver and toolkit.
+FROM python:3.11-slim
+
+# Triton compiles a small launcher with gcc. KubeRay's probes call wget.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev wget \
+    && rm -rf /var/lib/apt/lists/*
+
+COPY pyproject.toml constraints.txt README.md LICENSE /src/
+COPY serve_app /src/serve_app
+RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
+
+RUN useradd --create-home serve
+USER serve
+WORKDIR /home/serve
+ENV RAY_USAGE_STATS_ENABLED=0
+EXPOSE 8000
+CMD ["peft-serve", "run", "demo:ticket", "--host", "0.0.0.0"]

@@ -1,0 +1,185 @@
+"""A real Ray cluster on one machine, with made-up GPUs. The tests follow one deployment's life."""
+
+import logging
+import os
+import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx2
+import pytest
+import ray
+from ray import serve
+from ray.cluster_utils import Cluster
+from ray.serve.context import _get_global_client
+
+from serve_app import build
+from tests.support import tiny
+from tests.support.http import events, payload
+from tests.support.ray_server import (
+    free_port,
+    loopback_environment,
+    short_temporary_folder,
+    wait_for,
+)
+
+PROMPT = "the river"
+SCALING = {
+    "min_replicas": 0,
+    "max_replicas": 3,
+    "target_ongoing_requests": 1,
+    "upscale_delay_s": 0,
+    "downscale_delay_s": 5,
+    "metrics_interval_s": 0.5,
+    "look_back_period_s": 1,
+}
+
+
+class Site:
+    def __init__(self, cluster, port, args, expected):
+        self.cluster, self.args, self.expected = cluster, args, expected
+        self.http = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=200)
+        self.nodes, self.streams = {}, []
+
+    def deploy(self, **changes):
+        # Serve would wait for every replica that is wanted, and some have no GPU to go to.
+        target = serve.RunTarget(build(self.args | changes), name="llm")
+        serve.run_many([target], wait_for_applications_running=False)
+
+    def add_gpu_node(self):
+        node = self.cluster.add_node(num_cpus=1, num_gpus=1, object_store_memory=10**8)
+        self.nodes[node.node_id] = node
+
+    def replicas(self, state="RUNNING"):
+        details = _get_global_client().get_serve_details()["applications"]["llm"]
+        replicas = details["deployments"]["Model"]["replicas"]
+        return [replica for replica in replicas if state in (None, replica["state"])]
+
+    def rows_by_replica(self):
+        infos = serve.get_deployment_handle("Model", "llm").broadcast("info").results()
+        return sorted(info.load["rows_running"] + info.load["rows_waiting"] for info in infos)
+
+    def open_stream(self, count=90_000):
+        body = payload(PROMPT, "one", count, ignore_eos=True)
+        request = self.http.build_request("POST", "/generate_stream", json=body)
+        self.streams.append(self.http.send(request, stream=True))
+        return self.streams[-1]
+
+    def close_streams(self):
+        while self.streams:
+            self.streams.pop().close()
+
+    def ask(self):
+        return self.http.post("/", json=payload(PROMPT, "one", 60))
+
+    @contextmanager
+    def under_load(self, clients=4):
+        """No request may fail or change, whatever happens inside the block."""
+        stop, replies = threading.Event(), []
+
+        def client():
+            while not stop.is_set():
+                replies.append(self.ask().json())
+
+        with ThreadPoolExecutor(clients) as pool:
+            running = [pool.submit(client) for _ in range(clients)]
+            try:
+                wait_for(lambda: len(replies) >= clients, "the load to start")
+                yield
+                before = len(replies)
+                wait_for(lambda: len(replies) >= before + 2 * clients, "the load to go on")
+            finally:
+                stop.set()
+        assert [future.exception() for future in running] == [None] * clients
+        assert replies == [self.expected] * len(replies)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, adapters, references):
+    root = tmp_path_factory.mktemp("cluster")
+    (root / "adapters").mkdir()
+    args = {
+        "model": tiny.save_model(root / "base", max_position_embeddings=100_000),
+        "adapter_dir": root / "adapters",
+        "num_gpus": 1,
+        "ingress_replicas": 2,
+        "autoscaling": SCALING,
+    }
+    with short_temporary_folder() as home, pytest.MonkeyPatch.context() as patch:
+        for name, value in loopback_environment(home).items():
+            patch.setenv(name, value)
+        head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 10**8}
+        cluster, port = Cluster(initialize_head=True, head_node_args=head), free_port()
+        try:
+            ray.init(cluster.address, log_to_driver=False)
+            serve.start("HeadOnly", {"host": "127.0.0.1", "port": port})
+            yield Site(
+                cluster, port, args, [{"generated_text": references["one"].text(PROMPT, 60)}]
+            )
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+def test_an_unmet_gpu_is_explained_and_health_does_not_wake_the_model(site, caplog):
+    with caplog.at_level(logging.WARNING):
+        site.deploy()
+    assert "`num_gpus` is 1, and no node of this cluster has more than 0" in caplog.text
+    wait_for(lambda: serve.status().applications["llm"].status == "RUNNING", "the ingress")
+    wait_for(lambda: site.http.get("/health").status_code == 200, "its route")
+    for _ in range(5):
+        assert site.http.get("/health").json() == {"replicas": 0}
+    assert site.replicas(state=None) == []
+
+
+def test_a_request_is_held_through_the_cold_start(site, adapters):
+    shutil.copytree(adapters["one"], site.args["adapter_dir"] / "one")
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(site.ask)
+        wait_for(lambda: site.replicas("STARTING"), "a replica to be asked for")
+        site.add_gpu_node()
+        assert reply.result().json() == site.expected
+    assert len(site.replicas()) == 1
+
+
+def test_rows_add_one_replica_for_each_gpu_and_go_to_the_emptier(site):
+    for _ in range(4):  # they all ride on a call or two, which Ray's own count would not scale on
+        site.open_stream()
+    site.add_gpu_node()
+    wait_for(lambda: site.rows_by_replica() == [0, 4], "a second replica")
+    assert {replica["node_id"] for replica in site.replicas()} == site.nodes.keys()
+    assert len(site.replicas("STARTING")) == 1, "a third is wanted, and has no GPU"
+    for _ in range(3):
+        site.open_stream()
+    assert site.rows_by_replica() == [3, 4]
+
+
+def test_killed_replicas_and_a_lost_node_cost_only_the_streams_already_begun(site):
+    first, last = site.streams[0], site.streams[-1]
+    with site.under_load():
+        for replica in site.replicas():
+            os.kill(replica["pid"], signal.SIGKILL)
+        wait_for(lambda: site.http.get("/health").status_code == 503, "health to tell the truth")
+        for stream in (first, last):
+            assert list(events(stream))[-1]["error_type"] == "incomplete_generation"
+        wait_for(lambda: len(site.replicas()) == 2, "new replicas")
+        site.close_streams()
+        site.cluster.remove_node(site.nodes[site.replicas()[0]["node_id"]], allow_graceful=False)
+    assert site.http.get("/health").status_code == 200
+
+
+def test_a_redeploy_drains_streams_and_loses_no_request(site):
+    before = {replica["replica_id"] for replica in site.replicas()}
+    with site.under_load():
+        stream = site.open_stream(1200)
+        site.deploy(generation={"max_new_tokens": 3})
+        assert list(events(stream))[-1]["index"] == 1200
+        wait_for(lambda: {r["replica_id"] for r in site.replicas()} - before, "a new replica")
+    assert site.http.post("/", json={"inputs": PROMPT}).headers["x-generated-tokens"] == "3"
+
+
+def test_it_scales_back_to_zero(site):
+    wait_for(lambda: site.replicas(state=None) == [], "the last replica to stop")
+    wait_for(lambda: site.http.get("/health").json() == {"replicas": 0}, "health to be good")

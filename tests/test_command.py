@@ -1,0 +1,138 @@
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx2
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from serve_app.cli import app
+from serve_app.settings import parse_settings
+from tests.support import tiny
+from tests.support.http import events, payload
+from tests.support.ray_server import BIN, free_port, running, wait_for
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_help_imports_nothing_slow():
+    code = "import sys, serve_app.cli; print(*{'torch', 'ray', 'pydantic'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+    assert all(word in invoke("--help").output for word in ("run", "check", "config"))
+
+
+def test_check_proves_that_adapters_act(adapters, references):
+    result = invoke(
+        "check", adapters["one"], "--adapter", f"d={adapters['dora']}", "--json", "--prompt", "hi"
+    )
+    report = json.loads(result.stdout)
+    one, dora = report["adapters"]
+    assert (result.exit_code, report["kind"], report["model"]["base_model"]) == (
+        0,
+        "adapter",
+        "tiny-llama",
+    )
+    assert (one["method"], one["rank"], one["tensors_applied"], one["engine"]) == (
+        "LORA",
+        4,
+        28,
+        "continuous",
+    )
+    assert (dora["method"], dora["engine_reason"]) == ("DORA", "it sets use_dora")
+    answers = [report["base_answer"], one["answer"], dora["answer"]]
+    assert answers == [references[name].text("hi", 40) for name in ("base", "one", "dora")]
+    inputs = references["base"].tokenizer("hi", return_tensors="pt")
+    plain, adapted = (references[n].model(**inputs).logits[0, -1] for n in ("base", "one"))
+    assert one["logit_difference"] == pytest.approx((plain - adapted).abs().max().item(), rel=1e-3)
+
+
+def test_check_warns_of_an_untrained_adapter(tmp_path, base):
+    result = invoke("check", tiny.save_adapter(tmp_path / "[bold]fresh", base, strength=0))
+    assert "28 applied of 28 saved" in result.stdout
+    assert "'[bold]fresh' changes nothing" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["check", "config", "run"])
+def test_a_folder_that_cannot_be_served(tmp_path, command):
+    result = invoke(command, tmp_path)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "holds no weights" in result.stderr
+
+
+def test_errors_as_json(tmp_path):
+    result = invoke("check", tmp_path, "--json")
+    assert (result.exit_code, json.loads(result.stdout)["ok"]) == (1, False)
+
+
+def test_config_holds_the_settings_with_absolute_paths(adapters, monkeypatch):
+    monkeypatch.chdir(adapters["one"].parent)
+    settings = ["--set", r"prompt_template=Q: {inputs}\nA:", "--set", "generation.stop=[a, b]"]
+    result = invoke("config", "one", "--adapter", "x=./two", "--port", 81, *settings)
+    config = yaml.safe_load(result.stdout)
+    assert config["http_options"] == {"host": "127.0.0.1", "port": 81}
+    assert parse_settings(config["applications"][0]["args"]) == parse_settings(
+        {
+            "model": adapters["one"],
+            "adapters": {"x": adapters["two"]},
+            "prompt_template": "Q: {inputs}\nA:",
+            "generation": {"stop": ["a", "b"]},
+        }
+    )
+
+
+def test_run_refuses_a_port_in_use(base):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = invoke("run", base, "--port", taken.getsockname()[1])
+    assert result.exit_code == 1
+    assert "already in use" in result.stderr
+
+
+def test_run_exits_with_the_cause_when_loading_fails(tmp_path, adapters):
+    port, other = free_port(), tiny.save_model(tmp_path / "other", "gpt2")
+    command = [BIN / "peft-serve", "run", adapters["one"], "--base-model", other, "--port", port]
+    with running(command, port) as server:
+        assert exit_code(server) == 1
+        assert "trained on another base" in server.log
+        assert "Traceback" not in server.log
+
+
+def test_run_prints_a_curl_line_that_works_and_drains_on_sigterm(tmp_path, adapters):
+    port, base = free_port(), tiny.save_model(tmp_path / "long", max_position_embeddings=4000)
+    folder = shutil.copytree(adapters["one"], tmp_path / "mine")
+    command = [BIN / "peft-serve", "run", folder, "--base-model", base, "--port", port]
+    key = {"PEFT_SERVE_API_KEY": "sesame"}
+    with running(command, port, key) as server:
+        curl = wait_for(lambda: re.search(r"curl .*\n", server.log), "the curl line")[0]
+        assert "was trained on" in server.log
+        assert b"generated_text" in subprocess.check_output(curl, shell=True, env=os.environ | key)
+        assert httpx2.post(server.url, json=payload("hi")).status_code == 401
+
+        body, headers = (
+            payload("hi", count=2000, ignore_eos=True),
+            {"authorization": "Bearer sesame"},
+        )
+        with httpx2.stream(
+            "POST", f"{server.url}/generate_stream", json=body, headers=headers, timeout=120
+        ) as stream:
+            server.process.send_signal(signal.SIGTERM)
+            assert list(events(stream))[-1]["index"] == 2000
+        assert exit_code(server) == 0
+
+
+def exit_code(server):
+    """Also checks that it leaves no process behind."""
+    seen = set()
+    wait_for(
+        lambda: seen.update(server.processes()) or server.process.poll() is not None, "its exit"
+    )
+    assert seen
+    assert server.processes() == []
+    return server.process.returncode

@@ -1,0 +1,71 @@
+"""The README's examples, run from an empty folder against a wheel that is built here."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.ray_server import BIN, free_port, running
+
+ROOT = Path(__file__).parent.parent
+README = (ROOT / "README.md").read_text()
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The environment in which `serve_app` is the wheel's copy, and not this checkout."""
+    folder = tmp_path_factory.mktemp("wheel")
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    [wheel] = folder.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder / "site")
+        names = archive.namelist()
+    assert "serve_app/py.typed" in names
+    assert any(name.endswith("/LICENSE") for name in names)
+    env = {"PYTHONPATH": str(folder / "site")}
+    where = [sys.executable, "-c", "import serve_app; print(serve_app.__file__)"]
+    found = subprocess.check_output(where, env=os.environ | env, cwd=folder, text=True)
+    assert found.startswith(env["PYTHONPATH"])
+    return env
+
+
+@pytest.fixture(scope="module")
+def server(installed, tmp_path_factory):
+    """The shipped config on a free port, as an editor on Windows would save it."""
+    port, empty = free_port(), tmp_path_factory.mktemp("empty")
+    config = (ROOT / "serve_config.yaml").read_text().replace("port: 8000", f"port: {port}")
+    (empty / "serve_config.yaml").write_bytes(config.replace("\n", "\r\n").encode("utf-8-sig"))
+    command = [BIN / "serve", "run", "serve_config.yaml", "--address", "local"]
+    with running(command, port, installed, empty) as server:
+        server.wait_until_healthy()
+        yield server
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+
+
+def test_the_curl_examples(server):
+    examples = re.findall(
+        r"^\$ (curl (?:.*\\\n)*.*)\n(.*)", "".join(blocks("console")), re.MULTILINE
+    )
+    assert len(examples) == 3
+    answers = []
+    for command, shown in examples:
+        command = command.replace(":8000", f":{server.port}")
+        answers.append(subprocess.check_output(command, shell=True, text=True))
+        # The base is unsure of its words, and bfloat16 rounds differently on each kind of CPU.
+        assert answers[-1] == shown or "adapter_id" not in command
+    assert len(set(answers)) == 3
+    assert all(answer.startswith('[{"generated_text":') for answer in answers)
+
+
+def test_the_python_example(server, capsys):
+    [code] = blocks("python")
+    exec(code.replace(":8000", f":{server.port}"), {})
+    assert capsys.readouterr().out.strip() == re.search(r"# (Dear .*)", code)[1]
