@@ -119,6 +119,7 @@ def site(tmp_path_factory, adapters, references):
                 cluster, port, args, [{"generated_text": references["one"].text(PROMPT, 60)}]
             )
         finally:
+            serve.shutdown()  # or its handles' threads connect again
             ray.shutdown()
             cluster.shutdown()
 
@@ -174,7 +175,8 @@ def test_a_redeploy_drains_streams_and_loses_no_request(site):
     before = {replica["replica_id"] for replica in site.replicas()}
     with site.under_load():
         stream = site.open_stream(1200)
-        site.deploy(generation={"max_new_tokens": 3})
+        # One GPU is left, and a rolling update stalls behind replicas that cannot be placed.
+        site.deploy(generation={"max_new_tokens": 3}, autoscaling=SCALING | {"max_replicas": 1})
         assert list(events(stream))[-1]["index"] == 1200
         wait_for(lambda: {r["replica_id"] for r in site.replicas()} - before, "a new replica")
     assert site.http.post("/", json={"inputs": PROMPT}).headers["x-generated-tokens"] == "3"
