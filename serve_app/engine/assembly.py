@@ -8,10 +8,12 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
+from serve_app.artifacts.plain_lora import linear_shapes
 from serve_app.engine.backend import PLAIN, Backend
 from serve_app.engine.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from serve_app.engine.continuous import ContinuousEngine
 from serve_app.engine.cpu import cpu_backend
+from serve_app.engine.cpu.memory import page_out
 from serve_app.engine.forward import UnsupportedError
 from serve_app.engine.interface import raise_if_fatal
 from serve_app.engine.limits import positions_depend_on_batch
@@ -47,6 +49,8 @@ def build_continuous(
     _refuse_by_config(model)
     runner, error = _first_that_matches(model, backends or _backends(model, options), options)
     runner.bank.clear()
+    if runner.backend.pack:  # from here on, only the padded engine reads the unpacked weights
+        page_out(model.get_submodule(name).weight for name in linear_shapes(model))
     runner.cache.resize(blocks_for(options.kv_tokens or _kv_tokens(model, runner, options)))
     step_tokens = options.step_tokens or (256 if model.device.type == "cpu" else 2048)
     scheduler = Scheduler(

@@ -70,12 +70,19 @@ class PagedAttention:
             key = cache.keys.index_select(0, table).permute(0, 3, 1, 2).flatten(0, 1)[: chunk.end]
             blocks = cache.values.unflatten(0, (-1, BLOCK_SIZE))
             value = blocks.index_select(0, table).flatten(0, 1)[: chunk.end]
+        query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+        return _attend(query, key, value, self._mask(index, query, spec), spec)[0].transpose(0, 1)
+
+    def _mask(self, index: int, query: Tensor, spec: AttentionSpec) -> Tensor | None:
+        """None where plain causal attention will do, which is faster."""
+        chunk = self._layout.chunks[index]
+        if not (chunk.start or spec.softcap) and chunk.end <= (spec.window or chunk.end):
+            return None
         if (index, spec.window) not in self._masks:
             seen = torch.arange(chunk.end, device=query.device)
             visible = visibility(seen[chunk.start :], seen, spec.window)
             self._masks[index, spec.window] = _additive(visible, query.dtype)
-        query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-        return _attend(query, key, value, self._masks[index, spec.window], spec)[0].transpose(0, 1)
+        return self._masks[index, spec.window]
 
 
 class GatheredDecode:
@@ -107,15 +114,18 @@ def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spec: AttentionSpec
+) -> Tensor:
     """Each is [rows, heads, tokens, head size]."""
     group = query.shape[1] // key.shape[1]
     # On a GPU, the fused kernel that takes a mask does not take grouped heads.
     if group > 1 and (spec.softcap or query.is_cuda):
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-    if spec.softcap:
+    if spec.softcap and mask is not None:
         scores = (query @ key.mT * (spec.scale / spec.softcap)).tanh() * spec.softcap
         return (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
+    grouped = key.shape[1] < query.shape[1]
     return scaled_dot_product_attention(
-        query, key, value, mask, scale=spec.scale, enable_gqa=key.shape[1] < query.shape[1]
+        query, key, value, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=grouped
     )

@@ -1,6 +1,6 @@
 """One step's chunks as flat tensors: no padding, and the decoding rows first."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -30,6 +30,10 @@ class Layout:
     def tensors(self) -> list[Tensor]:
         values = (getattr(self, field.name) for field in fields(self))
         return [value for value in values if isinstance(value, Tensor)]
+
+    def of_last_tokens(self) -> "Layout":
+        chunks = [replace(c, tokens=c.tokens[-1:], start=c.end - 1) for c in self.chunks]
+        return lay_out(chunks, self.adapter_slots, self.tokens.device)
 
     def spans(self) -> list[tuple[int, int]]:
         """Each chunk's range among the step's tokens."""

@@ -25,6 +25,16 @@ class Site:
     """The largest among the adapters seen; smaller ones are padded with zeros."""
     a: Tensor = field(default_factory=Tensor)  # [slots, inputs, modules * rank]
     b: Tensor = field(default_factory=Tensor)  # [slots, rank, all outputs], scale included
+    _views: dict[int, tuple[Tensor, Sequence[Tensor]]] = field(default_factory=dict)
+
+    def store(self, a: Tensor, b: Tensor, rank: int) -> None:
+        self.a, self.b, self.rank, self._views = a, b, rank, {}
+
+    def views(self, slot: int) -> tuple[Tensor, Sequence[Tensor]]:
+        """One adapter's `a`, and its `b` for each module. Slicing costs as much as a product."""
+        if slot not in self._views:
+            self._views[slot] = self.a[slot], self.b[slot].split_with_sizes(self.outputs, 1)
+        return self._views[slot]
 
     def columns(self) -> list[slice]:
         return [slice(*ends) for ends in pairwise(accumulate(self.outputs, initial=0))]
@@ -61,7 +71,7 @@ class LoraBank:
         self._slots.clear()
         self.version += 1
         for site in self._sites:
-            site.rank, site.a, site.b = 0, Tensor(), Tensor()
+            site.store(Tensor(), Tensor(), 0)
 
     def _fill(self, slot: int, weights: Weights) -> None:
         for site in self._sites:
@@ -82,7 +92,7 @@ class LoraBank:
             if site.rank:
                 a[slot, :, :, : site.rank] = site.a[slot].unflatten(1, (parts, site.rank))
                 b[slot, : site.rank] = site.b[slot]
-        site.a, site.b, site.rank = a.flatten(2), b, rank
+        site.store(a.flatten(2), b, rank)
         self.version += 1
 
 
@@ -119,14 +129,11 @@ class SegmentedLora:
         for slot, start, end in self._segments:
             whole = end - start == self._tokens
             source, target = (inputs, outputs) if whole else (inputs[start:end], outputs[start:end])
-            hidden, b = source.mm(site.a[slot]), site.b[slot]
-            if len(site.modules) == 1:
-                target.addmm_(hidden, b)
+            a, parts = site.views(slot)
+            hidden = source.mm(a)
+            if len(parts) == 1:
+                target.addmm_(hidden, parts[0])
                 continue
-            parts = (
-                target.split(site.outputs, 1),
-                hidden.split(site.rank, 1),
-                b.split(site.outputs, 1),
-            )
-            for into, left, right in zip(*parts, strict=True):
+            targets, lefts = target.split_with_sizes(site.outputs, 1), hidden.chunk(len(parts), 1)
+            for into, left, right in zip(targets, lefts, parts, strict=True):
                 into.addmm_(left, right)

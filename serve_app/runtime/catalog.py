@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict
 from pathlib import Path
 
 from serve_app.artifacts.locate import locate
+from serve_app.engine.cpu.memory import release_freed_memory
 from serve_app.errors import Fault, LoadError, RequestError, did_you_mean, listed
 from serve_app.messages import BASE_NAME, DEFAULT_NAMES
 from serve_app.runtime.loader import Loader, Served
@@ -129,6 +130,7 @@ class Catalog:
             raise RequestError(
                 f"The adapter {name!r} cannot be loaded. {cause}", Fault.GENERATION, "model"
             ) from None
+        release_freed_memory()
         return served
 
 

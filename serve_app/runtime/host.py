@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from serve_app.engine.blocks import BLOCK_SIZE
+from serve_app.engine.cpu.memory import release_freed_memory
 from serve_app.engine.row import Row
 from serve_app.errors import Fault, RequestError, SettingsError
 from serve_app.messages import (
@@ -56,6 +57,7 @@ class ModelHost:
         with ThreadPoolExecutor(1, "load") as thread:
             self.loader = thread.submit(Loader, settings, gpus).result()
             self.catalog = thread.submit(Catalog, settings, self.loader).result()
+        release_freed_memory()
         self.factory = RowFactory(settings)
         self._tickets: dict[str, _Ticket] = {}
         self._lock = threading.Lock()

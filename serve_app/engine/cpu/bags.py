@@ -7,6 +7,7 @@ any KV or adapter.
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ class _AttentionPlan:
     """Work is listed by page: one block of one row, as one query head sees it."""
 
     query_of_page: Tensor
-    pages: Tensor  # among all [rows, heads, most blocks]
+    pages: Tensor | None  # among all [rows, heads, most blocks]; None if every one is used
     scores: Bags
     hidden: Tensor  # [rows, 1, most blocks * BLOCK_SIZE]
     outputs: Bags
@@ -59,8 +60,9 @@ class BagDecode:
         scores = plan.scores.sum(cache.keys.view(-1, BLOCK_SIZE), queries).view(rows, heads, -1)
         if spec.softcap:
             scores.div_(spec.softcap).tanh_().mul_(spec.softcap)
-        shares = torch.where(plan.hidden, -torch.inf, scores).softmax(-1)
-        shares = shares.view(-1, BLOCK_SIZE).index_select(0, plan.pages)
+        shares = scores.masked_fill_(plan.hidden, -torch.inf).softmax(-1)
+        if plan.pages is not None:
+            shares = shares.view(-1, BLOCK_SIZE).index_select(0, plan.pages)
         return plan.outputs.sum(cache.values.view(-1, size), shares).view(rows, heads, size)
 
     def _plan(self, heads: int, kv_heads: int, size: int, window: int | None) -> _AttentionPlan:
@@ -76,7 +78,7 @@ class BagDecode:
         value_rows = (block * BLOCK_SIZE * kv_heads + kv_head)[:, None] + offsets * kv_heads
         return _AttentionPlan(
             query_of_page=row * heads + head,
-            pages=(row * heads + head) * width + column,
+            pages=None if used.all() else (row * heads + head) * width + column,
             scores=Bags(key_rows, used * size),
             hidden=~visible[:, None],
             outputs=Bags(value_rows, used.sum(-1) * BLOCK_SIZE),
@@ -96,7 +98,7 @@ class BagLora:
     """Decoding rows of several adapters go through bags, and longer runs through plain products."""
 
     def __init__(self, layout: Layout) -> None:
-        slots = [slot for slot in layout.adapter_slots[: layout.decoding] if slot != NO_ADAPTER]
+        slots = list(takewhile(NO_ADAPTER.__ne__, layout.adapter_slots[: layout.decoding]))
         self._count = len(slots) if len(set(slots)) > 1 else 0
         self._slots = torch.tensor(slots)
         self._segments = SegmentedLora(layout, first_chunk=self._count)
@@ -106,13 +108,15 @@ class BagLora:
         self._segments(site, inputs, outputs)
         if not (count := self._count):
             return
+        if count < inputs.shape[0]:
+            inputs, outputs = inputs[:count], outputs[:count]
         key = (site.inputs, site.rank, *site.outputs)
         if (plan := self._plans.get(key)) is None:
             plan = self._plans[key] = self._plan(site)
-        hidden = plan.shrink.sum(site.a.flatten(0, 1), inputs[:count])
+        hidden = plan.shrink.sum(site.a.flatten(0, 1), inputs)
         if plan.module_of_stripe is not None:
             hidden = hidden.view(-1, site.rank).index_select(0, plan.module_of_stripe)
-        outputs[:count].add_(plan.expand.sum(site.b.view(-1, plan.stripe), hidden).view(count, -1))
+        outputs.add_(plan.expand.sum(site.b.view(-1, plan.stripe), hidden).view(count, -1))
 
     def _plan(self, site: Site) -> _LoraPlan:
         slots, modules = self._slots, len(site.modules)

@@ -1,6 +1,6 @@
 """Llama's forward pass with fused projections. On a CPU, each call saved is time saved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -60,7 +60,7 @@ class FusedLlamaForward:
     def __init__(self, model: Any, bank: LoraBank, backend: Backend) -> None:
         if backend.pack is None:
             raise ValueError("fused projections need packed weights")
-        self._pack, self._bank = backend.pack, bank
+        self._pack, self._lora, self._bank = backend.pack, backend.lora, bank
         self._names = {module: name for name, module in model.named_modules()}
         self._config = config = model.config
         self._heads = (config.num_attention_heads, config.num_key_value_heads)
@@ -88,10 +88,15 @@ class FusedLlamaForward:
             turned = turning.roll(half, -1).mul_(sin).addcmul_(turning, cos)
             query, key = turned.split_with_sizes(self._heads, 1)
             attended = step.attend(query, key, value, layer.spec)
-            hidden += layer.output(attended.reshape(count, -1), step)
+            attended = attended.reshape(count, -1)
+            if layer is self._layers[-1] and count > len(step.layout.chunks):
+                # Of a prompt's other tokens, the last layer needs only the keys and values.
+                hidden, attended = (t[step.layout.last_tokens] for t in (hidden, attended))
+                step = replace(step, add_lora=self._lora(step.layout.of_last_tokens()))
+            hidden += layer.output(attended, step)
             gate, up = layer.gate_up(layer.mlp_norm(hidden), step).chunk(2, 1)
             hidden += layer.down(silu(gate).mul_(up), step)
-        return self._head(self._norm(hidden.index_select(0, step.layout.last_tokens)))
+        return self._head(self._norm(hidden))
 
     def _fuse(self, layer: Any) -> _Layer:
         attention, mlp, epsilon = layer.self_attn, layer.mlp, self._config.rms_norm_eps

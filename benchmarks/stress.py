@@ -1,0 +1,130 @@
+"""Overload, leaks, many adapters, and growth with the work. Each run is bounded."""
+
+import argparse
+import asyncio
+import json
+import random
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import aiohttp
+
+from benchmarks import clients, servers
+from benchmarks.fixtures import DEFAULT_MODEL, OUTPUT, adapter_folder, apart
+from benchmarks.workloads import WORKLOADS, Workload
+from tests.support.ray_server import Server, wait_for
+
+
+def _tiny_settings() -> dict[str, Any]:
+    """A model that costs next to nothing, so that the server around it takes the strain."""
+    model = OUTPUT / "tiny"
+    if not model.exists():
+        apart(_save_tiny, model)
+    return servers.our_settings(str(model), adapter_folder(str(model), 100, 4), dtype="float32")
+
+
+def _save_tiny(folder: object) -> None:
+    from tests.support.tiny import save_model
+
+    save_model(folder)
+
+
+def _info(server: Server) -> Any:
+    async def get() -> Any:
+        async with clients.open_session(server.url) as session, session.get("/info") as reply:
+            return await reply.json()
+
+    return asyncio.run(get())
+
+
+def overload() -> dict[str, Any]:
+    """Ten times the default queue's 512 rows, all at once."""
+
+    async def flood(url: str) -> Counter[int]:
+        async with clients.open_session(url) as session:
+
+            async def send() -> int:
+                body = {"inputs": "the river", "max_new_tokens": 200, "ignore_eos": True}
+                async with session.post("/", json=body) as reply:
+                    await reply.read()
+                    return reply.status
+
+            return Counter(await asyncio.gather(*(send() for _ in range(5120))))
+
+    with servers.peft_serve(_tiny_settings()) as server:
+        return {"statuses": asyncio.run(flood(server.url))}
+
+
+def soak() -> dict[str, Any]:
+    """10,000 streams over 100 adapters. One client in four leaves after its first token."""
+    choices = random.Random(0)
+
+    async def client(session: aiohttp.ClientSession, requests: int) -> None:
+        for _ in range(requests):
+            leaves = choices.random() < 0.25
+            body = {
+                "inputs": f"{choices.random()} the river " * choices.randint(1, 4),
+                "adapter_id": f"a{choices.randrange(100)}",
+                "max_new_tokens": 400 if leaves else 4,
+                "ignore_eos": True,
+            }
+            async with session.post("/generate_stream", json=body, raise_for_status=True) as reply:
+                await (reply.content.readline() if leaves else reply.read())
+
+    async def two_thousand(url: str) -> None:
+        async with clients.open_session(url) as session:
+            await asyncio.gather(*(client(session, 125) for _ in range(16)))
+
+    with servers.peft_serve(_tiny_settings()) as server:
+        memory: dict[str, list[int]] = {"llm:Model": [], "llm:Ingress": [], "ProxyActor": []}
+        for _ in range(5):
+            asyncio.run(two_thousand(server.url))
+            for title, samples in memory.items():
+                samples.append(round(server.replicas(title)[0].memory_info().rss / 1e6))
+        wait_for(lambda: _info(server)["load"]["rows_running"] == 0, "the rows to end", 30)
+        info = _info(server)
+        return {"mb_every_2000": memory, "pending_rows": info["pending_rows"], **info["load"]}
+
+
+def many_adapters() -> dict[str, Any]:
+    """`mixed` over 8 and over 1,000 adapters of rank 4 on q_proj and v_proj, taking turns."""
+    folder = adapter_folder(DEFAULT_MODEL, 1000, 4, ["q_proj", "v_proj"])
+    figures: dict[str, Any] = {"8": [], "1000": [], "replica_mb": []}
+    with servers.peft_serve(servers.our_settings(DEFAULT_MODEL, folder)) as server:
+        for seed, count in enumerate((8, 1000, 1000, 8)):
+            # Each run of 1,000 starts elsewhere, so that nearly every request loads its adapter.
+            async def send(session: Any, task: Any, shift: int = seed, count: int = count) -> float:
+                shifted = replace(task, adapter=(task.adapter + 337 * shift) % count)
+                return await clients.stream_completion(session, shifted)
+
+            workload = replace(WORKLOADS["mixed"], adapters=count)
+            speed = clients.over_http(server.url, workload, seed, send)["tokens_per_s"]
+            figures[str(count)].append(round(speed, 1))
+            figures["replica_mb"].append(round(servers.model_memory_mb(server)))
+        return figures | {"adapters_loaded": len(_info(server)["adapters"])}
+
+
+def growth() -> dict[str, Any]:
+    """Ten times the prompt, and ten times the clients."""
+    workloads = {
+        "prompt x1": Workload(requests=4, clients=1, adapters=1),
+        "prompt x10": Workload(requests=4, clients=1, adapters=1, prompt_scale=10),
+        "16 clients": WORKLOADS["mixed"],
+        "160 clients": Workload(requests=160, clients=160, adapters=8),
+    }
+    figures = {}
+    settings = servers.our_settings(DEFAULT_MODEL, adapter_folder(DEFAULT_MODEL))
+    with servers.peft_serve(settings) as server:
+        for seed, (name, workload) in enumerate(workloads.items()):
+            measured = clients.over_http(server.url, workload, seed)
+            figures[name] = measured | {"replica_mb": servers.model_memory_mb(server)}
+    return figures
+
+
+if __name__ == "__main__":
+    runs = {run.__name__: run for run in (overload, soak, many_adapters, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", default=list(runs), metavar=" | ".join(runs))
+    for name in parser.parse_args().runs:
+        print(name, json.dumps(runs[name]()), flush=True)
