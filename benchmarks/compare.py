@@ -16,9 +16,16 @@ from benchmarks.workloads import WORKLOADS, Workload
 Figures = dict[str, float]
 Plan = list[tuple[str, Workload, int]]
 
-PEERS = ("peft-serve", "haproxy", "engine", "no-reuse", "llama.cpp", "padded", "handler")
+PEERS = ("engine", "peft-serve", "llama.cpp", "no-reuse", "haproxy", "padded", "handler")
 _SETTINGS = {"padded": {"engine": "padded"}, "no-reuse": {"prefix_cache": False}}
-_MOST_REQUESTS = {"padded": 32, "handler": 6}  # they would take many minutes otherwise
+_EVERY_ROUND = ("engine", "peft-serve", "llama.cpp")
+_ONLY = {
+    "no-reuse": ["prefix"],
+    "haproxy": ["solo", "mixed"],
+    "padded": ["mixed"],
+    "handler": ["mixed"],
+}
+_MOST_REQUESTS = {"padded": 16, "handler": 4}  # they would take many minutes otherwise
 
 
 def run_peer(peer: str, plan: Plan, arguments: argparse.Namespace) -> Iterator[Figures]:
@@ -56,17 +63,17 @@ def _machine(model: str) -> dict[str, object]:
 
 
 def _plan(peer: str, names: list[str], round_number: int) -> Plan:
+    if round_number and peer not in _EVERY_ROUND:
+        return []
+    takes = _ONLY.get(peer, ["solo", "single", "mixed"])
+    if peer == "peft-serve" and not round_number:
+        takes = list(WORKLOADS)
     plan = []
     for index, name in enumerate(names):
-        if name == "prefix" and peer in ("peft-serve", "no-reuse", "llama.cpp"):
-            workload = WORKLOADS[name]
-        elif name == "prefix" or peer == "no-reuse" or (peer, name) == ("handler", "single"):
-            continue
-        else:
-            most = min(WORKLOADS[name].requests, _MOST_REQUESTS.get(peer, WORKLOADS[name].requests))
-            workload = replace(WORKLOADS[name], requests=most)
-        # New words for each run, or a prefix cache would do the prefill.
-        plan.append((name, workload, 100 * round_number + index))
+        workload = WORKLOADS[name]
+        requests = min(workload.requests, _MOST_REQUESTS.get(peer, workload.requests))
+        if name in takes:  # with new words each time, or a prefix cache would do the prefill
+            plan.append((name, replace(workload, requests=requests), 100 * round_number + index))
     return plan
 
 
@@ -77,14 +84,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--output", type=Path, default=OUTPUT / "results.json")
     arguments = parser.parse_args()
 
     runs: dict[str, dict[str, list[Figures]]] = defaultdict(lambda: defaultdict(list))
     for round_number in range(arguments.rounds):
         for peer in arguments.peers:
             plan = _plan(peer, arguments.workloads, round_number)
-            is_slow_repeat = peer in (*_MOST_REQUESTS, "no-reuse") and round_number > 0
-            if not plan or is_slow_repeat or (peer == "llama.cpp" and not arguments.llama_server):
+            if not plan or (peer == "llama.cpp" and not arguments.llama_server):
                 continue
             for figures, (name, _, _) in zip(run_peer(peer, plan, arguments), plan, strict=True):
                 runs[name][peer].append(figures)
@@ -98,7 +105,7 @@ def main() -> None:
             medians[name][peer] = {k: statistics.median(r[k] for r in rounds) for k in rounds[0]}
             print(f"median of {len(rounds)}", _line(name, peer, medians[name][peer]))
     report = {"model": arguments.model, "machine": machine, "medians": medians, "runs": runs}
-    (OUTPUT / "results.json").write_text(json.dumps(report, indent=1))
+    arguments.output.write_text(json.dumps(report, indent=1))
 
 
 def _line(workload: str, peer: str, figures: Figures) -> str:
