@@ -4,7 +4,7 @@ proxy_location: EveryNode
 http_options:
   host: 0.0.0.0
   port: 8000
-  request_timeout_s: 630 # just past limits.deadline_s: it closes clients that stop reading
+  request_timeout_s: 630 # just past limits.deadline_s
 
 logging_config: {enable_access_log: false}
 

@@ -170,7 +170,8 @@ class Settings(_Section):
     handler: Source | None = None
     """A `handler.py` to run in place of the engines. Its `EndpointHandler` is given `model`."""
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    """`auto` is bfloat16 for weights saved in it, else float32 on a CPU and float16 on a GPU."""
+    """On a CPU, `auto` is bfloat16 for weights saved in it, else float32. On a GPU it is
+    bfloat16, unless the weights are saved in float16 or the card lacks bfloat16."""
     quantization: Literal["8bit", "4bit"] | None = None
     """Quantizes the base with bitsandbytes while loading. 4-bit is NF4."""
     trust_remote_code: bool = False

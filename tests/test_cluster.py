@@ -19,8 +19,10 @@ from serve_app import build
 from tests.support import tiny
 from tests.support.http import events, payload
 from tests.support.ray_server import (
+    BIN,
     free_port,
     loopback_environment,
+    running,
     short_temporary_folder,
     wait_for,
 )
@@ -84,7 +86,7 @@ class Site:
                 replies.append(self.ask().json())
 
         with ThreadPoolExecutor(clients) as pool:
-            running = [pool.submit(client) for _ in range(clients)]
+            futures = [pool.submit(client) for _ in range(clients)]
             try:
                 wait_for(lambda: len(replies) >= clients, "the load to start")
                 yield
@@ -92,7 +94,7 @@ class Site:
                 wait_for(lambda: len(replies) >= before + 2 * clients, "the load to go on")
             finally:
                 stop.set()
-        assert [future.exception() for future in running] == [None] * clients
+        assert [future.exception() for future in futures] == [None] * clients
         assert replies == [self.expected] * len(replies)
 
 
@@ -180,6 +182,27 @@ def test_a_redeploy_drains_streams_and_loses_no_request(site):
         assert list(events(stream))[-1]["index"] == 1200
         wait_for(lambda: {r["replica_id"] for r in site.replicas()} - before, "a new replica")
     assert site.http.post("/", json={"inputs": PROMPT}).headers["x-generated-tokens"] == "3"
+
+
+def test_the_command_attaches_and_removes_only_its_own_application(site, base, references):
+    command = [BIN / "peft-serve", "run", base, "--address", site.cluster.address]
+    command += ["--route-prefix", "/extra", "--set=num_gpus=0", "--set=num_cpus=0"]
+    with running(command, port=0) as run:
+        wait_for(lambda: "Serving at" in run.log or run.process.poll() is not None, "its start")
+        assert f"Serving at {site.http.base_url}/extra/" in run.log
+        reply = site.http.post("/extra/", json=payload(PROMPT))
+        assert reply.json() == [{"generated_text": references["base"].text(PROMPT)}]
+        run.process.send_signal(signal.SIGINT)
+        assert run.process.wait(120) == 0
+    assert list(serve.status().applications) == ["llm"]
+
+
+@pytest.mark.parametrize(("key", "warns"), [("", True), ("sesame", False)])
+def test_listening_beyond_loopback_needs_a_key(site, monkeypatch, caplog, key, warns):
+    monkeypatch.setenv("PEFT_SERVE_API_KEY", key)
+    monkeypatch.setattr(_get_global_client().http_config, "host", "0.0.0.0")  # nothing binds to it
+    build(site.args)
+    assert ("with no API key" in caplog.text) == warns
 
 
 def test_it_scales_back_to_zero(site):

@@ -88,6 +88,22 @@ def test_config_holds_the_settings_with_absolute_paths(adapters, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("text", ["###", "User:", "42"])
+def test_text_settings_stay_text(base, text):
+    result = invoke("config", base, f"--set=generation.stop={text}", f"--set=system-prompt={text}")
+    args = yaml.safe_load(result.stdout)["applications"][0]["args"]
+    assert (args["generation"]["stop"], args["system_prompt"]) == ([text], text)
+
+
+def test_run_refuses_more_than_this_machine_has(base):
+    port = free_port()
+    with running(
+        [BIN / "peft-serve", "run", base, "--set=num_gpus=64", "--port", port], port
+    ) as run:
+        assert exit_code(run) == 1
+        assert "`num_gpus` is 64, and this machine has" in run.log
+
+
 def test_run_refuses_a_port_in_use(base):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = invoke("run", base, "--port", taken.getsockname()[1])

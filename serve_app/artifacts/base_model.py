@@ -60,7 +60,7 @@ def choose_dtype(wanted: str, saved: torch.dtype | None, on_gpu: bool) -> torch.
     if not on_gpu:  # float16 is many times slower than either on a CPU
         return torch.bfloat16 if saved == torch.bfloat16 else torch.float32
     native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if saved == torch.bfloat16 and native else torch.float16
+    return torch.bfloat16 if saved != torch.float16 and native else torch.float16
 
 
 def _quantization_arguments(

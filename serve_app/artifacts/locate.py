@@ -27,7 +27,7 @@ CONFIG_FILE: dict[Kind, str] = {"adapter": "adapter_config.json", "full": "confi
 _SHARD = r"(-\d+-of-\d+)?"
 _WEIGHT_FILES: dict[Kind, tuple[str, str]] = {  # safetensors first
     "adapter": (r"adapter_model\.safetensors", r"adapter_model\.bin"),
-    "full": (rf"model{_SHARD}\.safetensors", rf"pytorch_model{_SHARD}\.bin"),
+    "full": (rf"model(\.safetensors)?{_SHARD}\.safetensors", rf"pytorch_model{_SHARD}\.bin"),
 }
 _SIDE_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm")
 _SET_BASE = "Set `base_model` to the hub id or folder of the model that it was trained on."
@@ -190,7 +190,7 @@ def _explain_no_weights(source: Source, where: str, names: list[str]) -> str:
 
 
 def _check_shards(folder: Path, names: list[str]) -> None:
-    shard = re.fullmatch(r"(.+)-\d+-of-\d+(\..+)", names[0])
+    shard = re.fullmatch(r"(\w+).*-\d+-of-\d+(\..+)", names[0])
     if not shard:
         return
     index = folder / f"{shard[1]}{shard[2]}.index.json"

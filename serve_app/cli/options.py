@@ -29,7 +29,6 @@ Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535)]
 
 _PATHS = ("model", "base_model", "tokenizer", "adapter_dir", "handler", "chat_template")
-_TEXTS = ("prompt_template", "system_prompt", "chat_template", "revision", "api_key_sha256")
 
 
 def gather(
@@ -59,17 +58,25 @@ def _assign(args: dict[str, Any], setting: str) -> None:
     key, equals, text = setting.partition("=")
     if not equals:
         raise SettingsError(f"--set takes KEY=VALUE, and got {setting!r}.")
-    value: object = text.replace("\\n", "\n") if key == "prompt_template" else text
-    if key not in _TEXTS + _PATHS:
-        try:
-            value = yaml.safe_load(text)
-        except yaml.YAMLError:
-            value = text
     section, _, name = key.replace("-", "_").rpartition(".")
+    if "adapters" in (section, name):
+        raise SettingsError("Give each adapter as --adapter NAME=PATH.")
     target = args.setdefault(section, {}) if section else args
     if not isinstance(target, dict):
         raise SettingsError(f"--set {key}: `{section}` has no keys inside it.")
-    target[name] = value
+    target[name] = _value(name, text)
+
+
+def _value(name: str, text: str) -> object:
+    """Numbers, booleans and lists are read as YAML. Text is not, or `#` would start a comment."""
+    if name in ("prompt_template", "system_prompt") or (name == "stop" and text[:1] != "["):
+        return text.replace("\\n", "\n")
+    if name in (*_PATHS, "revision", "api_key_sha256"):
+        return text
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError:
+        return text
 
 
 def _absolute(spec: str) -> str:

@@ -41,11 +41,13 @@ def serve_until_stopped(
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # binds Ray to loopback
         _check_port(host, port)
         _download(settings)
-    from serve_app.serving.launch import connected, deploy
+    from serve_app.serving.launch import connected, deploy, refuse_what_is_not_here
 
     signals = _Signals()
     with connected(address):
         signals.listen()  # after Ray, which sets a handler of its own
+        if address is None:
+            refuse_what_is_not_here(settings)
         with err.status("Starting Ray Serve"):
             deployed = deploy(args, host, port, name, prefix)
         try:

@@ -41,10 +41,14 @@ class Site:
 
 
 class LoraBank:
-    def __init__(self, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, capacity: int, dtype: torch.dtype, device: torch.device, grows: bool
+    ) -> None:
+        """With `grows`, the stacks hold only as many slots as have been needed at once."""
         self.version = 0
         """Changes whenever the stacks move in memory."""
         self._capacity = capacity
+        self._size = self._first_size = 1 if grows else capacity
         self.dtype, self._device = dtype, device
         self._sites: list[Site] = []
         self._slots: OrderedDict[str, int] = OrderedDict()  # by digest; least recent first
@@ -69,15 +73,18 @@ class LoraBank:
 
     def clear(self) -> None:
         self._slots.clear()
+        self._size = self._first_size
         self.version += 1
         for site in self._sites:
             site.store(Tensor(), Tensor(), 0)
 
     def _fill(self, slot: int, weights: Weights) -> None:
+        if slot == self._size:
+            self._size = min(2 * self._size, self._capacity)
         for site in self._sites:
             terms = [weights.lora.get(module) for module in site.modules]
-            rank = max((len(term.a) for term in terms if term), default=0)
-            if rank > site.rank:
+            rank = max([site.rank, *(len(term.a) for term in terms if term)])
+            if rank > site.rank or (rank and len(site.a) < self._size):
                 self._widen(site, rank)
             if site.rank:
                 _write(site, slot, terms)
@@ -85,8 +92,8 @@ class LoraBank:
     def _widen(self, site: Site, rank: int) -> None:
         parts, like = len(site.modules), torch.empty(0, dtype=self.dtype, device=self._device)
         # Not zeroed: on a CPU, a slot takes no memory until an adapter is written to it.
-        a = like.new_empty(self._capacity, site.inputs, parts, rank)
-        b = like.new_empty(self._capacity, rank, sum(site.outputs))
+        a = like.new_empty(self._size, site.inputs, parts, rank)
+        b = like.new_empty(self._size, rank, sum(site.outputs))
         for slot in self._slots.values():
             a[slot], b[slot] = 0, 0
             if site.rank:

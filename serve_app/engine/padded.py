@@ -1,6 +1,7 @@
 """The general path: a group of rows becomes one left-padded `generate` call on a PEFT model."""
 
 import threading
+import traceback
 from collections import deque
 from typing import Any
 
@@ -86,6 +87,7 @@ class PaddedEngine:
         unfinished = [row for row in call.rows if not row.finished]
         error = call.error or RuntimeError("generate returned before its rows had ended")
         raise_if_fatal(error)
+        traceback.clear_frames(error.__traceback__)  # they hold the failed call's tensors
         if len(call.rows) == 1:
             return [fail_alone(row, error) for row in unfinished]
         self._suspects.update(unfinished)
@@ -187,5 +189,6 @@ def _peft_config(model: nn.Module | None) -> object:
 
 
 def _tolerates_padding(model: Any) -> bool:
-    """PEFT puts virtual tokens in front of the padding, which would shift a row's positions."""
-    return not virtual_tokens(model) and not positions_depend_on_batch(model.config)
+    """Virtual tokens go in front of the padding, and some recurrent models ignore its mask."""
+    is_recurrent = getattr(model, "_is_stateful", False)
+    return not (virtual_tokens(model) or is_recurrent or positions_depend_on_batch(model.config))

@@ -17,9 +17,9 @@ from serve_app.engine.scheduler import Chunk
 
 PROBE_BLOCKS = 6
 _RANK = 4
-# For each row, where its chunk ends in each of three steps. Together they cover a prefill in two
-# chunks, a block boundary, decoding beside a prefill, and decoding alone.
-_CHUNK_ENDS = ((20, 37, 38), (31, 32, 33), (9, 10, 11))
+# For each row, where its chunk ends in each step. Together they cover a prefill in two chunks, a
+# block boundary, decoding beside a prefill, decoding alone, and a CUDA graph on new inputs.
+_CHUNK_ENDS = ((20, 37, 38, 39), (31, 32, 33, 34), (9, 10, 11, 12))
 # The error allowed, as a share of the logits' spread. A wrong mask or adapter gives about 1.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 _QUANTIZED_TOLERANCE = 0.25  # 8-bit picks its outlier columns from the whole batch
@@ -65,7 +65,7 @@ class Probe:
     def check(self, runner: Runner) -> float:
         """The error that `runner` makes. Raises UnsupportedError if it is too large."""
         got, expected = [], []
-        for step in range(3):
+        for step in range(len(_CHUNK_ENDS[0])):
             chunks = []
             for index, (case, ends) in enumerate(zip(self._cases, _CHUNK_ENDS, strict=True)):
                 start, end = (0, *ends)[step : step + 2]
@@ -75,7 +75,8 @@ class Probe:
             got.append(runner.run(chunks).float())
             self._check_layers(runner)
         ours, theirs = torch.cat(got), torch.stack(expected)
-        error = float(((ours - theirs).std(-1) / theirs.std(-1)).mean())
+        errors = (ours - theirs).std(-1) / theirs.std(-1)
+        error = float(errors.mean().maximum(errors.max() / 3))  # a mean would hide one wrong row
         if not error <= self._tolerance:
             raise UnsupportedError(f"its logits differ from PEFT's by {error:.2g} of their spread")
         return error

@@ -23,7 +23,7 @@ class Runner:
         self._device = model.device
         # A CPU computes fastest in float32; only the base's weights gain from being smaller.
         dtype = torch.float32 if self._device.type == "cpu" else model.dtype
-        self.bank = LoraBank(max_adapters, dtype, self._device)
+        self.bank = LoraBank(max_adapters, dtype, self._device, grows=backend.pack is None)
         self.cache = PagedCache(blocks, dtype, self._device)
         self.graphs = DecodeGraphs(self._compute, self.cache, self.bank) if backend.graphs else None
         self.attention_specs: list[AttentionSpec] = []

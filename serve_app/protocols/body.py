@@ -1,5 +1,6 @@
 """Read a request body as JSON, however the client labelled and encoded it."""
 
+import codecs
 import json
 from email.message import Message
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 from pydantic_core import from_json
 
 from serve_app.errors import RequestError
+
+# Python also has codecs that are no charsets, and punycode takes quadratic time.
+_CHARSETS = ("utf", "iso8859", "cp", "mac", "koi8", "shift_jis", "euc", "gb", "big5")
 
 
 def parse_body(content: bytes, content_type: str = "") -> dict[str, Any]:
@@ -26,13 +30,21 @@ def parse_body(content: bytes, content_type: str = "") -> dict[str, Any]:
 def _decode(content: bytes, content_type: str) -> str:
     header = Message()
     header["content-type"] = content_type
-    declared = header.get_content_charset() or ""
+    declared = _charset(header.get_content_charset() or "")
     # The bytes come first, since clients that send UTF-8 often declare their platform's default.
     for encoding in (json.detect_encoding(content), declared):
         try:
             return content.decode(encoding).encode().decode()
-        except (ValueError, LookupError):
+        except ValueError:
             continue
     raise RequestError(
         "The request body is not UTF-8. Send UTF-8, or name the charset in Content-Type."
     )
+
+
+def _charset(declared: str) -> str:
+    try:
+        name = codecs.lookup(declared).name
+    except (ValueError, LookupError):
+        return "utf-8"
+    return name if name.startswith(_CHARSETS) else "utf-8"

@@ -31,6 +31,9 @@ class _OpenAiExchange(ABC):
     ) -> None:
         self._copies = body.n or 1
         check_row_count(len(prompts) * self._copies, "n" if body.n else "prompt", settings)
+        limit = settings.limits.max_body_bytes
+        if self._copies > 1 and len(str(prompts)) * self._copies > limit:
+            raise RequestError(f"n: the prompts, times n, may hold {limit} characters.", field="n")
         options = replace(options, keep_stop_text=bool(body.include_stop_str_in_output))
         seeds = [None if body.seed is None else body.seed + i for i in range(self._copies)]
         self.requests = [

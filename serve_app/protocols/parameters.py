@@ -28,12 +28,14 @@ NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {
         """use_beam_search watermark watermarking_config penalty_alpha epsilon_cutoff eta_cutoff
         diversity_penalty encoder_no_repeat_ngram_size top_h top_a dola_layers max_time min_length
         exponential_decay_length_penalty sequence_bias bad_words bad_words_ids force_words_ids
-        suppress_tokens begin_suppress_tokens allowed_token_ids forced_bos_token_id
-        forced_eos_token_id eos_token_id tools functions documents suffix prefix audio
-        web_search_options merged_adapters return_k_alternatives prompt_logprobs chat_template
+        suppress_tokens begin_suppress_tokens allowed_token_ids tools functions documents suffix
+        prefix audio web_search_options merged_adapters return_k_alternatives chat_template
         truncation_side structured_outputs guided_json guided_regex guided_choice guided_grammar
         """.split(),
         (0, "", [], {}),
+    ),
+    **dict.fromkeys(  # here 0 means something
+        ("eos_token_id", "forced_bos_token_id", "forced_eos_token_id", "prompt_logprobs"), ([],)
     ),
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),

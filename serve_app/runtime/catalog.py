@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections import Counter, OrderedDict
+from contextlib import suppress
 from pathlib import Path
 
 from serve_app.artifacts.locate import locate
@@ -136,8 +137,9 @@ class Catalog:
 
 def _signature(folder: Path) -> Signature:
     """Changes whenever a file does. The change time catches copies that keep the old mtime."""
-    try:
-        stats = {file: file.stat() for depth in ("*", "*/*") for file in folder.glob(depth)}
-    except OSError:
-        return frozenset()
-    return frozenset((f, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in stats.items())
+    entries = set()
+    for file in (*folder.glob("*"), *folder.glob("*/*")):
+        with suppress(OSError):  # a dangling link, or a file that has just gone
+            stat = file.stat()
+            entries.add((file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return frozenset(entries)

@@ -61,10 +61,11 @@ class ModelHost:
         self.factory = RowFactory(settings)
         self._tickets: dict[str, _Ticket] = {}
         self._lock = threading.Lock()
+        self._trouble: str | None = None
         self._quick_lane = ThreadPoolExecutor(1, "prepare")
         self._slow_lane = ThreadPoolExecutor(4, "prepare-slow")
         self._worker = Worker(
-            self.loader.padded, self.loader.continuous, self._deliver, self._fail_everything
+            self.loader.padded, self.loader.continuous, self._deliver, self._give_up
         )
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
@@ -159,12 +160,10 @@ class ModelHost:
         )
 
     def trouble(self) -> str | None:
-        """Why this host should be replaced, if it should."""
-        if self._worker.crashed:
-            return "The engine thread has died."
+        """Why this host must be replaced, if it must. Its rows are then failed, to be retried."""
         if (seconds := self._worker.seconds_in_step) > self._settings.limits.stuck_after_s:
-            return f"The engine has been stuck in one step for {seconds:.0f} s."
-        return None
+            self._give_up(f"The engine has been stuck in one step for {seconds:.0f} s.")
+        return self._trouble
 
     def close(self) -> None:
         self.cancel(list(self._tickets))
@@ -199,8 +198,8 @@ class ModelHost:
                 message = "The request could not be prepared; the server's log has the cause."
                 self._deliver([Failure(request.id, RequestError(message, Fault.GENERATION))])
         self._worker.add(rows)
-        if self._worker.crashed:
-            self._fail_everything()
+        if self._trouble:
+            self._give_up(self._trouble)
 
     def _prepare(self, request: Request) -> Row:
         ticket = self._tickets.get(request.id)
@@ -226,7 +225,9 @@ class ModelHost:
         for sink, own in by_sink.items():
             sink(own)
 
-    def _fail_everything(self) -> None:
+    def _give_up(self, trouble: str) -> None:
+        self._trouble = trouble
+        self.cancel(list(self._tickets))
         error = RequestError("The model's engine has stopped.", Fault.UNAVAILABLE)
         self._deliver([Failure(request_id, error) for request_id in list(self._tickets)])
 

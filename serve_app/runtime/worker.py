@@ -19,10 +19,9 @@ class Worker:
         padded: Engine,
         continuous: Engine | None,
         report: Callable[[list[Event]], None],
-        on_crash: Callable[[], None],
+        on_crash: Callable[[str], None],
     ) -> None:
         self.running = 0
-        self.crashed = False
         self._padded, self._continuous = padded, continuous or padded
         self._engines = [engine for engine in (continuous, padded) if engine]
         self._report, self._on_crash = report, on_crash
@@ -54,8 +53,7 @@ class Worker:
                 self._step()
         except BaseException:
             logger.exception("The engine thread died")
-            self.crashed = True
-            self._on_crash()
+            self._on_crash("The engine thread has died.")
 
     def _busy(self) -> list[Engine]:
         return [engine for engine in self._engines if engine.running or engine.waiting]

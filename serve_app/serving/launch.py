@@ -15,10 +15,11 @@ from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.schema import LoggingConfig
 
-from serve_app.errors import LoadError, PeftServeError, summary
+from serve_app.errors import LoadError, PeftServeError, SettingsError, summary
 from serve_app.messages import ModelInfo
 from serve_app.serving.application import build
 from serve_app.serving.wire import MODEL
+from serve_app.settings import Settings
 
 _POLL_S = 0.2
 _ERROR_LINE = re.compile(r"^[\w.]*(?:Error|Exception): (.*)", re.MULTILINE)
@@ -70,6 +71,15 @@ class Deployed:
         serve.delete(self.name, _blocking=False)
         while self.name in serve.status().applications and not give_up():
             time.sleep(_POLL_S)
+
+
+def refuse_what_is_not_here(settings: Settings) -> None:
+    """A Ray of our own never gains a node, so waiting for one would be waiting for ever."""
+    wanted = {"GPU": settings.num_gpus, "CPU": settings.num_cpus}
+    for kind, count in wanted.items():
+        if count != "auto" and count > (present := ray.cluster_resources().get(kind, 0)):
+            key = f"num_{kind.lower()}s"
+            raise SettingsError(f"`{key}` is {count:g}, and this machine has {present:g}.")
 
 
 def deploy(args: Mapping[str, Any], host: str, port: int, name: str, prefix: str) -> Deployed:

@@ -168,6 +168,8 @@ def _handler_routes(server: Server) -> APIRouter:
     @routes.post("/", **documented(NATIVE, Any, dict[str, Any]))
     async def call_the_handler(request: Request) -> Response:
         answer = await _ask(server, "handle", await _payload(request, server.settings))
+        logger.info("Request %s: ok", request_id(request.scope))
+        server.metrics.record("ok", (), 0, 0)
         return Response(answer, media_type="application/json")
 
     return routes

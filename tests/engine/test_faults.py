@@ -120,8 +120,10 @@ def test_a_stuck_engine_fails_the_health_check(base, embedding_fault):
     release = threading.Event()
     with hosting(base, limits={"stuck_after_s": 0.05}) as host:
         embedding_fault(lambda ids: not release.wait())
-        Watcher(host).submit(request("hello"))
+        watcher, row = Watcher(host), request("hello")
+        watcher.submit(row)
         try:
             assert "stuck" in wait_for(host.trouble, "the health check to fail")
+            assert watcher.outcome(row).fault is Fault.UNAVAILABLE
         finally:
             release.set()

@@ -142,6 +142,16 @@ def test_half_precision_scores_stay_close_to_float32(tmp_path, architecture, dty
     assert sum(errors) / len(errors) < 0.06
 
 
+def test_a_model_that_ignores_the_padding_mask(tmp_path):
+    reference = tiny.Reference(tiny.save_model(tmp_path, "rwkv"))
+    with hosting(tmp_path) as host:
+        results = host.complete([request(p, count=1, top_logprobs=0) for p in tiny.PROMPTS])
+    for prompt, result in zip(tiny.PROMPTS, results, strict=True):
+        logits = reference.model(torch.tensor([reference.tokenizer.encode(prompt)])).logits[0, -1]
+        best = logits.log_softmax(-1).max().item()
+        assert result.updates[0].token.logprob == pytest.approx(best, abs=1e-4)
+
+
 def test_insisting_on_an_engine_that_cannot_match_is_an_error(tmp_path):
     with (
         pytest.raises(LoadError, match="encoder-decoder.*engine: auto"),

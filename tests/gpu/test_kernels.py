@@ -24,7 +24,7 @@ PROMPTS = [list(range(5, 35)), [9, 8, 7], list(range(60, 80))]
 class EagerRecorder:
     """Replays on the recorded inputs, as a CUDA graph does, but by running the pass again."""
 
-    def __call__(self, run):
+    def __call__(self, run, strict):
         return run
 
 

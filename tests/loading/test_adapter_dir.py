@@ -35,6 +35,7 @@ def test_a_folder_is_served_once_it_is_there_and_until_it_is_gone(host, root, ad
 
 def test_new_weights_take_effect_while_a_row_finishes_on_the_old(host, root, adapters, references):
     shutil.copytree(adapters["one"], root / "live")
+    (root / "live" / "latest-run").symlink_to("gone")
     watcher, old = Watcher(host), request(PROMPT, "live", 300, ignore_eos=True)
     watcher.submit(old)
     watcher.wait_for_start(old)

@@ -174,10 +174,19 @@ def sharded(folder):
     tiny.make_model().save_pretrained(folder, max_shard_size="100KB")
 
 
+def sharded_as_qwen_does(folder):
+    sharded(folder)
+    for file in folder.glob("model-*"):
+        file.rename(folder / file.name.replace("model-", "model.safetensors-"))
+    index = folder / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"model-', '"model.safetensors-'))
+
+
 @pytest.mark.parametrize(
     "change",
     [
         sharded,
+        sharded_as_qwen_does,
         lambda folder: edit_json(folder / "config.json", use_cache=False),
         renamed(lambda name: "_orig_mod." + name, "model.safetensors"),
         renamed(lambda name: "module." + name, "model.safetensors"),

@@ -55,6 +55,11 @@ def test_unreadable_bodies(content, cause):
         parse_body(content)
 
 
+def test_a_codec_that_is_no_charset_is_not_run():
+    with pytest.raises(RequestError, match="not UTF-8"):
+        parse_body(b'{"inputs": "caf\xe9"}', "application/json; charset=unicode_escape")
+
+
 @pytest.mark.parametrize(
     "parameters",
     [
@@ -81,6 +86,7 @@ def test_unreadable_bodies(content, cause):
         {"response_format": {"type": "json", "value": {"enum": list(range(30_000))}}},
         {"num_beams": 4},
         {"best_of": 2},
+        {"eos_token_id": 0},
         {"n": 2},
         {"watermark": True},
         {"merged_adapters": {"ids": ["a"]}},
@@ -139,6 +145,7 @@ def test_schema_spellings(spelling):
         (NativeExchange, {"inputs": ["a"] * 129}, "129 answers.*128"),
         (NativeExchange, {"inputs": ["a", "b"], "stream": True}, "without stream"),
         (CompletionExchange, {"prompt": ["a", "b"], "n": 65}, "^n: .*130 answers"),
+        (CompletionExchange, {"prompt": "a" * 10**6, "n": 5}, "^n: the prompts, times n"),
         (CompletionExchange, {"prompt": [1, -1]}, r"^prompt\.1"),
         (CompletionExchange, {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
         (CompletionExchange, {"prompt": "a", "echo": True, "logprobs": 1}, "echo with logprobs"),

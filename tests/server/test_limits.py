@@ -7,7 +7,7 @@ import httpx2
 import pytest
 
 from tests.server.conftest import KEY
-from tests.support.http import at_once, events, payload
+from tests.support.http import events, payload
 from tests.support.ray_server import wait_for
 
 ENDLESS = payload("hi", count=90_000, ignore_eos=True)
@@ -60,12 +60,13 @@ def test_a_client_that_leaves_frees_its_row(server, idle, stream):
     wait_for(lambda: f"Request {name}: disconnected" in server.log, "the log line", 30)
 
 
-def test_the_deadline(idle):
-    whole, stream = at_once(lambda route: idle.post(route, json=ENDLESS), ["/", "/generate_stream"])
-    assert (whole.status_code, stream.status_code) == (504, 200)
-    assert list(events(stream))[-1] == whole.json()
+def test_the_deadline_also_frees_a_client_that_does_not_read(idle):
+    with idle.stream("POST", "/generate_stream", json=ENDLESS) as unread:
+        whole = idle.post("/", json=ENDLESS)
+        wait_for(lambda: rows(idle) == 0, "the rows to be freed")
+        assert list(events(unread))[-1] == whole.json()
+    assert (whole.status_code, unread.status_code) == (504, 200)
     assert "deadline of 8 s" in whole.json()["error"]
-    wait_for(lambda: rows(idle) == 0, "the rows to be freed")
 
 
 def test_logs_hold_the_request_id_and_no_prompt_or_key(server, idle):

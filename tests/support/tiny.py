@@ -43,6 +43,7 @@ ARCHITECTURES = {
     "gpt_neox": ("gpt_neox", _LLAMA_LIKE),
     "opt": ("opt", {**_LLAMA_LIKE, "ffn_dim": 96, "word_embed_proj_dim": 64, "init_std": 0.2}),
     "bloom": ("bloom", {"hidden_size": 64, "n_layer": 2, "n_head": 4}),
+    "rwkv": ("rwkv", {"hidden_size": 64, "num_hidden_layers": 2, "context_length": 512}),
     "dynamic_rope": (
         "llama",
         {**_LLAMA_LIKE, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},

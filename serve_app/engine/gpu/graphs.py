@@ -27,16 +27,21 @@ class CudaRecorder:
 
     def __init__(self) -> None:
         self._pool: Any = None  # graphs never run at once, so they share their scratch memory
+        self._stream = torch.cuda.Stream()  # which only graphs of one stream can do
 
-    def __call__(self, run: Pass) -> Pass:
-        stream = torch.cuda.Stream()
+    def __call__(self, run: Pass, strict: bool) -> Pass:
+        """With `strict`, a pass that waits for the host raises before it can spoil a recording."""
+        stream = self._stream
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             run()  # compiles kernels and sizes workspaces, which a recording may not do
+            if strict:
+                _run_without_waiting(run)
         torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
         # Only this thread is held to the rules of recording: another may be loading an adapter.
-        with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+        recording = torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local")
+        with torch.cuda.stream(stream), recording:  # a failed recording leaves its stream current
             logits = run()
         self._pool = graph.pool()
 
@@ -47,13 +52,22 @@ class CudaRecorder:
         return replay
 
 
+def _run_without_waiting(run: Pass) -> None:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 class DecodeGraphs:
     def __init__(
         self, compute: Callable[[Layout], Tensor], cache: PagedCache, bank: LoraBank
     ) -> None:
         self._compute, self._cache, self._bank = compute, cache, bank
         self._record = CudaRecorder()
-        self._recorded: dict[tuple[int, int], tuple[Layout, Pass]] = {}
+        self._recorded: dict[tuple[int, int], tuple[Layout, Pass] | None] = {}
+        self._is_first = True
         self._memory = (bank.version, cache.blocks)
 
     @property
@@ -74,14 +88,21 @@ class DecodeGraphs:
         padded = chunks + [Chunk(_PADDING, [0], 0, [self._cache.spare_block], False)] * extra
         layout = lay_out(padded, slots + [NO_ADAPTER] * extra, device, width)
         if (size, width) not in self._recorded:
-            try:
-                self._recorded[size, width] = layout, self._record(lambda: self._compute(layout))
-            except torch.OutOfMemoryError:
-                logger.warning("No memory to record a CUDA graph of %d rows.", size)
-                return None
-        inputs, replay = self._recorded[size, width]
+            self._recorded[size, width] = self._try_to_record(layout)
+        if (recorded := self._recorded[size, width]) is None:
+            return None
+        inputs, replay = recorded
         torch._foreach_copy_(inputs.tensors(), layout.tensors())
         return replay()[: len(chunks)]
+
+    def _try_to_record(self, layout: Layout) -> tuple[Layout, Pass] | None:
+        # Strictness holds for every thread, so it is kept to the first recording: the probe's.
+        strict, self._is_first = self._is_first, False
+        try:
+            return layout, self._record(lambda: self._compute(layout), strict)
+        except torch.OutOfMemoryError:
+            logger.warning("No memory to record a CUDA graph of %d rows.", len(layout.chunks))
+            return None
 
 
 def _power_of_two(least: int) -> int:
