@@ -187,7 +187,7 @@ def test_a_redeploy_drains_streams_and_loses_no_request(site):
 def test_the_command_attaches_and_removes_only_its_own_application(site, base, references):
     command = [BIN / "peft-serve", "run", base, "--address", site.cluster.address]
     command += ["--route-prefix", "/extra", "--set=num_gpus=0", "--set=num_cpus=0"]
-    with running(command, port=0) as run:
+    with running(command, 0, {"HOME": os.environ["HOME"]}) as run:  # where the token is
         wait_for(lambda: "Serving at" in run.log or run.process.poll() is not None, "its start")
         assert f"Serving at {site.http.base_url}/extra/" in run.log
         reply = site.http.post("/extra/", json=payload(PROMPT))
