@@ -15,6 +15,7 @@ from serve_app.engine.row import Row, Weights, advance
 from serve_app.messages import Event
 
 _FILLER = 0  # any valid id: padding is masked, and a finished row's tokens are never read
+_IGNORE_THE_MASK = ("rwkv", "xlstm", "recurrent_gemma")
 _ROWS_CHANGE_EACH_OTHER = ("LILY",)  # it routes on the mean of the whole batch
 
 
@@ -190,5 +191,5 @@ def _peft_config(model: nn.Module | None) -> object:
 
 def _tolerates_padding(model: Any) -> bool:
     """Virtual tokens go in front of the padding, and some recurrent models ignore its mask."""
-    is_recurrent = getattr(model, "_is_stateful", False)
+    is_recurrent = model.config.model_type in _IGNORE_THE_MASK
     return not (virtual_tokens(model) or is_recurrent or positions_depend_on_batch(model.config))
