@@ -15,7 +15,6 @@ torch.set_num_threads(1)  # tests run side by side, and idle OpenMP threads spin
 
 from tests.support import tiny  # noqa: E402
 
-
 _START_RAY = ("server", "test_cluster", "test_command", "test_readme")
 
 
