@@ -10,7 +10,7 @@ serve: .venv/.serve
 	$(BIN)/serve run serve_config.yaml
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

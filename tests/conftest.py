@@ -15,20 +15,13 @@ torch.set_num_threads(1)  # tests run side by side, and idle OpenMP threads spin
 
 from tests.support import tiny  # noqa: E402
 
-_START_RAY = ("server", "test_cluster", "test_command", "test_readme")
-
-
-def _group(item):
-    return "server" if item.path.parent.name == "server" else item.path.stem
-
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Tests that share fixtures stay in one xdist worker, and the longest groups go first."""
-    if config.pluginmanager.hasplugin("xdist"):
-        items.sort(key=lambda item: _group(item) not in _START_RAY)
-        for item in items:
-            item.add_marker(pytest.mark.xdist_group(_group(item)))
+    """Tests that share a server or a module's fixtures stay in one xdist worker."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        shared = item.path.parent if item.path.parent.name == "server" else item.path
+        item.add_marker(pytest.mark.xdist_group(shared.stem))
 
 
 @pytest.fixture(scope="session")
