@@ -18,6 +18,7 @@ from serve_app.engine.forward import UnsupportedError
 from serve_app.engine.interface import raise_if_fatal
 from serve_app.engine.limits import positions_depend_on_batch
 from serve_app.engine.probe import PROBE_BLOCKS, Probe
+from serve_app.engine.row import Weights
 from serve_app.engine.runner import Runner
 from serve_app.engine.scheduler import Scheduler
 from serve_app.errors import summary
@@ -40,6 +41,8 @@ class ContinuousOptions:
     tuning: bool = True
     gpu_share: float = 1.0
     """The part of the card's memory that this engine may count as its own."""
+    only_adapter: Weights | None = None
+    """Set where no other adapter can be asked for, so that this one may be merged."""
 
 
 def build_continuous(
@@ -60,7 +63,8 @@ def build_continuous(
         step_tokens,
         options.prefix_cache,
     )
-    reason = f"its logits match transformers + PEFT to {error:.1g} ({runner.backend.name})"
+    routines = runner.backend.name + (", the adapter merged" if runner.merger.has_merged else "")
+    reason = f"its logits match transformers + PEFT to {error:.1g} ({routines})"
     return ContinuousEngine(runner, scheduler), reason
 
 
@@ -100,7 +104,8 @@ def _first_that_matches(
     for backend in backends:
         try:
             probe = probe or Probe(model)
-            runner = Runner(model, backend, max(2, options.max_adapters), PROBE_BLOCKS)
+            slots = max(2, options.max_adapters)
+            runner = Runner(model, backend, slots, PROBE_BLOCKS, options.only_adapter)
             return runner, probe.check(runner)
         except UnsupportedError as error:
             reason = str(error)

@@ -20,6 +20,8 @@ class Backend:
     pack: Callable[[Tensor, Tensor | None], Product] | None = None
     """Turns an [outputs, inputs] weight and its bias into a faster product on float32 rows."""
     graphs: bool = False
+    merges: bool = False
+    """Whether `pack` keeps enough digits for an adapter to be folded into the weights."""
 
 
 PLAIN = Backend("plain PyTorch")

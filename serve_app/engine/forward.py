@@ -12,6 +12,7 @@ from serve_app.artifacts.views import make_view
 from serve_app.engine.attention import AttentionSpec
 from serve_app.engine.backend import Backend, Product, Step
 from serve_app.engine.lora import LoraBank, Site
+from serve_app.engine.merge import Merger
 
 _IMPLEMENTATION = "peft_serve"
 _HARMLESS_ARGUMENTS = frozenset({"dropout", "position_ids", "use_cache", "cache_position"})
@@ -22,7 +23,10 @@ class UnsupportedError(Exception):
 
 
 class TransformersForward:
-    def __init__(self, base: PreTrainedModel, bank: LoraBank, backend: Backend) -> None:
+    def __init__(
+        self, base: PreTrainedModel, bank: LoraBank, backend: Backend, merger: Merger | None = None
+    ) -> None:
+        self._merger = merger or Merger()
         self._model = make_view(base)
         self._dtype = bank.dtype
         self._step: Step
@@ -54,6 +58,7 @@ class TransformersForward:
         packed = backend.pack is not None and type(module) in (nn.Linear, Conv1D)
         if backend.pack and packed:
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+            weight = self._merger.fold(site.modules[0], weight) if site else weight
             product = backend.pack(weight, module.bias)
 
         def forward(hidden: Tensor) -> Tensor:

@@ -12,31 +12,40 @@ from serve_app.engine.forward import TransformersForward
 from serve_app.engine.gpu.graphs import DecodeGraphs
 from serve_app.engine.layout import NO_ADAPTER, Layout, lay_out
 from serve_app.engine.lora import LoraBank
+from serve_app.engine.merge import Merger
+from serve_app.engine.row import Weights
 from serve_app.engine.scheduler import Chunk
 
 
 class Runner:
     def __init__(
-        self, model: PreTrainedModel, backend: Backend, max_adapters: int, blocks: int
+        self,
+        model: PreTrainedModel,
+        backend: Backend,
+        max_adapters: int,
+        blocks: int,
+        only_adapter: Weights | None = None,
     ) -> None:
         self.backend = backend
         self._device = model.device
         # A CPU computes fastest in float32; only the base's weights gain from being smaller.
         dtype = torch.float32 if self._device.type == "cpu" else model.dtype
-        self.bank = LoraBank(max_adapters, dtype, self._device, grows=backend.pack is None)
+        self.merger = Merger(only_adapter if backend.merges else None)
+        slots = max_adapters + bool(only_adapter)  # once it is merged, the base needs one too
+        self.bank = LoraBank(slots, dtype, self._device, grows=backend.pack is None)
         self.cache = PagedCache(blocks, dtype, self._device)
         self.graphs = DecodeGraphs(self._compute, self.cache, self.bank) if backend.graphs else None
         self.attention_specs: list[AttentionSpec] = []
         """What each layer asked for in the last step."""
         fused = backend.pack is not None and can_fuse(model)
         self._forward = (FusedLlamaForward if fused else TransformersForward)(
-            model, self.bank, backend
+            model, self.bank, backend, self.merger
         )
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk]) -> Tensor:
         """The logits of the chunks that want them, in order."""
-        slots = self.bank.slots_of([chunk.weights for chunk in chunks])
+        slots = self.bank.slots_of([self.merger.remainder(chunk.weights) for chunk in chunks])
         order = sorted(
             range(len(chunks)),
             key=lambda i: (len(chunks[i].tokens) > 1, slots[i] == NO_ADAPTER, slots[i]),

@@ -123,6 +123,7 @@ class Loader:
             prefix_cache=settings.prefix_cache,
             tuning=settings.tuning,
             gpu_share=1 if settings.num_gpus == "auto" else min(1, settings.num_gpus),
+            only_adapter=self._only_adapter(settings),
         )
         try:
             return build_continuous(self.model, options)
@@ -133,6 +134,18 @@ class Loader:
                     "Set `engine: auto`."
                 ) from None
             return None, str(error)
+
+    def _only_adapter(self, settings: Settings) -> Weights | None:
+        """Merging goes by the settings and not by the traffic, so that no answer depends on it."""
+        own = [self.artifact] if self.artifact.kind == "adapter" else []
+        if settings.adapter_dir or len(own) + len(settings.adapters) != 1:
+            return None
+        [artifact] = own or [locate(spec, wanted="adapter") for spec in settings.adapters.values()]
+        saved = read_adapter(artifact)
+        try:
+            return Weights(saved.digest, lora=plain_lora(saved, self.model))
+        except NotPlainLoraError:
+            return None
 
     def _served(
         self, name: str, weights: Weights, voice: Voice, info: AdapterInfo | None = None

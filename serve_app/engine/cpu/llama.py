@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from serve_app.engine.attention import AttentionSpec
 from serve_app.engine.backend import Backend, Product, Step
 from serve_app.engine.lora import LoraBank, Site
+from serve_app.engine.merge import Merger
 
 _FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 
@@ -57,10 +58,13 @@ class _Layer:
 
 
 class FusedLlamaForward:
-    def __init__(self, model: Any, bank: LoraBank, backend: Backend) -> None:
+    def __init__(
+        self, model: Any, bank: LoraBank, backend: Backend, merger: Merger | None = None
+    ) -> None:
         if backend.pack is None:
             raise ValueError("fused projections need packed weights")
         self._pack, self._lora, self._bank = backend.pack, backend.lora, bank
+        self._merger = merger or Merger()
         self._names = {module: name for name, module in model.named_modules()}
         self._config = config = model.config
         self._heads = (config.num_attention_heads, config.num_key_value_heads)
@@ -120,7 +124,7 @@ class FusedLlamaForward:
         )
 
     def _project(self, *linears: nn.Linear) -> _Projection:
-        weight = torch.cat([linear.weight for linear in linears])
+        weight = torch.cat([self._merger.fold(self._names[m], m.weight) for m in linears])
         bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
         names, outputs = [self._names[m] for m in linears], [m.out_features for m in linears]
         site = self._bank.add_site(names, weight.shape[1], outputs)
