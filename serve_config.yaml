@@ -6,6 +6,12 @@ http_options:
 logging_config:
   enable_access_log: false # the ingress logs each request itself
 
+controller_options: # by default Serve wakes ten times a second, which slows a model on a CPU
+  runtime_env:
+    env_vars:
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
+
 applications:
   - name: llm
     route_prefix: /

@@ -6,6 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,37 +17,47 @@ from benchmarks.workloads import WORKLOADS, Workload
 Figures = dict[str, float]
 Plan = list[tuple[str, Workload, int]]
 
-PEERS = ("engine", "peft-serve", "llama.cpp", "no-reuse", "haproxy", "padded", "handler")
 _SETTINGS = {"padded": {"engine": "padded"}, "no-reuse": {"prefix_cache": False}}
 _EVERY_ROUND = ("engine", "peft-serve", "llama.cpp")
 _ONLY = {
+    "unmerged": ["solo", "single"],
+    "llama-bare": ["solo", "single"],  # with no adapter, which is as fast as a merged one
     "no-reuse": ["prefix"],
     "haproxy": ["solo", "mixed"],
     "padded": ["mixed"],
     "handler": ["mixed"],
 }
+PEERS = (*_EVERY_ROUND, *_ONLY)
 _MOST_REQUESTS = {"padded": 16, "handler": 4}  # they would take many minutes otherwise
 
 
 def run_peer(peer: str, plan: Plan, arguments: argparse.Namespace) -> Iterator[Figures]:
     adapters = adapter_folder(arguments.model)
     settings = servers.our_settings(arguments.model, adapters, **_SETTINGS.get(peer, {}))
-    if peer == "engine":
-        yield from apart(_engine_alone, settings, plan)
-    elif peer == "llama.cpp":
-        with servers.llama_cpp(arguments.llama_server, arguments.model, adapters) as server:
+    if peer.startswith("llama"):
+        lora = peer == "llama.cpp"
+        send = clients.stream_from_llama_cpp if lora else clients.stream_completion
+        with servers.llama_cpp(arguments.llama_server, arguments.model, adapters, lora) as server:
             for _, workload, seed in plan:
-                yield clients.over_http(server.url, workload, seed, clients.stream_from_llama_cpp)
-    else:
-        send = clients.stream_completion
-        if peer == "handler":
-            handler = str(Path(__file__).with_name("plain_handler.py"))
-            settings |= {"model": str(adapters), "handler": handler}
-            send = clients.call_handler
-        with servers.peft_serve(settings, haproxy=peer == "haproxy") as server:
-            for _, workload, seed in plan:
-                figures = clients.over_http(server.url, workload, seed, send)
-                yield figures | {"replica_mb": servers.model_memory_mb(server)}
+                yield clients.over_http(server.url, workload, seed, send)
+        return
+    if peer == "handler":
+        handler = str(Path(__file__).with_name("plain_handler.py"))
+        settings |= {"model": str(adapters), "handler": handler}
+    for lone, part in groupby(plan, lambda run: run[1].adapters == 1 and peer != "unmerged"):
+        deployed = servers.with_one_adapter(settings) if lone else settings
+        if peer == "engine":
+            yield from apart(_engine_alone, deployed, list(part))
+        else:
+            yield from _served(peer, deployed, list(part))
+
+
+def _served(peer: str, settings: dict[str, Any], plan: Plan) -> Iterator[Figures]:
+    send = clients.call_handler if peer == "handler" else clients.stream_completion
+    with servers.peft_serve(settings, haproxy=peer == "haproxy") as server:
+        for _, workload, seed in plan:
+            figures = clients.over_http(server.url, workload, seed, send)
+            yield figures | {"replica_mb": servers.model_memory_mb(server)}
 
 
 def _engine_alone(settings: dict[str, Any], plan: Plan) -> list[Figures]:
@@ -62,7 +73,7 @@ def _machine(model: str) -> dict[str, object]:
     return describe(model, WORKLOADS)
 
 
-def _plan(peer: str, names: list[str], round_number: int) -> Plan:
+def _plan(peer: str, names: list[str], round_number: int, most_requests: int) -> Plan:
     if round_number and peer not in _EVERY_ROUND:
         return []
     takes = _ONLY.get(peer, ["solo", "single", "mixed"])
@@ -71,7 +82,7 @@ def _plan(peer: str, names: list[str], round_number: int) -> Plan:
     plan = []
     for index, name in enumerate(names):
         workload = WORKLOADS[name]
-        requests = min(workload.requests, _MOST_REQUESTS.get(peer, workload.requests))
+        requests = min(workload.requests, most_requests, _MOST_REQUESTS.get(peer, most_requests))
         if name in takes:  # with new words each time, or a prefix cache would do the prefill
             plan.append((name, replace(workload, requests=requests), 100 * round_number + index))
     return plan
@@ -82,6 +93,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--llama-server", type=Path, help="a native build; skipped if not given")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--requests", type=int, default=64, help="the most in one workload")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--output", type=Path, default=OUTPUT / "results.json")
@@ -90,8 +102,8 @@ def main() -> None:
     runs: dict[str, dict[str, list[Figures]]] = defaultdict(lambda: defaultdict(list))
     for round_number in range(arguments.rounds):
         for peer in arguments.peers:
-            plan = _plan(peer, arguments.workloads, round_number)
-            if not plan or (peer == "llama.cpp" and not arguments.llama_server):
+            plan = _plan(peer, arguments.workloads, round_number, arguments.requests)
+            if not plan or (peer.startswith("llama") and not arguments.llama_server):
                 continue
             for figures, (name, _, _) in zip(run_peer(peer, plan, arguments), plan, strict=True):
                 runs[name][peer].append(figures)

@@ -16,6 +16,11 @@ def our_settings(model: str, adapters: Path, **settings: Any) -> dict[str, Any]:
     return {"model": model, "adapter_dir": str(adapters), **fixed, **settings}
 
 
+def with_one_adapter(settings: dict[str, Any]) -> dict[str, Any]:
+    """A deployment of a0 alone, which is what lets peft-serve merge it."""
+    return settings | {"adapters": {"a0": f"{settings['adapter_dir']}/a0"}, "adapter_dir": None}
+
+
 @contextmanager
 def peft_serve(settings: dict[str, Any], haproxy: bool = False) -> Iterator[Server]:
     app = application("llm", settings, "/")
@@ -33,13 +38,14 @@ def model_memory_mb(server: Server) -> float:
 
 
 @contextmanager
-def llama_cpp(binary: Path, model: str, adapters: Path) -> Iterator[Server]:
+def llama_cpp(binary: Path, model: str, adapters: Path, lora: bool = True) -> Iterator[Server]:
     if not (adapters / "model.gguf").exists():
         apart(_export, model, adapters)
     port, loras = free_port(), ",".join(sorted(map(str, adapters.glob("a*.gguf"))))
     command = [
         *(binary, "--model", adapters / "model.gguf", "--host", "127.0.0.1", "--port", port),
-        *("--lora", loras, "--lora-init-without-apply", "--threads", os.cpu_count()),
+        *(("--lora", loras, "--lora-init-without-apply") if lora else ()),
+        *("--threads", os.cpu_count()),
         *("--parallel", 16, "--ctx-size", 20480, "--kv-unified", "--cache-ram", 0),
     ]
     with running(command, port) as server:

@@ -2,6 +2,12 @@
 http_options: {host: 127.0.0.1, port: 8000}
 logging_config: {enable_access_log: false}
 
+controller_options: # by default Serve wakes ten times a second, which slows a model on a CPU
+  runtime_env:
+    env_vars:
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
+
 applications:
   - name: llm
     route_prefix: /

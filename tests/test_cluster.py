@@ -82,7 +82,7 @@ class Site:
         stop, replies = threading.Event(), []
 
         def client():
-            while not stop.is_set():
+            while not stop.wait(0.3):  # the pause leaves starting replicas some CPU time
                 replies.append(self.ask().json())
 
         with ThreadPoolExecutor(clients) as pool:

@@ -13,6 +13,7 @@ import yaml
 from typer.testing import CliRunner
 
 from serve_app.cli import app
+from serve_app.serving.controller import CONTROLLER_OPTIONS
 from serve_app.settings import parse_settings
 from tests.support import tiny
 from tests.support.http import events, payload
@@ -78,6 +79,7 @@ def test_config_holds_the_settings_with_absolute_paths(adapters, monkeypatch):
     result = invoke("config", "one", "--adapter", "x=./two", "--port", 81, *settings)
     config = yaml.safe_load(result.stdout)
     assert config["http_options"] == {"host": "127.0.0.1", "port": 81}
+    assert config["controller_options"] == CONTROLLER_OPTIONS
     assert parse_settings(config["applications"][0]["args"]) == parse_settings(
         {
             "model": adapters["one"],

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from serve_app.serving.controller import CONTROLLER_ENVIRONMENT
 from tests.support.ray_server import BIN, free_port, running
 
 ROOT = Path(__file__).parent.parent
@@ -63,6 +64,12 @@ def test_the_curl_examples(server):
         assert answers[-1] == shown or "adapter_id" not in command
     assert len(set(answers)) == 3
     assert all(answer.startswith('[{"generated_text":') for answer in answers)
+
+
+def test_serves_processes_keep_the_pace_that_the_benchmark_gives_them(server):
+    for title in ("ServeController", "ProxyActor", "llm:Ingress", "llm:Model"):
+        [process] = server.replicas(f"::{title}") or server.replicas(title)
+        assert process.environ().items() >= CONTROLLER_ENVIRONMENT.items(), title
 
 
 def test_the_python_example(server, capsys):

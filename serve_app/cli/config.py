@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from serve_app.preflight import check_files
+from serve_app.serving.controller import CONTROLLER_OPTIONS
 from serve_app.settings import parse_settings, sections
 
 _ALWAYS_SHOWN = """model dtype quantization num_gpus generation.max_new_tokens
@@ -23,6 +24,8 @@ http_options:
 logging_config:
   enable_access_log: false # the ingress logs each request itself
 
+# By default Serve wakes ten times a second, which slows a model on a CPU.
+{controller}
 applications:
   - name: llm
     route_prefix: /
@@ -35,7 +38,9 @@ def serve_config(args: dict[str, Any], host: str, port: int) -> str:
     settings = parse_settings(args)
     check_files(settings)
     lines = "".join(_section("", settings.model_dump(), args))
-    return _FRAME.format(host=host, port=port) + textwrap.indent(lines, " " * 6)
+    controller = yaml.safe_dump({"controller_options": CONTROLLER_OPTIONS})
+    frame = _FRAME.format(host=host, port=port, controller=controller)
+    return frame + textwrap.indent(lines, " " * 6)
 
 
 def _section(prefix: str, values: dict[str, Any], given: dict[str, Any]) -> Iterator[str]:

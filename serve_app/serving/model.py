@@ -1,6 +1,7 @@
 """The Model deployment: it holds the PEFT model on its GPUs, and runs the groups sent to it."""
 
 import asyncio
+import gc
 import math
 from collections.abc import AsyncIterator
 
@@ -22,17 +23,20 @@ class Model:
     def __init__(self, settings: Settings, num_gpus: float) -> None:
         with starting_up() as self._warnings:
             # Imported here, so that only the replicas pay for torch.
+            gc.disable()  # collecting takes an eighth of the import's time, and finds little
             from serve_app.runtime.host import ModelHost, usable_gpus
 
+            gc.enable()
             self._host = ModelHost(settings, usable_gpus(math.ceil(num_gpus)))
-        self._interval_s = settings.batching.stream_interval_s
+        self._pace = settings.batching.stream_interval_s, settings.batching.max_stream_slowdown
         self._outboxes: dict[str, Outbox] = {}
         self._metrics = LoadMetrics()
         self._received = self._received_when_sampled = 0
 
     async def generate(self, group: Group) -> AsyncIterator[Reply]:
         """Run a group's rows. wire.py says which call their events come back on."""
-        outbox = self._outboxes.setdefault(group.ingress, Outbox(group.id, self._interval_s))
+        if (outbox := self._outboxes.get(group.ingress)) is None:
+            outbox = self._outboxes[group.ingress] = Outbox(group.id, *self._pace)
         outbox.expect(group.requests)
         self._received += len(group.requests)
         self._host.submit(group.requests, outbox.put)

@@ -14,6 +14,7 @@ import httpx2
 import psutil
 import yaml
 
+from serve_app.serving.controller import CONTROLLER_OPTIONS
 from tests.support import LOOPBACK
 
 BIN = Path(sys.executable).parent
@@ -40,11 +41,12 @@ def free_port():
 
 def wait_for(condition, what, seconds=180):
     """The first true value of `condition`. The limit is for hangs, not for timing."""
-    end = time.monotonic() + seconds
+    end, pause = time.monotonic() + seconds, 0.05
     while not (value := condition()):
         if time.monotonic() > end:
             raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(0.1)
+        time.sleep(pause)
+        pause = min(1.5 * pause, 0.5)  # asking takes CPU time from what is waited for
     return value
 
 
@@ -72,10 +74,11 @@ class Server:
             if self.process.poll() is not None or "DEPLOY_FAILED" in self.log:
                 raise RuntimeError(f"the server failed:\n{self.log[-5000:]}")
             with suppress(httpx2.TransportError):
-                return httpx2.get(f"{self.url}{prefix}/health", timeout=30).status_code == 200
+                return client.get(f"{self.url}{prefix}/health").status_code == 200
 
         try:
-            wait_for(healthy, f"{prefix}/health", 300)
+            with httpx2.Client(timeout=30) as client:
+                wait_for(healthy, f"{prefix}/health", 300)
         except TimeoutError as error:
             error.add_note(self.log[-5000:])
             raise
@@ -127,7 +130,8 @@ def application(name, args, prefix=None):
 def serve_run(config, *flags, env=None, cwd=None):
     """`serve run` on a config, moved to a free port."""
     port = free_port()
-    config = {"logging_config": {"enable_access_log": False}, **config}
+    quiet = {"enable_access_log": False}
+    config = {"logging_config": quiet, "controller_options": CONTROLLER_OPTIONS, **config}
     config["http_options"] = {**config.get("http_options", {}), "host": "127.0.0.1", "port": port}
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         yaml.safe_dump(config, file, sort_keys=False)
