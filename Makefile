@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 export RAY_USAGE_STATS_ENABLED := 0
 
