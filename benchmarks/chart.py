@@ -10,6 +10,7 @@ from benchmarks.fixtures import OUTPUT
 SHOWN = {
     "peft-serve": "peft-serve",
     "llama.cpp": "llama.cpp",
+    "llama-bare": "llama.cpp, no adapter",
     "padded": "padded engine",
     "handler": "handler.py",
 }
@@ -20,11 +21,14 @@ def main() -> None:
     report = json.loads((OUTPUT / "results.json").read_text())
     plt.rcParams["svg.fonttype"] = "none"
     figure, panels = plt.subplots(1, 3, figsize=(9, 2.2), sharex=True, sharey=True, layout="tight")
+    timed = [p for p in SHOWN if any(p in report["medians"][workload] for workload in TITLES)]
+    panels[0].set_yticks(range(len(timed)), [SHOWN[peer] for peer in timed])
+    panels[0].invert_yaxis()
     for panel, (workload, title) in zip(panels, TITLES.items(), strict=True):
-        peers = [peer for peer in reversed(SHOWN) if peer in report["medians"][workload]]
+        peers = [peer for peer in timed if peer in report["medians"][workload]]
         speeds = [report["medians"][workload][peer]["tokens_per_s"] for peer in peers]
         colors = ["#1f5fd1" if peer == "peft-serve" else "#a3adbb" for peer in peers]
-        bars = panel.barh([SHOWN[peer] for peer in peers], speeds, color=colors)
+        bars = panel.barh([timed.index(peer) for peer in peers], speeds, color=colors)
         panel.bar_label(bars, fmt="%.0f", padding=3)
         panel.set(title=f"{workload}: {title}", xlabel="tokens per second")
         panel.title.set_size(10)

@@ -57,7 +57,8 @@ def _served(peer: str, settings: dict[str, Any], plan: Plan) -> Iterator[Figures
     with servers.peft_serve(settings, haproxy=peer == "haproxy") as server:
         for _, workload, seed in plan:
             figures = clients.over_http(server.url, workload, seed, send)
-            yield figures | {"replica_mb": servers.model_memory_mb(server)}
+            memory, merged = servers.model_memory_mb(server), servers.has_merged(server)
+            yield figures | {"replica_mb": memory, "merged": merged}
 
 
 def _engine_alone(settings: dict[str, Any], plan: Plan) -> list[Figures]:
@@ -67,10 +68,11 @@ def _engine_alone(settings: dict[str, Any], plan: Plan) -> list[Figures]:
         return [clients.in_process(handler.host, workload, seed) for _, workload, seed in plan]
 
 
-def _machine(model: str) -> dict[str, object]:
+def _machine(model: str, requests: int) -> dict[str, object]:
     from benchmarks.machine import describe
 
-    return describe(model, WORKLOADS)
+    cut = {name: replace(w, requests=min(w.requests, requests)) for name, w in WORKLOADS.items()}
+    return describe(model, cut) | {"most_requests": requests}
 
 
 def _plan(peer: str, names: list[str], round_number: int, most_requests: int) -> Plan:
@@ -109,7 +111,7 @@ def main() -> None:
                 runs[name][peer].append(figures)
                 print(f"round {round_number + 1}", _line(name, peer, figures), flush=True)
 
-    machine = apart(_machine, arguments.model)
+    machine = apart(_machine, arguments.model, arguments.requests)
     print(f"\n{arguments.model} on {machine}")
     medians: dict[str, dict[str, Figures]] = defaultdict(dict)
     for name, peers in runs.items():

@@ -6,7 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import httpx2
+
 from benchmarks.fixtures import apart
+from serve_app.serving.controller import CONTROLLER_ENVIRONMENT
 from tests.support.ray_server import HAPROXY, Server, application, free_port, running, serve_run
 
 
@@ -18,7 +21,8 @@ def our_settings(model: str, adapters: Path, **settings: Any) -> dict[str, Any]:
 
 def with_one_adapter(settings: dict[str, Any]) -> dict[str, Any]:
     """A deployment of a0 alone, which is what lets peft-serve merge it."""
-    return settings | {"adapters": {"a0": f"{settings['adapter_dir']}/a0"}, "adapter_dir": None}
+    adapter = f"{settings['adapter_dir']}/a0"
+    return settings | {"model": adapter, "base_model": settings["model"], "adapter_dir": None}
 
 
 @contextmanager
@@ -26,10 +30,16 @@ def peft_serve(settings: dict[str, Any], haproxy: bool = False) -> Iterator[Serv
     app = application("llm", settings, "/")
     config = {"applications": [app]}
     if haproxy:
-        config = {"applications": [app | HAPROXY], "controller_options": HAPROXY}
+        variables = CONTROLLER_ENVIRONMENT | HAPROXY["runtime_env"]["env_vars"]
+        options = {"runtime_env": {"env_vars": variables}}
+        config = {"applications": [app | options], "controller_options": options}
     with serve_run(config) as server:
         server.wait_until_healthy()
         yield server
+
+
+def has_merged(server: Server) -> bool:
+    return "the adapter merged" in httpx2.get(f"{server.url}/info", timeout=60).text
 
 
 def model_memory_mb(server: Server) -> float:

@@ -87,7 +87,7 @@ class Batching(_Section):
     stream_interval_s: c.Seconds = 0.1
     """Tokens that come faster than this travel together. A first or last token never waits."""
     max_stream_slowdown: Annotated[Resource, Field(ge=1)] = 4
-    """That interval is multiplied by the square root of the rows running, up to this."""
+    """That interval grows by the square root of the rows with tokens to send, up to this."""
     max_running_rows: c.Positive = 64
     """Most rows in the continuous engine's running batch."""
     max_running_adapters: c.Positive = 16

@@ -11,7 +11,9 @@ from tests.support import LOOPBACK
 os.environ.update(LOOPBACK)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-torch.set_num_threads(1)  # tests run side by side, and idle OpenMP threads spin
+# Tests run side by side, and idle OpenMP threads spin. The variable is for the servers.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 from tests.support import tiny  # noqa: E402
 

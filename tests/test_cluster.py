@@ -16,6 +16,7 @@ from ray.cluster_utils import Cluster
 from ray.serve.context import _get_global_client
 
 from serve_app import build
+from serve_app.serving.controller import CONTROLLER_OPTIONS
 from tests.support import tiny
 from tests.support.http import events, payload
 from tests.support.ray_server import (
@@ -30,7 +31,7 @@ from tests.support.ray_server import (
 PROMPT = "the river"
 SCALING = {
     "min_replicas": 0,
-    "max_replicas": 3,
+    "max_replicas": 2,
     "target_ongoing_requests": 1,
     "upscale_delay_s": 0,
     "downscale_delay_s": 5,
@@ -46,7 +47,7 @@ class Site:
         self.nodes, self.streams = {}, []
 
     def deploy(self, **changes):
-        # Serve would wait for every replica that is wanted, and some have no GPU to go to.
+        # Serve would wait for every replica that is wanted, and some may have no GPU to go to.
         target = serve.RunTarget(build(self.args | changes), name="llm")
         serve.run_many([target], wait_for_applications_running=False)
 
@@ -82,7 +83,7 @@ class Site:
         stop, replies = threading.Event(), []
 
         def client():
-            while not stop.wait(0.3):  # the pause leaves starting replicas some CPU time
+            while not stop.wait(0.2):  # the pause leaves starting replicas some CPU time
                 replies.append(self.ask().json())
 
         with ThreadPoolExecutor(clients) as pool:
@@ -116,7 +117,8 @@ def site(tmp_path_factory, adapters, references):
         cluster, port = Cluster(initialize_head=True, head_node_args=head), free_port()
         try:
             ray.init(cluster.address, log_to_driver=False)
-            serve.start("HeadOnly", {"host": "127.0.0.1", "port": port})
+            http = {"host": "127.0.0.1", "port": port}
+            serve.start("HeadOnly", http, controller_options=CONTROLLER_OPTIONS)
             yield Site(
                 cluster, port, args, [{"generated_text": references["one"].text(PROMPT, 60)}]
             )
@@ -150,16 +152,17 @@ def test_a_request_is_held_through_the_cold_start(site, adapters):
 def test_rows_add_one_replica_for_each_gpu_and_go_to_the_emptier(site):
     for _ in range(4):  # they all ride on a call or two, which Ray's own count would not scale on
         site.open_stream()
+    [wanted] = wait_for(lambda: site.replicas("STARTING"), "a second replica to be wanted")
     site.add_gpu_node()
     wait_for(lambda: site.rows_by_replica() == [0, 4], "a second replica")
+    assert wanted["replica_id"] in {replica["replica_id"] for replica in site.replicas()}
     assert {replica["node_id"] for replica in site.replicas()} == site.nodes.keys()
-    assert len(site.replicas("STARTING")) == 1, "a third is wanted, and has no GPU"
     for _ in range(3):
         site.open_stream()
     assert site.rows_by_replica() == [3, 4]
 
 
-def test_killed_replicas_and_a_lost_node_cost_only_the_streams_already_begun(site):
+def test_killed_replicas_cost_only_the_streams_already_begun(site):
     first, last = site.streams[0], site.streams[-1]
     with site.under_load():
         for replica in site.replicas():
@@ -167,21 +170,30 @@ def test_killed_replicas_and_a_lost_node_cost_only_the_streams_already_begun(sit
         wait_for(lambda: site.http.get("/health").status_code == 503, "health to tell the truth")
         for stream in (first, last):
             assert list(events(stream))[-1]["error_type"] == "incomplete_generation"
-        wait_for(lambda: len(site.replicas()) == 2, "new replicas")
         site.close_streams()
-        site.cluster.remove_node(site.nodes[site.replicas()[0]["node_id"]], allow_graceful=False)
+        wait_for(lambda: len(site.replicas()) == 2, "new replicas")
     assert site.http.get("/health").status_code == 200
 
 
 def test_a_redeploy_drains_streams_and_loses_no_request(site):
+    """It comes before the lost node: Serve's update stalls behind a replica that has no GPU."""
     before = {replica["replica_id"] for replica in site.replicas()}
     with site.under_load():
         stream = site.open_stream(1200)
-        # One GPU is left, and a rolling update stalls behind replicas that cannot be placed.
-        site.deploy(generation={"max_new_tokens": 3}, autoscaling=SCALING | {"max_replicas": 1})
+        site.deploy(generation={"max_new_tokens": 3})
         assert list(events(stream))[-1]["index"] == 1200
-        wait_for(lambda: {r["replica_id"] for r in site.replicas()} - before, "a new replica")
+        wait_for(lambda: len({r["replica_id"] for r in site.replicas()} - before) == 2, "new ones")
+        wait_for(lambda: serve.status().applications["llm"].status == "RUNNING", "the ingresses")
     assert site.http.post("/", json={"inputs": PROMPT}).headers["x-generated-tokens"] == "3"
+
+
+def test_a_lost_node_loses_no_request_and_no_replica_shares_a_gpu(site):
+    with site.under_load():
+        wait_for(lambda: len(site.replicas()) == 2, "a replica on each node")
+        site.cluster.remove_node(site.nodes[site.replicas()[0]["node_id"]], allow_graceful=False)
+        wait_for(lambda: site.replicas("STARTING"), "the loss to be noticed")
+    [waiting] = site.replicas("STARTING")
+    assert (len(site.replicas()), waiting.get("pid")) == (1, None)
 
 
 def test_the_command_attaches_and_removes_only_its_own_application(site, base, references):

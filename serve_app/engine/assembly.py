@@ -86,7 +86,10 @@ def _backends(model: PreTrainedModel, options: ContinuousOptions) -> list[Backen
     if not options.tuning:
         return [PLAIN]
     if model.device.type == "cpu":
-        return [cpu_backend(model), PLAIN]
+        tuned = cpu_backend(model)
+        if tuned.merges and options.only_adapter:
+            return [tuned, replace(tuned, merges=False), PLAIN]
+        return [tuned, PLAIN]
     if find_spec("triton") is None:
         logger.warning("Triton is not installed, so the GPU kernels are off.")
         return [PLAIN]

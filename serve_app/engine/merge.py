@@ -9,6 +9,9 @@ from torch import Tensor
 from serve_app.artifacts.plain_lora import LoraWeights, LowRank
 from serve_app.engine.row import Weights
 
+# A term so faint that rounding would take more than this share of it stays a LoRA.
+_MOST_ROUNDED_AWAY = 0.03
+
 
 class Merger:
     """Rows of the base share the merged weights, and take the adapter out again as a LoRA."""
@@ -26,8 +29,14 @@ class Merger:
         """The [outputs, inputs] weight to pack for `module`. The model's own is left as it is."""
         if self._adapter is None or (term := self._adapter.lora.get(module)) is None:
             return weight
+        change = term.b.float() @ term.a.float() * term.scale
+        merged = weight + change
+        if weight.dtype != torch.float32:
+            merged = merged.half().float()  # as it will be packed
+        if not (merged - weight - change).norm() <= _MOST_ROUNDED_AWAY * change.norm():
+            return weight
         self._folded[module] = term
-        return weight.float().addmm(term.b.float(), term.a.float(), alpha=term.scale)
+        return merged
 
     def remainder(self, weights: Weights) -> Weights:
         """What a row must add to the packed weights to run on `weights`."""

@@ -73,6 +73,8 @@ class Loader:
         self.padded = PaddedEngine(
             self._context_length, batching.max_batch_size, batching.max_running_adapters
         )
+        is_adapter = self.artifact.kind == "adapter"
+        self._own_adapter = read_adapter(self.artifact) if is_adapter else None
         self.continuous, self.engine_reason = self._choose_engine(settings)
         self.engine = "continuous" if self.continuous else "padded"
         logger.info("Engine: %s, because %s.", self.engine, self.engine_reason)
@@ -81,7 +83,10 @@ class Loader:
         self.base = self._served(self.base_artifact.name, weights, self._voices.base)
 
     def load_adapter(self, name: str, artifact: Artifact) -> Served:
-        saved = read_adapter(artifact)
+        saved = None
+        if artifact is self.artifact:  # already read, to see whether it can be merged
+            saved, self._own_adapter = self._own_adapter, None
+        saved = saved or read_adapter(artifact)
         voice = self._voices.of_adapter(artifact)
         weights, reason = None, self.engine_reason
         if self.continuous:
@@ -136,14 +141,11 @@ class Loader:
             return None, str(error)
 
     def _only_adapter(self, settings: Settings) -> Weights | None:
-        """Merging goes by the settings and not by the traffic, so that no answer depends on it."""
-        own = [self.artifact] if self.artifact.kind == "adapter" else []
-        if settings.adapter_dir or len(own) + len(settings.adapters) != 1:
+        """Chosen once and never by the traffic, so that no answer depends on other requests."""
+        if self._own_adapter is None or settings.adapters or settings.adapter_dir:
             return None
-        [artifact] = own or [locate(spec, wanted="adapter") for spec in settings.adapters.values()]
-        saved = read_adapter(artifact)
         try:
-            return Weights(saved.digest, lora=plain_lora(saved, self.model))
+            return Weights(self._own_adapter.digest, lora=plain_lora(self._own_adapter, self.model))
         except NotPlainLoraError:
             return None
 

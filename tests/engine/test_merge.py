@@ -3,7 +3,10 @@
 import pytest
 import torch
 
+from serve_app.artifacts.plain_lora import LowRank
 from serve_app.engine.cpu import cpu_backend
+from serve_app.engine.merge import Merger
+from serve_app.engine.row import Weights
 from tests.support import tiny
 from tests.support.hosting import hosting, request, tokens
 
@@ -44,16 +47,37 @@ def test_the_adapter_and_the_base_share_a_batch(tmp_path, architecture, options)
 
 
 def test_only_a_plain_lora_with_no_company_is_merged(base, adapters):
-    one, two, dora = ({name: folder} for name, folder in adapters.items())
-    for merged, settings in [
-        (True, {"adapters": one}),
-        (False, {"adapters": one | two}),
-        (False, {"adapters": one, "adapter_dir": base.parent}),
-        (False, {"adapters": one, "tuning": False}),
-        (False, {"adapters": dora}),
+    one, two, dora = adapters.values()
+    for merged, model, settings in [
+        (True, one, {}),
+        (True, one, {"dtype": "float16"}),
+        (False, one, {"adapters": {"two": two}}),
+        (False, one, {"adapter_dir": base.parent}),
+        (False, one, {"tuning": False}),
+        (False, base, {"adapters": {"one": one}}),
+        (False, dora, {}),
     ]:
-        with hosting(base, **settings) as host:
-            assert is_merged(host) == merged, settings
+        with hosting(model, **settings) as host:
+            assert is_merged(host) == merged, (model, settings)
+
+
+def test_a_term_that_float16_would_round_away_stays_a_lora():
+    torch.manual_seed(0)
+    weight, a, b = torch.randn(32, 32).half(), torch.randn(2, 32), torch.randn(32, 2)
+    adapter = Weights("mine", {"strong": LowRank(a, b, 0.1), "faint": LowRank(a, b, 1e-4)})
+    merger = Merger(adapter)
+    assert merger.fold("faint", weight) is weight
+    assert torch.allclose(merger.fold("strong", weight), weight + 0.1 * b @ a, atol=3e-3)
+    assert list(merger.remainder(adapter).lora) == ["faint"]
+    assert list(merger.remainder(Weights("base")).lora) == ["strong"]
+
+
+def test_a_merge_that_fails_the_probe_keeps_the_other_tuning(monkeypatch, adapters, references):
+    fold = Merger.fold
+    monkeypatch.setattr(Merger, "fold", lambda self, name, w: 2 * fold(self, name, w) - w)
+    with hosting(adapters["one"]) as host:
+        assert host.info().engine_reason.endswith("packed for oneDNN)")
+        assert tokens(host, request("the river")) == [references["one"].tokens("the river")]
 
 
 @pytest.mark.parametrize(

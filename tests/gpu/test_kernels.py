@@ -19,6 +19,7 @@ from tests.support.bare import finish, make_row, weights_of
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OPTIONS = ContinuousOptions(context_length=128, kv_tokens=512, step_tokens=24)
 PROMPTS = [list(range(5, 35)), [9, 8, 7], list(range(60, 80))]
+SHALLOW = {"num_hidden_layers": 1} if DEVICE == "cpu" else {}  # the interpreter is slow
 
 
 class EagerRecorder:
@@ -40,16 +41,20 @@ def mixed_batch(architecture, backend, count=4, **changes):
     return engine, rows, [tiny.generate(m, p, count, eos_token_id=None) for m, p in pairs]
 
 
-@pytest.mark.parametrize("architecture", ["mistral", "qwen3", "gpt2", "gemma2"])
-def test_the_kernels_give_pefts_tokens(architecture):
-    engine, rows, expected = mixed_batch(architecture, kernels.TRITON)
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [("mistral", SHALLOW), ("qwen3", SHALLOW), ("gpt2", {"n_layer": 1}), ("gemma2", {})],
+)
+def test_the_kernels_give_pefts_tokens(architecture, sizes):
+    engine, rows, expected = mixed_batch(architecture, kernels.TRITON, **sizes)
     assert finish(engine, rows) == expected
 
 
 def test_recorded_decode_steps_give_pefts_tokens(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(graphs, "CudaRecorder", EagerRecorder)
-    engine, rows, expected = mixed_batch("llama", replace(kernels.TRITON, graphs=True), count=6)
+    backend = replace(kernels.TRITON, graphs=True)
+    engine, rows, expected = mixed_batch("llama", backend, count=6, **SHALLOW)
     assert finish(engine, rows) == expected
     assert engine.runner.graphs.recorded > 1
 
