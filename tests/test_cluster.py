@@ -175,8 +175,19 @@ def test_killed_replicas_cost_only_the_streams_already_begun(site):
     assert site.http.get("/health").status_code == 200
 
 
+def test_a_lost_node_loses_no_request_and_its_replica_waits_for_another_gpu(site):
+    """The ingresses began on the head node, before there was any other."""
+    with site.under_load():
+        wait_for(lambda: len(site.replicas()) == 2, "a replica on each node")
+        site.cluster.remove_node(site.nodes[site.replicas()[0]["node_id"]], allow_graceful=False)
+        wait_for(lambda: site.replicas("STARTING"), "the loss to be noticed")
+        site.add_gpu_node()
+        wait_for(lambda: len(site.replicas()) == 2, "a replica on the new node")
+        assert list(site.nodes)[-1] in {replica["node_id"] for replica in site.replicas()}
+
+
 def test_a_redeploy_drains_streams_and_loses_no_request(site):
-    """It comes before the lost node: Serve's update stalls behind a replica that has no GPU."""
+    """Every replica that is wanted has a GPU by now. Serve's update stalls behind any other."""
     before = {replica["replica_id"] for replica in site.replicas()}
     with site.under_load():
         stream = site.open_stream(1200)
@@ -185,15 +196,6 @@ def test_a_redeploy_drains_streams_and_loses_no_request(site):
         wait_for(lambda: len({r["replica_id"] for r in site.replicas()} - before) == 2, "new ones")
         wait_for(lambda: serve.status().applications["llm"].status == "RUNNING", "the ingresses")
     assert site.http.post("/", json={"inputs": PROMPT}).headers["x-generated-tokens"] == "3"
-
-
-def test_a_lost_node_loses_no_request_and_no_replica_shares_a_gpu(site):
-    with site.under_load():
-        wait_for(lambda: len(site.replicas()) == 2, "a replica on each node")
-        site.cluster.remove_node(site.nodes[site.replicas()[0]["node_id"]], allow_graceful=False)
-        wait_for(lambda: site.replicas("STARTING"), "the loss to be noticed")
-    [waiting] = site.replicas("STARTING")
-    assert (len(site.replicas()), waiting.get("pid")) == (1, None)
 
 
 def test_the_command_attaches_and_removes_only_its_own_application(site, base, references):
