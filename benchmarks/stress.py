@@ -110,7 +110,7 @@ def growth() -> dict[str, Any]:
     workloads = {
         "prompt x1": Workload(requests=4, clients=1, adapters=1),
         "prompt x10": Workload(requests=4, clients=1, adapters=1, prompt_scale=10),
-        "16 clients": WORKLOADS["mixed"],
+        "16 clients": Workload(requests=16, clients=16, adapters=8),
         "160 clients": Workload(requests=160, clients=160, adapters=8),
     }
     figures = {}
