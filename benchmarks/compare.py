@@ -57,14 +57,15 @@ def _served(peer: str, settings: dict[str, Any], plan: Plan) -> Iterator[Figures
     with servers.peft_serve(settings, haproxy=peer == "haproxy") as server:
         for _, workload, seed in plan:
             figures = clients.over_http(server.url, workload, seed, send)
-            memory, merged = servers.model_memory_mb(server), servers.has_merged(server)
-            yield figures | {"replica_mb": memory, "merged": merged}
+            figures["replica_mb"] = servers.model_memory_mb(server)
+            yield figures | servers.tunings(servers.engine_reason(server))
 
 
 def _engine_alone(settings: dict[str, Any], plan: Plan) -> list[Figures]:
     from serve_app import EndpointHandler
 
     with EndpointHandler(settings.pop("model"), **settings) as handler:
+        servers.wait_for_the_compiler(lambda: handler.host.info().engine_reason)
         return [clients.in_process(handler.host, workload, seed) for _, workload, seed in plan]
 
 

@@ -1,7 +1,7 @@
 """Start each server that is timed. Only one runs at a time, since an idle Ray is not free."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,8 @@ from typing import Any
 import httpx2
 
 from benchmarks.fixtures import apart
-from serve_app.serving.controller import CONTROLLER_ENVIRONMENT
-from tests.support.ray_server import HAPROXY, Server, application, free_port, running, serve_run
+from serve_app.serving.controller import controller_options
+from tests.support.ray_server import Server, application, free_port, running, serve_run, wait_for
 
 
 def our_settings(model: str, adapters: Path, **settings: Any) -> dict[str, Any]:
@@ -30,16 +30,25 @@ def peft_serve(settings: dict[str, Any], haproxy: bool = False) -> Iterator[Serv
     app = application("llm", settings, "/")
     config = {"applications": [app]}
     if haproxy:
-        variables = CONTROLLER_ENVIRONMENT | HAPROXY["runtime_env"]["env_vars"]
-        options = {"runtime_env": {"env_vars": variables}}
+        options = controller_options(RAY_SERVE_ENABLE_HA_PROXY="1")
         config = {"applications": [app | options], "controller_options": options}
     with serve_run(config) as server:
         server.wait_until_healthy()
+        wait_for_the_compiler(lambda: engine_reason(server))
         yield server
 
 
-def has_merged(server: Server) -> bool:
-    return "the adapter merged" in httpx2.get(f"{server.url}/info", timeout=60).text
+def engine_reason(server: Server) -> str:
+    return httpx2.get(f"{server.url}/info", timeout=60).json().get("engine_reason", "")
+
+
+def wait_for_the_compiler(reason: Callable[[], str]) -> None:
+    """It runs once for each shape of model, and nothing may be timed beside it."""
+    wait_for(lambda: "compiling" not in reason(), "the compiler", 600)
+
+
+def tunings(reason: str) -> dict[str, float]:
+    return {"merged": "the adapter merged" in reason, "compiled": "runs compiled" in reason}
 
 
 def model_memory_mb(server: Server) -> float:

@@ -87,13 +87,21 @@ class Batching(_Section):
     stream_interval_s: c.Seconds = 0.1
     """Tokens that come faster than this travel together. A first or last token never waits."""
     max_stream_slowdown: Annotated[Resource, Field(ge=1)] = 4
-    """That interval grows by the square root of the rows with tokens to send, up to this."""
+    """That interval grows by the square root of the rows with tokens to send, up to this.
+    It is 1 if only `stream_interval_s` is set."""
     max_running_rows: c.Positive = 64
     """Most rows in the continuous engine's running batch."""
     max_running_adapters: c.Positive = 16
     """Most different adapters that generate at once, in each engine."""
     max_step_tokens: c.Positive | None = None
     """Prompt tokens prefilled in one step. Unset, it is 256 on a CPU and 2048 on a GPU."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_chosen_interval_holds(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and values.get("stream_interval_s") is not None:
+            return {"max_stream_slowdown": 1, **values}
+        return values
 
 
 class Autoscaling(_Section):
@@ -182,6 +190,8 @@ class Settings(_Section):
     """`auto` is `continuous` where a start-up probe matches transformers + PEFT."""
     tuning: bool = True
     """Packed weights on a CPU; Triton kernels and CUDA graphs on a GPU."""
+    compile: bool = True
+    """Part of `tuning`: on a CPU, compile in the background for a request that runs alone."""
     prefix_cache: bool = True
     """Reuse the KV of a prompt's start across requests."""
     kv_cache_tokens: Annotated[c.Positive, Field(ge=64)] | None = None

@@ -153,6 +153,7 @@ def test_rows_add_one_replica_for_each_gpu_and_go_to_the_emptier(site):
     for _ in range(4):  # they all ride on a call or two, which Ray's own count would not scale on
         site.open_stream()
     [wanted] = wait_for(lambda: site.replicas("STARTING"), "a second replica to be wanted")
+    assert (wanted.get("node_id"), ray.available_resources().get("GPU", 0)) == (None, 0)
     site.add_gpu_node()
     wait_for(lambda: site.rows_by_replica() == [0, 4], "a second replica")
     assert wanted["replica_id"] in {replica["replica_id"] for replica in site.replicas()}

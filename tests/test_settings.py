@@ -9,6 +9,7 @@ from scripts.settings_reference import render
 from serve_app.errors import PeftServeError, SettingsError
 from serve_app.preflight import check_files
 from serve_app.protocols import native, openai_shapes, parameters
+from serve_app.serving.controller import CONTROLLER_OPTIONS
 from serve_app.settings import parse_settings
 
 ROOT = Path(__file__).parent.parent
@@ -59,6 +60,21 @@ def test_shipped_configs_are_valid_and_safe(file):
         assert settings.num_gpus == 1
     else:
         assert deployed.http_options.host == "127.0.0.1"
+    if file.stem in ("serve_config", "full-model-cpu"):
+        assert config["controller_options"] == CONTROLLER_OPTIONS
+
+
+@pytest.mark.parametrize(
+    ("batching", "slowdown"),
+    [
+        ({}, 4),
+        ({"stream_interval_s": 0.1}, 1),
+        ({"stream_interval_s": 1, "max_stream_slowdown": 3}, 3),
+    ],
+)
+def test_a_chosen_stream_interval_is_not_stretched_unasked(batching, slowdown):
+    settings = parse_settings({"model": "m", "batching": batching})
+    assert settings.batching.max_stream_slowdown == slowdown
 
 
 def test_the_settings_reference_is_current():

@@ -13,11 +13,13 @@ from serve_app.engine.backend import PLAIN, Backend
 from serve_app.engine.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from serve_app.engine.continuous import ContinuousEngine
 from serve_app.engine.cpu import cpu_backend
+from serve_app.engine.cpu.llama import FusedLlamaForward
+from serve_app.engine.cpu.lone_row import LoneRow, is_worth_compiling, say_why_not
 from serve_app.engine.cpu.memory import page_out
 from serve_app.engine.forward import UnsupportedError
 from serve_app.engine.interface import raise_if_fatal
 from serve_app.engine.limits import positions_depend_on_batch
-from serve_app.engine.probe import PROBE_BLOCKS, Probe
+from serve_app.engine.probe import PROBE_BLOCKS, TOLERANCE, Probe
 from serve_app.engine.row import Weights
 from serve_app.engine.runner import Runner
 from serve_app.engine.scheduler import Scheduler
@@ -43,6 +45,8 @@ class ContinuousOptions:
     """The part of the card's memory that this engine may count as its own."""
     only_adapter: Weights | None = None
     """Set where no other adapter can be asked for, so that this one may be merged."""
+    compile_for: Weights | None = None
+    """The weights whose rows may run compiled when they are alone."""
 
 
 def build_continuous(
@@ -52,6 +56,8 @@ def build_continuous(
     _refuse_by_config(model)
     runner, error = _first_that_matches(model, backends or _backends(model, options), options)
     runner.bank.clear()
+    if options.compile_for:
+        runner.lone_row = _lone_row(model, runner, options.compile_for)
     if runner.backend.pack:  # from here on, only the padded engine reads the unpacked weights
         page_out(model.get_submodule(name).weight for name in linear_shapes(model))
     runner.cache.resize(blocks_for(options.kv_tokens or _kv_tokens(model, runner, options)))
@@ -117,6 +123,18 @@ def _first_that_matches(
             reason = f"the probe raised {summary(error, 200)}"
         logger.warning("The continuous engine will not use %s, because %s.", backend.name, reason)
     raise UnsupportedError(reason)
+
+
+def _lone_row(model: PreTrainedModel, runner: Runner, weights: Weights) -> LoneRow | None:
+    if not (isinstance(runner.forward, FusedLlamaForward) and is_worth_compiling(model)):
+        return None
+    # Where the backend merges, the two ways have the same weights and the same precision.
+    tolerance = TOLERANCE[torch.float32 if runner.backend.merges else model.dtype]
+    try:
+        return LoneRow(model, runner.forward, weights, tolerance)
+    except Exception as error:
+        say_why_not(error)
+        return None
 
 
 def _kv_tokens(model: PreTrainedModel, runner: Runner, options: ContinuousOptions) -> int:

@@ -13,6 +13,11 @@ from serve_app.engine.row import Weights
 _MOST_ROUNDED_AWAY = 0.03
 
 
+def stored_dtype(model_dtype: torch.dtype) -> torch.dtype:
+    """What merged weights are kept in. bfloat16's 8 bits would round much of an adapter away."""
+    return torch.float32 if model_dtype == torch.float32 else torch.float16
+
+
 class Merger:
     """Rows of the base share the merged weights, and take the adapter out again as a LoRA."""
 
@@ -30,9 +35,7 @@ class Merger:
         if self._adapter is None or (term := self._adapter.lora.get(module)) is None:
             return weight
         change = term.b.float() @ term.a.float() * term.scale
-        merged = weight + change
-        if weight.dtype != torch.float32:
-            merged = merged.half().float()  # as it will be packed
+        merged = (weight + change).to(stored_dtype(weight.dtype)).float()
         if not (merged - weight - change).norm() <= _MOST_ROUNDED_AWAY * change.norm():
             return weight
         self._folded[module] = term

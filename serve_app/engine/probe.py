@@ -21,7 +21,7 @@ _RANK = 4
 # block boundary, decoding beside a prefill, decoding alone, and a CUDA graph on new inputs.
 _CHUNK_ENDS = ((20, 37, 38, 39), (31, 32, 33, 34), (9, 10, 11, 12))
 # The error allowed, as a share of the logits' spread. A wrong mask or adapter gives about 1.
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
 _QUANTIZED_TOLERANCE = 0.25  # 8-bit picks its outlier columns from the whole batch
 
 
@@ -38,7 +38,7 @@ class Probe:
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel) -> None:
         quantized = getattr(model, "is_quantized", False)
-        self._tolerance = _QUANTIZED_TOLERANCE if quantized else _TOLERANCE[model.dtype]
+        self._tolerance = _QUANTIZED_TOLERANCE if quantized else TOLERANCE[model.dtype]
         self._config = model.config.get_text_config()
         self._random = torch.Generator().manual_seed(0)
         shapes = linear_shapes(model)

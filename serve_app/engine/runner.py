@@ -8,6 +8,7 @@ from serve_app.engine.attention import AttentionSpec, PagedAttention
 from serve_app.engine.backend import Backend, Step
 from serve_app.engine.cache import PagedCache
 from serve_app.engine.cpu.llama import FusedLlamaForward, can_fuse
+from serve_app.engine.cpu.lone_row import LoneRow
 from serve_app.engine.forward import TransformersForward
 from serve_app.engine.gpu.graphs import DecodeGraphs
 from serve_app.engine.layout import NO_ADAPTER, Layout, lay_out
@@ -30,21 +31,28 @@ class Runner:
         self._device = model.device
         # A CPU computes fastest in float32; only the base's weights gain from being smaller.
         dtype = torch.float32 if self._device.type == "cpu" else model.dtype
-        self.merger = Merger(only_adapter if backend.merges else None)
-        slots = max_adapters + bool(only_adapter)  # once it is merged, the base needs one too
+        to_merge = only_adapter if backend.merges else None
+        self.merger = Merger(to_merge)
+        slots = max_adapters + bool(to_merge)  # once it is merged, the base needs one too
         self.bank = LoraBank(slots, dtype, self._device, grows=backend.pack is None)
         self.cache = PagedCache(blocks, dtype, self._device)
         self.graphs = DecodeGraphs(self._compute, self.cache, self.bank) if backend.graphs else None
         self.attention_specs: list[AttentionSpec] = []
         """What each layer asked for in the last step."""
+        self.lone_row: LoneRow | None = None
         fused = backend.pack is not None and can_fuse(model)
-        self._forward = (FusedLlamaForward if fused else TransformersForward)(
+        self.forward = (FusedLlamaForward if fused else TransformersForward)(
             model, self.bank, backend, self.merger
         )
 
     @torch.inference_mode()
     def run(self, chunks: list[Chunk]) -> Tensor:
         """The logits of the chunks that want them, in order."""
+        if self.lone_row and self.lone_row.takes(chunks):
+            return self.lone_row.run(chunks[0], self.cache, lambda: self._run_batch(chunks))
+        return self._run_batch(chunks)
+
+    def _run_batch(self, chunks: list[Chunk]) -> Tensor:
         slots = self.bank.slots_of([self.merger.remainder(chunk.weights) for chunk in chunks])
         order = sorted(
             range(len(chunks)),
@@ -64,4 +72,4 @@ class Runner:
     def _compute(self, layout: Layout) -> Tensor:
         attention = PagedAttention(layout, self.cache, self.backend.decode_attention)
         self.attention_specs = attention.specs
-        return self._forward(Step(layout, attention, self.backend.lora(layout)))
+        return self.forward(Step(layout, attention, self.backend.lora(layout)))

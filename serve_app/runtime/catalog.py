@@ -32,11 +32,7 @@ class Catalog:
         self._load_locks = [threading.Lock() for _ in range(_LOAD_LOCKS)]
 
         self._fixed = {BASE_NAME: loader.base, loader.base.name: loader.base}
-        self.default = loader.base
-        if loader.artifact.kind == "adapter":
-            name = loader.artifact.name
-            name = "default" if name in self._fixed or name in settings.adapters else name
-            self.default = self._fixed[name] = loader.load_adapter(name, loader.artifact)
+        self.default = self._fixed[loader.default.name] = loader.default
         for name, spec in settings.adapters.items():
             self._fixed[name] = loader.load_adapter(name, locate(spec, wanted="adapter"))
 

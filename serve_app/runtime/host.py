@@ -150,7 +150,7 @@ class ModelHost:
             quantization=next(iter(bits), None),
             device=str(model.device),
             engine=loader.engine,
-            engine_reason=loader.engine_reason,
+            engine_reason=loader.describe_engine(),
             max_total_tokens=default.context_length,
             has_chat_template=bool(default.voice.chat_template),
             prompt_fields=self.factory.prompts.fields,
@@ -170,6 +170,7 @@ class ModelHost:
         self._quick_lane.shutdown()
         self._slow_lane.shutdown()
         self._worker.stop()
+        self.loader.close()
 
     def _sort_into_lanes(self, requests: Sequence[Request]) -> None:
         """An adapter to load, a grammar or a huge prompt must not hold up the rest of a group."""

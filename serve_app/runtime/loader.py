@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from serve_app.artifacts.adapter_files import read_adapter
+from serve_app.artifacts.adapter_files import SavedAdapter, read_adapter
 from serve_app.artifacts.base_model import load_base
 from serve_app.artifacts.locate import Artifact, locate, locate_base
 from serve_app.artifacts.peft_adapter import apply_adapter
@@ -41,6 +41,15 @@ class Served:
     info: AdapterInfo | None = None
 
 
+@dataclass(frozen=True)
+class _ReadAdapter:
+    artifact: Artifact
+    saved: SavedAdapter
+    as_lora: Weights | None
+    reason: str
+    """Why `as_lora` is set, or is not."""
+
+
 class Loader:
     def __init__(self, settings: Settings, gpus: int) -> None:
         self.artifact = locate(
@@ -73,28 +82,45 @@ class Loader:
         self.padded = PaddedEngine(
             self._context_length, batching.max_batch_size, batching.max_running_adapters
         )
-        is_adapter = self.artifact.kind == "adapter"
-        self._own_adapter = read_adapter(self.artifact) if is_adapter else None
-        self.continuous, self.engine_reason = self._choose_engine(settings)
+        own = self._read(self.artifact) if self.artifact.kind == "adapter" else None
+        self.continuous, self.engine_reason = self._choose_engine(settings, own)
+        self._lone_row = self.continuous.runner.lone_row if self.continuous else None
         self.engine = "continuous" if self.continuous else "padded"
         logger.info("Engine: %s, because %s.", self.engine, self.engine_reason)
 
         weights = Weights(BASE_NAME, model=None if self.continuous else make_view(self.model))
         self.base = self._served(self.base_artifact.name, weights, self._voices.base)
+        self.default = self.base
+        if own:
+            name = self.artifact.name
+            is_taken = name in (BASE_NAME, self.base.name, *settings.adapters)
+            self.default = self._serve_adapter("default" if is_taken else name, own)
 
     def load_adapter(self, name: str, artifact: Artifact) -> Served:
-        saved = None
-        if artifact is self.artifact:  # already read, to see whether it can be merged
-            saved, self._own_adapter = self._own_adapter, None
-        saved = saved or read_adapter(artifact)
-        voice = self._voices.of_adapter(artifact)
-        weights, reason = None, self.engine_reason
-        if self.continuous:
-            try:
-                weights = Weights(saved.digest, lora=plain_lora(saved, self.model))
-                reason = "it is a plain LoRA"
-            except NotPlainLoraError as error:
-                reason = str(error)
+        return self._serve_adapter(name, self._read(artifact))
+
+    def describe_engine(self) -> str:
+        """`engine_reason`, and what has happened since start-up."""
+        lone_row = self._lone_row
+        return f"{self.engine_reason}; {lone_row.status}" if lone_row else self.engine_reason
+
+    def close(self) -> None:
+        if self._lone_row:
+            self._lone_row.close()
+
+    def _read(self, artifact: Artifact) -> _ReadAdapter:
+        saved = read_adapter(artifact)
+        try:
+            weights = Weights(saved.digest, lora=plain_lora(saved, self.model))
+        except NotPlainLoraError as error:
+            return _ReadAdapter(artifact, saved, None, str(error))
+        return _ReadAdapter(artifact, saved, weights, "it is a plain LoRA")
+
+    def _serve_adapter(self, name: str, adapter: _ReadAdapter) -> Served:
+        saved, voice = adapter.saved, self._voices.of_adapter(adapter.artifact)
+        weights, reason = adapter.as_lora, adapter.reason
+        if not self.continuous:
+            weights, reason = None, self.engine_reason
         if weights is None:
             with self._one_peft_load:
                 weights = Weights(saved.digest, model=apply_adapter(saved, self.model))
@@ -116,9 +142,15 @@ class Loader:
             )
         return self._served(name, weights, voice, info)
 
-    def _choose_engine(self, settings: Settings) -> tuple[ContinuousEngine | None, str]:
+    def _choose_engine(
+        self, settings: Settings, own: _ReadAdapter | None
+    ) -> tuple[ContinuousEngine | None, str]:
         if settings.engine == "padded":
             return None, "the settings ask for it"
+        # Chosen once and never by the traffic, so that no answer depends on other requests.
+        sole = own.as_lora if own else Weights(BASE_NAME)
+        if settings.adapters or settings.adapter_dir:
+            sole = None
         options = ContinuousOptions(
             context_length=self._context_length,
             max_rows=settings.batching.max_running_rows,
@@ -128,7 +160,8 @@ class Loader:
             prefix_cache=settings.prefix_cache,
             tuning=settings.tuning,
             gpu_share=1 if settings.num_gpus == "auto" else min(1, settings.num_gpus),
-            only_adapter=self._only_adapter(settings),
+            only_adapter=sole if own else None,
+            compile_for=sole if settings.compile else None,
         )
         try:
             return build_continuous(self.model, options)
@@ -139,15 +172,6 @@ class Loader:
                     "Set `engine: auto`."
                 ) from None
             return None, str(error)
-
-    def _only_adapter(self, settings: Settings) -> Weights | None:
-        """Chosen once and never by the traffic, so that no answer depends on other requests."""
-        if self._own_adapter is None or settings.adapters or settings.adapter_dir:
-            return None
-        try:
-            return Weights(self._own_adapter.digest, lora=plain_lora(self._own_adapter, self.model))
-        except NotPlainLoraError:
-            return None
 
     def _served(
         self, name: str, weights: Weights, voice: Voice, info: AdapterInfo | None = None

@@ -18,7 +18,7 @@ from ray.serve.schema import LoggingConfig
 from serve_app.errors import LoadError, PeftServeError, SettingsError, summary
 from serve_app.messages import ModelInfo
 from serve_app.serving.application import build
-from serve_app.serving.controller import CONTROLLER_ENVIRONMENT
+from serve_app.serving.controller import CONTROLLER_ENVIRONMENT, controller_options
 from serve_app.serving.wire import MODEL
 from serve_app.settings import Settings
 
@@ -88,11 +88,11 @@ def deploy(args: Mapping[str, Any], host: str, port: int, name: str, prefix: str
         raise PeftServeError(f"The cluster already runs an application named {name!r}. Set --name.")
     quiet = LoggingConfig(enable_access_log=False)
     if _get_global_client(raise_if_no_controller_running=False) is None:
-        pace = {name: os.environ.get(name, ours) for name, ours in CONTROLLER_ENVIRONMENT.items()}
+        chosen = {key: os.environ[key] for key in CONTROLLER_ENVIRONMENT if key in os.environ}
         serve.start(
             http_options={"host": host, "port": port},
             logging_config=quiet,
-            controller_options={"runtime_env": {"env_vars": pace}},
+            controller_options=controller_options(**chosen),
         )
     target = serve.RunTarget(build(args), name=name, route_prefix=prefix, logging_config=quiet)
     try:

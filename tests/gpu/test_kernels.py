@@ -12,14 +12,17 @@ pytest.importorskip("triton")
 
 from serve_app.engine.assembly import ContinuousOptions, build_continuous
 from serve_app.engine.backend import PLAIN
+from serve_app.engine.blocks import BlockPool
+from serve_app.engine.continuous import ContinuousEngine
 from serve_app.engine.gpu import graphs, kernels
+from serve_app.engine.runner import Runner
+from serve_app.engine.scheduler import Scheduler
 from tests.support import tiny
 from tests.support.bare import finish, make_row, weights_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OPTIONS = ContinuousOptions(context_length=128, kv_tokens=512, step_tokens=24)
 PROMPTS = [list(range(5, 35)), [9, 8, 7], list(range(60, 80))]
-SHALLOW = {"num_hidden_layers": 1} if DEVICE == "cpu" else {}  # the interpreter is slow
 
 
 class EagerRecorder:
@@ -29,24 +32,27 @@ class EagerRecorder:
         return run
 
 
-def mixed_batch(architecture, backend, count=4, **changes):
+def mixed_batch(architecture, backend, count=4, probe=DEVICE != "cpu", **changes):
+    """The probe would double a test's time in the interpreter."""
+
     def model():
         return tiny.make_model(architecture, **changes).to(DEVICE)
 
     adapted = [tiny.trained(model(), tiny.lora(r=rank), rank) for rank in (3, 20)] + [model()]
-    engine, reason = build_continuous(model(), OPTIONS, [backend])
-    assert backend.name in reason
+    if probe:
+        engine, reason = build_continuous(model(), OPTIONS, [backend])
+        assert backend.name in reason
+    else:
+        scheduler = Scheduler(BlockPool(16), 8, 2, OPTIONS.step_tokens, reuse=True)
+        engine = ContinuousEngine(Runner(model(), backend, 2, 16), scheduler)
     pairs = list(zip(adapted, PROMPTS, strict=True))
     rows = [make_row(weights_of(each), prompt, count) for each, prompt in pairs]
     return engine, rows, [tiny.generate(m, p, count, eos_token_id=None) for m, p in pairs]
 
 
-@pytest.mark.parametrize(
-    ("architecture", "sizes"),
-    [("mistral", SHALLOW), ("qwen3", SHALLOW), ("gpt2", {"n_layer": 1}), ("gemma2", {})],
-)
-def test_the_kernels_give_pefts_tokens(architecture, sizes):
-    engine, rows, expected = mixed_batch(architecture, kernels.TRITON, **sizes)
+@pytest.mark.parametrize("architecture", ["mistral", "qwen3", "gpt2", "gemma2"])
+def test_the_kernels_give_pefts_tokens(architecture):
+    engine, rows, expected = mixed_batch(architecture, kernels.TRITON)
     assert finish(engine, rows) == expected
 
 
@@ -54,7 +60,7 @@ def test_recorded_decode_steps_give_pefts_tokens(monkeypatch):
     if DEVICE == "cpu":
         monkeypatch.setattr(graphs, "CudaRecorder", EagerRecorder)
     backend = replace(kernels.TRITON, graphs=True)
-    engine, rows, expected = mixed_batch("llama", backend, count=6, **SHALLOW)
+    engine, rows, expected = mixed_batch("llama", backend, count=6, probe=True)
     assert finish(engine, rows) == expected
     assert engine.runner.graphs.recorded > 1
 

@@ -18,7 +18,6 @@ from serve_app.serving.controller import CONTROLLER_OPTIONS
 from tests.support import LOOPBACK
 
 BIN = Path(sys.executable).parent
-HAPROXY = {"runtime_env": {"env_vars": {"RAY_SERVE_ENABLE_HA_PROXY": "1"}}}
 
 
 def loopback_environment(home):

@@ -10,6 +10,6 @@ from serve_app.engine.cpu.packing import choose_packing, pack_for_fbgemm
 
 def cpu_backend(model: PreTrainedModel) -> Backend:
     name, pack = choose_packing(model)
-    # Never into bfloat16, whose 8 bits would round much of an adapter away.
+    # These are the packings that keep weights in merge.stored_dtype.
     merges = pack is pack_for_fbgemm or (pack is not None and model.dtype == torch.float32)
     return Backend(f"CPU routines with {name}", BagDecode, BagLora, pack, merges=merges)

@@ -21,6 +21,14 @@ def can_fuse(model: PreTrainedModel) -> bool:
     return is_stock and type(model).__name__ in _FAMILY and model.config.hidden_act == "silu"
 
 
+def head_norm_weight(attention: Any, heads: tuple[int, int]) -> Tensor | None:
+    """A row for each query head, then for each key head. Only Qwen3 has these norms."""
+    if not hasattr(attention, "q_norm"):
+        return None
+    norms = zip((attention.q_norm, attention.k_norm), heads, strict=True)
+    return torch.cat([norm.weight.expand(count, -1) for norm, count in norms])
+
+
 @dataclass(frozen=True)
 class _Projection:
     product: Product
@@ -70,18 +78,15 @@ class FusedLlamaForward:
         self._heads = (config.num_attention_heads, config.num_key_value_heads)
         self._embed, self._rotary = model.model.embed_tokens, model.model.rotary_emb
         self._layers = [self._fuse(layer) for layer in model.model.layers]
+        self.windows = [layer.spec.window for layer in self._layers]
         self._norm = _RmsNorm(model.model.norm.weight, config.rms_norm_eps)
         self._head = self._pack(model.lm_head.weight, model.lm_head.bias)
 
     def __call__(self, step: Step) -> Tensor:
         """The logits after each chunk's last token."""
         heads, kv_heads = self._heads
-        hidden = self._embed(step.layout.tokens).float()
-        count = len(hidden)
-        cos, sin = (t.view(count, 1, -1) for t in self._rotary(hidden, step.layout.positions[None]))
-        half = sin.shape[-1] // 2
-        sin[..., :half].neg_()
-
+        hidden, cos, sin = self.begin(step.layout.tokens, step.layout.positions)
+        count, half = len(hidden), sin.shape[-1] // 2
         for layer in self._layers:
             fused = layer.query_key_value(layer.attention_norm(hidden), step)
             turning, value = fused.view(count, -1, 2 * half).split_with_sizes(
@@ -100,20 +105,26 @@ class FusedLlamaForward:
             hidden += layer.output(attended, step)
             gate, up = layer.gate_up(layer.mlp_norm(hidden), step).chunk(2, 1)
             hidden += layer.down(silu(gate).mul_(up), step)
+        return self.finish(hidden)
+
+    def begin(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The embeddings, and the rotary cosines and sines, with the sines' first half negated."""
+        hidden = self._embed(tokens).float()
+        cos, sin = (t.view(len(hidden), 1, -1) for t in self._rotary(hidden, positions[None]))
+        sin[..., : sin.shape[-1] // 2].neg_()
+        return hidden, cos, sin
+
+    def finish(self, hidden: Tensor) -> Tensor:
         return self._head(self._norm(hidden))
 
     def _fuse(self, layer: Any) -> _Layer:
         attention, mlp, epsilon = layer.self_attn, layer.mlp, self._config.rms_norm_eps
-        head_norm = None
-        if hasattr(attention, "q_norm"):
-            weights = zip((attention.q_norm, attention.k_norm), self._heads, strict=True)
-            per_head = torch.cat([norm.weight.expand(count, -1) for norm, count in weights])
-            head_norm = _RmsNorm(per_head, epsilon)
+        per_head = head_norm_weight(attention, self._heads)
         window = getattr(attention, "sliding_window", getattr(self._config, "sliding_window", None))
         return _Layer(
             _RmsNorm(layer.input_layernorm.weight, epsilon),
             self._project(attention.q_proj, attention.k_proj, attention.v_proj),
-            head_norm,
+            None if per_head is None else _RmsNorm(per_head, epsilon),
             AttentionSpec(
                 attention.scaling, None if self._config.model_type == "llama" else window
             ),
