@@ -100,7 +100,8 @@ class Batching(_Section):
     @classmethod
     def _a_chosen_interval_holds(cls, values: Any) -> Any:
         if isinstance(values, Mapping) and values.get("stream_interval_s") is not None:
-            return {"max_stream_slowdown": 1, **values}
+            slowdown = values.get("max_stream_slowdown")
+            return {**values, "max_stream_slowdown": 1 if slowdown is None else slowdown}
         return values
 
 

@@ -1,5 +1,6 @@
 """Shared fixtures. This file and tests/gpu need only torch, triton, transformers and peft."""
 
+import gc
 import os
 
 import pytest
@@ -14,6 +15,8 @@ if not torch.cuda.is_available():
 # Tests run side by side, and idle OpenMP threads spin. The variable is for the servers.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+# PEFT imports bitsandbytes, whose decorators import the compiler: a fifth of a replica's start.
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 from tests.support import tiny  # noqa: E402
 
@@ -24,6 +27,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
         shared = item.path.parent if item.path.parent.name == "server" else item.path
         item.add_marker(pytest.mark.xdist_group(shared.stem))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and transformers
 
 
 @pytest.fixture(scope="session")

@@ -69,6 +69,7 @@ def test_shipped_configs_are_valid_and_safe(file):
     [
         ({}, 4),
         ({"stream_interval_s": 0.1}, 1),
+        ({"stream_interval_s": 0.1, "max_stream_slowdown": None}, 1),
         ({"stream_interval_s": 1, "max_stream_slowdown": 3}, 3),
     ],
 )

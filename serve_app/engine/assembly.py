@@ -56,11 +56,11 @@ def build_continuous(
     _refuse_by_config(model)
     runner, error = _first_that_matches(model, backends or _backends(model, options), options)
     runner.bank.clear()
+    runner.cache.resize(blocks_for(options.kv_tokens or _kv_tokens(model, runner, options)))
     if options.compile_for:
         runner.lone_row = _lone_row(model, runner, options.compile_for)
     if runner.backend.pack:  # from here on, only the padded engine reads the unpacked weights
         page_out(model.get_submodule(name).weight for name in linear_shapes(model))
-    runner.cache.resize(blocks_for(options.kv_tokens or _kv_tokens(model, runner, options)))
     step_tokens = options.step_tokens or (256 if model.device.type == "cpu" else 2048)
     scheduler = Scheduler(
         BlockPool(runner.cache.blocks),
@@ -128,6 +128,8 @@ def _first_that_matches(
 def _lone_row(model: PreTrainedModel, runner: Runner, weights: Weights) -> LoneRow | None:
     if not (isinstance(runner.forward, FusedLlamaForward) and is_worth_compiling(model)):
         return None
+    if runner.backend.merges and runner.merger.remainder(weights).lora:
+        return None  # too faint to merge, which LoneRow would find only after making its copy
     # Where the backend merges, the two ways have the same weights and the same precision.
     tolerance = TOLERANCE[torch.float32 if runner.backend.merges else model.dtype]
     try:

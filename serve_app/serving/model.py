@@ -33,6 +33,11 @@ class Model:
         self._metrics = LoadMetrics()
         self._received = self._received_when_sampled = 0
 
+    def __del__(self) -> None:
+        """Serve calls this, then kills the process, which runs no exit handlers."""
+        if hasattr(self, "_host"):
+            self._host.loader.close()
+
     async def generate(self, group: Group) -> AsyncIterator[Reply]:
         """Run a group's rows. wire.py says which call their events come back on."""
         if (outbox := self._outboxes.get(group.ingress)) is None:

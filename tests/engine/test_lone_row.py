@@ -1,11 +1,11 @@
 """A row that is alone runs through a compiled layer, and gets the tokens that PEFT gives it."""
 
 import logging
-import os
 import shutil
+import signal
 from dataclasses import replace
+from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -26,6 +26,7 @@ COUNT = 70  # from the first block to the third, and past the window
 def own_cache(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(lone_row, "FEWEST_LAYERS", 2)
+    monkeypatch.setattr(lone_row, "_COMPILER_BYTES", 0)
     caplog.set_level(logging.INFO, "serve_app")
 
 
@@ -60,6 +61,11 @@ def fine_tune(folder, architecture="llama", **changes):
     return base, tiny.save_adapter(folder / "mine", base)
 
 
+def set_merging(monkeypatch, merges):
+    tuned = assembly.cpu_backend
+    monkeypatch.setattr(assembly, "cpu_backend", lambda m: replace(tuned(m), merges=merges))
+
+
 def status(host):
     return host.info().engine_reason.partition("; ")[2]
 
@@ -79,6 +85,8 @@ def expected(*folders):
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_it_is_compiled_once_in_the_background_and_gives_pefts_tokens(tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "NICENESS", 0)  # the other tests leave no idle time
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)  # so that its loops are parallel
+    monkeypatch.setenv("AOTI_RUNTIME_CHECK_INPUTS", "1")
     sizes = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
     base, adapter = fine_tune(tmp_path, "qwen3", attention_bias=True, **sizes)
     with hosting(adapter, dtype="float16") as host:
@@ -94,6 +102,11 @@ def test_it_is_compiled_once_in_the_background_and_gives_pefts_tokens(tmp_path, 
     with hosting(base, dtype="float16") as host:
         assert alone(host) == uncompiled != before
         assert status(host) == "a lone row runs compiled"
+        torch.set_default_dtype(torch.float16)  # as transformers does while it loads another model
+        try:
+            assert alone(host) == uncompiled
+        finally:
+            torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -112,9 +125,15 @@ def test_the_layer_takes_only_lone_rows_of_its_adapter(tmp_path, calls, architec
         assert tokens(host, *rows) == answers
 
 
+def test_a_long_row_goes_back_to_the_other_routines(monkeypatch, calls, base):
+    monkeypatch.setattr(lone_row, "LONGEST_ROW", 40)
+    with hosting(base) as host:
+        assert alone(host) == expected(base)
+    assert len(calls) == 2 * (40 - len(tiny.make_tokenizer().encode("one")))
+
+
 def test_it_merges_for_itself_where_the_packed_weights_cannot(monkeypatch, calls, adapters, base):
-    tuned = assembly.cpu_backend
-    monkeypatch.setattr(assembly, "cpu_backend", lambda m: replace(tuned(m), merges=False))
+    set_merging(monkeypatch, False)
     with hosting(adapters["one"]) as host:
         assert alone(host) == expected(base, adapters["one"])
         assert host.info().engine_reason.endswith("oneDNN); a lone row runs compiled")
@@ -142,51 +161,58 @@ def test_a_wrong_layer_is_dropped_before_it_gives_a_token(monkeypatch, calls, ba
     assert "its logits differ" in caplog.text
 
 
-@pytest.mark.parametrize("trouble", ["no compiler", "no cache", "failure", "damaged package"])
-def test_it_serves_all_the_same(monkeypatch, tmp_path, base, caplog, trouble):
+def test_a_token_at_the_start_does_not_prove_the_layer(monkeypatch, calls, base):
+    """There, attention has one key to choose from, so a wrong query goes unseen."""
+    attend = LoneLayer._attend
+    monkeypatch.setattr(LoneLayer, "_attend", lambda self, q, *rest: attend(self, -q, *rest))
+    with hosting(base) as host:
+        assert tokens(host, request([5])) == [tiny.Reference(base).tokens([5])]
+        assert (len(calls), status(host)) == (4, "a lone row runs uncompiled")
+
+
+@pytest.mark.parametrize("merges", [True, False])
+def test_an_adapter_too_faint_to_merge_is_not_compiled(monkeypatch, tmp_path, calls, base, merges):
+    set_merging(monkeypatch, merges)
+    with hosting(tiny.save_adapter(tmp_path, base, strength=1e-6), dtype="float16") as host:
+        assert status(host) == ""
+
+
+@pytest.mark.parametrize(
+    ("trouble", "cause"),
+    [
+        ("no compiler", "no-compiler is not installed"),
+        ("no cache", "cache cannot be written to"),
+        ("failure", "compiling failed: layer.cpp:1: error: no such header"),
+        ("damaged library", "Delete it to have it compiled again"),
+    ],
+)
+def test_it_serves_all_the_same(monkeypatch, tmp_path, base, caplog, trouble, cause):
     monkeypatch.setenv("CXX", "no-compiler" if trouble == "no compiler" else "sh")
-    package = tmp_path / "cache" / "package.pt2"
-    monkeypatch.setattr(compiler, "package_path", lambda shape: package)
+    library = tmp_path / "cache" / "layer.so"
+    monkeypatch.setattr(compiler, "library_path", lambda shape: library)
     if trouble == "no cache":
-        package.parent.write_text("a file")
-    if trouble == "damaged package":
-        package.parent.mkdir()
-        package.write_text("cut short")
-    run_instead(monkeypatch, tmp_path, "exit('layer.cpp:1: error: no such header')")
+        library.parent.write_text("a file")
+    if trouble == "damaged library":
+        library.parent.mkdir()
+        library.write_text("cut short")
+    (tmp_path / "fail.py").write_text("exit('layer.cpp:1: error: no such header')")
+    monkeypatch.setattr(compiler.lone_layer, "__file__", str(tmp_path / "fail.py"))
     with hosting(base) as host:
         wait_for(lambda: "compiling" not in status(host), "the compiler")
         assert alone(host) == expected(base)
-    cause = {
-        "no compiler": "no-compiler is not installed",
-        "no cache": "File exists",
-        "failure": "compiling failed: layer.cpp:1: error: no such header",
-        "damaged package": "the next start compiles it again",
-    }
-    assert cause[trouble] in caplog.text
-    assert not package.exists()
+    assert cause in caplog.text
 
 
-def test_closing_ends_the_compiler(monkeypatch, tmp_path, base):
+@pytest.mark.parametrize("ending", ["close", "the pipe that a killed replica drops"])
+def test_the_compiler_ends_with_its_replica(monkeypatch, base, ending):
     monkeypatch.setenv("CXX", "sh")
-    run_instead(monkeypatch, tmp_path, "import os; os.system('sleep 300')")
-    before = set(psutil.Process(os.getpid()).children(recursive=True))
-
-    def started():
-        return set(psutil.Process(os.getpid()).children(recursive=True)) - before
-
-    with hosting(base):
-        wait_for(lambda: any(process.name() == "sleep" for process in started()), "its child")
-        processes = started()
-    wait_for(lambda: not any(map(is_alive, processes)), "them to end")
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def run_instead(monkeypatch, folder, code):
-    (folder / "program.py").write_text(code)
-    monkeypatch.setattr(compiler.lone_layer, "__file__", str(folder / "program.py"))
+    monkeypatch.setattr(compiler, "NICENESS", 0)
+    with hosting(base) as host:
+        process = host.loader.continuous.runner.lone_row._compilation._process
+        scratch = Path(process.args[-1])
+        assert scratch.is_dir()
+        if ending == "close":
+            host.loader.close()
+        else:
+            process.stdin.close()
+        assert (process.wait(120), scratch.exists()) == (-signal.SIGKILL, False)

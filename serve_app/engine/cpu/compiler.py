@@ -3,24 +3,25 @@
 import hashlib
 import json
 import os
+import platform
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor
 
 from serve_app.engine.cpu import lone_layer
 from serve_app.engine.forward import UnsupportedError
+from serve_app.errors import summary
 
 CompiledLayer = Callable[[list[Tensor]], list[Tensor]]
-"""Takes LoneLayer's arguments as a list."""
+"""Takes LoneLayer's arguments as a list. It trusts their sizes, strides and dtypes."""
 
 NICENESS = 19  # requests come first
 
@@ -29,9 +30,9 @@ class Compilation:
     """Raises UnsupportedError wherever it finds that there will be no compiled layer."""
 
     def __init__(self, shape: lone_layer.Shape) -> None:
-        self._package = package_path(shape)
+        self._library = library_path(shape)
         self._process: subprocess.Popen[bytes] | None = None
-        if not self._package.exists():
+        if not self._library.exists():
             self._start(shape)
 
     def is_running(self) -> bool:
@@ -43,57 +44,57 @@ class Compilation:
 
     def load(self) -> CompiledLayer:
         """For when it is no longer running."""
-        if self._process:
-            lines = self._log.read_text(errors="replace").strip().splitlines() or ["no message"]
-            self._clean_up()
-            if self._process.returncode:
-                cause = next((line for line in lines if "error:" in line), lines[-1])
-                raise UnsupportedError(f"compiling failed: {cause[-200:]}")
+        if self._process and self._process.returncode:
+            self._log.seek(0)
+            lines = self._log.read().strip().splitlines() or ["no message"]
+            cause = next((line for line in lines if "error:" in line), lines[-1])
+            raise UnsupportedError(f"compiling failed: {cause[-200:]}")
         try:
-            # aoti_load_package would first run the compiler, to compare instruction sets.
-            loader = torch._C._aoti.AOTIModelPackageLoader(str(self._package), "model", True, 1, -1)
-        except RuntimeError:
-            self._package.unlink(missing_ok=True)
+            # aoti_load_package would run the compiler first, and unpack into a folder of its own.
+            runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(self._library), 1)
+        except RuntimeError as error:
             raise UnsupportedError(
-                f"{self._package} cannot be loaded; the next start compiles it again"
+                f"{self._library} cannot be loaded ({summary(error, 200)}). "
+                "Delete it to have it compiled again"
             ) from None
-        layer: CompiledLayer = loader.run
+        layer: CompiledLayer = runner.run
         return layer
 
     def _start(self, shape: lone_layer.Shape) -> None:
         compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
         if shutil.which(compiler) is None:
             raise UnsupportedError(f"{compiler} is not installed")
-        self._package.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self._library.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._library.parent).close()
+        except OSError:
+            raise UnsupportedError(f"{self._library.parent} cannot be written to") from None
         scratch = tempfile.mkdtemp(prefix="peft-serve-")
-        self._log = Path(scratch, "log")
-        own = {"TORCHINDUCTOR_CACHE_DIR": scratch, "PYTHONPATH": os.pathsep.join(sys.path)}
-        with self._log.open("w") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", lone_layer.__file__, json.dumps(shape), self._package],
-                env=os.environ | own | {"TMPDIR": scratch},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        own = {"TORCHINDUCTOR_CACHE_DIR": scratch, "TMPDIR": scratch}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", lone_layer.__file__, json.dumps(shape), self._library, scratch],
+            env=os.environ | own | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            process_group=0,
+        )
         self._clean_up = weakref.finalize(self, _clean_up, self._process, scratch)
         os.setpriority(os.PRIO_PROCESS, self._process.pid, NICENESS)
 
 
-def package_path(shape: lone_layer.Shape) -> Path:
-    """The code is for one kind of CPU, and nodes of several kinds may share a home folder."""
-    cpu = sorted(torch.cpu.get_capabilities().items())
-    origin = (shape, cpu, torch.__version__, Path(lone_layer.__file__).read_bytes())
+def library_path(shape: lone_layer.Shape) -> Path:
+    """The code is for one kind of machine, and nodes of several kinds may share a home folder."""
+    machine = sorted(torch.cpu.get_capabilities().items()), platform.libc_ver()
+    origin = (shape, machine, torch.__version__, Path(lone_layer.__file__).read_bytes())
     name = hashlib.sha256(repr(origin).encode()).hexdigest()[:32]
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(cache, "peft-serve", f"{name}.pt2")
+    return Path(cache, "peft-serve", f"{name}.so")
 
 
 def _clean_up(process: subprocess.Popen[bytes], scratch: str) -> None:
     if process.poll() is None:
-        for each in psutil.Process(process.pid).children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                each.kill()
-        process.kill()
-        process.wait()
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
     shutil.rmtree(scratch, ignore_errors=True)

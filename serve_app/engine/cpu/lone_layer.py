@@ -1,15 +1,19 @@
 """One Llama layer for one token, written for PyTorch's compiler.
 
-Run as a program, `lone_layer.py SHAPE_JSON PACKAGE`, it compiles the layer. It imports nothing of
-serve_app, so this file and the shape are all that a compiled package depends on.
+compiler.py runs this file as a program, which compiles the layer. It imports nothing of
+serve_app, so a change elsewhere never makes a compiled library stale.
 """
 
 import json
 import os
 import shutil
+import signal
 import sys
+import tempfile
+import threading
+import zipfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -97,8 +101,8 @@ class LoneLayer(torch.nn.Module):
         scores = _stored(_fold(query * keys[place.table].transpose(0, 1)[:, None]).sum(3))
         scores = _stored(torch.where(place.visible > 0, scores * shape.scale, -torch.inf))
         shares = _stored((scores - scores.amax((2, 3), keepdim=True)).exp())[..., None]
-        slots = place.table[:, None] * shape.block_size + torch.arange(shape.block_size)
-        terms = shares * values[slots].permute(2, 0, 1, 3)[:, None]
+        blocks = values.unflatten(0, (-1, shape.block_size))[place.table]
+        terms = shares * blocks.permute(2, 0, 1, 3)[:, None]
         mixed = _stored(_fold(torch.where(shares == 0, 0, terms)).sum((2, 3)))
         return (mixed / shares.sum((2, 3))).flatten()
 
@@ -146,11 +150,12 @@ def _example(shape: Shape) -> tuple[Tensor, Tensor, Tensor, Place, LayerWeights]
     )
 
 
-def compile_package(shape: Shape, package: Path) -> None:
+def _compile(shape: Shape) -> bytes:
     torch.set_num_threads(shape.threads)
     hidden, keys, values, place, weights = _example(shape)
-    example, sizes = (hidden, keys, values, *place, *weights), torch.export.ShapesCollection()
-    pool, seen = torch.export.Dim("pool", min=2), torch.export.Dim("seen", min=1)
+    example = (hidden, keys, values, *place, *weights)
+    sizes: Any = torch.export.ShapesCollection()
+    pool, seen = torch.export.Dim("pool", min=2), torch.export.Dim("seen", min=2)
     sizes[keys], sizes[values] = {0: pool}, {0: shape.block_size * pool}
     sizes[place.table] = sizes[place.visible] = {0: seen}
     options = {
@@ -162,9 +167,31 @@ def compile_package(shape: Shape, package: Path) -> None:
     }
     program = torch.export.export(LoneLayer(shape), example, dynamic_shapes=sizes)
     built = torch._inductor.aoti_compile_and_package(program, inductor_configs=options)
-    # Other replicas may be looking for it, and must not find a part.
-    Path(shutil.copy(built, f"{package}.{os.getpid()}")).replace(package)
+    with zipfile.ZipFile(built) as package:
+        [name] = (name for name in package.namelist() if name.endswith(".so"))
+        return package.read(name)
+
+
+def _publish(code: bytes, library: Path) -> None:
+    """Other replicas may be looking for it, and must never find a part."""
+    with tempfile.NamedTemporaryFile(dir=library.parent, delete=False) as file:
+        file.write(code)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, library)
+
+
+def _end_with_the_parent(scratch: str) -> None:
+    """Its end of the pipe closes however it dies. It made this process the leader of a group."""
+    os.read(0, 1)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    compile_package(Shape(*json.loads(sys.argv[1])), Path(sys.argv[2]))
+    shape_json, library, scratch = sys.argv[1:]
+    threading.Thread(target=_end_with_the_parent, args=[scratch], daemon=True).start()
+    try:
+        _publish(_compile(Shape(*json.loads(shape_json))), Path(library))
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 FEWEST_LAYERS = 8
 _MOST_LAYER_BYTES = 64 * 2**20
 _COMPILER_BYTES = 2 * 2**30
+LONGEST_ROW = 4096  # embedding bags attend faster, which at twice this outweighs the saving
 
 
 def is_worth_compiling(model: Any) -> bool:
@@ -80,27 +81,28 @@ class LoneRow:
     def takes(self, chunks: list[Chunk]) -> bool:
         chunk = chunks[0]
         decodes_alone = len(chunks) == len(chunk.tokens) == 1 and chunk.wants_logits
-        is_ready = decodes_alone and bool(self._weights) and not self._compilation.is_running()
-        return is_ready and not self._merger.remainder(chunk.weights).lora
+        if not (decodes_alone and self._weights and chunk.end <= LONGEST_ROW):
+            return False
+        return not (self._compilation.is_running() or self._merger.remainder(chunk.weights).lora)
 
     def run(self, chunk: Chunk, cache: PagedCache, uncompiled: Callable[[], Tensor]) -> Tensor:
-        """The first step runs both ways. If they differ, the compiled layer is not used again."""
+        """The first steps run both ways. If they differ, the compiled layer is not used again."""
         if self._layer and self._is_checked:
             return self._step(self._layer, chunk, cache)
         try:
-            self._layer = self._compilation.load()
+            self._layer = self._layer or self._compilation.load()
             ours = self._step(self._layer, chunk, cache)
         except Exception as error:
             self._give_up(error)
             return uncompiled()
         theirs = uncompiled()  # last, so that its keys and values are the ones that stay
-        if (difference := float((ours - theirs).std() / theirs.std())) <= self._tolerance:
-            self._is_checked = True
-            logger.info("A lone row runs compiled; its logits match to %.1g.", difference)
-        else:
+        if not (error_share := float((ours - theirs).std() / theirs.std())) <= self._tolerance:
             self._give_up(
-                UnsupportedError(f"its logits differ by {difference:.2g} of their spread")
+                UnsupportedError(f"its logits differ by {error_share:.2g} of their spread")
             )
+        elif chunk.start > BLOCK_SIZE:  # an earlier token says little about attention
+            self._is_checked = True
+            logger.info("A lone row runs compiled; its logits match to %.1g.", error_share)
         return theirs
 
     def close(self) -> None:
@@ -141,7 +143,9 @@ class LoneRow:
     def _fuse(self, *linears: nn.Linear) -> tuple[Tensor, Tensor]:
         dtype = stored_dtype(linears[0].weight.dtype)
         weights = [self._merger.fold(self._names[m], m.weight).to(dtype) for m in linears]
-        biases = [torch.zeros(m.out_features) if m.bias is None else m.bias for m in linears]
+        biases: list[Tensor] = [
+            torch.zeros(m.out_features) if m.bias is None else m.bias for m in linears
+        ]
         return torch.cat(weights), torch.cat(biases).float()
 
 
@@ -153,8 +157,9 @@ def say_why_not(error: Exception) -> None:
 def _place(chunk: Chunk, cos: Tensor, sin: Tensor, window: int | None) -> Place:
     earliest = max(0, chunk.end - (window or chunk.end))
     first, (last, offset) = earliest // BLOCK_SIZE, divmod(chunk.start, BLOCK_SIZE)
-    table = torch.tensor(chunk.blocks[first : last + 1])
-    visible = torch.zeros(len(table), BLOCK_SIZE)
+    seen = chunk.blocks[first : last + 1]
+    table = torch.tensor(seen * 2 if len(seen) == 1 else seen)  # compiled sizes are at least 2
+    visible = torch.zeros(len(table), BLOCK_SIZE, dtype=torch.float32)
     visible.view(-1)[earliest - first * BLOCK_SIZE : chunk.end - first * BLOCK_SIZE] = 1
     block = torch.tensor([chunk.blocks[last]])
     return Place(cos, sin, table, visible, block, torch.tensor([offset]))
