@@ -33,6 +33,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch and transformers
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports leaks
+
+
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("models") / "tiny-llama")

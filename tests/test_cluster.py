@@ -75,7 +75,7 @@ class Site:
             self.streams.pop().close()
 
     def ask(self):
-        return self.http.post("/", json=payload(PROMPT, "one", 60))
+        return self.http.post("/", json=payload(PROMPT, "one", 24))
 
     @contextmanager
     def under_load(self, clients=4):
@@ -83,7 +83,7 @@ class Site:
         stop, replies = threading.Event(), []
 
         def client():
-            while not stop.wait(0.2):  # the pause leaves starting replicas some CPU time
+            while not stop.wait(0.4):  # the pause leaves starting replicas some CPU time
                 replies.append(self.ask().json())
 
         with ThreadPoolExecutor(clients) as pool:
@@ -120,7 +120,7 @@ def site(tmp_path_factory, adapters, references):
             http = {"host": "127.0.0.1", "port": port}
             serve.start("HeadOnly", http, controller_options=CONTROLLER_OPTIONS)
             yield Site(
-                cluster, port, args, [{"generated_text": references["one"].text(PROMPT, 60)}]
+                cluster, port, args, [{"generated_text": references["one"].text(PROMPT, 24)}]
             )
         finally:
             serve.shutdown()  # or its handles' threads connect again

@@ -26,6 +26,7 @@ class Model:
             gc.disable()  # collecting takes an eighth of the import's time, and finds little
             from serve_app.runtime.host import ModelHost, usable_gpus
 
+            gc.freeze()  # later collections pause the engine, and need not walk these modules
             gc.enable()
             self._host = ModelHost(settings, usable_gpus(math.ceil(num_gpus)))
         self._pace = settings.batching.stream_interval_s, settings.batching.max_stream_slowdown

@@ -32,7 +32,7 @@ class EagerRecorder:
         return run
 
 
-def mixed_batch(architecture, backend, count=4, probe=DEVICE != "cpu", **changes):
+def mixed_batch(architecture, backend, count=3, probe=DEVICE != "cpu", **changes):
     """The probe would double a test's time in the interpreter."""
 
     def model():

@@ -136,14 +136,18 @@ class Reference:
 
     def __init__(self, base, adapter=None, **options):
         self.tokenizer = hf.AutoTokenizer.from_pretrained(base)
-        self.model = load_model(base, **options)
+        self.model, self._greedy = load_model(base, **options), {}
         if adapter:
             with warnings.catch_warnings(action="ignore"):
                 self.model = peft.PeftModel.from_pretrained(self.model, adapter)
 
     def tokens(self, prompt, count=12, **options):
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        return generate(self.model, ids, count, **options)
+        if options:
+            return generate(self.model, ids, count, **options)
+        if (key := (count, *ids)) not in self._greedy:
+            self._greedy[key] = generate(self.model, ids, count)
+        return list(self._greedy[key])
 
     def text(self, prompt, count=12, **options):
         return self.tokenizer.decode(
