@@ -19,10 +19,11 @@ from serve_app.engine.cpu.memory import page_out
 from serve_app.engine.forward import UnsupportedError
 from serve_app.engine.interface import raise_if_fatal
 from serve_app.engine.limits import positions_depend_on_batch
-from serve_app.engine.probe import PROBE_BLOCKS, TOLERANCE, Probe
+from serve_app.engine.probe import PROBE_BLOCKS, Probe
 from serve_app.engine.row import Weights
 from serve_app.engine.runner import Runner
 from serve_app.engine.scheduler import Scheduler
+from serve_app.engine.tolerance import TOLERANCE
 from serve_app.errors import summary
 
 logger = logging.getLogger(__name__)
@@ -128,8 +129,6 @@ def _first_that_matches(
 def _lone_row(model: PreTrainedModel, runner: Runner, weights: Weights) -> LoneRow | None:
     if not (isinstance(runner.forward, FusedLlamaForward) and is_worth_compiling(model)):
         return None
-    if runner.backend.merges and runner.merger.remainder(weights).lora:
-        return None  # too faint to merge, which LoneRow would find only after making its copy
     # Where the backend merges, the two ways have the same weights and the same precision.
     tolerance = TOLERANCE[torch.float32 if runner.backend.merges else model.dtype]
     try:

@@ -14,15 +14,13 @@ from serve_app.engine.forward import UnsupportedError
 from serve_app.engine.row import Weights
 from serve_app.engine.runner import Runner
 from serve_app.engine.scheduler import Chunk
+from serve_app.engine.tolerance import QUANTIZED_TOLERANCE, TOLERANCE, logit_error
 
 PROBE_BLOCKS = 6
 _RANK = 4
 # For each row, where its chunk ends in each step. Together they cover a prefill in two chunks, a
 # block boundary, decoding beside a prefill, decoding alone, and a CUDA graph on new inputs.
 _CHUNK_ENDS = ((20, 37, 38, 39), (31, 32, 33, 34), (9, 10, 11, 12))
-# The error allowed, as a share of the logits' spread. A wrong mask or adapter gives about 1.
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
-_QUANTIZED_TOLERANCE = 0.25  # 8-bit picks its outlier columns from the whole batch
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Probe:
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel) -> None:
         quantized = getattr(model, "is_quantized", False)
-        self._tolerance = _QUANTIZED_TOLERANCE if quantized else TOLERANCE[model.dtype]
+        self._tolerance = QUANTIZED_TOLERANCE if quantized else TOLERANCE[model.dtype]
         self._config = model.config.get_text_config()
         self._random = torch.Generator().manual_seed(0)
         shapes = linear_shapes(model)
@@ -74,9 +72,7 @@ class Probe:
                 expected.append(case.logits[end - 1])
             got.append(runner.run(chunks).float())
             self._check_layers(runner)
-        ours, theirs = torch.cat(got), torch.stack(expected)
-        errors = (ours - theirs).std(-1) / theirs.std(-1)
-        error = float(errors.mean().maximum(errors.max() / 3))  # a mean would hide one wrong row
+        error = logit_error(torch.cat(got), torch.stack(expected))
         if not error <= self._tolerance:
             raise UnsupportedError(f"its logits differ from PEFT's by {error:.2g} of their spread")
         return error

@@ -196,7 +196,7 @@ def test_it_serves_all_the_same(monkeypatch, tmp_path, base, caplog, trouble, ca
         library.parent.mkdir()
         library.write_text("cut short")
     (tmp_path / "fail.py").write_text("exit('layer.cpp:1: error: no such header')")
-    monkeypatch.setattr(compiler.lone_layer, "__file__", str(tmp_path / "fail.py"))
+    monkeypatch.setattr(compiler.compile_program, "__file__", str(tmp_path / "fail.py"))
     with hosting(base) as host:
         wait_for(lambda: "compiling" not in status(host), "the compiler")
         assert alone(host) == expected(base)

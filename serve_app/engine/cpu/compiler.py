@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from serve_app.engine.cpu import lone_layer
+from serve_app.engine.cpu import compile_program, lone_layer
 from serve_app.engine.forward import UnsupportedError
 from serve_app.errors import summary
 
@@ -72,8 +72,9 @@ class Compilation:
         scratch = tempfile.mkdtemp(prefix="peft-serve-")
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         own = {"TORCHINDUCTOR_CACHE_DIR": scratch, "TMPDIR": scratch}
+        program = [sys.executable, "-P", compile_program.__file__]
         self._process = subprocess.Popen(
-            [sys.executable, "-P", lone_layer.__file__, json.dumps(shape), self._library, scratch],
+            [*program, json.dumps(shape), self._library, scratch],
             env=os.environ | own | {"PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=subprocess.PIPE,
             stdout=self._log,

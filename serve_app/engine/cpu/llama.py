@@ -1,15 +1,17 @@
 """Llama's forward pass with fused projections. On a CPU, each call saved is time saved."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import silu
 from transformers import PreTrainedModel
 
 from serve_app.engine.attention import AttentionSpec
 from serve_app.engine.backend import Backend, Product, Step
+from serve_app.engine.cpu.fusing import FusedLinear, fused_linears
 from serve_app.engine.lora import LoraBank, Site
 from serve_app.engine.merge import Merger
 
@@ -72,12 +74,13 @@ class FusedLlamaForward:
         if backend.pack is None:
             raise ValueError("fused projections need packed weights")
         self._pack, self._lora, self._bank = backend.pack, backend.lora, bank
-        self._merger = merger or Merger()
-        self._names = {module: name for name, module in model.named_modules()}
         self._config = config = model.config
         self._heads = (config.num_attention_heads, config.num_key_value_heads)
         self._embed, self._rotary = model.model.embed_tokens, model.model.rotary_emb
-        self._layers = [self._fuse(layer) for layer in model.model.layers]
+        self._layers = [
+            self._fuse(layer, fused_linears(model, index, merger or Merger()))
+            for index, layer in enumerate(model.model.layers)
+        ]
         self.windows = [layer.spec.window for layer in self._layers]
         self._norm = _RmsNorm(model.model.norm.weight, config.rms_norm_eps)
         self._head = self._pack(model.lm_head.weight, model.lm_head.bias)
@@ -117,26 +120,24 @@ class FusedLlamaForward:
     def finish(self, hidden: Tensor) -> Tensor:
         return self._head(self._norm(hidden))
 
-    def _fuse(self, layer: Any) -> _Layer:
-        attention, mlp, epsilon = layer.self_attn, layer.mlp, self._config.rms_norm_eps
+    def _fuse(self, layer: Any, linears: Iterable[FusedLinear]) -> _Layer:
+        attention, epsilon = layer.self_attn, self._config.rms_norm_eps
         per_head = head_norm_weight(attention, self._heads)
         window = getattr(attention, "sliding_window", getattr(self._config, "sliding_window", None))
+        query_key_value, output, gate_up, down = map(self._project, linears)
         return _Layer(
             _RmsNorm(layer.input_layernorm.weight, epsilon),
-            self._project(attention.q_proj, attention.k_proj, attention.v_proj),
+            query_key_value,
             None if per_head is None else _RmsNorm(per_head, epsilon),
             AttentionSpec(
                 attention.scaling, None if self._config.model_type == "llama" else window
             ),
-            self._project(attention.o_proj),
+            output,
             _RmsNorm(layer.post_attention_layernorm.weight, epsilon),
-            self._project(mlp.gate_proj, mlp.up_proj),
-            self._project(mlp.down_proj),
+            gate_up,
+            down,
         )
 
-    def _project(self, *linears: nn.Linear) -> _Projection:
-        weight = torch.cat([self._merger.fold(self._names[m], m.weight) for m in linears])
-        bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-        names, outputs = [self._names[m] for m in linears], [m.out_features for m in linears]
-        site = self._bank.add_site(names, weight.shape[1], outputs)
-        return _Projection(self._pack(weight, bias), site)
+    def _project(self, linear: FusedLinear) -> _Projection:
+        site = self._bank.add_site(linear.names, linear.weight.shape[1], linear.outputs)
+        return _Projection(self._pack(linear.weight, linear.bias), site)

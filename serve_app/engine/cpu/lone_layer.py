@@ -1,18 +1,9 @@
 """One Llama layer for one token, written for PyTorch's compiler.
 
-compiler.py runs this file as a program, which compiles the layer. It imports nothing of
-serve_app, so a change elsewhere never makes a compiled library stale.
+It imports nothing of serve_app, so a change elsewhere never makes a compiled library stale.
 """
 
-import json
-import os
-import shutil
-import signal
-import sys
-import tempfile
-import threading
 import zipfile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -150,7 +141,8 @@ def _example(shape: Shape) -> tuple[Tensor, Tensor, Tensor, Place, LayerWeights]
     )
 
 
-def _compile(shape: Shape) -> bytes:
+def compile_layer(shape: Shape) -> bytes:
+    """A shared library."""
     torch.set_num_threads(shape.threads)
     hidden, keys, values, place, weights = _example(shape)
     example = (hidden, keys, values, *place, *weights)
@@ -170,28 +162,3 @@ def _compile(shape: Shape) -> bytes:
     with zipfile.ZipFile(built) as package:
         [name] = (name for name in package.namelist() if name.endswith(".so"))
         return package.read(name)
-
-
-def _publish(code: bytes, library: Path) -> None:
-    """Other replicas may be looking for it, and must never find a part."""
-    with tempfile.NamedTemporaryFile(dir=library.parent, delete=False) as file:
-        file.write(code)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(file.name, library)
-
-
-def _end_with_the_parent(scratch: str) -> None:
-    """Its end of the pipe closes however it dies. It made this process the leader of a group."""
-    os.read(0, 1)
-    shutil.rmtree(scratch, ignore_errors=True)
-    os.killpg(os.getpid(), signal.SIGKILL)
-
-
-if __name__ == "__main__":
-    shape_json, library, scratch = sys.argv[1:]
-    threading.Thread(target=_end_with_the_parent, args=[scratch], daemon=True).start()
-    try:
-        _publish(_compile(Shape(*json.loads(shape_json))), Path(library))
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)

@@ -1,22 +1,24 @@
 """Decode a row that is alone with one compiled call a layer, in place of some fifty small ones."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import psutil
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from serve_app.engine.blocks import BLOCK_SIZE
 from serve_app.engine.cache import PagedCache
 from serve_app.engine.cpu.compiler import Compilation, CompiledLayer
+from serve_app.engine.cpu.fusing import FusedLinear, fused_linears
 from serve_app.engine.cpu.llama import FusedLlamaForward, head_norm_weight
 from serve_app.engine.cpu.lone_layer import LayerWeights, Place, Shape
 from serve_app.engine.forward import UnsupportedError
 from serve_app.engine.merge import Merger, stored_dtype
 from serve_app.engine.row import Weights
 from serve_app.engine.scheduler import Chunk
+from serve_app.engine.tolerance import logit_error
 from serve_app.errors import summary
 
 logger = logging.getLogger(__name__)
@@ -44,10 +46,10 @@ class LoneRow:
     ) -> None:
         self._is_checked = False
         self._forward, self._tolerance = forward, tolerance
-        self._names = {module: name for name, module in model.named_modules()}
         self._merger = Merger(weights)
         self._layer: CompiledLayer | None = None
         config, attention = model.config, model.model.layers[0].self_attn
+        dtype = stored_dtype(model.dtype)
         self._shape = Shape(
             width=config.hidden_size,
             mlp_width=config.intermediate_size,
@@ -58,12 +60,16 @@ class LoneRow:
             scale=attention.scaling,
             epsilon=config.rms_norm_eps,
             has_head_norm=hasattr(attention, "q_norm"),
-            has_half_weights=stored_dtype(model.dtype) == torch.float16,
+            has_half_weights=dtype == torch.float16,
             threads=torch.get_num_threads(),
         )
         self._compilation = Compilation(self._shape)
-        self._weights = [self._copy(layer) for layer in model.model.layers]
+        self._weights = [
+            self._copy(layer, fused_linears(model, index, self._merger), dtype)
+            for index, layer in enumerate(model.model.layers)
+        ]
         if self._merger.remainder(weights).lora:
+            self.close()
             raise UnsupportedError("part of the adapter cannot be merged")
 
     @property
@@ -96,7 +102,7 @@ class LoneRow:
             self._give_up(error)
             return uncompiled()
         theirs = uncompiled()  # last, so that its keys and values are the ones that stay
-        if not (error_share := float((ours - theirs).std() / theirs.std())) <= self._tolerance:
+        if not (error_share := logit_error(ours, theirs)) <= self._tolerance:
             self._give_up(
                 UnsupportedError(f"its logits differ by {error_share:.2g} of their spread")
             )
@@ -124,29 +130,17 @@ class LoneRow:
             [hidden] = layer([hidden, kv.keys, kv.values, *places[window], *weights])
         return self._forward.finish(hidden[None])
 
-    def _copy(self, layer: Any) -> LayerWeights:
-        attention, mlp, shape = layer.self_attn, layer.mlp, self._shape
-        head_norm = head_norm_weight(attention, (shape.heads, shape.kv_heads))
+    def _copy(self, layer: Any, linears: Iterable[FusedLinear], dtype: torch.dtype) -> LayerWeights:
+        shape = self._shape
+        head_norm = head_norm_weight(layer.self_attn, (shape.heads, shape.kv_heads))
         if head_norm is None:
             head_norm = torch.ones(shape.heads + shape.kv_heads, shape.head_size)
-        return LayerWeights(
-            layer.input_layernorm.weight.detach().float(),
-            head_norm.detach().float(),
-            layer.post_attention_layernorm.weight.detach().float(),
-            *self._fuse(attention.q_proj, attention.k_proj, attention.v_proj),
-            *self._fuse(attention.o_proj),
-            *self._fuse(mlp.gate_proj, mlp.up_proj),
-            *self._fuse(mlp.down_proj),
-        )
-
-    @torch.no_grad()
-    def _fuse(self, *linears: nn.Linear) -> tuple[Tensor, Tensor]:
-        dtype = stored_dtype(linears[0].weight.dtype)
-        weights = [self._merger.fold(self._names[m], m.weight).to(dtype) for m in linears]
-        biases: list[Tensor] = [
-            torch.zeros(m.out_features) if m.bias is None else m.bias for m in linears
-        ]
-        return torch.cat(weights), torch.cat(biases).float()
+        norms = layer.input_layernorm.weight, head_norm, layer.post_attention_layernorm.weight
+        tensors = [norm.detach().float() for norm in norms]
+        for linear in linears:
+            bias = torch.zeros(len(linear.weight)) if linear.bias is None else linear.bias
+            tensors += [linear.weight.to(dtype), bias.float()]
+        return LayerWeights(*tensors)
 
 
 def say_why_not(error: Exception) -> None:
