@@ -9,8 +9,10 @@ export RAY_USAGE_STATS_ENABLED := 0
 serve: .venv/.serve
 	$(BIN)/serve run serve_config.yaml
 
+# Several dependencies bring a plugin, and pytest would rewrite every module of each.
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --disable-plugin-autoload -p timeout -p xdist \
+		-n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -20,13 +20,22 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 from tests.support import tiny  # noqa: E402
 
+LONGEST_GROUPS = """server test_cluster test_same_answer test_kernels test_readme test_lone_row
+    test_methods test_command""".split()
+
+
+def group_of(item):
+    """Tests that share a server or a module's fixtures stay in one xdist worker."""
+    return "server" if item.path.parent.name == "server" else item.path.stem
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Tests that share a server or a module's fixtures stay in one xdist worker."""
+    """The longest groups start first, so that the workers end together."""
+    places = {group: place for place, group in enumerate(LONGEST_GROUPS)}
+    items.sort(key=lambda item: places.get(group_of(item), len(places)))
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        shared = item.path.parent if item.path.parent.name == "server" else item.path
-        item.add_marker(pytest.mark.xdist_group(shared.stem))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
 
 
 def pytest_collection_finish():
@@ -40,6 +49,11 @@ def pytest_sessionfinish():
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("models") / "tiny-llama")
+
+
+@pytest.fixture(scope="session")
+def slow_base(tmp_path_factory):
+    return tiny.save_slow_model(tmp_path_factory.mktemp("models") / "slow-llama")
 
 
 @pytest.fixture(scope="session")

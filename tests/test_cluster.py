@@ -16,7 +16,7 @@ from ray.cluster_utils import Cluster
 from ray.serve.context import _get_global_client
 
 from serve_app import build
-from serve_app.serving.controller import CONTROLLER_OPTIONS
+from serve_app.serving.controller import CONTROLLER_ENVIRONMENT
 from tests.support import tiny
 from tests.support.http import events, payload
 from tests.support.ray_server import (
@@ -32,7 +32,7 @@ PROMPT = "the river"
 SCALING = {
     "min_replicas": 0,
     "max_replicas": 2,
-    "target_ongoing_requests": 1,
+    "target_ongoing_requests": 6,  # only open streams exceed it
     "upscale_delay_s": 0,
     "downscale_delay_s": 5,
     "metrics_interval_s": 0.5,
@@ -60,6 +60,9 @@ class Site:
         replicas = details["deployments"]["Model"]["replicas"]
         return [replica for replica in replicas if state in (None, replica["state"])]
 
+    def ids(self):
+        return {replica["replica_id"] for replica in self.replicas()}
+
     def rows_by_replica(self):
         infos = serve.get_deployment_handle("Model", "llm").broadcast("info").results()
         return sorted(info.load["rows_running"] + info.load["rows_waiting"] for info in infos)
@@ -75,15 +78,20 @@ class Site:
             self.streams.pop().close()
 
     def ask(self):
-        return self.http.post("/", json=payload(PROMPT, "one", 24))
+        return self.http.post("/", json=payload(PROMPT, "one"))
+
+    def attached(self, *arguments):
+        command = [BIN / "peft-serve", "run", *arguments, "--address", self.cluster.address]
+        command += ["--route-prefix", "/extra", "--set=num_gpus=0", "--set=num_cpus=0"]
+        return running(command, 0, {"HOME": os.environ["HOME"]})  # where the token is
 
     @contextmanager
-    def under_load(self, clients=4):
+    def under_load(self, clients=2):
         """No request may fail or change, whatever happens inside the block."""
         stop, replies = threading.Event(), []
 
         def client():
-            while not stop.wait(0.4):  # the pause leaves starting replicas some CPU time
+            while not stop.is_set():
                 replies.append(self.ask().json())
 
         with ThreadPoolExecutor(clients) as pool:
@@ -100,28 +108,24 @@ class Site:
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, adapters, references):
-    root = tmp_path_factory.mktemp("cluster")
-    (root / "adapters").mkdir()
+def site(tmp_path_factory, slow_base, references):
     args = {
-        "model": tiny.save_model(root / "base", max_position_embeddings=100_000),
-        "adapter_dir": root / "adapters",
+        "model": slow_base,
+        "trust_remote_code": True,
+        "adapter_dir": tmp_path_factory.mktemp("adapters"),
         "num_gpus": 1,
         "ingress_replicas": 2,
         "autoscaling": SCALING,
     }
     with short_temporary_folder() as home, pytest.MonkeyPatch.context() as patch:
-        for name, value in loopback_environment(home).items():
+        for name, value in (loopback_environment(home) | CONTROLLER_ENVIRONMENT).items():
             patch.setenv(name, value)
         head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 10**8}
         cluster, port = Cluster(initialize_head=True, head_node_args=head), free_port()
         try:
             ray.init(cluster.address, log_to_driver=False)
-            http = {"host": "127.0.0.1", "port": port}
-            serve.start("HeadOnly", http, controller_options=CONTROLLER_OPTIONS)
-            yield Site(
-                cluster, port, args, [{"generated_text": references["one"].text(PROMPT, 24)}]
-            )
+            serve.start("HeadOnly", {"host": "127.0.0.1", "port": port})
+            yield Site(cluster, port, args, [{"generated_text": references["one"].text(PROMPT)}])
         finally:
             serve.shutdown()  # or its handles' threads connect again
             ray.shutdown()
@@ -150,65 +154,77 @@ def test_a_request_is_held_through_the_cold_start(site, adapters):
 
 
 def test_rows_add_one_replica_for_each_gpu_and_go_to_the_emptier(site):
-    for _ in range(4):  # they all ride on a call or two, which Ray's own count would not scale on
+    for _ in range(8):  # they all ride on a call or two, which Ray's own count would not scale on
         site.open_stream()
     [wanted] = wait_for(lambda: site.replicas("STARTING"), "a second replica to be wanted")
     assert (wanted.get("node_id"), ray.available_resources().get("GPU", 0)) == (None, 0)
     site.add_gpu_node()
-    wait_for(lambda: site.rows_by_replica() == [0, 4], "a second replica")
-    assert wanted["replica_id"] in {replica["replica_id"] for replica in site.replicas()}
+    wait_for(lambda: site.rows_by_replica() == [0, 8], "a second replica")
+    assert wanted["replica_id"] in site.ids()
     assert {replica["node_id"] for replica in site.replicas()} == site.nodes.keys()
-    for _ in range(3):
+    for _ in range(7):
         site.open_stream()
-    assert site.rows_by_replica() == [3, 4]
+    assert site.rows_by_replica() == [7, 8]
 
 
-def test_killed_replicas_cost_only_the_streams_already_begun(site):
-    first, last = site.streams[0], site.streams[-1]
+def test_a_killed_replica_costs_only_the_streams_it_had_begun(site):
     with site.under_load():
-        for replica in site.replicas():
-            os.kill(replica["pid"], signal.SIGKILL)
-        wait_for(lambda: site.http.get("/health").status_code == 503, "health to tell the truth")
-        for stream in (first, last):
+        killed, spared = sorted(site.replicas(), key=lambda replica: replica["start_time_s"])
+        os.kill(killed["pid"], signal.SIGKILL)
+        for stream in site.streams[:8]:
             assert list(events(stream))[-1]["error_type"] == "incomplete_generation"
+        assert site.http.get("/health").status_code == 200
+        wait_for(lambda: len(site.ids() - {killed["replica_id"]}) == 2, "its replacement")
+    assert spared["replica_id"] in site.ids()
+    assert site.rows_by_replica() == [0, 7]
+
+
+def test_a_replica_goes_when_the_load_falls(site):
+    with site.under_load(clients=1):
         site.close_streams()
-        wait_for(lambda: len(site.replicas()) == 2, "new replicas")
+        wait_for(lambda: len(site.replicas(state=None)) == 1, "a replica to stop")
+
+
+def test_a_lost_node_loses_no_request_and_its_replica_moves(site):
+    """The ingresses began on the head node, before there was any other."""
+    with site.under_load():
+        stream, [lost] = site.open_stream(), site.replicas()
+        site.cluster.remove_node(site.nodes.pop(lost["node_id"]), allow_graceful=False)
+        wait_for(lambda: site.http.get("/health").status_code == 503, "health to tell the truth")
+        assert list(events(stream))[-1]["error_type"] == "incomplete_generation"
+        wait_for(site.replicas, "a replica on the other node")
+    assert [replica["node_id"] for replica in site.replicas()] == list(site.nodes)
     assert site.http.get("/health").status_code == 200
 
 
-def test_a_lost_node_loses_no_request_and_its_replica_waits_for_another_gpu(site):
-    """The ingresses began on the head node, before there was any other."""
-    with site.under_load():
-        wait_for(lambda: len(site.replicas()) == 2, "a replica on each node")
-        site.cluster.remove_node(site.nodes[site.replicas()[0]["node_id"]], allow_graceful=False)
-        wait_for(lambda: site.replicas("STARTING"), "the loss to be noticed")
-        site.add_gpu_node()
-        wait_for(lambda: len(site.replicas()) == 2, "a replica on the new node")
-        assert list(site.nodes)[-1] in {replica["node_id"] for replica in site.replicas()}
-
-
 def test_a_redeploy_drains_streams_and_loses_no_request(site):
-    """Every replica that is wanted has a GPU by now. Serve's update stalls behind any other."""
-    before = {replica["replica_id"] for replica in site.replicas()}
+    """One GPU is left, so requests are held until the old replica has given it up."""
+    before = site.ids()
     with site.under_load():
-        stream = site.open_stream(1200)
+        stream = site.open_stream(150)
         site.deploy(generation={"max_new_tokens": 3})
-        assert list(events(stream))[-1]["index"] == 1200
-        wait_for(lambda: len({r["replica_id"] for r in site.replicas()} - before) == 2, "new ones")
+        assert list(events(stream))[-1]["index"] == 150
+        wait_for(lambda: site.ids() - before, "a new replica")
         wait_for(lambda: serve.status().applications["llm"].status == "RUNNING", "the ingresses")
     assert site.http.post("/", json={"inputs": PROMPT}).headers["x-generated-tokens"] == "3"
 
 
 def test_the_command_attaches_and_removes_only_its_own_application(site, base, references):
-    command = [BIN / "peft-serve", "run", base, "--address", site.cluster.address]
-    command += ["--route-prefix", "/extra", "--set=num_gpus=0", "--set=num_cpus=0"]
-    with running(command, 0, {"HOME": os.environ["HOME"]}) as run:  # where the token is
+    with site.attached(base) as run:
         wait_for(lambda: "Serving at" in run.log or run.process.poll() is not None, "its start")
         assert f"Serving at {site.http.base_url}/extra/" in run.log
         reply = site.http.post("/extra/", json=payload(PROMPT))
         assert reply.json() == [{"generated_text": references["base"].text(PROMPT)}]
         run.process.send_signal(signal.SIGINT)
         assert run.process.wait(120) == 0
+    assert list(serve.status().applications) == ["llm"]
+
+
+def test_the_command_exits_with_the_cause_when_loading_fails(site, tmp_path, adapters):
+    with site.attached(adapters["one"], "--base-model", tiny.save_model(tmp_path, "gpt2")) as run:
+        assert run.process.wait(180) == 1
+        assert "trained on another base" in run.log
+        assert "Traceback" not in run.log
     assert list(serve.status().applications) == ["llm"]
 
 

@@ -113,19 +113,10 @@ def test_run_refuses_a_port_in_use(base):
     assert "already in use" in result.stderr
 
 
-def test_run_exits_with_the_cause_when_loading_fails(tmp_path, adapters):
-    port, other = free_port(), tiny.save_model(tmp_path / "other", "gpt2")
-    command = [BIN / "peft-serve", "run", adapters["one"], "--base-model", other, "--port", port]
-    with running(command, port) as server:
-        assert exit_code(server) == 1
-        assert "trained on another base" in server.log
-        assert "Traceback" not in server.log
-
-
-def test_run_prints_a_curl_line_that_works_and_drains_on_sigterm(tmp_path, adapters):
-    port, base = free_port(), tiny.save_model(tmp_path / "long", max_position_embeddings=4000)
-    folder = shutil.copytree(adapters["one"], tmp_path / "mine")
-    command = [BIN / "peft-serve", "run", folder, "--base-model", base, "--port", port]
+def test_run_prints_a_curl_line_that_works_and_drains_on_sigterm(tmp_path, slow_base, adapters):
+    port, folder = free_port(), shutil.copytree(adapters["one"], tmp_path / "mine")
+    command = [BIN / "peft-serve", "run", folder, "--base-model", slow_base, "--port", port]
+    command += ["--set=trust_remote_code=true"]
     key = {"PEFT_SERVE_API_KEY": "sesame"}
     with running(command, port, key) as server:
         curl = wait_for(lambda: re.search(r"curl .*\n", server.log), "the curl line")[0]
@@ -133,15 +124,13 @@ def test_run_prints_a_curl_line_that_works_and_drains_on_sigterm(tmp_path, adapt
         assert b"generated_text" in subprocess.check_output(curl, shell=True, env=os.environ | key)
         assert httpx2.post(server.url, json=payload("hi")).status_code == 401
 
-        body, headers = (
-            payload("hi", count=2000, ignore_eos=True),
-            {"authorization": "Bearer sesame"},
-        )
+        body = payload("hi", count=100, ignore_eos=True)
+        headers = {"authorization": "Bearer sesame"}
         with httpx2.stream(
             "POST", f"{server.url}/generate_stream", json=body, headers=headers, timeout=120
         ) as stream:
             server.process.send_signal(signal.SIGTERM)
-            assert list(events(stream))[-1]["index"] == 2000
+            assert list(events(stream))[-1]["index"] == 100
         assert exit_code(server) == 0
 
 

@@ -36,8 +36,9 @@ def family(request, tmp_path_factory):
     expected = {}
     for name, adapter in {"base": None, **adapters}.items():
         reference = tiny.Reference(base, adapter)
-        for index, prompt in enumerate(tiny.PROMPTS):
-            count = 6 + 9 * index
+        # One row decodes on, past the sliding window and into a second block.
+        counts = (4, 6, 8, 36 if name == "everywhere" else 10)
+        for prompt, count in zip(tiny.PROMPTS, counts, strict=True):
             expected[prompt, name, count] = reference.tokens(prompt, count)
     return request.param, base, adapters, expected
 

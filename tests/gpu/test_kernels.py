@@ -10,6 +10,8 @@ import torch
 
 pytest.importorskip("triton")
 
+from triton.runtime.interpreter import interpreter_builder
+
 from serve_app.engine.assembly import ContinuousOptions, build_continuous
 from serve_app.engine.backend import PLAIN
 from serve_app.engine.blocks import BlockPool
@@ -23,6 +25,13 @@ from tests.support.bare import finish, make_row, weights_of
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 OPTIONS = ContinuousOptions(context_length=128, kv_tokens=512, step_tokens=24)
 PROMPTS = [list(range(5, 35)), [9, 8, 7], list(range(60, 80))]
+
+
+@pytest.fixture(autouse=True)
+def no_unused_overflow_checks(monkeypatch):
+    """Half of the interpreter's time goes to these, and it only asserts them in its debug mode."""
+    options = replace(interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter_builder, "options", options)
 
 
 class EagerRecorder:

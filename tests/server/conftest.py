@@ -9,6 +9,7 @@ import httpx2
 import pytest
 import yaml
 
+from serve_app.serving.controller import CONTROLLER_ENVIRONMENT
 from tests.support import tiny
 from tests.support.ray_server import application, free_port, serve_run
 
@@ -40,7 +41,7 @@ def replaced_handlers(tmp_path_factory, base):
     root = tmp_path_factory.mktemp("handlers")
     gptj = tiny.save_model(root / "gptj", "gptj", n_positions=2048)
     mistral = tiny.save_model(root / "mistral", "mistral")
-    long = {"max_position_embeddings": 4096}
+    long = {"max_position_embeddings": 4096, "num_hidden_layers": 1}
     full = tiny.save_model(root / "full", **long)
     chosen = tiny.save_model(root / "trainer" / "checkpoint-36571", **long)
     tiny.save_model(root / "trainer" / "checkpoint-40000", "gpt2")
@@ -57,15 +58,15 @@ def replaced_handlers(tmp_path_factory, base):
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory, base, adapters, replaced_handlers):
+def server(tmp_path_factory, base, slow_base, adapters, replaced_handlers):
     root = tmp_path_factory.mktemp("server")
     shutil.copytree(adapters["two"], root / "adapters" / HOSTILE_NAME)
     (root / "handler.py").write_text(HANDLER)
-    endless = tiny.save_model(root / "endless", max_position_embeddings=100_000)
     apps = {
         "main": {"model": base, "adapters": adapters, "limits": {"max_body_bytes": 100_000}},
         "guarded": {
-            "model": endless,
+            "model": slow_base,
+            "trust_remote_code": True,
             "engine": "padded",
             "adapters": {"one": adapters["one"]},
             "adapter_dir": root / "adapters",
@@ -85,7 +86,9 @@ def server(tmp_path_factory, base, adapters, replaced_handlers):
     ]
     applications[0]["route_prefix"] = "/"
     port = free_port()
-    with serve_run({"applications": applications}, "--metrics-export-port", port) as server:
+    # As a runtime_env, these variables would make each worker import Ray twice.
+    config = {"applications": applications, "controller_options": None}
+    with serve_run(config, "--metrics-export-port", port, env=CONTROLLER_ENVIRONMENT) as server:
         server.metrics_url = f"http://127.0.0.1:{port}/metrics"
         for app in applications:
             server.wait_until_healthy(app["route_prefix"].rstrip("/"))

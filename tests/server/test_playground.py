@@ -8,7 +8,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.server.conftest import HOSTILE_NAME, KEY
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+NAMES = ("chromium-headless-shell", "chromium", "chromium-browser")
+CHROMIUM = next(filter(None, map(shutil.which, NAMES)), None)
 pytestmark = pytest.mark.skipif(not (CHROMIUM or os.environ.get("CI")), reason="needs Chromium")
 expect.set_options(timeout=60_000)
 

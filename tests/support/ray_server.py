@@ -24,7 +24,8 @@ def loopback_environment(home):
     """Ray asks cloud metadata addresses who its provider is, unless this file is in its home."""
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
-    return LOOPBACK | {"HOME": str(home), "RAY_TMPDIR": str(home), "XDG_CACHE_HOME": cache}
+    own = dict.fromkeys(("HOME", "RAY_TMPDIR"), str(home)) | {"HF_MODULES_CACHE": f"{home}/code"}
+    return LOOPBACK | own | {"XDG_CACHE_HOME": cache}
 
 
 def short_temporary_folder():

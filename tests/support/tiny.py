@@ -1,6 +1,7 @@
 """Tiny random models and adapters on disk, and what plain transformers + PEFT answer with them."""
 
 import copy
+import json
 import warnings
 from functools import cache
 
@@ -54,6 +55,15 @@ ARCHITECTURES = {
         | {"decoder_start_token_id": 0, "initializer_factor": 3.0},
     ),
 }
+_SLOW_LLAMA = """
+import time
+import transformers
+
+class SlowLlama(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.norm.register_forward_pre_hook(lambda *_: time.sleep(0.04))
+"""
 
 
 @cache
@@ -97,6 +107,18 @@ def make_model(architecture="llama", **changes):
 def save_model(folder, architecture="llama", **changes):
     make_model(architecture, **changes).save_pretrained(folder)
     make_tokenizer(None if architecture == "t5" else CHAT_TEMPLATE).save_pretrained(folder)
+    return folder
+
+
+def save_slow_model(folder):
+    """The same weights as `save_model`, as remote code that sleeps in each step.
+
+    Rows can be kept running on it, as on a GPU, without taking a core from the other tests.
+    """
+    config = save_model(folder, max_position_embeddings=100_000) / "config.json"
+    (folder / "slow.py").write_text(_SLOW_LLAMA)
+    code = {"auto_map": {"AutoModelForCausalLM": "slow.SlowLlama"}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | code))
     return folder
 
 
