@@ -13,7 +13,7 @@ from serve_app.serving.controller import CONTROLLER_ENVIRONMENT
 from tests.support import tiny
 from tests.support.ray_server import application, free_port, serve_run
 
-CONFIGS = Path(__file__).parents[2] / "configs"
+ROOT = Path(__file__).parents[2]
 KEY = "open-sesame-7"
 HOSTILE_NAME = "<img src=x onerror=alert(1)>"
 HANDLER = """
@@ -57,6 +57,16 @@ def replaced_handlers(tmp_path_factory, base):
     }
 
 
+def shipped_args(name):
+    config = yaml.safe_load((ROOT / "configs" / f"{name}.yaml").read_text())
+    return config["applications"][0]["args"]
+
+
+def on_a_shared_machine(args):
+    modest = {"num_cpus": 0, "num_gpus": 0, "autoscaling": {"max_replicas": 1}}
+    return json.loads(json.dumps(args | modest, default=str))
+
+
 @pytest.fixture(scope="package")
 def server(tmp_path_factory, base, slow_base, adapters, replaced_handlers):
     root = tmp_path_factory.mktemp("server")
@@ -76,19 +86,19 @@ def server(tmp_path_factory, base, slow_base, adapters, replaced_handlers):
         },
         "bridge": {"model": adapters["one"], "handler": root / "handler.py"},
     }
-    for name, (weights, _, _) in replaced_handlers.items():
-        config = yaml.safe_load((CONFIGS / f"{name}.yaml").read_text())
-        apps[name] = config["applications"][0]["args"] | weights
-    shared_machine = {"num_cpus": 0, "num_gpus": 0, "autoscaling": {"max_replicas": 1}}
-    applications = [
-        application(name, json.loads(json.dumps(args | shared_machine, default=str)))
-        for name, args in apps.items()
-    ]
+    applications = [application(name, on_a_shared_machine(args)) for name, args in apps.items()]
     applications[0]["route_prefix"] = "/"
+    handlers = {
+        name: on_a_shared_machine(shipped_args(name) | weights)
+        for name, (weights, _, _) in replaced_handlers.items()
+    }
+    together = {"import_path": "tests.support.side_by_side:build"}
+    applications.append(application("handlers", handlers) | together)
     port = free_port()
     # As a runtime_env, these variables would make each worker import Ray twice.
     config = {"applications": applications, "controller_options": None}
-    with serve_run(config, "--metrics-export-port", port, env=CONTROLLER_ENVIRONMENT) as server:
+    env = CONTROLLER_ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
+    with serve_run(config, "--metrics-export-port", port, env=env) as server:
         server.metrics_url = f"http://127.0.0.1:{port}/metrics"
         for app in applications:
             server.wait_until_healthy(app["route_prefix"].rstrip("/"))

@@ -1,6 +1,7 @@
 """Run real servers whose Ray talks to this machine only, and leave no process behind."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from serve_app.serving.controller import CONTROLLER_OPTIONS
 from tests.support import LOOPBACK
 
 BIN = Path(sys.executable).parent
+_FAILED = re.compile("DEPLOY_FAILED|Failed to update the deployments")
 
 
 def loopback_environment(home):
@@ -71,7 +73,7 @@ class Server:
 
     def wait_until_healthy(self, prefix=""):
         def healthy():
-            if self.process.poll() is not None or "DEPLOY_FAILED" in self.log:
+            if self.process.poll() is not None or _FAILED.search(self.log):
                 raise RuntimeError(f"the server failed:\n{self.log[-5000:]}")
             with suppress(httpx2.TransportError):
                 return client.get(f"{self.url}{prefix}/health").status_code == 200
