@@ -20,8 +20,8 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 from tests.support import tiny  # noqa: E402
 
-LONGEST_GROUPS = """server test_cluster test_same_answer test_kernels test_readme test_lone_row
-    test_methods test_command""".split()
+LONGEST_GROUPS = """server test_cluster test_same_answer test_command test_kernels test_readme
+    test_lone_row test_methods test_folders""".split()
 
 
 def group_of(item):

@@ -169,14 +169,16 @@ def test_rows_add_one_replica_for_each_gpu_and_go_to_the_emptier(site):
 
 def test_a_killed_replica_costs_only_the_streams_it_had_begun(site):
     with site.under_load():
-        killed, spared = sorted(site.replicas(), key=lambda replica: replica["start_time_s"])
+        # The newer is the emptier, so the load's requests are on it.
+        spared, killed = sorted(site.replicas(), key=lambda replica: replica["start_time_s"])
         os.kill(killed["pid"], signal.SIGKILL)
-        for stream in site.streams[:8]:
+        for stream in site.streams[8:]:
             assert list(events(stream))[-1]["error_type"] == "incomplete_generation"
+        wait_for(lambda: killed["replica_id"] not in site.ids(), "the loss to be noticed")
         assert site.http.get("/health").status_code == 200
-        wait_for(lambda: len(site.ids() - {killed["replica_id"]}) == 2, "its replacement")
+        wait_for(lambda: len(site.ids()) == 2, "its replacement")
     assert spared["replica_id"] in site.ids()
-    assert site.rows_by_replica() == [0, 7]
+    wait_for(lambda: site.rows_by_replica() == [0, 8], "only the spared streams to be left")
 
 
 def test_a_replica_goes_when_the_load_falls(site):

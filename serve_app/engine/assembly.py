@@ -129,6 +129,8 @@ def _first_that_matches(
 def _lone_row(model: PreTrainedModel, runner: Runner, weights: Weights) -> LoneRow | None:
     if not (isinstance(runner.forward, FusedLlamaForward) and is_worth_compiling(model)):
         return None
+    if runner.backend.merges and runner.merger.remainder(weights).lora:
+        return None  # too faint to merge, which LoneRow would find only after making its copy
     # Where the backend merges, the two ways have the same weights and the same precision.
     tolerance = TOLERANCE[torch.float32 if runner.backend.merges else model.dtype]
     try:

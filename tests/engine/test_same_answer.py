@@ -36,8 +36,8 @@ def family(request, tmp_path_factory):
     expected = {}
     for name, adapter in {"base": None, **adapters}.items():
         reference = tiny.Reference(base, adapter)
-        # One row decodes on, past the sliding window and into a second block.
-        counts = (4, 6, 8, 36 if name == "everywhere" else 10)
+        # Two rows decode on, past the sliding window and into a second block.
+        counts = (4, 6, 8, 36 if name in ("everywhere", "patterns") else 10)
         for prompt, count in zip(tiny.PROMPTS, counts, strict=True):
             expected[prompt, name, count] = reference.tokens(prompt, count)
     return request.param, base, adapters, expected
@@ -50,6 +50,7 @@ def test_a_mixed_batch(family, engine):
         str([ids for key, ids in expected.items() if key[1] == n]) for _, n, _ in expected
     }
     assert len(by_adapter) == 4, "every adapter must change the answers"
+    assert max(map(len, expected.values())) == 36, "EOS must not end both long rows"
     with hosting(base, adapters=adapters, **ENGINES[engine]) as host:
         info = host.info()
         is_continuous = architecture in CONTINUOUS and engine != "padded"

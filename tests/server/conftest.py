@@ -1,4 +1,4 @@
-"""One real `serve run`, with an application for each case under its own route prefix."""
+"""One real `serve run`, with several applications, each under its own route prefix."""
 
 import hashlib
 import json
@@ -73,7 +73,12 @@ def server(tmp_path_factory, base, slow_base, adapters, replaced_handlers):
     shutil.copytree(adapters["two"], root / "adapters" / HOSTILE_NAME)
     (root / "handler.py").write_text(HANDLER)
     apps = {
-        "main": {"model": base, "adapters": adapters, "limits": {"max_body_bytes": 100_000}},
+        "main": {
+            "model": base,
+            "adapters": adapters,
+            "generation": {"max_new_tokens": 12},
+            "limits": {"max_body_bytes": 100_000},
+        },
         "guarded": {
             "model": slow_base,
             "trust_remote_code": True,

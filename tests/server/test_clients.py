@@ -44,7 +44,7 @@ def test_inference_client_chat(server, references):
     chunks = hub.chat_completion(CHAT, stream=True, **asked)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected
     shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}
-    reply = hub.chat_completion(CHAT, response_format=shape)
+    reply = hub.chat_completion(CHAT, response_format=shape, max_tokens=128)
     assert json.loads(reply.choices[0].message.content).keys() == {"ok"}
 
 
