@@ -60,9 +60,20 @@ def mixed_batch(architecture, backend, count=3, probe=DEVICE != "cpu", **changes
 
 
 @pytest.mark.parametrize("architecture", ["mistral", "qwen3", "gpt2", "gemma2"])
-def test_the_kernels_give_pefts_tokens(architecture):
+def test_the_kernels_give_pefts_tokens(architecture, monkeypatch):
+    """A window that is one token too wide leaves these tokens the same, but not the logits."""
     engine, rows, expected = mixed_batch(architecture, kernels.TRITON)
+    runners = engine.runner.run, Runner(tiny.make_model(architecture).to(DEVICE), PLAIN, 2, 16).run
+    steps = []
+
+    def run_both(chunks):
+        steps.append([run(chunks) for run in runners])
+        return steps[-1][0].clone()
+
+    monkeypatch.setattr(engine.runner, "run", run_both)
     assert finish(engine, rows) == expected
+    ours, plain = map(torch.cat, zip(*steps, strict=True))
+    torch.testing.assert_close(ours, plain, atol=1e-3, rtol=0)
 
 
 def test_recorded_decode_steps_give_pefts_tokens(monkeypatch):
