@@ -130,3 +130,8 @@ def test_a_bad_grammar_fails_its_own_row(host, references, grammar):
     assert isinstance(error, RequestError)
     assert error.message.startswith("grammar: the")
     assert watcher.outcome(good) == references["base"].tokens(PROMPT)
+
+
+def test_an_answer_has_128_tokens_where_nothing_sets_a_length(host):
+    [answer] = tokens(host, request(PROMPT, count=None, ignore_eos=True))
+    assert len(answer) == 128

@@ -29,7 +29,7 @@ PROMPTS = [list(range(5, 35)), [9, 8, 7], list(range(60, 80))]
 
 @pytest.fixture(autouse=True)
 def no_unused_overflow_checks(monkeypatch):
-    """Half of the interpreter's time goes to these, and it only asserts them in its debug mode."""
+    """Much of the interpreter's time goes to these, and it only asserts them in its debug mode."""
     options = replace(interpreter_builder.options, sanitize_overflow=False)
     monkeypatch.setattr(interpreter_builder, "options", options)
 
