@@ -26,7 +26,7 @@ def loopback_environment(home):
     """Ray asks cloud metadata addresses who its provider is, unless this file is in its home."""
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
-    own = dict.fromkeys(("HOME", "RAY_TMPDIR"), str(home)) | {"HF_MODULES_CACHE": f"{home}/code"}
+    own = {"HOME": str(home), "RAY_TMPDIR": str(home), "HF_MODULES_CACHE": f"{home}/code"}
     return LOOPBACK | own | {"XDG_CACHE_HOME": cache}
 
 

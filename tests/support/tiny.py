@@ -1,7 +1,6 @@
 """Tiny random models and adapters on disk, and what plain transformers + PEFT answer with them."""
 
 import copy
-import json
 import warnings
 from functools import cache
 
@@ -115,10 +114,9 @@ def save_slow_model(folder):
 
     Rows can be kept running on it, as on a GPU, without taking a core from the other tests.
     """
-    config = save_model(folder, max_position_embeddings=100_000) / "config.json"
+    classes = {"AutoModelForCausalLM": "slow.SlowLlama"}
+    save_model(folder, max_position_embeddings=100_000, auto_map=classes)
     (folder / "slow.py").write_text(_SLOW_LLAMA)
-    code = {"auto_map": {"AutoModelForCausalLM": "slow.SlowLlama"}}
-    config.write_text(json.dumps(json.loads(config.read_text()) | code))
     return folder
 
 

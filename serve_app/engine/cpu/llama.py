@@ -77,8 +77,9 @@ class FusedLlamaForward:
         self._config = config = model.config
         self._heads = (config.num_attention_heads, config.num_key_value_heads)
         self._embed, self._rotary = model.model.embed_tokens, model.model.rotary_emb
+        merger = merger or Merger()
         self._layers = [
-            self._fuse(layer, fused_linears(model, index, merger or Merger()))
+            self._fuse(layer, fused_linears(model, index, merger))
             for index, layer in enumerate(model.model.layers)
         ]
         self.windows = [layer.spec.window for layer in self._layers]
