@@ -17,6 +17,10 @@ class LoadError(PeftServeError):
     """A model, adapter or tokenizer cannot be served."""
 
 
+class UnsupportedError(Exception):
+    """The continuous engine cannot serve a model or an adapter. The message follows 'because'."""
+
+
 class Fault(Enum):
     """Why a request failed. Each dialect maps this to its own status and error type."""
 

@@ -93,6 +93,9 @@ class Batching(_Section):
     """Most rows in the continuous engine's running batch."""
     max_running_adapters: c.Positive = 16
     """Most different adapters that generate at once, in each engine."""
+    max_adapter_bytes: Annotated[int, Field(ge=1), c.NUMBER] | None = None
+    """The continuous engine's budget for adapters on the device. Unset, it is a fifth of free
+    memory. One adapter may always run."""
     max_step_tokens: c.Positive | None = None
     """Prompt tokens prefilled in one step. Unset, it is 256 on a CPU and 2048 on a GPU."""
 
@@ -190,11 +193,13 @@ class Settings(_Section):
     engine: Literal["auto", "continuous", "padded"] = "auto"
     """`auto` is `continuous` where a start-up probe matches transformers + PEFT."""
     tuning: bool = True
-    """Packed weights on a CPU; Triton kernels and CUDA graphs on a GPU."""
+    """Compiled kernels on a CPU; Triton kernels and CUDA graphs on a GPU."""
     compile: bool = True
-    """Part of `tuning`: on a CPU, compile in the background for a request that runs alone."""
+    """Accepted, and has no effect. `tuning` covers all that is compiled."""
+    speculation: bool = True
+    """While few rows run, guess their next tokens and verify them in the same step."""
     prefix_cache: bool = True
-    """Reuse the KV of a prompt's start across requests."""
+    """Share across requests: the KV of a prompt's start, and earlier answers as guesses."""
     kv_cache_tokens: Annotated[c.Positive, Field(ge=64)] | None = None
     """The continuous engine's KV budget. Unset, it follows free memory."""
     max_total_tokens: Annotated[c.Positive, Field(ge=2)] | None = None

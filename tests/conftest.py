@@ -21,7 +21,7 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"
 from tests.support import tiny  # noqa: E402
 
 LONGEST_GROUPS = """server test_cluster test_same_answer test_command test_kernels test_readme
-    test_lone_row test_methods test_folders""".split()
+    test_methods test_folders""".split()
 
 
 def group_of(item):
@@ -58,7 +58,7 @@ def slow_base(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def adapters(base):
-    """Two plain LoRAs, and one that only PEFT can run."""
+    """Two plain LoRAs and a DoRA."""
     configs = {"one": tiny.lora(), "two": tiny.lora(r=2), "dora": tiny.lora(use_dora=True)}
     return {
         name: tiny.save_adapter(base.parent / name, base, config, seed)

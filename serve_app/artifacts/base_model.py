@@ -47,7 +47,7 @@ def load_base(
             **_quantization_arguments(quantization, config, torch_dtype),
         )
     _check_report(report, artifact.folder)
-    _settle_8bit_layers(model)
+    _settle_quantized_layers(model)
     model.config.use_cache = model.generation_config.use_cache = True
     loaded: PreTrainedModel = model.eval().requires_grad_(False)
     return loaded
@@ -76,13 +76,15 @@ def _quantization_arguments(
     return {"quantization_config": four_bit}
 
 
-def _settle_8bit_layers(model: PreTrainedModel) -> None:
-    """Move each layer's scales into its state, once and for all.
-
-    On a CPU, DoRA swaps in a weight that has no scales. A second move would then erase them, for
-    every adapter that shares the layer.
-    """
+def _settle_quantized_layers(model: PreTrainedModel) -> None:
+    """Keep bitsandbytes from rearranging a layer at run time, since every adapter shares it."""
     for module in model.modules():
+        # With AVX512-BF16 it would repack 4-bit weights at the first forward pass. That raises on
+        # some widths, and PEFT's DoRA then dequantizes the repacked bytes as if they were not.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+        # On a CPU, DoRA swaps in an 8-bit weight that has no scales. Moving that weight's scales
+        # into the layer's state a second time would erase them.
         if hasattr(module, "init_8bit_state") and module.weight.CB is not None:
             module.init_8bit_state()
             module.init_8bit_state = lambda: None

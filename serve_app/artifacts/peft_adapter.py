@@ -31,13 +31,16 @@ _WRONG_BASE = "It was probably trained on another base: set `base_model` to the 
 Tensors = dict[str, torch.Tensor]
 
 
-def apply_adapter(adapter: SavedAdapter, base: PreTrainedModel) -> PeftModel:
-    """Raises LoadError unless every saved tensor is used and every targeted module is filled."""
+def apply_adapter(adapter: SavedAdapter, base: PreTrainedModel) -> tuple[PeftModel, list[str]]:
+    """The PEFT model, and the saved tensors whose values it does not hold after loading.
+
+    Raises LoadError unless every saved tensor has a place and every targeted module is filled.
+    """
     view = make_view(base)
     try:
         with CopyOnWrite(view), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             model = _wrap(adapter, view)
-            _fill(model, adapter)
+            lost = _not_read_back(model, _fill(model, adapter))
     except LoadError:
         raise
     except Exception as error:
@@ -45,7 +48,7 @@ def apply_adapter(adapter: SavedAdapter, base: PreTrainedModel) -> PeftModel:
         raise LoadError(
             f"PEFT cannot apply the adapter in {adapter.folder}: {summary(error)}{hint}"
         ) from error
-    return model.eval()
+    return model.eval().requires_grad_(False), lost
 
 
 def _wrap(adapter: SavedAdapter, view: PreTrainedModel) -> PeftModel:
@@ -94,7 +97,8 @@ def _fit_vocabulary(view: PreTrainedModel, adapter: SavedAdapter) -> None:
                 return
 
 
-def _fill(model: PeftModel, adapter: SavedAdapter) -> None:
+def _fill(model: PeftModel, adapter: SavedAdapter) -> Tensors:
+    """Load the tensors, and return them under the names that PEFT gives them."""
     expected = get_peft_model_state_dict(model, save_embedding_layers=False)
     tensors = _named_as_peft_does(model, adapter, expected)
     where = f"The adapter in {adapter.folder}"
@@ -113,7 +117,7 @@ def _fill(model: PeftModel, adapter: SavedAdapter) -> None:
             f"{listed(missing, 3)}. The file is incomplete, or the base is another model than "
             "the one it was trained on (see `base_model`)."
         )
-    unused = set(set_peft_model_state_dict(model, tensors).unexpected_keys)
+    unused = set(set_peft_model_state_dict(model, dict(tensors)).unexpected_keys)
     if model.active_peft_config.is_prompt_learning:
         unused -= expected.keys()  # the prompt encoder takes these itself
     if unused := {name.replace(".default", "") for name in unused}:
@@ -122,6 +126,19 @@ def _fill(model: PeftModel, adapter: SavedAdapter) -> None:
             f"{listed(unused, 3)}. Its config does not belong to these weights, or the base is "
             "another model than the one it was trained on (see `base_model`)."
         )
+    return tensors
+
+
+def _not_read_back(model: PeftModel, tensors: Tensors) -> list[str]:
+    state = model.state_dict()
+    held = {plain_name(name): tensor for name, tensor in state.items()}
+    held |= get_peft_model_state_dict(model, state, save_embedding_layers=False)
+
+    def is_held(name: str, saved: torch.Tensor) -> bool:
+        tensor = held.get(name, held.get(plain_name(name)))
+        return tensor is not None and torch.equal(tensor, saved.to(tensor))
+
+    return [name for name, saved in tensors.items() if not is_held(name, saved)]
 
 
 def _named_as_peft_does(model: PeftModel, adapter: SavedAdapter, expected: Tensors) -> Tensors:

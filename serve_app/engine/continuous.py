@@ -1,54 +1,80 @@
-"""The tuned path: rows join and leave one running batch at every step."""
+"""The continuous engine: rows of any adapters join and leave one running batch at every step."""
 
 import torch
 
-from serve_app.engine.interface import fail_alone, raise_if_fatal
-from serve_app.engine.row import Row, advance
-from serve_app.engine.runner import Runner
-from serve_app.engine.scheduler import Chunk, Scheduler, Seat
+from serve_app.engine.batching.blocks import BLOCK_SIZE
+from serve_app.engine.batching.scheduler import Scheduler
+from serve_app.engine.batching.sequence import Chunk, Sequence
+from serve_app.engine.interface import BatchStats, Stats
+from serve_app.engine.model.runner import Runner
+from serve_app.engine.requests.finish import cancel, fail, finish, raise_if_fatal
+from serve_app.engine.requests.row import Row
+from serve_app.engine.speculation import Speculation
 from serve_app.messages import Event
 
 
 class ContinuousEngine:
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler, speculation: Speculation) -> None:
+        self.model = runner.model
         self.runner = runner
         self.scheduler = scheduler
-
-    @property
-    def running(self) -> int:
-        return len(self.scheduler.running)
-
-    @property
-    def waiting(self) -> int:
-        return len(self.scheduler.waiting)
+        self._speculation = speculation
+        self._rows: dict[Sequence, Row] = {}
 
     def add(self, row: Row) -> None:
-        self.scheduler.waiting.append(row)
+        sequence = Sequence(row.adapter, row.prompt)
+        self._rows[sequence] = row
+        self.scheduler.waiting.append(sequence)
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
-        rows = [*self.scheduler.waiting, *(seat.row for seat in self.scheduler.running)]
-        events: list[Event] = [row.abandon() for row in rows if row.cancelled]
-        if events:
-            self.scheduler.drop_finished()
+        events: list[Event] = [cancel(row) for row in self._rows.values() if row.cancelled]
+        self._drop_finished()
+        self._speculation.propose(self._rows)
         if work := self.scheduler.schedule():
             events += self._run(work)
-        self.scheduler.drop_finished()
+        self._drop_finished()
         return events
 
-    def _run(self, work: list[tuple[Seat, Chunk]]) -> list[Event]:
-        """If the pass raises, its halves run apart: that saves memory, and finds a bad row."""
+    def stats(self) -> Stats:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        batch = BatchStats(
+            kv_tokens_used=(pool.size - pool.available) * BLOCK_SIZE,
+            kv_tokens_total=pool.size * BLOCK_SIZE,
+            prefix_tokens_reused=scheduler.reused_tokens,
+            adapter_bytes_used=self.runner.adapters.used_bytes,
+            draft_tokens=self._speculation.drafted,
+            draft_tokens_accepted=self._speculation.accepted,
+        )
+        return Stats(len(scheduler.running), len(scheduler.waiting), batch)
+
+    def _run(self, work: dict[Sequence, Chunk]) -> list[Event]:
         try:
-            logits = self.runner.run([chunk for _, chunk in work])
-            rows = [seat.row for seat, chunk in work if chunk.wants_logits]
-            events = advance(rows, logits) if rows else []
+            logits = self.runner.run(list(work.values()))
         except Exception as error:
             raise_if_fatal(error)
             if len(work) == 1:
-                return [fail_alone(work[0][0].row, error)]
+                return [fail(self._rows[sequence], error) for sequence in work]
         else:
-            for seat, chunk in work:
-                self.scheduler.commit(seat, chunk)
-            return events
-        middle = len(work) // 2
-        return self._run(work[:middle]) + self._run(work[middle:])
+            return self._finish(work, logits)
+        # The pass changed no row, so its halves can run apart. That needs less memory, and it
+        # finds the row that is at fault.
+        items, middle = list(work.items()), len(work) // 2
+        return self._run(dict(items[:middle])) + self._run(dict(items[middle:]))
+
+    def _finish(self, work: dict[Sequence, Chunk], logits: torch.Tensor) -> list[Event]:
+        due = [sequence for sequence, chunk in work.items() if chunk.outputs]
+        rows, drafts = [self._rows[each] for each in due], [each.draft for each in due]
+        answered = {sequence: len(self._rows[sequence].answer) for sequence in work}
+        events = finish(rows, drafts, logits, self.model.kernels)
+        for sequence, chunk in work.items():
+            row = self._rows[sequence]
+            new_tokens = row.answer[answered[sequence] :]
+            self._speculation.record(row, sequence.draft, new_tokens)
+            self.scheduler.commit(sequence, chunk, new_tokens)
+        return events
+
+    def _drop_finished(self) -> None:
+        for sequence in [sequence for sequence, row in self._rows.items() if row.finished]:
+            self._speculation.forget(self._rows.pop(sequence))
+            self.scheduler.remove(sequence)

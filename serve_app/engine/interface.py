@@ -1,15 +1,29 @@
-"""What the two engines have in common."""
+"""What the rest of the program knows of an engine."""
 
-import logging
+from dataclasses import dataclass
 from typing import Protocol
 
-import torch
+from serve_app.engine.requests.row import Row
+from serve_app.messages import Event
 
-from serve_app.engine.row import Row
-from serve_app.errors import Fault, RequestError
-from serve_app.messages import Event, Failure
 
-logger = logging.getLogger(__name__)
+@dataclass(frozen=True)
+class BatchStats:
+    """What only the continuous engine has. Each field is a metric and a key of `/info`'s load."""
+
+    kv_tokens_used: int
+    kv_tokens_total: int
+    prefix_tokens_reused: int
+    adapter_bytes_used: int
+    draft_tokens: int
+    draft_tokens_accepted: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    batch: BatchStats | None = None
 
 
 class Engine(Protocol):
@@ -17,26 +31,7 @@ class Engine(Protocol):
         """Queue a row. Some later step reports its last event, even if it is cancelled."""
 
     def step(self) -> list[Event]:
-        """Advance the running rows by at most one token each."""
+        """Advance the running rows."""
 
-    @property
-    def running(self) -> int: ...
-
-    @property
-    def waiting(self) -> int: ...
-
-
-def raise_if_fatal(error: Exception) -> None:
-    """A CUDA error spoils the whole process, so it must end the engine and not just a row."""
-    if isinstance(error, torch.AcceleratorError):
-        raise error
-
-
-def fail_alone(row: Row, error: Exception) -> Failure:
-    """End a row that raised `error` with no neighbour to blame."""
-    logger.error("Row %s failed", row.id, exc_info=error)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in str(error):
-        message = "The model ran out of memory on this request. Try a shorter prompt."
-    else:
-        message = f"Generation failed with {type(error).__name__}; the server's log has more."
-    return row.fail(RequestError(message, Fault.GENERATION))
+    def stats(self) -> Stats:
+        """Safe to call from any thread."""

@@ -1,4 +1,4 @@
-"""The general path: a group of rows becomes one left-padded `generate` call on a PEFT model."""
+"""The padded engine: a group of rows becomes one left-padded `generate` call on a PEFT model."""
 
 import threading
 import traceback
@@ -6,12 +6,15 @@ from collections import deque
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from serve_app.engine.interface import fail_alone, raise_if_fatal
+from serve_app.artifacts.adapter import Adapter
+from serve_app.engine.interface import Stats
+from serve_app.engine.kernels.plain import Kernels
 from serve_app.engine.limits import positions_depend_on_batch
-from serve_app.engine.row import Row, Weights, advance
+from serve_app.engine.requests.finish import cancel, fail, finish, raise_if_fatal
+from serve_app.engine.requests.row import Row
 from serve_app.messages import Event
 
 _FILLER = 0  # any valid id: padding is masked, and a finished row's tokens are never read
@@ -28,60 +31,56 @@ class PaddedEngine:
         self._max_calls = max_calls
         self._waiting: deque[Row] = deque()
         self._suspects: set[Row] = set()
-        self._calls: dict[Weights, GenerateCall] = {}
+        self._calls: dict[Adapter, GenerateCall] = {}
 
-    @property
-    def running(self) -> int:
-        return sum(not row.finished for call in self._calls.values() for row in call.rows)
-
-    @property
-    def waiting(self) -> int:
-        return len(self._waiting)
+    def stats(self) -> Stats:
+        running = sum(not row.finished for call in list(self._calls.values()) for row in call.rows)
+        return Stats(running, len(self._waiting))
 
     def add(self, row: Row) -> None:
         self._waiting.append(row)
 
     def step(self) -> list[Event]:
-        events: list[Event] = [row.abandon() for row in self._waiting if row.cancelled]
+        events: list[Event] = [cancel(row) for row in self._waiting if row.cancelled]
         self._start_calls()
-        for weights, call in list(self._calls.items()):
+        for adapter, call in list(self._calls.items()):
             events += call.step()
             if call.ended:
-                del self._calls[weights]
+                del self._calls[adapter]
                 events += self._recover(call)
         self._suspects = {row for row in self._suspects if not row.finished}
         return events
 
     def _start_calls(self) -> None:
-        groups: dict[Weights, list[Row]] = {}
+        groups: dict[Adapter, list[Row]] = {}
         left: deque[Row] = deque()
         for row in self._waiting:
             if row.finished:
                 continue
-            group = groups.get(row.weights)
+            group = groups.get(row.adapter)
             if group and self._may_join(group, row):
                 group.append(row)
-            elif group or row.weights in self._calls:
+            elif group or row.adapter in self._calls:
                 left.append(row)
             elif len(self._calls) + len(groups) < self._max_calls:
-                groups[row.weights] = [row]
+                groups[row.adapter] = [row]
             else:
                 left.append(row)
         self._waiting = left
-        self._calls.update({weights: GenerateCall(rows) for weights, rows in groups.items()})
+        self._calls.update({adapter: GenerateCall(rows) for adapter, rows in groups.items()})
 
     def _may_join(self, group: list[Row], row: Row) -> bool:
         if len(group) >= self._max_batch_size or self._suspects & {row, group[0]}:
             return False
-        model = row.weights.model
-        if getattr(_peft_config(model), "peft_type", None) in _ROWS_CHANGE_EACH_OTHER:
+        config = getattr(row.adapter.model, "active_peft_config", None)
+        if getattr(config, "peft_type", None) in _ROWS_CHANGE_EACH_OTHER:
             return False
-        if len(row.prompt) != len(group[0].prompt) and not _tolerates_padding(model):
+        if len(row.prompt) != len(group[0].prompt) and not _tolerates_padding(row.adapter):
             return False
         # Finished rows keep stepping, so the longest prompt must have room for the longest answer.
         rows = [*group, row]
-        longest = max(len(r.prompt) for r in rows) + max(r.max_new_tokens for r in rows)
-        return longest + virtual_tokens(model) <= self._context_length
+        longest = max(len(r.prompt) for r in rows) + _most_new_tokens(rows)
+        return longest + row.adapter.virtual_tokens <= self._context_length
 
     def _recover(self, call: "GenerateCall") -> list[Event]:
         """After a call raises, each of its rows runs alone, to find the one at fault."""
@@ -90,7 +89,7 @@ class PaddedEngine:
         raise_if_fatal(error)
         traceback.clear_frames(error.__traceback__)  # they hold the failed call's tensors
         if len(call.rows) == 1:
-            return [fail_alone(row, error) for row in unfinished]
+            return [fail(row, error) for row in unfinished]
         self._suspects.update(unfinished)
         self._waiting.extendleft(reversed(unfinished))
         return []
@@ -117,11 +116,11 @@ class GenerateCall:
     def _run(self) -> None:
         self._resumed.acquire()
         try:
-            model: Any = self.rows[0].weights.model
+            model: Any = self.rows[0].adapter.model
             model.generate(
                 **model_inputs(model, self.rows),
                 generation_config=GenerationConfig(
-                    max_new_tokens=max(row.max_new_tokens for row in self.rows),
+                    max_new_tokens=_most_new_tokens(self.rows),
                     pad_token_id=_FILLER,
                 ),
                 # Functions, not methods: PEFT deep-copies these for some methods.
@@ -135,12 +134,15 @@ class GenerateCall:
 
     def _choose(self, logits: Tensor) -> Tensor:
         """Sample each row in its own way, and leave greedy `generate` no other choice."""
-        self._events += [row.abandon() for row in self.rows if row.cancelled and not row.finished]
+        self._events += [cancel(row) for row in self.rows if row.cancelled and not row.finished]
         # A row that is run again after a fault is first led through the tokens it already has.
-        due = [i for i, r in enumerate(self.rows) if not r.finished and r.generated == self._steps]
+        due = [
+            i for i, r in enumerate(self.rows) if not r.finished and len(r.answer) == self._steps
+        ]
         if due:
-            self._events += advance([self.rows[i] for i in due], logits[due])
-        chosen = [_FILLER if r.finished else r.tokens[self._steps - r.generated] for r in self.rows]
+            rows, kernels = [self.rows[i] for i in due], Kernels(logits.dtype, logits.device)
+            self._events += finish(rows, [()] * len(rows), logits[due].float(), kernels)
+        chosen = [_FILLER if r.finished else r.answer[self._steps] for r in self.rows]
         self._steps += 1
         if not all(row.finished for row in self.rows):
             self._paused.release()
@@ -162,7 +164,7 @@ def model_inputs(model: Any, rows: list[Row]) -> dict[str, Tensor]:
         place = slice(0, length) if model.config.is_encoder_decoder else slice(width - length, None)
         ids[index, place], mask[index, place] = torch.tensor(row.prompt), 1
     inputs = {"input_ids": ids, "attention_mask": mask}
-    if task_count(model):
+    if rows[0].adapter.task_count:
         inputs["task_ids"] = torch.tensor([row.options.task_id or 0 for row in rows])
     return {name: tensor.to(model.device) for name, tensor in inputs.items()}
 
@@ -175,21 +177,12 @@ def hand_over_decoding(view: Any) -> None:
     )
 
 
-def virtual_tokens(model: nn.Module | None) -> int:
-    return getattr(_peft_config(model), "num_virtual_tokens", None) or 0
+def _most_new_tokens(rows: list[Row]) -> int:
+    return max(row.options.max_new_tokens or 1 for row in rows)
 
 
-def task_count(model: nn.Module | None) -> int:
-    """How many tasks a Poly or multitask prompt adapter has; 0 for the other methods."""
-    config = _peft_config(model)
-    return getattr(config, "num_tasks", None) or getattr(config, "n_tasks", None) or 0
-
-
-def _peft_config(model: nn.Module | None) -> object:
-    return getattr(model, "active_peft_config", None)
-
-
-def _tolerates_padding(model: Any) -> bool:
+def _tolerates_padding(adapter: Adapter) -> bool:
     """Virtual tokens go in front of the padding, and some recurrent models ignore its mask."""
+    model: Any = adapter.model
     is_recurrent = model.config.model_type in _IGNORE_THE_MASK
-    return not (virtual_tokens(model) or is_recurrent or positions_depend_on_batch(model.config))
+    return not (adapter.virtual_tokens or is_recurrent or positions_depend_on_batch(model.config))

@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from serve_app.artifacts.locate import locate
-from serve_app.engine.cpu.memory import release_freed_memory
+from serve_app.engine.memory import release_freed_memory
 from serve_app.errors import Fault, LoadError, RequestError, did_you_mean, listed
 from serve_app.messages import BASE_NAME, DEFAULT_NAMES
-from serve_app.runtime.loader import Loader, Served
+from serve_app.runtime.loader import LoadedAdapter, Loader
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -26,8 +26,8 @@ class Catalog:
         self._loader = loader
         self._root = Path(settings.adapter_dir).expanduser() if settings.adapter_dir else None
         self._capacity = settings.max_cached_adapters
-        self._cache: OrderedDict[str, tuple[Signature, Served]] = OrderedDict()
-        self._users = Counter[Served]()
+        self._cache: OrderedDict[str, tuple[Signature, LoadedAdapter]] = OrderedDict()
+        self._users = Counter[LoadedAdapter]()
         self._lock = threading.Lock()
         self._load_locks = [threading.Lock() for _ in range(_LOAD_LOCKS)]
 
@@ -40,13 +40,13 @@ class Catalog:
     def in_use(self) -> int:
         return len(self._users)
 
-    def loaded(self) -> list[Served]:
+    def loaded(self) -> list[LoadedAdapter]:
         with self._lock:
-            cached = [served for _, served in self._cache.values()]
-        return [served for served in (*self._fixed.values(), *cached) if served.info]
+            cached = [loaded for _, loaded in self._cache.values()]
+        return [loaded for loaded in (*self._fixed.values(), *cached) if loaded.info]
 
     def adapter_names(self) -> list[str]:
-        names = [name for name, served in self._fixed.items() if served.info]
+        names = [name for name, loaded in self._fixed.items() if loaded.info]
         entries = self._root.iterdir() if self._root and self._root.is_dir() else ()
         found = sorted(entry.name for entry in entries if self._folder(entry.name))
         return names + [name for name in found if name not in self._fixed]
@@ -58,11 +58,11 @@ class Catalog:
         cached, folder = self._cache.get(name or ""), self._folder(name or "")
         return bool(cached and folder and cached[0] == _signature(folder))
 
-    def acquire(self, name: str | None) -> Served:
-        if served := self._configured(name):
+    def acquire(self, name: str | None) -> LoadedAdapter:
+        if loaded := self._configured(name):
             with self._lock:
-                self._users[served] += 1
-            return served
+                self._users[loaded] += 1
+            return loaded
         name = name or ""
         if (folder := self._folder(name)) is None:
             known = [BASE_NAME, *self.adapter_names()]
@@ -72,39 +72,39 @@ class Catalog:
                 Fault.UNKNOWN_MODEL,
                 "model",
             )
-        if served := self._from_cache(name, _signature(folder)):
-            return served
+        if loaded := self._from_cache(name, _signature(folder)):
+            return loaded
         with self._load_locks[hash(name) % _LOAD_LOCKS]:  # so that a burst loads it once
             signature = _signature(folder)
-            if served := self._from_cache(name, signature):
-                return served
-            served = self._load(name, folder, signature)
+            if loaded := self._from_cache(name, signature):
+                return loaded
+            loaded = self._load(name, folder, signature)
             with self._lock:
-                self._cache[name] = (signature, served)
+                self._cache[name] = (signature, loaded)
                 self._cache.move_to_end(name)
-                self._users[served] += 1
-        return served
+                self._users[loaded] += 1
+        return loaded
 
-    def release(self, served: Served) -> None:
+    def release(self, loaded: LoadedAdapter) -> None:
         with self._lock:
-            self._users[served] -= 1
-            if not self._users[served]:
-                del self._users[served]
+            self._users[loaded] -= 1
+            if not self._users[loaded]:
+                del self._users[loaded]
             idle = [name for name, (_, cached) in self._cache.items() if cached not in self._users]
             for name in idle[: -self._capacity]:
                 del self._cache[name]
 
-    def _configured(self, name: str | None) -> Served | None:
+    def _configured(self, name: str | None) -> LoadedAdapter | None:
         return self.default if name is None or name in DEFAULT_NAMES else self._fixed.get(name)
 
-    def _from_cache(self, name: str, signature: Signature) -> Served | None:
+    def _from_cache(self, name: str, signature: Signature) -> LoadedAdapter | None:
         with self._lock:
             if name not in self._cache or self._cache[name][0] != signature:
                 return None
             self._cache.move_to_end(name)
-            served = self._cache[name][1]
-            self._users[served] += 1
-            return served
+            loaded = self._cache[name][1]
+            self._users[loaded] += 1
+            return loaded
 
     def _folder(self, name: str) -> Path | None:
         """The subfolder with this name, unless it is hidden or leads out of `adapter_dir`."""
@@ -116,9 +116,9 @@ class Catalog:
         except (OSError, ValueError, RuntimeError):  # too long, a null byte, a loop of links
             return None
 
-    def _load(self, name: str, folder: Path, signature: Signature) -> Served:
+    def _load(self, name: str, folder: Path, signature: Signature) -> LoadedAdapter:
         try:
-            served = self._loader.load_adapter(name, locate(str(folder), wanted="adapter"))
+            loaded = self._loader.load_adapter(name, locate(str(folder), wanted="adapter"))
             if _signature(folder) != signature:
                 raise LoadError("Its files changed while they were read. Try again.")
         except (LoadError, OSError) as error:
@@ -128,7 +128,7 @@ class Catalog:
                 f"The adapter {name!r} cannot be loaded. {cause}", Fault.GENERATION, "model"
             ) from None
         release_freed_memory()
-        return served
+        return loaded
 
 
 def _signature(folder: Path) -> Signature:

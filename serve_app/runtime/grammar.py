@@ -8,7 +8,7 @@ import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
-from serve_app.engine.text import Vocabulary
+from serve_app.engine.requests.text import Vocabulary
 from serve_app.errors import Fault, RequestError, summary
 from serve_app.messages import Grammar
 
@@ -48,6 +48,9 @@ class GrammarConstraint:
         if not self._matcher.is_stopped():
             self._matcher.consume_token(token_id)
         self._raise_if_stuck()
+
+    def forced_tokens(self) -> list[int]:
+        return self._matcher.compute_ff_tokens()
 
     def _raise_if_stuck(self) -> None:
         if self._matcher.is_error():

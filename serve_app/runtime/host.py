@@ -7,13 +7,13 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import torch
 
-from serve_app.engine.blocks import BLOCK_SIZE
-from serve_app.engine.cpu.memory import release_freed_memory
-from serve_app.engine.row import Row
+from serve_app.engine.interface import Engine
+from serve_app.engine.memory import release_freed_memory
+from serve_app.engine.requests.row import Row
 from serve_app.errors import Fault, RequestError, SettingsError
 from serve_app.messages import (
     Chat,
@@ -27,7 +27,7 @@ from serve_app.messages import (
     is_last,
 )
 from serve_app.runtime.catalog import Catalog
-from serve_app.runtime.loader import Loader, Served
+from serve_app.runtime.loader import LoadedAdapter, Loader, on_own_thread
 from serve_app.runtime.prompts import encode_text
 from serve_app.runtime.rows import RowFactory
 from serve_app.runtime.worker import Worker
@@ -44,7 +44,7 @@ _QUICK_PROMPT_CHARACTERS = 50_000
 @dataclass
 class _Ticket:
     sink: Sink
-    served: Served | None = None
+    loaded: LoadedAdapter | None = None
     row: Row | None = None
     cancelled: bool = False
 
@@ -52,21 +52,18 @@ class _Ticket:
 class ModelHost:
     def __init__(self, settings: Settings, gpus: int) -> None:
         self._settings = settings
-        # On a thread that then ends: while a second thread keeps an OpenMP pool, the engine's
-        # pool sleeps between operations, and waking it costs more than most of them.
-        with ThreadPoolExecutor(1, "load") as thread:
-            self.loader = thread.submit(Loader, settings, gpus).result()
-            self.catalog = thread.submit(Catalog, settings, self.loader).result()
+        self.loader = on_own_thread(Loader, settings, gpus)
+        self.catalog = Catalog(settings, self.loader)
         release_freed_memory()
         self.factory = RowFactory(settings)
         self._tickets: dict[str, _Ticket] = {}
         self._lock = threading.Lock()
-        self._trouble: str | None = None
+        self._failure: str | None = None
         self._quick_lane = ThreadPoolExecutor(1, "prepare")
         self._slow_lane = ThreadPoolExecutor(4, "prepare-slow")
-        self._worker = Worker(
-            self.loader.padded, self.loader.continuous, self._deliver, self._give_up
-        )
+        self._workers = {
+            engine: Worker(engine, self._deliver, self._give_up) for engine in self.loader.engines
+        }
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
         """Start the requests and return. Each gets exactly one last event, whatever happens."""
@@ -100,12 +97,12 @@ class ModelHost:
                     ticket.row.cancelled = True
 
     def tokenize(self, request: Request, add_special_tokens: bool = True) -> Tokenized:
-        served = self.catalog.acquire(request.adapter)
+        loaded = self.catalog.acquire(request.adapter)
         try:
-            voice, spans = served.voice, []
+            text_config, spans = loaded.text_config, []
             if isinstance(request.prompt, str):
-                ids = encode_text(request.prompt, voice, add_special_tokens)
-                encoded = voice.vocabulary.tokenizer(
+                ids = encode_text(request.prompt, text_config, add_special_tokens)
+                encoded = text_config.vocabulary.tokenizer(
                     request.prompt,
                     add_special_tokens=add_special_tokens,
                     return_offsets_mapping=True,
@@ -113,11 +110,11 @@ class ModelHost:
                 )
                 spans = encoded.get("offset_mapping", [])[-len(ids) :]
             else:
-                ids = self.factory.prompts.encode(request.prompt, voice).ids
-            tokens = [voice.vocabulary.token(i) for i in ids]
-            return Tokenized(tokens, spans or [(0, 0)] * len(ids), served.context_length)
+                ids = self.factory.prompts.encode(request.prompt, text_config).ids
+            tokens = [text_config.vocabulary.token(i) for i in ids]
+            return Tokenized(tokens, spans or [(0, 0)] * len(ids), loaded.context_length)
         finally:
-            self.catalog.release(served)
+            self.catalog.release(loaded)
 
     @property
     def rows(self) -> int:
@@ -125,17 +122,15 @@ class ModelHost:
         return len(self._tickets)
 
     def load(self) -> dict[str, int]:
-        running = self._worker.running
+        stats = [engine.stats() for engine in self._workers]
+        running = sum(each.running for each in stats)
         load = {
             "rows_running": running,
             "rows_waiting": max(0, self.rows - running),
             "adapters_in_use": self.catalog.in_use,
         }
-        if engine := self.loader.continuous:
-            pool = engine.scheduler.pool
-            load["kv_tokens_used"] = (pool.size - pool.available) * BLOCK_SIZE
-            load["kv_tokens_total"] = pool.size * BLOCK_SIZE
-            load["prefix_tokens_reused"] = engine.scheduler.reused_tokens
+        for each in stats:
+            load |= asdict(each.batch) if each.batch else {}
         return load
 
     def info(self) -> ModelInfo:
@@ -150,27 +145,28 @@ class ModelHost:
             quantization=next(iter(bits), None),
             device=str(model.device),
             engine=loader.engine,
-            engine_reason=loader.describe_engine(),
+            engine_reason=loader.engine_reason,
             max_total_tokens=default.context_length,
-            has_chat_template=bool(default.voice.chat_template),
+            has_chat_template=bool(default.text_config.chat_template),
             prompt_fields=self.factory.prompts.fields,
             adapter_names=self.catalog.adapter_names(),
-            adapters=[served.info for served in self.catalog.loaded() if served.info],
+            adapters=[loaded.info for loaded in self.catalog.loaded() if loaded.info],
             load=self.load(),
         )
 
-    def trouble(self) -> str | None:
+    def failure(self) -> str | None:
         """Why this host must be replaced, if it must. Its rows are then failed, to be retried."""
-        if (seconds := self._worker.seconds_in_step) > self._settings.limits.stuck_after_s:
+        seconds = max(worker.seconds_in_step for worker in self._workers.values())
+        if seconds > self._settings.limits.stuck_after_s:
             self._give_up(f"The engine has been stuck in one step for {seconds:.0f} s.")
-        return self._trouble
+        return self._failure
 
     def close(self) -> None:
         self.cancel(list(self._tickets))
         self._quick_lane.shutdown()
         self._slow_lane.shutdown()
-        self._worker.stop()
-        self.loader.close()
+        for worker in self._workers.values():
+            worker.stop()
 
     def _sort_into_lanes(self, requests: Sequence[Request]) -> None:
         """An adapter to load, a grammar or a huge prompt must not hold up the rest of a group."""
@@ -188,29 +184,31 @@ class ModelHost:
         return small and not request.options.grammar and self.catalog.is_loaded(request.adapter)
 
     def _start(self, requests: Sequence[Request]) -> None:
-        rows = []
+        rows: defaultdict[Engine, list[Row]] = defaultdict(list)
         for request in requests:
             try:
-                rows.append(self._prepare(request))
+                engine, row = self._prepare(request)
+                rows[engine].append(row)
             except RequestError as error:
                 self._deliver([Failure(request.id, error)])
             except Exception:
                 logger.exception("Row %s could not be prepared", request.id)
                 message = "The request could not be prepared; the server's log has the cause."
                 self._deliver([Failure(request.id, RequestError(message, Fault.GENERATION))])
-        self._worker.add(rows)
-        if self._trouble:
-            self._give_up(self._trouble)
+        for engine, own in rows.items():
+            self._workers[engine].add(own)
+        if self._failure:
+            self._give_up(self._failure)
 
-    def _prepare(self, request: Request) -> Row:
+    def _prepare(self, request: Request) -> tuple[Engine, Row]:
         ticket = self._tickets.get(request.id)
         if ticket is None or ticket.cancelled:
             raise RequestError("The request was cancelled.", Fault.GENERATION)
-        ticket.served = self.catalog.acquire(request.adapter)
-        row = self.factory.make(request, ticket.served)
+        ticket.loaded = self.catalog.acquire(request.adapter)
+        row = self.factory.make(request, ticket.loaded)
         with self._lock:
             ticket.row, row.cancelled = row, ticket.cancelled
-        return row
+        return ticket.loaded.engine, row
 
     def _deliver(self, events: list[Event]) -> None:
         by_sink: defaultdict[Sink, list[Event]] = defaultdict(list)
@@ -221,13 +219,13 @@ class ModelHost:
                 by_sink[ticket.sink].append(event)
                 if is_last(event):
                     del self._tickets[event.request_id]
-                    if ticket.served:
-                        self.catalog.release(ticket.served)
+                    if ticket.loaded:
+                        self.catalog.release(ticket.loaded)
         for sink, own in by_sink.items():
             sink(own)
 
-    def _give_up(self, trouble: str) -> None:
-        self._trouble = trouble
+    def _give_up(self, failure: str) -> None:
+        self._failure = failure
         self.cancel(list(self._tickets))
         error = RequestError("The model's engine has stopped.", Fault.UNAVAILABLE)
         self._deliver([Failure(request_id, error) for request_id in list(self._tickets)])

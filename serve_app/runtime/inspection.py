@@ -1,6 +1,6 @@
 """Load a model as the server would, and report what it is and what its adapters do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from serve_app.artifacts.adapter_files import read_adapter
 from serve_app.artifacts.locate import Artifact, locate
 from serve_app.artifacts.peft_adapter import apply_adapter
 from serve_app.artifacts.views import make_view
-from serve_app.engine.padded import model_inputs, task_count
+from serve_app.engine.padded import model_inputs
+from serve_app.engine.requests.row import Row
 from serve_app.messages import BASE_NAME, AdapterInfo, ModelInfo, Options, Request
 from serve_app.runtime.host import ModelHost, local_gpus
 from serve_app.settings import Settings
@@ -49,7 +50,7 @@ def inspect(settings: Settings, prompt: str, new_tokens: int) -> Report:
             loader.artifact.checkpoint,
             host.info(),
             loader.model.get_memory_footprint(),
-            loader.continuous.runner.cache.bytes_per_token if loader.continuous else None,
+            loader.continuous.model.kv_bytes_per_token if loader.continuous else None,
             prompt,
             host.complete([Request(fields, _greedy(new_tokens), BASE_NAME)])[0].text,
             [_try_adapter(host, *named, fields, new_tokens) for named in artifacts.items()],
@@ -65,12 +66,12 @@ def _greedy(new_tokens: int, task_id: int | None = None) -> Options:
 def _try_adapter(
     host: ModelHost, name: str, artifact: Artifact, prompt: dict[str, str], new_tokens: int
 ) -> AdapterReport:
-    served, saved, base = host.catalog.acquire(name), read_adapter(artifact), host.loader.model
-    adapted = served.weights.model or apply_adapter(saved, base)
-    request = Request(prompt, _greedy(new_tokens, 0 if task_count(adapted) else None), name)
-    row = host.factory.make(request, served)
+    loaded, saved, base = host.catalog.acquire(name), read_adapter(artifact), host.loader.model
+    adapted = loaded.adapter.model or apply_adapter(saved, base)[0]
+    request = Request(prompt, _greedy(new_tokens, 0 if loaded.adapter.task_count else None), name)
+    row = replace(host.factory.make(request, loaded), adapter=loaded.adapter)
 
-    def first_logits(model: Any) -> torch.Tensor:
+    def first_logits(model: Any, row: Row) -> torch.Tensor:
         config = GenerationConfig(
             max_new_tokens=1, output_logits=True, return_dict_in_generate=True
         )
@@ -78,10 +79,11 @@ def _try_adapter(
         logits: torch.Tensor = output.logits[0][0]
         return logits
 
-    ours, plain = first_logits(adapted), first_logits(make_view(base))
+    ours = first_logits(adapted, row)
+    plain = first_logits(make_view(base), replace(row, adapter=host.loader.base.adapter))
     shared = min(len(ours), len(plain))  # an adapter may add tokens
     return AdapterReport(
-        **vars(served.info),
+        **vars(loaded.info),
         memory_bytes=sum(tensor.nbytes for tensor in saved.tensors.values()),
         answer=host.complete([request])[0].text,
         logit_difference=float((ours[:shared] - plain[:shared]).abs().max()),

@@ -2,52 +2,58 @@
 
 import logging
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
+from serve_app.artifacts.adapter import Adapter
 from serve_app.artifacts.adapter_files import SavedAdapter, read_adapter
 from serve_app.artifacts.base_model import load_base
+from serve_app.artifacts.linears import inner_linears, is_unquantized
 from serve_app.artifacts.locate import Artifact, locate, locate_base
+from serve_app.artifacts.lowering import base_adapter, whole_model
 from serve_app.artifacts.peft_adapter import apply_adapter
-from serve_app.artifacts.plain_lora import NotPlainLoraError, plain_lora
 from serve_app.artifacts.views import make_view
 from serve_app.engine import limits
 from serve_app.engine.assembly import ContinuousOptions, build_continuous
-from serve_app.engine.blocks import BLOCK_SIZE
 from serve_app.engine.continuous import ContinuousEngine
-from serve_app.engine.forward import UnsupportedError
-from serve_app.engine.padded import PaddedEngine, hand_over_decoding, virtual_tokens
-from serve_app.engine.row import Weights
-from serve_app.errors import LoadError
+from serve_app.engine.interface import Engine
+from serve_app.engine.memory import page_out
+from serve_app.engine.padded import PaddedEngine, hand_over_decoding
+from serve_app.engine.probe import lower_and_check
+from serve_app.errors import LoadError, UnsupportedError, listed
 from serve_app.messages import BASE_NAME, AdapterInfo
-from serve_app.runtime.voice import Voice, Voices
+from serve_app.runtime.text_config import TextConfig, TextConfigs
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True, eq=False)
-class Served:
+class LoadedAdapter:
     """The base or one adapter, ready to run."""
 
     name: str
-    weights: Weights
-    voice: Voice
+    adapter: Adapter
+    engine: Engine
+    text_config: TextConfig
     context_length: int
-    vocabulary_size: int
     decoder_start: int | None
     """The first token of an encoder-decoder model's answer; None for other models."""
     device: str
     info: AdapterInfo | None = None
 
 
-@dataclass(frozen=True)
-class _ReadAdapter:
-    artifact: Artifact
-    saved: SavedAdapter
-    as_lora: Weights | None
-    reason: str
-    """Why `as_lora` is set, or is not."""
+def on_own_thread(function: Callable[..., Result], *arguments: object) -> Result:
+    """Call it on a thread that then ends, and takes its OpenMP pool with it.
+
+    While a second pool exists, the engine's pool sleeps between kernels, which slows every step.
+    """
+    with ThreadPoolExecutor(1, "load") as thread:
+        return thread.submit(function, *arguments).result()
 
 
 class Loader:
@@ -72,7 +78,7 @@ class Loader:
             settings.trust_remote_code,
         )
         spare_tokenizer = self.artifact.tokenizer_folder
-        self._voices = Voices(settings, self.model, self.base_artifact, spare_tokenizer)
+        self._text_configs = TextConfigs(settings, self.model, self.base_artifact, spare_tokenizer)
         hand_over_decoding(self.model)
         self._one_peft_load = threading.Lock()
 
@@ -82,86 +88,68 @@ class Loader:
         self.padded = PaddedEngine(
             self._context_length, batching.max_batch_size, batching.max_running_adapters
         )
-        own = self._read(self.artifact) if self.artifact.kind == "adapter" else None
-        self.continuous, self.engine_reason = self._choose_engine(settings, own)
-        self._lone_row = self.continuous.runner.lone_row if self.continuous else None
+        self.continuous, self.engine_reason = self._choose_engine(settings)
         self.engine = "continuous" if self.continuous else "padded"
+        self.engines: list[Engine] = [each for each in (self.continuous, self.padded) if each]
         logger.info("Engine: %s, because %s.", self.engine, self.engine_reason)
 
-        weights = Weights(BASE_NAME, model=None if self.continuous else make_view(self.model))
-        self.base = self._served(self.base_artifact.name, weights, self._voices.base)
-        self.default = self.base
-        if own:
+        bare = base_adapter(self.model)
+        if not self.continuous:
+            bare = whole_model(make_view(self.model), BASE_NAME)
+        self.base = self.default = self._loaded(
+            self.base_artifact.name, bare, self.engines[0], self._text_configs.base
+        )
+        if self.artifact.kind == "adapter":
             name = self.artifact.name
             is_taken = name in (BASE_NAME, self.base.name, *settings.adapters)
-            self.default = self._serve_adapter("default" if is_taken else name, own)
+            self.default = self.load_adapter("default" if is_taken else name, self.artifact)
+        self._page_out_unpacked_weights()
 
-    def load_adapter(self, name: str, artifact: Artifact) -> Served:
-        return self._serve_adapter(name, self._read(artifact))
+    def load_adapter(self, name: str, artifact: Artifact) -> LoadedAdapter:
+        return on_own_thread(self._load_adapter, name, artifact)
 
-    def describe_engine(self) -> str:
-        """`engine_reason`, and what has happened since start-up."""
-        lone_row = self._lone_row
-        return f"{self.engine_reason}; {lone_row.status}" if lone_row else self.engine_reason
+    def _load_adapter(self, name: str, artifact: Artifact) -> LoadedAdapter:
+        saved, text_config = read_adapter(artifact), self._text_configs.of_adapter(artifact)
+        with self._one_peft_load:
+            model, lost = apply_adapter(saved, self.model)
+            adapter, engine, reason = self._choose_tier(whole_model(model, saved.digest))
+            self._page_out_unpacked_weights()
 
-    def close(self) -> None:
-        if self._lone_row:
-            self._lone_row.close()
-
-    def _read(self, artifact: Artifact) -> _ReadAdapter:
-        saved = read_adapter(artifact)
-        try:
-            weights = Weights(saved.digest, lora=plain_lora(saved, self.model))
-        except NotPlainLoraError as error:
-            return _ReadAdapter(artifact, saved, None, str(error))
-        return _ReadAdapter(artifact, saved, weights, "it is a plain LoRA")
-
-    def _serve_adapter(self, name: str, adapter: _ReadAdapter) -> Served:
-        saved, voice = adapter.saved, self._voices.of_adapter(adapter.artifact)
-        weights, reason = adapter.as_lora, adapter.reason
-        if not self.continuous:
-            weights, reason = None, self.engine_reason
-        if weights is None:
-            with self._one_peft_load:
-                weights = Weights(saved.digest, model=apply_adapter(saved, self.model))
-
-        # Both ways of loading refuse an adapter with any tensor left over.
         count, rank = len(saved.tensors), getattr(saved.config, "r", None)
-        engine = "continuous" if weights.model is None else "padded"
-        info = AdapterInfo(name, saved.method, rank, count, count, engine, reason)
+        engine_name = "padded" if engine is self.padded else "continuous"
+        info = AdapterInfo(name, saved.method, rank, count - len(lost), count, engine_name, reason)
         logger.info(
             "Adapter %r (%s): %d of %d tensors applied. Engine: %s, because %s.",
-            *(name, saved.method, count, count, engine, reason),
+            *(name, saved.method, info.tensors_applied, count, engine_name, reason),
         )
-        named = (saved.config.base_model_name_or_path or "").replace("\\", "/").rstrip("/")
-        if named and named.split("/")[-1] != self.base_artifact.name.split("/")[-1]:
-            logger.warning(
-                "Adapter %r was trained on %r, and is served on %r. If these differ by more "
-                "than their names, its answers will be wrong.",
-                *(name, named, self.base_artifact.name),
-            )
-        return self._served(name, weights, voice, info)
+        if lost:
+            logger.warning("Adapter %r: PEFT did not keep the values of %s.", name, listed(lost, 3))
+        self._warn_of_another_base(name, saved)
+        return self._loaded(name, adapter, engine, text_config, info)
 
-    def _choose_engine(
-        self, settings: Settings, own: _ReadAdapter | None
-    ) -> tuple[ContinuousEngine | None, str]:
+    def _choose_tier(self, whole: Adapter) -> tuple[Adapter, Engine, str]:
+        if not self.continuous:
+            return whole, self.padded, self.engine_reason
+        try:
+            adapter, reason = lower_and_check(whole, self.model, self.continuous.model)
+        except UnsupportedError as error:
+            return whole, self.padded, str(error)
+        return adapter, self.continuous, reason
+
+    def _choose_engine(self, settings: Settings) -> tuple[ContinuousEngine | None, str]:
         if settings.engine == "padded":
             return None, "the settings ask for it"
-        # Chosen once and never by the traffic, so that no answer depends on other requests.
-        sole = own.as_lora if own else Weights(BASE_NAME)
-        if settings.adapters or settings.adapter_dir:
-            sole = None
         options = ContinuousOptions(
             context_length=self._context_length,
             max_rows=settings.batching.max_running_rows,
             max_adapters=settings.batching.max_running_adapters,
+            adapter_bytes=settings.batching.max_adapter_bytes,
             step_tokens=settings.batching.max_step_tokens,
             kv_tokens=settings.kv_cache_tokens,
             prefix_cache=settings.prefix_cache,
+            speculation=settings.speculation,
             tuning=settings.tuning,
             gpu_share=1 if settings.num_gpus == "auto" else min(1, settings.num_gpus),
-            only_adapter=sole if own else None,
-            compile_for=sole if settings.compile else None,
         )
         try:
             return build_continuous(self.model, options)
@@ -173,17 +161,36 @@ class Loader:
                 ) from None
             return None, str(error)
 
-    def _served(
-        self, name: str, weights: Weights, voice: Voice, info: AdapterInfo | None = None
-    ) -> Served:
-        context = self._context_length - virtual_tokens(weights.model)
-        if self.continuous and weights.model is None:
-            context = min(context, self.continuous.scheduler.pool.size * BLOCK_SIZE)
-        model: Any = self.model if weights.model is None else weights.model
-        start = None
-        if model.config.is_encoder_decoder:
+    def _page_out_unpacked_weights(self) -> None:
+        """Loading reads them through PEFT, but a step reads only the kernels' own copy."""
+        if self.continuous and self.continuous.model.kernels.packs:
+            linears = inner_linears(self.model).values()
+            page_out(m.get_parameter("weight") for m in linears if is_unquantized(m))
+
+    def _warn_of_another_base(self, name: str, saved: SavedAdapter) -> None:
+        named = (saved.config.base_model_name_or_path or "").replace("\\", "/").rstrip("/")
+        if named and named.split("/")[-1] != self.base_artifact.name.split("/")[-1]:
+            logger.warning(
+                "Adapter %r was trained on %r, and is served on %r. If these differ by more "
+                "than their names, its answers will be wrong.",
+                *(name, named, self.base_artifact.name),
+            )
+
+    def _loaded(
+        self,
+        name: str,
+        adapter: Adapter,
+        engine: Engine,
+        text_config: TextConfig,
+        info: AdapterInfo | None = None,
+    ) -> LoadedAdapter:
+        context, start = self._context_length, None
+        if batch := engine.stats().batch:
+            context = min(context, batch.kv_tokens_total)
+        if self.model.config.is_encoder_decoder:
             config = self.model.generation_config
             start = config.decoder_start_token_id
             start = config.bos_token_id if start is None else start
-        size = model.config.get_text_config().vocab_size
-        return Served(name, weights, voice, context, size, start, str(self.model.device), info)
+        context -= adapter.virtual_tokens
+        device = str(self.model.device)
+        return LoadedAdapter(name, adapter, engine, text_config, context, start, device, info)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from serve_app.errors import RequestError, listed, summary
 from serve_app.messages import Chat, Prompt
-from serve_app.runtime.voice import Voice
+from serve_app.runtime.text_config import TextConfig
 from serve_app.settings import TEMPLATE_FIELD, Settings
 
 Span = tuple[int, int]
@@ -25,22 +25,24 @@ class PromptEncoder:
         self._parts = re.split(TEMPLATE_FIELD, settings.prompt_template or "{inputs}")
         self.fields = list(dict.fromkeys(self._parts[1::2]))
 
-    def encode(self, prompt: Prompt, voice: Voice, truncate: int | None = None) -> EncodedPrompt:
+    def encode(
+        self, prompt: Prompt, text_config: TextConfig, truncate: int | None = None
+    ) -> EncodedPrompt:
         """A request's own `truncate` keeps the end of the text, as in TGI."""
         limit = min(filter(None, (truncate, self._settings.max_input_tokens)), default=None)
         if isinstance(prompt, list):
             ids = prompt[-limit:] if limit else prompt
-            return EncodedPrompt(ids, voice.vocabulary.decode(prompt))
+            return EncodedPrompt(ids, text_config.vocabulary.decode(prompt))
         if isinstance(prompt, Chat):
-            return self._encode_chat(prompt, voice, limit)
+            return self._encode_chat(prompt, text_config, limit)
         text, spans = self._render(prompt)
         if self._settings.text_as_chat:
-            return self._encode_chat(Chat([{"role": "user", "content": text}]), voice, limit)
-        ids = encode_text(text, voice)
+            return self._encode_chat(Chat([{"role": "user", "content": text}]), text_config, limit)
+        ids = encode_text(text, text_config)
         if limit and len(ids) > limit:
             from_left = limit == truncate or self._settings.truncation_side == "left"
             ids = _cut(
-                ids, [_token_span(text, span, ids, voice) for span in spans], limit, from_left
+                ids, [_token_span(text, span, ids, text_config) for span in spans], limit, from_left
             )
         return EncodedPrompt(ids, text)
 
@@ -59,8 +61,8 @@ class PromptEncoder:
             text += values[name] + literal
         return text, spans
 
-    def _encode_chat(self, chat: Chat, voice: Voice, limit: int | None) -> EncodedPrompt:
-        if not voice.chat_template:
+    def _encode_chat(self, chat: Chat, text_config: TextConfig, limit: int | None) -> EncodedPrompt:
+        if not text_config.chat_template:
             raise RequestError(
                 "messages: this model has no chat template. Send a text prompt, or set "
                 "`chat_template` in the server's settings.",
@@ -70,9 +72,9 @@ class PromptEncoder:
         if self._settings.system_prompt and all(m["role"] != "system" for m in messages):
             messages.insert(0, {"role": "system", "content": self._settings.system_prompt})
         try:
-            text = voice.vocabulary.tokenizer.apply_chat_template(
+            text = text_config.vocabulary.tokenizer.apply_chat_template(
                 messages,
-                chat_template=voice.chat_template,
+                chat_template=text_config.chat_template,
                 tokenize=False,
                 add_generation_prompt=chat.add_generation_prompt
                 and not chat.continue_final_message,
@@ -83,15 +85,15 @@ class PromptEncoder:
             raise RequestError(
                 f"messages: the chat template refused them. {summary(error, 200)}", field="messages"
             ) from None
-        ids = encode_text(str(text), voice, add_special_tokens=False)
+        ids = encode_text(str(text), text_config, add_special_tokens=False)
         if limit and len(ids) > limit:
-            bos = ids[0] == voice.vocabulary.tokenizer.bos_token_id and limit > 1
+            bos = ids[0] == text_config.vocabulary.tokenizer.bos_token_id and limit > 1
             ids = _cut(ids, [(int(bos), len(ids))], limit, from_left=True)
         return EncodedPrompt(ids, str(text), is_chat=not chat.continue_final_message)
 
 
-def encode_text(text: str, voice: Voice, add_special_tokens: bool = True) -> list[int]:
-    tokenizer = voice.vocabulary.tokenizer
+def encode_text(text: str, text_config: TextConfig, add_special_tokens: bool = True) -> list[int]:
+    tokenizer = text_config.vocabulary.tokenizer
     ids: list[int] = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
     repeats = 0
     while ids[repeats : repeats + 2] == [tokenizer.bos_token_id] * 2:
@@ -99,11 +101,11 @@ def encode_text(text: str, voice: Voice, add_special_tokens: bool = True) -> lis
     return ids[repeats:]
 
 
-def _token_span(text: str, span: Span, ids: list[int], voice: Voice) -> Span:
+def _token_span(text: str, span: Span, ids: list[int], text_config: TextConfig) -> Span:
     """The tokens that come from `text[span]` alone. Not every tokenizer reports offsets."""
-    start, end = (_shared_length(encode_text(text[:at], voice), ids) for at in span)
+    start, end = (_shared_length(encode_text(text[:at], text_config), ids) for at in span)
     if span[1] == len(text):  # an EOS that the tokenizer appends is not the user's text
-        plain = encode_text(text, voice, add_special_tokens=False)
+        plain = encode_text(text, text_config, add_special_tokens=False)
         end -= bool(plain) and plain[-1] != ids[-1]
     return start, max(start, end)
 

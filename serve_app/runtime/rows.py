@@ -6,13 +6,13 @@ from typing import Any
 
 import transformers as hf
 
-from serve_app.engine.padded import task_count
-from serve_app.engine.row import Row
-from serve_app.engine.sampling import GREEDY_BELOW, Sampler
+from serve_app.engine.requests.row import Row
+from serve_app.engine.requests.sampling import GREEDY_BELOW, Sampler
+from serve_app.engine.requests.text import Detokenizer, StopScanner
 from serve_app.errors import RequestError
 from serve_app.messages import Options, Request, Start
 from serve_app.runtime.grammar import GrammarConstraint
-from serve_app.runtime.loader import Served
+from serve_app.runtime.loader import LoadedAdapter
 from serve_app.runtime.prompts import PromptEncoder
 from serve_app.settings import Settings
 
@@ -24,54 +24,57 @@ class RowFactory:
         self.prompts = PromptEncoder(settings)
         self._defaults = Options.pick(settings.generation.model_dump())
 
-    def make(self, request: Request, served: Served) -> Row:
-        voice = served.voice
-        prompt = self.prompts.encode(request.prompt, voice, request.options.truncate)
-        _check_prompt(prompt.ids, served)
-        _check_options(request.options, served)
-        options = self._resolve(request, served, len(prompt.ids))
+    def make(self, request: Request, loaded: LoadedAdapter) -> Row:
+        text_config = loaded.text_config
+        prompt = self.prompts.encode(request.prompt, text_config, request.options.truncate)
+        _check_prompt(prompt.ids, loaded)
+        _check_options(request.options, loaded)
+        options = self._resolve(request, loaded, len(prompt.ids))
 
-        eos_ids = frozenset(i for i in voice.eos_ids if i < served.vocabulary_size)
+        eos_ids = frozenset(i for i in text_config.eos_ids if i < loaded.adapter.vocabulary_size)
         constraint = None
         if options.grammar:
             constraint = GrammarConstraint(
-                options.grammar, voice.vocabulary, served.vocabulary_size, eos_ids
+                options.grammar, text_config.vocabulary, loaded.adapter.vocabulary_size, eos_ids
             )
         elif options.ignore_eos:
             eos_ids = frozenset()
         eos_ids |= frozenset(options.stop_token_ids or ())
 
-        history = len(prompt.ids) if served.decoder_start is None else 1
-        rules = _model_rules(voice.generation_config, history, options, eos_ids, served.device)
+        history = prompt.ids if loaded.decoder_start is None else [loaded.decoder_start]
+        rules = _model_rules(
+            text_config.generation_config, len(history), options, eos_ids, loaded.device
+        )
         start = Start(
-            served.name,
+            loaded.name,
             len(prompt.ids),
             options.seed if options.do_sample else None,
-            prompt.text if options.return_full_text and served.decoder_start is None else "",
-            [voice.vocabulary.token(i) for i in prompt.ids] if options.prompt_details else (),
+            prompt.text if options.return_full_text and loaded.decoder_start is None else "",
+            [text_config.vocabulary.token(i) for i in prompt.ids] if options.prompt_details else (),
         )
         return Row(
             request.id,
-            served.weights,
+            loaded.adapter.for_task(options.task_id),
             prompt.ids,
             options,
             start,
-            sampler=Sampler(options, eos_ids, rules, constraint),
-            vocabulary=voice.vocabulary,
-            eos_ids=eos_ids,
-            continues_text=not prompt.is_chat,
-            decoder_start=served.decoder_start,
+            Sampler(options, history, loaded.adapter.vocabulary_size, eos_ids, rules, constraint),
+            eos_ids,
+            text_config.vocabulary,
+            # Text keeps the space between prompt and answer. A chat's new turn has none.
+            Detokenizer(text_config.vocabulary, () if prompt.is_chat else history),
+            StopScanner(options.stop or (), bool(options.keep_stop_text)),
         )
 
-    def _resolve(self, request: Request, served: Served, prompt_tokens: int) -> Options:
+    def _resolve(self, request: Request, loaded: LoadedAdapter, prompt_tokens: int) -> Options:
         """Key by key: the request, the deployment, the model, the dialect, transformers."""
-        taken = prompt_tokens if served.decoder_start is None else 1
-        options = served.voice.defaults.over(request.fallback.over(_LAST_RESORT))
+        taken = prompt_tokens if loaded.decoder_start is None else 1
+        options = loaded.text_config.defaults.over(request.fallback.over(_LAST_RESORT))
         for layer in (self._defaults, request.options):
             options = _with_implications(layer, taken).over(options)
         return replace(
             options,
-            max_new_tokens=min(options.max_new_tokens or 1, served.context_length - taken),
+            max_new_tokens=min(options.max_new_tokens or 1, loaded.context_length - taken),
             do_sample=options.do_sample and not _is_cold(options),
             seed=secrets.randbits(53) if options.seed is None else options.seed % 2**64,
         )
@@ -91,31 +94,31 @@ def _with_implications(layer: Options, taken: int) -> Options:
     return layer
 
 
-def _check_prompt(ids: list[int], served: Served) -> None:
+def _check_prompt(ids: list[int], loaded: LoadedAdapter) -> None:
     if not ids:
         raise RequestError("The prompt is empty once it is tokenized.", field="inputs")
-    if len(ids) + (served.decoder_start is None) > served.context_length:
+    if len(ids) + (loaded.decoder_start is None) > loaded.context_length:
         raise RequestError(
-            f"The prompt has {len(ids)} tokens, and the context holds {served.context_length}, "
+            f"The prompt has {len(ids)} tokens, and the context holds {loaded.context_length}, "
             "answer included. Shorten it, or set `truncate`.",
             field="inputs",
         )
-    if max(ids) >= served.vocabulary_size:
+    if max(ids) >= loaded.adapter.vocabulary_size:
         raise RequestError(
             f"The prompt holds the token id {max(ids)}, and the model has embeddings only for ids "
-            f"below {served.vocabulary_size}.",
+            f"below {loaded.adapter.vocabulary_size}.",
             field="inputs",
         )
 
 
-def _check_options(options: Options, served: Served) -> None:
+def _check_options(options: Options, loaded: LoadedAdapter) -> None:
     for name in ("logit_bias", "stop_token_ids"):
-        if (largest := max(getattr(options, name) or [0])) >= served.vocabulary_size:
+        if (largest := max(getattr(options, name) or [0])) >= loaded.adapter.vocabulary_size:
             raise RequestError(
-                f"{name}: {largest} is not a token id; they end at {served.vocabulary_size - 1}.",
+                f"{name}: {largest} is not a token id; they end at {loaded.adapter.vocabulary_size - 1}.",
                 field=name,
             )
-    tasks = task_count(served.weights.model)
+    tasks = loaded.adapter.task_count
     if options.task_id is None and tasks > 1:
         raise RequestError(f"task_id: this adapter has {tasks} tasks; choose one.", field="task_id")
     if options.task_id is not None and options.task_id >= max(tasks, 1):

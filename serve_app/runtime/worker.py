@@ -1,4 +1,4 @@
-"""The one thread that steps the engines."""
+"""The thread that steps an engine. Each engine has its own, so that neither stalls the other."""
 
 import logging
 import queue
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from serve_app.engine.interface import Engine
-from serve_app.engine.row import Row
+from serve_app.engine.requests.row import Row
 from serve_app.messages import Event
 
 logger = logging.getLogger(__name__)
@@ -15,15 +15,9 @@ logger = logging.getLogger(__name__)
 
 class Worker:
     def __init__(
-        self,
-        padded: Engine,
-        continuous: Engine | None,
-        report: Callable[[list[Event]], None],
-        on_crash: Callable[[str], None],
+        self, engine: Engine, report: Callable[[list[Event]], None], on_crash: Callable[[str], None]
     ) -> None:
-        self.running = 0
-        self._padded, self._continuous = padded, continuous or padded
-        self._engines = [engine for engine in (continuous, padded) if engine]
+        self._engine = engine
         self._report, self._on_crash = report, on_crash
         self._arrivals: queue.SimpleQueue[list[Row] | None] = queue.SimpleQueue()
         self._step_began: float | None = None
@@ -47,7 +41,7 @@ class Worker:
     def _run(self) -> None:
         try:
             stopping = False
-            while (busy := self._busy()) or not stopping:
+            while (busy := self._is_busy()) or not stopping:
                 if not busy or not self._arrivals.empty():
                     stopping |= self._take_arrivals()
                 self._step()
@@ -55,23 +49,24 @@ class Worker:
             logger.exception("The engine thread died")
             self._on_crash("The engine thread has died.")
 
-    def _busy(self) -> list[Engine]:
-        return [engine for engine in self._engines if engine.running or engine.waiting]
+    def _is_busy(self) -> bool:
+        stats = self._engine.stats()
+        return bool(stats.running or stats.waiting)
 
     def _take_arrivals(self) -> bool:
         """Wait for one arrival and take all that are there. True if told to stop."""
         while (rows := self._arrivals.get()) is not None:
             for row in rows:
-                (self._continuous if row.weights.model is None else self._padded).add(row)
+                self._engine.add(row)
             if self._arrivals.empty():
                 return False
         return True
 
     def _step(self) -> None:
-        for engine in self._busy():
-            self._step_began = time.monotonic()
-            events = engine.step()
-            self._step_began = None
-            self.running = sum(each.running for each in self._engines)
-            if events:
-                self._report(events)
+        if not self._is_busy():
+            return
+        self._step_began = time.monotonic()
+        events = self._engine.step()
+        self._step_began = None
+        if events:
+            self._report(events)

@@ -23,6 +23,7 @@ from serve_app.serving.wire import MODEL
 from serve_app.settings import Settings
 
 _POLL_S = 0.2
+_KILL_WAIT_S = 30
 _ERROR_LINE = re.compile(r"^[\w.]*(?:Error|Exception): (.*)", re.MULTILINE)
 
 
@@ -38,11 +39,27 @@ def connected(address: str | None) -> Iterator[None]:
     try:
         yield
     finally:
-        children = psutil.Process(os.getpid()).children(recursive=True)
-        ray.shutdown()
-        for child in psutil.wait_procs(children, timeout=2)[1]:
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
+        _shut_down()
+
+
+def _shut_down() -> None:
+    """End Ray, and return only once every process that it started is gone."""
+    children = psutil.Process(os.getpid()).children(recursive=True)
+    ray.shutdown()
+    survivors = psutil.wait_procs(children, timeout=2)[1]
+    for child in survivors:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    # A killed process takes a while to free its memory and ports. An orphan may stay a zombie.
+    deadline = time.monotonic() + _KILL_WAIT_S
+    while any(map(_is_alive, survivors)) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,9 @@ _LOAD = {
     "kv_tokens_used": "KV cache held by rows, in tokens.",
     "kv_tokens_total": "The KV budget, in tokens.",
     "prefix_tokens_reused": "Prompt tokens served from the prefix cache since the replica started.",
+    "adapter_bytes_used": "The adapters that the continuous engine holds on the device.",
+    "draft_tokens": "Tokens that speculation has guessed since the replica started.",
+    "draft_tokens_accepted": "How many of those were right.",
 }
 
 

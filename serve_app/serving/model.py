@@ -9,9 +9,9 @@ from ray import serve
 
 from serve_app.errors import RequestError
 from serve_app.messages import ModelInfo, Request, Tokenized
+from serve_app.serving.event_buffer import EventBuffer
 from serve_app.serving.logs import starting_up
 from serve_app.serving.metrics import LoadMetrics
-from serve_app.serving.outbox import Outbox
 from serve_app.serving.wire import MODEL, ROWS, Accepted, Group, Reply
 from serve_app.settings import Settings
 
@@ -30,33 +30,28 @@ class Model:
             gc.enable()
             self._host = ModelHost(settings, usable_gpus(math.ceil(num_gpus)))
         self._pace = settings.batching.stream_interval_s, settings.batching.max_stream_slowdown
-        self._outboxes: dict[str, Outbox] = {}
+        self._buffers: dict[str, EventBuffer] = {}
         self._metrics = LoadMetrics()
         self._received = self._received_when_sampled = 0
 
-    def __del__(self) -> None:
-        """Serve calls this, then kills the process, which runs no exit handlers."""
-        if hasattr(self, "_host"):
-            self._host.loader.close()
-
     async def generate(self, group: Group) -> AsyncIterator[Reply]:
         """Run a group's rows. wire.py says which call their events come back on."""
-        if (outbox := self._outboxes.get(group.ingress)) is None:
-            outbox = self._outboxes[group.ingress] = Outbox(group.id, *self._pace)
-        outbox.expect(group.requests)
+        if (buffer := self._buffers.get(group.ingress)) is None:
+            buffer = self._buffers[group.ingress] = EventBuffer(group.id, *self._pace)
+        buffer.expect(group.requests)
         self._received += len(group.requests)
-        self._host.submit(group.requests, outbox.put)
-        if outbox.carrier != group.id:
-            yield Accepted(outbox.carrier)
+        self._host.submit(group.requests, buffer.put)
+        if buffer.carrier != group.id:
+            yield Accepted(buffer.carrier)
             return
         try:
             yield Accepted(group.id)
-            while outbox.open_rows:
-                if events := await outbox.take():
+            while buffer.open_rows:
+                if events := await buffer.take():
                     yield events
         finally:
-            del self._outboxes[group.ingress]
-            self._host.cancel(outbox.open_rows)
+            del self._buffers[group.ingress]
+            self._host.cancel(buffer.open_rows)
 
     async def cancel(self, request_ids: list[str]) -> None:
         self._host.cancel(request_ids)
@@ -77,8 +72,8 @@ class Model:
 
     async def check_health(self) -> None:
         self._metrics.record(self._host.load())
-        if trouble := self._host.trouble():
-            raise RuntimeError(trouble)
+        if failure := self._host.failure():
+            raise RuntimeError(failure)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         # Rows that came and went between two samples still keep the last replica up.
@@ -88,5 +83,5 @@ class Model:
 
     async def record_routing_stats(self) -> dict[str, int]:
         """`received` tells the router that a report is new, even if the load is the same."""
-        rows = _AVOID_THIS_REPLICA if self._host.trouble() else self._host.rows
+        rows = _AVOID_THIS_REPLICA if self._host.failure() else self._host.rows
         return {ROWS: rows, "received": self._received}

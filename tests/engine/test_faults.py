@@ -30,7 +30,7 @@ def embedding_fault(monkeypatch):
 def assert_idle(host):
     load = host.load()
     assert (host.rows, load["adapters_in_use"], load.get("kv_tokens_used", 0)) == (0, 0, 0)
-    assert host.trouble() is None
+    assert host.failure() is None
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_dead_engine_fails_its_rows_and_the_health_check(base, monkeypatch):
         for row in (request("before"), request("after")):
             watcher.submit(row)
             assert watcher.outcome(row).fault is Fault.UNAVAILABLE
-        assert "died" in host.trouble()
+        assert "died" in host.failure()
 
 
 def test_a_stuck_engine_fails_the_health_check(base, embedding_fault):
@@ -123,7 +123,7 @@ def test_a_stuck_engine_fails_the_health_check(base, embedding_fault):
         watcher, row = Watcher(host), request("hello")
         watcher.submit(row)
         try:
-            assert "stuck" in wait_for(host.trouble, "the health check to fail")
+            assert "stuck" in wait_for(host.failure, "the health check to fail")
             assert watcher.outcome(row).fault is Fault.UNAVAILABLE
         finally:
             release.set()

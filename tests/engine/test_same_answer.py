@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from serve_app.artifacts.linears import inner_linears
 
-from serve_app.artifacts.plain_lora import linear_shapes
 from serve_app.artifacts.sources import DEMO_FOLDER
 from serve_app.errors import LoadError
 from tests.support import tiny
@@ -23,7 +23,7 @@ ENGINES = {
 def family(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     base = tiny.save_model(folder / "base", request.param)
-    first, *_, last = (name.split(".")[-1] for name in linear_shapes(tiny.load_model(base)))
+    first, *_, last = (name.split(".")[-1] for name in inner_linears(tiny.load_model(base)))
     configs = {
         "everywhere": tiny.lora(),
         "rslora": tiny.lora(r=8, use_rslora=True, target_modules=[first]),
@@ -55,7 +55,7 @@ def test_a_mixed_batch(family, engine):
         info = host.info()
         is_continuous = architecture in CONTINUOUS and engine != "padded"
         assert {a.engine for a in info.adapters} == {"continuous" if is_continuous else "padded"}
-        assert ("CPU routines" in info.engine_reason) == (is_continuous and engine == "tuned")
+        assert ("CPU kernels" in info.engine_reason) == (is_continuous and engine == "tuned")
         assert tokens(host, *(request(*key) for key in expected)) == list(expected.values())
         for key in list(expected)[1::4]:
             assert tokens(host, request(*key)) == [expected[key]]
@@ -132,7 +132,7 @@ def test_half_precision_scores_stay_close_to_float32(tmp_path, architecture, dty
         request(prompt, name, 8, top_logprobs=0) for name in adapters for prompt in tiny.PROMPTS
     ]
     with hosting(base, adapters=adapters, dtype=dtype, engine="continuous") as host:
-        assert "CPU routines" in host.info().engine_reason
+        assert "CPU kernels" in host.info().engine_reason
         results = host.complete(rows)
     errors = []
     for row, result in zip(rows, results, strict=True):

@@ -2,10 +2,10 @@ from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from serve_app.engine.blocks import BLOCK_SIZE, BlockPool
-from serve_app.engine.row import Weights
 from serve_app.engine.scheduler import Scheduler
+
+from serve_app.engine.batching.blocks import BLOCK_SIZE, BlockPool
+from serve_app.engine.requests.row import Weights
 
 WEIGHTS = [Weights(str(index), lora={"module": None}) for index in range(3)]
 

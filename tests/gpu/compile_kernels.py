@@ -3,10 +3,9 @@
 import re
 
 import triton
+from serve_app.engine.gpu import kernels
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-
-from serve_app.engine.gpu import kernels
 
 _LORA = {"width": 4096, "rank": 16, "splits": 8, "token_tile": 16, "rank_tile": 16}
 CONSTANTS = {

@@ -10,15 +10,15 @@ import torch
 
 pytest.importorskip("triton")
 
-from triton.runtime.interpreter import interpreter_builder
-
-from serve_app.engine.assembly import ContinuousOptions, build_continuous
 from serve_app.engine.backend import PLAIN
-from serve_app.engine.blocks import BlockPool
-from serve_app.engine.continuous import ContinuousEngine
 from serve_app.engine.gpu import graphs, kernels
 from serve_app.engine.runner import Runner
 from serve_app.engine.scheduler import Scheduler
+from triton.runtime.interpreter import interpreter_builder
+
+from serve_app.engine.assembly import ContinuousOptions, build_continuous
+from serve_app.engine.batching.blocks import BlockPool
+from serve_app.engine.continuous import ContinuousEngine
 from tests.support import tiny
 from tests.support.bare import finish, make_row, weights_of
 

@@ -3,28 +3,19 @@
 import uuid
 from functools import cache
 
-from peft.tuners.lora import LoraLayer
-
-from serve_app.artifacts.plain_lora import LowRank
-from serve_app.engine.row import Row, Weights
-from serve_app.engine.sampling import Sampler
-from serve_app.engine.text import Vocabulary
+from serve_app.artifacts.lowering import base_adapter, lower, whole_model
+from serve_app.engine.requests.row import Row
+from serve_app.engine.requests.sampling import Sampler
+from serve_app.engine.requests.text import Detokenizer, StopScanner, Vocabulary
 from serve_app.messages import Failure, Options, Start
 from tests.support import tiny
 
 
-def weights_of(model, adapter="default"):
-    """The LoRA terms inside a PEFT model, or none if it is a plain one."""
-    lora = {
-        name.removeprefix("base_model.model."): LowRank(
-            layer.lora_A[adapter].weight.detach(),
-            layer.lora_B[adapter].weight.detach(),
-            layer.scaling[adapter],
-        )
-        for name, layer in model.named_modules()
-        if isinstance(layer, LoraLayer)
-    }
-    return Weights(uuid.uuid4().hex, lora)
+def adapter_of(model, base, formulas=True):
+    """A PEFT model as an Adapter of `base`. A plain model is the base itself."""
+    if not hasattr(model, "peft_config"):
+        return base_adapter(base)
+    return lower(whole_model(model, uuid.uuid4().hex), base, formulas)
 
 
 @cache
@@ -32,17 +23,19 @@ def _vocabulary():
     return Vocabulary(tiny.make_tokenizer())
 
 
-def make_row(weights, prompt, count):
-    options = Options(max_new_tokens=count)
+def make_row(adapter, prompt, count, **options):
+    options = Options(max_new_tokens=count, **options)
     return Row(
         uuid.uuid4().hex,
-        weights,
+        adapter,
         prompt,
         options,
         Start("", len(prompt), None),
-        sampler=Sampler(options, ()),
-        vocabulary=_vocabulary(),
-        eos_ids=frozenset(),
+        Sampler(options, prompt, adapter.vocabulary_size),
+        frozenset(),
+        _vocabulary(),
+        Detokenizer(_vocabulary()),
+        StopScanner((), False),
     )
 
 
@@ -50,8 +43,8 @@ def finish(engine, rows):
     """Each row's new tokens."""
     for row in rows:
         engine.add(row)
-    while engine.running or engine.waiting:
+    while not all(row.finished for row in rows):
         for event in engine.step():
             if isinstance(event, Failure):
                 raise event.error
-    return [row.tokens[len(row.prompt) :] for row in rows]
+    return [row.answer for row in rows]

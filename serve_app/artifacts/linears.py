@@ -1,0 +1,61 @@
+"""Read linear layers alike, whether they are nn.Linear, GPT-2's Conv1D or quantized."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.utils.integrations import dequantize_module_weight
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | Conv1D)
+
+
+def is_unquantized(module: nn.Module) -> bool:
+    return type(module) in (nn.Linear, Conv1D) and type(module.weight) is nn.Parameter
+
+
+def linear_shape(module: Any) -> tuple[int, int]:
+    """The input and output widths."""
+    if isinstance(module, Conv1D):
+        return module.nx, module.nf
+    return module.in_features, module.out_features
+
+
+def inner_linears(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Every linear layer but the output head."""
+    head = model.get_output_embeddings()
+    return {name: m for name, m in model.named_modules() if is_linear(m) and m is not head}
+
+
+def weight_matrix(module: Any) -> Tensor:
+    """[outputs, inputs], dequantized if need be."""
+    weight: Tensor = dequantize_module_weight(module).detach()
+    return weight.T if isinstance(module, Conv1D) else weight
+
+
+@dataclass(frozen=True)
+class FourBitWeight:
+    """weight[i] = levels[codes[i]] * scales[i // block_size], over the flattened matrix."""
+
+    codes: Tensor
+    levels: Tensor
+    scales: Tensor
+    block_size: int
+
+
+def four_bit_weight(module: Any) -> FourBitWeight | None:
+    """The parts of a bitsandbytes 4-bit layer, or None for any other layer."""
+    if type(module).__name__ != "Linear4bit":
+        return None
+    state = module.weight.quant_state
+    scales = state.absmax
+    if state.nested:  # the scales are themselves quantized, to 8 bits
+        outer = state.state2.absmax.repeat_interleave(state.state2.blocksize)[: len(scales)]
+        scales = state.state2.code[scales.long()] * outer + state.offset
+    pairs = module.weight.data.view(torch.uint8).flatten()
+    codes = torch.stack([pairs >> 4, pairs & 15], dim=1).flatten()
+    return FourBitWeight(codes, state.code.float(), scales.float(), state.blocksize)

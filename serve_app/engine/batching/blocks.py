@@ -1,0 +1,72 @@
+"""Share out the KV cache in blocks, and remember which blocks hold a reusable prefix."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+BLOCK_SIZE = 32
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+def chain_key(previous: bytes, adapter: str, tokens: Sequence[int]) -> bytes:
+    """A block's name: a hash of everything that its keys and values depend on."""
+    return hashlib.sha256(previous + adapter.encode() + array("q", tokens).tobytes()).digest()
+
+
+class BlockPool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._empty = list(reversed(range(size)))
+        self._reusable: OrderedDict[int, None] = OrderedDict()  # unowned; least recent first
+        self._owners = [0] * size
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + len(self._reusable)
+
+    def allocate(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = self._reusable.popitem(last=False)
+            del self._block_of[self._key_of.pop(block)]
+        self._owners[block] = 1
+        return block
+
+    def share(self, key: bytes) -> int | None:
+        """Become an owner of the block with this content, if there is one."""
+        block = self._block_of.get(key)
+        if block is not None:
+            self._owners[block] += 1
+            self._reusable.pop(block, None)
+        return block
+
+    def publish(self, block: int, key: bytes) -> None:
+        if key not in self._block_of:
+            self._block_of[key], self._key_of[block] = block, key
+
+    def release(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):  # so that a prefix is evicted from its end
+            self._owners[block] -= 1
+            if self._owners[block]:
+                continue
+            if block in self._key_of:
+                self._reusable[block] = None
+            else:
+                self._empty.append(block)
+
+    def is_consistent(self, tables: Iterable[Sequence[int]]) -> bool:
+        """Whether `tables` account for every owner, and each other block is free exactly once."""
+        owners = Counter(block for table in tables for block in table)
+        unowned = [block for block in range(self.size) if not owners[block]]
+        return (
+            self._owners == [owners[block] for block in range(self.size)]
+            and sorted([*self._empty, *self._reusable]) == unowned
+            and {block: key for key, block in self._block_of.items()} == self._key_of
+        )

@@ -1,1 +1,0 @@
-"""The tuned path on a GPU: Triton kernels, replayed from CUDA graphs."""

@@ -1,0 +1,140 @@
+"""The kernel of attention: rotary, the cache write and paged attention, for prompts and decoding."""
+
+import math
+
+from serve_app.engine.batching.blocks import BLOCK_SIZE
+from serve_app.engine.kernels.cpu.scalars import (
+    Pointer,
+    exp,
+    f32,
+    floats,
+    from_bits,
+    integers,
+    largest,
+    store,
+)
+from serve_app.engine.kernels.cpu.target import ITEM_BYTES, LANES, PANEL
+from serve_app.engine.kernels.cpu.team import (
+    barrier,
+    claimed,
+    compiled,
+    kernel,
+    thread_index,
+    unpack,
+)
+from serve_app.engine.kernels.cpu.tiles import multiply
+
+
+@compiled
+def _rotate(head: Pointer, cos: Pointer, sin: Pointer, half: int) -> None:
+    for i in range(half):
+        first, second = head[i], head[half + i]
+        head[i] = first * cos[i] - second * sin[i]
+        head[half + i] = second * cos[i] + first * sin[i]
+
+
+@compiled
+def _softmax(scores: Pointer, count: int, start: int, end: int, softcap: float) -> float:
+    """Turn scores[start:end] into shares and the rest into zeros. Returns the shares' sum."""
+    seen = scores + start
+    for i in range(end - start if softcap else 0):
+        small = exp(f32(-2) * abs(seen[i]) / softcap)
+        seen[i] = math.copysign(softcap * (f32(1) - small) / (f32(1) + small), seen[i])
+    # Whole blocks leave the vectorized loops no remainder.
+    low, high = start // BLOCK_SIZE * BLOCK_SIZE, -(-end // BLOCK_SIZE) * BLOCK_SIZE
+    for i in range(low, start):
+        scores[i] = -math.inf
+    for i in range(end, high):
+        scores[i] = -math.inf
+    blocks, total = scores + low, f32(0)
+    best = largest(blocks, high - low)
+    for i in range(high - low):
+        blocks[i] = exp(blocks[i] - best)
+        total += blocks[i]
+    for i in range(low):
+        scores[i] = 0
+    for i in range(high, count):
+        scores[i] = 0
+    return total
+
+
+def scratch_floats(rows: int, head_size: int, table_width: int) -> int:
+    """What each thread needs for `rows` queries: those, their results, their scores and sums."""
+    return rows * (2 * (head_size + PANEL) + table_width * BLOCK_SIZE + 2 * LANES)
+
+
+@kernel
+def attend(arguments: Pointer) -> None:
+    (
+        qkv, out, cos, sin, keys, values, scratch, scratch_stride,
+        positions, kv_blocks, tables, table_width, tiles, tile_count,
+        kind, heads, kv_heads, size, scale, window, softcap,
+    ) = unpack(arguments, 21)  # fmt: skip
+    group, width, item = heads // kv_heads, (heads + 2 * kv_heads) * size, ITEM_BYTES[kind]
+    head_bytes = size * BLOCK_SIZE * item
+
+    for task in claimed(arguments, 0, tile_count * kv_heads):
+        tile, kv_head = integers(tiles) + 3 * (task // kv_heads), task % kv_heads
+        for token in range(tile[0], tile[0] + tile[1]):
+            own = floats(qkv) + token * width
+            key = own + (heads + kv_head) * size
+            if cos:
+                own_cos, own_sin = floats(cos) + token * size, floats(sin) + token * size
+                _rotate(key, own_cos, own_sin, size // 2)
+                for head in range(kv_head * group, (kv_head + 1) * group):
+                    _rotate(own + head * size, own_cos, own_sin, size // 2)
+            at = (integers(kv_blocks)[token] * kv_heads + kv_head) * head_bytes
+            offset = integers(positions)[token] % BLOCK_SIZE
+            store(kind, keys + at + offset * item, BLOCK_SIZE, key, size)
+            store(kind, values + at + offset * size * item, 1, key + kv_heads * size, size)
+    barrier()
+
+    # A task is a few tokens of one chunk, with the query heads that share one key head.
+    for task in claimed(arguments, 1, tile_count * kv_heads):
+        tile, kv_head = integers(tiles) + 3 * (tile_count - 1 - task // kv_heads), task % kv_heads
+        rows, position = tile[1] * group, integers(positions)[tile[0]]
+        table, end = integers(tables) + tile[2] * table_width, position + tile[1]
+        first = max(0, position + 1 - window) // BLOCK_SIZE if window else 0
+        last = (end - 1) // BLOCK_SIZE
+        count, stride = (last + 1 - first) * BLOCK_SIZE, size + PANEL
+        queries = floats(scratch) + thread_index() * scratch_stride
+        results, scores = queries + rows * stride, queries + 2 * rows * stride
+        score_stride = count + LANES
+        totals = scores + rows * score_stride
+
+        for row in range(rows):
+            token, head = tile[0] + row // group, kv_head * group + row % group
+            query, to = floats(qkv) + (token * width + head * size), queries + row * stride
+            for i in range(size):
+                to[i] = query[i] * from_bits(scale)
+        for block in range(first, last + 1):
+            here = keys + (table[block] * kv_heads + kv_head) * head_bytes
+            upcoming = values + (table[first] * kv_heads + kv_head) * head_bytes
+            if block < last:
+                upcoming = keys + (table[block + 1] * kv_heads + kv_head) * head_bytes
+            for i in range(0, BLOCK_SIZE, PANEL):
+                multiply(
+                    kind, queries, stride, rows, here + i * item, BLOCK_SIZE * item, size,
+                    scores + ((block - first) * BLOCK_SIZE + i), score_stride, PANEL, False,
+                    upcoming + i * item,
+                )  # fmt: skip
+        for row in range(rows):
+            seen = position + row // group + 1 - first * BLOCK_SIZE
+            start = max(0, seen - window) if window else 0
+            own = scores + row * score_stride
+            totals[row] = _softmax(own, count, start, seen, from_bits(softcap))
+        for block in range(first, last + 1):
+            here = values + (table[block] * kv_heads + kv_head) * head_bytes
+            upcoming = values + (table[min(block + 1, last)] * kv_heads + kv_head) * head_bytes
+            written = min(BLOCK_SIZE, end - block * BLOCK_SIZE)  # later slots may hold NaN
+            for i in range(0, size, PANEL):
+                multiply(
+                    kind, scores + (block - first) * BLOCK_SIZE, score_stride, rows,
+                    here + i * item, size * item, written, results + i, stride, PANEL,
+                    block > first, upcoming + i * item,
+                )  # fmt: skip
+        for row in range(rows):
+            token, head = tile[0] + row // group, kv_head * group + row % group
+            to, result = floats(out) + (token * heads + head) * size, results + row * stride
+            for i in range(size):
+                to[i] = result[i] / totals[row]

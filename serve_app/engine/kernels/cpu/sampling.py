@@ -1,0 +1,117 @@
+"""The kernel that chooses each row's token. It draws the very numbers that PyTorch's CPU draws.
+
+PyTorch spends a millisecond a row on the logarithms of its noise. Few of them can matter.
+"""
+
+import math
+
+import numpy as np
+
+from serve_app.engine.kernels.cpu.scalars import (
+    Pointer,
+    address_of,
+    exp,
+    f32,
+    floats,
+    from_bits,
+    integers,
+    largest,
+    words,
+)
+from serve_app.engine.kernels.cpu.team import claimed, compiled, kernel, thread_index, unpack
+
+STATE_WORDS = 624
+"""The generator is the Mersenne Twister. Its state is the last words that it has made."""
+_SETTINGS = 7
+u32 = np.uint32
+
+
+@compiled
+def _seed(stream: Pointer, seed: int) -> None:
+    stream[0] = u32(seed)
+    for i in range(1, STATE_WORDS):
+        stream[i] = u32(u32(1812433253) * (stream[i - 1] ^ (stream[i - 1] >> u32(30))) + u32(i))
+
+
+@compiled
+def _extend(stream: Pointer, count: int) -> None:
+    for i in range(count):
+        mixed = u32((stream[i] & u32(0x80000000)) | (stream[i + 1] & u32(0x7FFFFFFF)))
+        twist = u32(0x9908B0DF) if mixed & u32(1) else u32(0)
+        stream[i + STATE_WORDS] = stream[i + 397] ^ (mixed >> u32(1)) ^ twist
+
+
+@compiled
+def _temper(word: Pointer) -> Pointer:
+    word = u32(word ^ (word >> u32(11)))
+    word = u32(word ^ ((word << u32(7)) & u32(0x9D2C5680)))
+    word = u32(word ^ ((word << u32(15)) & u32(0xEFC60000)))
+    return u32(word ^ (word >> u32(18)))
+
+
+@compiled
+def _race(shares: Pointer, stream: Pointer, bounds: Pointer, size: int, floor: float) -> int:
+    """The token with the largest share over noise, among those whose share is above `floor`."""
+    winner, best = -1, f32(0)
+    for token in range(size):
+        if shares[token] > best * bounds[token] and shares[token] > floor:
+            high = np.int64(_temper(stream[2 * token]) & u32(2**21 - 1))
+            uniform = (high * 2**32 + np.int64(_temper(stream[2 * token + 1]))) * 2.0**-53
+            speed = shares[token] / f32(-math.log1p(-uniform))
+            if speed > best:
+                winner, best = token, speed
+    return winner
+
+
+@compiled
+def _draw(scores: Pointer, best: float, settings: Pointer, scratch: Pointer) -> int:
+    size, temperature = settings[0], from_bits(settings[1])
+    top_p, min_p = from_bits(settings[2]), from_bits(settings[3])
+    shares, bounds, state = scratch, scratch + size, words(address_of(scratch + 2 * size))
+    if settings[5]:
+        for i in range(STATE_WORDS):
+            state[i] = words(settings[5])[i]
+    else:
+        _seed(state, settings[4])
+    _extend(state, 2 * size)
+    for i in range(STATE_WORDS):
+        words(settings[6])[i] = state[2 * size + i]
+
+    stream, total = state + STATE_WORDS, f32(0)
+    for token in range(size):
+        share = exp((scores[token] - best) / temperature)
+        total += share
+        shares[token] = share if share >= min_p else f32(0)
+    for token in range(size):  # the noise is -log(1 - u), which is never less than u
+        bounds[token] = f32(np.int32(_temper(stream[2 * token]) & u32(2**21 - 1))) * f32(2**-21)
+    floor = f32(0)
+    while True:
+        winner, likelier = _race(shares, stream, bounds, size, floor), f32(0)
+        floor = shares[winner]
+        for token in range(size if top_p < 1 else 0):
+            likelier += shares[token] if shares[token] > floor else f32(0)
+        if likelier < top_p * total or not likelier:
+            return winner
+
+
+def scratch_floats(width: int) -> int:
+    return 4 * width + STATE_WORDS
+
+
+@kernel
+def sample(arguments: Pointer) -> None:
+    """A row's settings: vocabulary size, temperature, top-p, min-p, seed, old and new state."""
+    scores, rows, width, settings, tokens, scratch, scratch_stride = unpack(arguments, 7)
+    for row in claimed(arguments, 0, rows):
+        own, own_settings = floats(scores) + row * width, integers(settings) + row * _SETTINGS
+        best, token = largest(own, own_settings[0]), 0
+        if not math.isfinite(best):
+            token = -1
+        elif own_settings[1]:
+            token = _draw(
+                own, best, own_settings, floats(scratch) + thread_index() * scratch_stride
+            )
+        else:
+            while own[token] != best:
+                token += 1
+        integers(tokens)[row] = token

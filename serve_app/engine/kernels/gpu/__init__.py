@@ -1,0 +1,1 @@
+"""Triton kernels, replayed from CUDA graphs."""

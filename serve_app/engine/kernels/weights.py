@@ -1,0 +1,95 @@
+"""The base's and the adapters' weights, in the form that the kernels read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from serve_app.artifacts.adapter import Layer, TokenChange
+
+Product = Callable[[Tensor], Tensor]
+"""[tokens, inputs] to [tokens, outputs], through a weight matrix and its bias."""
+
+MAX_PARTS = 3
+
+# The columns of DeviceAdapter.table. An address is 0 where the adapter has no such tensor.
+RANK, A, SCALE_IN, SCALE_OUT, SHIFT, PART_RANKS = range(6)
+PART_BS = PART_RANKS + MAX_PARTS
+COLUMNS = PART_BS + MAX_PARTS
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """One matrix product. Its parts are modules that take the same input, as q, k and v do."""
+
+    index: int
+    """Its row in every adapter's table."""
+    names: Sequence[str]
+    inputs: int
+    widths: Sequence[int]
+    product: Product
+
+    def columns(self) -> list[slice]:
+        """Each part's place in the output."""
+        return [slice(*ends) for ends in pairwise(accumulate(self.widths, initial=0))]
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """An RMS norm. An adapter's own weight for it is the `scale_out` of its Term."""
+
+    index: int
+    name: str
+    weight: Tensor  # float32
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Term:
+    """One adapter's change to one Linear or Norm. LinearChange has the formula."""
+
+    a: Tensor | None = None  # [inputs, sum of the parts' ranks]
+    bs: Sequence[Tensor | None] = ()  # for each part, [its rank, its width]
+    scale_in: Tensor | None = None  # these three are float32
+    scale_out: Tensor | None = None
+    shift: Tensor | None = None
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.a is None else self.a.shape[1]
+
+    def table_row(self) -> list[int]:
+        bs = [*self.bs, *[None] * (MAX_PARTS - len(self.bs))]
+        tensors = (self.a, self.scale_in, self.scale_out, self.shift)
+        ranks = [0 if b is None else len(b) for b in bs]
+        return [self.rank, *map(address, tensors), *ranks, *map(address, bs)]
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceAdapter:
+    """An Adapter on the device, at its own rank. Compiled kernels find it through `table`."""
+
+    vocabulary_size: int
+    terms: Mapping[int, Term]
+    table: Tensor  # [linears and norms, COLUMNS]
+    largest_rank: int
+    scales_inputs: bool
+    layers: Mapping[str, Layer]
+    embedding: TokenChange | None
+    head: TokenChange | None
+    head_rows: Product | None
+    """The logits of `head.ids`."""
+    prompt: Tensor | None
+    prefix: Tensor | None
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def with_slack(matrix: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A contiguous copy with zeros behind it, so that a kernel may read a whole last vector."""
+    storage = torch.zeros(matrix.numel() + 32, dtype=dtype, device=device)
+    return storage[: matrix.numel()].view(matrix.shape).copy_(matrix)

@@ -1,0 +1,1 @@
+"""The forward pass, written once for every device against the kernels."""

@@ -1,0 +1,135 @@
+"""Everything about a model or adapter besides its weights: tokenizer, templates and defaults."""
+
+import hashlib
+import logging
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from serve_app.artifacts import text_files
+from serve_app.artifacts.locate import Artifact, locate_tokenizer
+from serve_app.engine.requests.text import Vocabulary
+from serve_app.errors import LoadError
+from serve_app.messages import Options
+from serve_app.preflight import read_chat_template
+from serve_app.settings import Generation, Settings
+
+logger = logging.getLogger(__name__)
+
+_TOKENIZER_FILES = ("*token*", "vocab*", "merges.txt", "*.model", "chat_template*")
+_NOT_APPLIED = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "penalty_alpha": 0,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "top_h": None,
+    "sequence_bias": None,
+    "exponential_decay_length_penalty": None,
+    "watermarking_config": None,
+}
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    vocabulary: Vocabulary
+    chat_template: str | None
+    eos_ids: frozenset[int]
+    generation_config: dict[str, Any]
+    defaults: Options
+
+
+class TextConfigs:
+    """Builds each adapter's TextConfig on the base's. Identical tokenizers are loaded once."""
+
+    def __init__(
+        self, settings: Settings, model: PreTrainedModel, base: Artifact, spare: Path | None
+    ) -> None:
+        """`spare` is the tokenizer to use if the base comes without one."""
+        self._trust_remote_code = settings.trust_remote_code
+        self._model_config: PreTrainedConfig = model.config
+        self._loaded = weakref.WeakValueDictionary[bytes, Vocabulary]()
+        self._chosen = locate_tokenizer(settings.tokenizer) if settings.tokenizer else None
+        self._chat_template = read_chat_template(settings.chat_template)
+        folder = self._chosen or base.tokenizer_folder or spare
+        if folder is None:
+            raise LoadError(
+                f"{base.folder} holds no tokenizer. Set `tokenizer` to the folder or hub id of "
+                "the one that it was trained with."
+            )
+        self.base = self._text_config(
+            base, self._vocabulary(folder), model.generation_config.to_dict()
+        )
+
+    def of_adapter(self, adapter: Artifact) -> TextConfig:
+        folder = None if self._chosen else adapter.tokenizer_folder
+        vocabulary = self._vocabulary(folder) if folder else self.base.vocabulary
+        saved = text_files.optional_json(adapter.folder / "generation_config.json")
+        return self._text_config(
+            adapter, vocabulary, self.base.generation_config | saved, self.base
+        )
+
+    def _text_config(
+        self,
+        artifact: Artifact,
+        vocabulary: Vocabulary,
+        generation_config: dict[str, Any],
+        parent: TextConfig | None = None,
+    ) -> TextConfig:
+        tokenizer = vocabulary.tokenizer
+        templates = (
+            self._chat_template,
+            text_files.saved_chat_template(artifact.folder),
+            tokenizer.chat_template,
+            parent.chat_template if parent else None,
+        )
+        template = next(filter(None, templates), None)
+        eos_ids = frozenset().union(
+            text_files.saved_eos_ids(artifact.folder, tokenizer),
+            text_files.as_id_set(generation_config.get("eos_token_id")),
+            text_files.as_id_set(tokenizer.eos_token_id),
+            parent.eos_ids if parent else (),
+        )
+        return TextConfig(
+            vocabulary,
+            template.get("default") if isinstance(template, dict) else template,
+            eos_ids,
+            generation_config,
+            _defaults(generation_config, artifact.name),
+        )
+
+    def _vocabulary(self, folder: Path) -> Vocabulary:
+        files = sorted({f for p in _TOKENIZER_FILES for f in folder.glob(p) if f.is_file()})
+        key = hashlib.sha256(b"".join(f.name.encode() + f.read_bytes() for f in files)).digest()
+        if (vocabulary := self._loaded.get(key)) is None:
+            tokenizer = text_files.load_tokenizer(
+                folder, self._model_config, self._trust_remote_code
+            )
+            vocabulary = self._loaded[key] = Vocabulary(tokenizer)
+        return vocabulary
+
+
+def _defaults(generation_config: dict[str, Any], name: str) -> Options:
+    for key, neutral in _NOT_APPLIED.items():
+        if generation_config.get(key) not in (None, neutral):
+            logger.warning("The generation config of %r sets %s, which is not applied.", name, key)
+    values = {**generation_config, "stop": generation_config.get("stop_strings")}
+    passed_over = (
+        "max_length",
+        "seed",
+        "return_full_text",
+    )  # a saved max_length is rarely a choice
+    usable = {}
+    for key in Generation.model_fields.keys() - passed_over:
+        try:
+            usable[key] = getattr(Generation.model_validate({key: values.get(key)}), key)
+        except ValidationError:
+            logger.warning("The generation config of %r has an unusable %s.", name, key)
+    return Options.pick(usable)
