@@ -1,4 +1,4 @@
-"""One way to send a task for each kind of server. All are greedy and ignore EOS."""
+"""One way to send a task for each kind of server. All ignore EOS."""
 
 import asyncio
 import json
@@ -7,7 +7,7 @@ from typing import Any
 
 import aiohttp
 
-from benchmarks.workloads import Task, Workload, measure
+from benchmarks.workloads import SAMPLING, Task, Workload, measure
 
 
 async def stream_completion(session: aiohttp.ClientSession, task: Task, **extra: Any) -> float:
@@ -20,6 +20,8 @@ async def stream_completion(session: aiohttp.ClientSession, task: Task, **extra:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+    if task.seed is not None:
+        body |= {**SAMPLING, "seed": task.seed}
     first, usage = 0.0, {}
     async with session.post("/v1/completions", json=body | extra, raise_for_status=True) as reply:
         async for line in reply.content:
@@ -32,7 +34,10 @@ async def stream_completion(session: aiohttp.ClientSession, task: Task, **extra:
 
 
 async def stream_from_llama_cpp(session: aiohttp.ClientSession, task: Task) -> float:
-    return await stream_completion(session, task, lora=[{"id": task.adapter, "scale": 1.0}])
+    extra: dict[str, Any] = {"lora": [{"id": task.adapter, "scale": 1.0}]}
+    if task.seed is not None:  # it keeps its default top-k and min-p, which spare it a sort
+        extra["repeat_penalty"] = SAMPLING["repetition_penalty"]
+    return await stream_completion(session, task, **extra)
 
 
 async def call_handler(session: aiohttp.ClientSession, task: Task) -> float:
@@ -73,7 +78,8 @@ def in_process(host: Any, workload: Workload, seed: int) -> dict[str, float]:
             if is_last(events[-1]):
                 loop.call_soon_threadsafe(ended.set_result, events[-1])
 
-        options = Options(max_new_tokens=task.new_tokens, do_sample=False, ignore_eos=True)
+        how = {"do_sample": False} if task.seed is None else {**SAMPLING, "top_k": 0}
+        options = Options(max_new_tokens=task.new_tokens, ignore_eos=True, seed=task.seed, **how)
         host.submit([Request(task.prompt, options, f"a{task.adapter}")], sink)
         if isinstance(last := await ended, Failure):
             raise last.error

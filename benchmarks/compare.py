@@ -11,45 +11,55 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import clients, servers
-from benchmarks.fixtures import DEFAULT_MODEL, OUTPUT, adapter_folder, apart
+from benchmarks.fixtures import DEFAULT_MODEL, OUTPUT, adapter_folder, apart, methods_folder
 from benchmarks.workloads import WORKLOADS, Workload
 
 Figures = dict[str, float]
 Plan = list[tuple[str, Workload, int]]
 
-_SETTINGS = {"padded": {"engine": "padded"}, "no-reuse": {"prefix_cache": False}}
-_EVERY_ROUND = ("engine", "peft-serve", "llama.cpp")
-_ONLY = {
-    "unmerged": ["solo", "single"],
-    "llama-bare": ["solo", "single"],  # with no adapter, which is as fast as a merged one
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "4-bit": {"quantization": "4bit"},
+    "8-bit": {"quantization": "8bit"},
+    "no-reuse": {"prefix_cache": False},
+    "padded": {"engine": "padded"},
+}
+_BESIDE_LLAMA_CPP = ["solo", "single", "solo-of-8", "mixed", "sampled"]
+_TAKES = {
+    "peft-serve": list(WORKLOADS),
+    "4-bit": ["mixed"],
+    "llama.cpp": _BESIDE_LLAMA_CPP,
+    "engine": ["solo-of-8", "mixed"],
+    "8-bit": ["mixed"],
     "no-reuse": ["prefix"],
-    "haproxy": ["solo", "mixed"],
+    "haproxy": ["solo-of-8", "mixed"],
     "padded": ["mixed"],
     "handler": ["mixed"],
 }
-PEERS = (*_EVERY_ROUND, *_ONLY)
-_MOST_REQUESTS = {"padded": 16, "handler": 4}  # they would take many minutes otherwise
+PEERS = tuple(_TAKES)
+_EVERY_ROUND = ("peft-serve", "4-bit", "llama.cpp")
+# They would take many minutes otherwise.
+_MOST_REQUESTS = {"8-bit": 16, "padded": 16, "handler": 4}
 
 
 def run_peer(peer: str, plan: Plan, arguments: argparse.Namespace) -> Iterator[Figures]:
-    adapters = adapter_folder(arguments.model)
-    settings = servers.our_settings(arguments.model, adapters, **_SETTINGS.get(peer, {}))
-    if peer.startswith("llama"):
-        lora = peer == "llama.cpp"
-        send = clients.stream_from_llama_cpp if lora else clients.stream_completion
-        with servers.llama_cpp(arguments.llama_server, arguments.model, adapters, lora) as server:
+    model = arguments.model
+    if peer == "llama.cpp":
+        with servers.llama_cpp(arguments.llama_server, model, adapter_folder(model)) as server:
             for _, workload, seed in plan:
-                yield clients.over_http(server.url, workload, seed, send)
+                yield clients.over_http(server.url, workload, seed, clients.stream_from_llama_cpp)
         return
-    if peer == "handler":
-        handler = str(Path(__file__).with_name("plain_handler.py"))
-        settings |= {"model": str(adapters), "handler": handler}
-    for lone, part in groupby(plan, lambda run: run[1].adapters == 1 and peer != "unmerged"):
-        deployed = servers.with_one_adapter(settings) if lone else settings
-        if peer == "engine":
-            yield from apart(_engine_alone, deployed, list(part))
+    for deployment, part in groupby(plan, lambda run: run[1].deployment):
+        folder = methods_folder(model) if deployment == "methods" else adapter_folder(model)
+        settings = servers.our_settings(model, folder, **_SETTINGS.get(peer, {}))
+        if peer == "handler":
+            handler = str(Path(__file__).with_name("plain_handler.py"))
+            settings |= {"model": str(folder), "handler": handler}
         else:
-            yield from _served(peer, deployed, list(part))
+            settings = servers.with_named_adapters(settings, 1 if deployment == "one" else 8)
+        if peer == "engine":
+            yield from apart(_engine_alone, settings, list(part))
+        else:
+            yield from _served(peer, settings, list(part))
 
 
 def _served(peer: str, settings: dict[str, Any], plan: Plan) -> Iterator[Figures]:
@@ -57,15 +67,13 @@ def _served(peer: str, settings: dict[str, Any], plan: Plan) -> Iterator[Figures
     with servers.peft_serve(settings, haproxy=peer == "haproxy") as server:
         for _, workload, seed in plan:
             figures = clients.over_http(server.url, workload, seed, send)
-            figures["replica_mb"] = servers.model_memory_mb(server)
-            yield figures | servers.tunings(servers.engine_reason(server))
+            yield figures | {"replica_mb": servers.model_memory_mb(server)}
 
 
 def _engine_alone(settings: dict[str, Any], plan: Plan) -> list[Figures]:
     from serve_app import EndpointHandler
 
     with EndpointHandler(settings.pop("model"), **settings) as handler:
-        servers.wait_for_the_compiler(lambda: handler.host.info().engine_reason)
         return [clients.in_process(handler.host, workload, seed) for _, workload, seed in plan]
 
 
@@ -79,14 +87,12 @@ def _machine(model: str, requests: int) -> dict[str, object]:
 def _plan(peer: str, names: list[str], round_number: int, most_requests: int) -> Plan:
     if round_number and peer not in _EVERY_ROUND:
         return []
-    takes = _ONLY.get(peer, ["solo", "single", "mixed"])
-    if peer == "peft-serve" and not round_number:
-        takes = list(WORKLOADS)
     plan = []
     for index, name in enumerate(names):
         workload = WORKLOADS[name]
         requests = min(workload.requests, most_requests, _MOST_REQUESTS.get(peer, most_requests))
-        if name in takes:  # with new words each time, or a prefix cache would do the prefill
+        if name in _TAKES[peer] and not (round_number and name == "prefix"):
+            # New words each time, or a prefix cache would do the prefill.
             plan.append((name, replace(workload, requests=requests), 100 * round_number + index))
     return plan
 
@@ -106,7 +112,7 @@ def main() -> None:
     for round_number in range(arguments.rounds):
         for peer in arguments.peers:
             plan = _plan(peer, arguments.workloads, round_number, arguments.requests)
-            if not plan or (peer.startswith("llama") and not arguments.llama_server):
+            if not plan or (peer == "llama.cpp" and not arguments.llama_server):
                 continue
             for figures, (name, _, _) in zip(run_peer(peer, plan, arguments), plan, strict=True):
                 runs[name][peer].append(figures)
@@ -124,7 +130,7 @@ def main() -> None:
 
 
 def _line(workload: str, peer: str, figures: Figures) -> str:
-    return f"{workload:7}{peer:11}" + "  ".join(f"{k} {v:.2f}" for k, v in figures.items())
+    return f"{workload:10}{peer:11}" + "  ".join(f"{k} {v:.2f}" for k, v in figures.items())
 
 
 if __name__ == "__main__":

@@ -40,3 +40,35 @@ def _write_adapters(model: str, folder: Path, count: int, rank: int, targets: An
         config.save_pretrained(str(folder / f"a{index}"))
         tensors = {name: 0.02 * torch.randn_like(tensor) for name, tensor in shapes.items()}
         save_file(tensors, folder / f"a{index}" / "adapter_model.safetensors")
+
+
+def methods_folder(model: str) -> Path:
+    """A folder that holds a0 to a7, each of another kind."""
+    folder = OUTPUT / f"{model.split('/')[-1]}-methods"
+    if not (folder / "a7").exists():
+        apart(_write_methods, model, folder)
+    return folder
+
+
+def eight_methods() -> list[Any]:
+    import peft
+
+    from tests.support import tiny
+
+    variants = [
+        {},
+        {"use_dora": True},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"init_lora_weights": "pissa"},
+        {"trainable_token_indices": list(range(3, 11))},
+        {"r": 64, "lora_alpha": 64},
+    ]
+    loras = [tiny.lora(**{"r": 16, "lora_alpha": 32, **variant}) for variant in variants]
+    return [*loras, peft.IA3Config(), peft.PromptTuningConfig(num_virtual_tokens=16)]
+
+
+def _write_methods(model: str, folder: Path) -> None:
+    from tests.support import tiny
+
+    for index, config in enumerate(eight_methods()):
+        tiny.save_adapter(folder / f"a{index}", model, config, seed=index, strength=0.02)

@@ -1,28 +1,26 @@
 """Start each server that is timed. Only one runs at a time, since an idle Ray is not free."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import httpx2
-
 from benchmarks.fixtures import apart
 from serve_app.serving.controller import controller_options
-from tests.support.ray_server import Server, application, free_port, running, serve_run, wait_for
+from tests.support.ray_server import Server, application, free_port, running, serve_run
 
 
 def our_settings(model: str, adapters: Path, **settings: Any) -> dict[str, Any]:
-    """The defaults, held to bfloat16 and to one replica."""
-    fixed = {"dtype": "bfloat16", "autoscaling": {"max_replicas": 1}}
+    """The defaults, held to bfloat16 and to one replica. Random prompts would flatter speculation."""
+    fixed = {"dtype": "bfloat16", "speculation": False, "autoscaling": {"max_replicas": 1}}
     return {"model": model, "adapter_dir": str(adapters), **fixed, **settings}
 
 
-def with_one_adapter(settings: dict[str, Any]) -> dict[str, Any]:
-    """A deployment of a0 alone, which is what lets peft-serve merge it."""
-    adapter = f"{settings['adapter_dir']}/a0"
-    return settings | {"model": adapter, "base_model": settings["model"], "adapter_dir": None}
+def with_named_adapters(settings: dict[str, Any], count: int) -> dict[str, Any]:
+    """The first `count` adapters of `adapter_dir`, named under `adapters` instead."""
+    named = {f"a{index}": f"{settings['adapter_dir']}/a{index}" for index in range(count)}
+    return settings | {"adapters": named, "adapter_dir": None}
 
 
 @contextmanager
@@ -34,21 +32,7 @@ def peft_serve(settings: dict[str, Any], haproxy: bool = False) -> Iterator[Serv
         config = {"applications": [app | options], "controller_options": options}
     with serve_run(config) as server:
         server.wait_until_healthy()
-        wait_for_the_compiler(lambda: engine_reason(server))
         yield server
-
-
-def engine_reason(server: Server) -> str:
-    return httpx2.get(f"{server.url}/info", timeout=60).json().get("engine_reason", "")
-
-
-def wait_for_the_compiler(reason: Callable[[], str]) -> None:
-    """It runs once for each shape of model, and nothing may be timed beside it."""
-    wait_for(lambda: "compiling" not in reason(), "the compiler", 600)
-
-
-def tunings(reason: str) -> dict[str, float]:
-    return {"merged": "the adapter merged" in reason, "compiled": "runs compiled" in reason}
 
 
 def model_memory_mb(server: Server) -> float:
@@ -57,13 +41,13 @@ def model_memory_mb(server: Server) -> float:
 
 
 @contextmanager
-def llama_cpp(binary: Path, model: str, adapters: Path, lora: bool = True) -> Iterator[Server]:
+def llama_cpp(binary: Path, model: str, adapters: Path) -> Iterator[Server]:
     if not (adapters / "model.gguf").exists():
         apart(_export, model, adapters)
     port, loras = free_port(), ",".join(sorted(map(str, adapters.glob("a*.gguf"))))
     command = [
         *(binary, "--model", adapters / "model.gguf", "--host", "127.0.0.1", "--port", port),
-        *(("--lora", loras, "--lora-init-without-apply") if lora else ()),
+        *("--lora", loras, "--lora-init-without-apply"),
         *("--threads", os.cpu_count()),
         *("--parallel", 16, "--ctx-size", 20480, "--kv-unified", "--cache-ram", 0),
     ]

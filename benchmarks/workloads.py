@@ -13,12 +13,16 @@ _WORDS = """river stone light paper green table music window garden market winte
 coffee engine forest island doctor summer travel yellow animal circle dinner flower ground heart
 horse metal ocean plant road salt ship snow song star street train tree wall wind wood""".split()
 
+SAMPLING = {"temperature": 0.8, "top_p": 0.95, "repetition_penalty": 1.1}
+
 
 @dataclass(frozen=True)
 class Task:
     adapter: int
     prompt: str
     new_tokens: int
+    seed: int | None = None
+    """Set to sample with SAMPLING. Otherwise the task is greedy."""
 
 
 Send = Callable[[Task], Awaitable[float]]
@@ -32,6 +36,9 @@ class Workload:
     adapters: int
     shared_prefix: int = 0
     prompt_scale: int = 1
+    sampled: bool = False
+    deployment: str = "eight"
+    """Its adapters: `one` LoRA, `eight` LoRAs, or eight adapters of different `methods`."""
 
     def tasks(self, seed: int) -> list[Task]:
         """Prompts of 32 to 256 tokens, answers of 16 to 192. `seed` changes only the words."""
@@ -41,16 +48,21 @@ class Workload:
         def task() -> Task:
             own = words.choices(_WORDS, k=sizes.randint(32, 256) * self.prompt_scale)
             answer = round(16 * 12 ** sizes.random())
-            return Task(math.floor(sizes.random() * self.adapters), " ".join(opening + own), answer)
+            adapter = math.floor(sizes.random() * self.adapters)
+            draw = words.getrandbits(31) if self.sampled else None
+            return Task(adapter, " ".join(opening + own), answer, draw)
 
         return [task() for _ in range(self.requests)]
 
 
 WORKLOADS = {
-    "solo": Workload(requests=6, clients=1, adapters=1),
-    "single": Workload(requests=64, clients=16, adapters=1),
+    "solo": Workload(requests=8, clients=1, adapters=1, deployment="one"),
+    "single": Workload(requests=64, clients=16, adapters=1, deployment="one"),
+    "solo-of-8": Workload(requests=8, clients=1, adapters=1),
     "mixed": Workload(requests=64, clients=16, adapters=8),
+    "sampled": Workload(requests=64, clients=16, adapters=8, sampled=True),
     "prefix": Workload(requests=64, clients=16, adapters=1, shared_prefix=768),
+    "methods": Workload(requests=64, clients=16, adapters=8, deployment="methods"),
 }
 
 

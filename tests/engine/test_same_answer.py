@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from serve_app.artifacts.linears import inner_linears
 
+from serve_app.artifacts.linears import inner_linears
 from serve_app.artifacts.sources import DEMO_FOLDER
 from serve_app.errors import LoadError
 from tests.support import tiny

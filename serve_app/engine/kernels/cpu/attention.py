@@ -1,6 +1,7 @@
 """The kernel of attention: rotary, the cache write and paged attention, for prompts and decoding."""
 
 import math
+from typing import Any
 
 from serve_app.engine.batching.blocks import BLOCK_SIZE
 from serve_app.engine.kernels.cpu.scalars import (
@@ -22,7 +23,9 @@ from serve_app.engine.kernels.cpu.team import (
     thread_index,
     unpack,
 )
-from serve_app.engine.kernels.cpu.tiles import multiply
+from serve_app.engine.kernels.cpu.tiles import multiply, prefetch
+
+_BLOCKS_AHEAD = 3
 
 
 @compiled
@@ -56,6 +59,15 @@ def _softmax(scores: Pointer, count: int, start: int, end: int, softcap: float) 
     for i in range(high, count):
         scores[i] = 0
     return total
+
+
+@compiled
+def _head_in(stream: Any, index: int) -> int:
+    """The address of the block that a task reads as its `index`th: its keys, then its values."""
+    keys, values, table, blocks, block_bytes = stream
+    if index < blocks:
+        return keys + table[index] * block_bytes
+    return values + table[min(index - blocks, blocks - 1)] * block_bytes
 
 
 def scratch_floats(rows: int, head_size: int, table_width: int) -> int:
@@ -96,7 +108,11 @@ def attend(arguments: Pointer) -> None:
         table, end = integers(tables) + tile[2] * table_width, position + tile[1]
         first = max(0, position + 1 - window) // BLOCK_SIZE if window else 0
         last = (end - 1) // BLOCK_SIZE
-        count, stride = (last + 1 - first) * BLOCK_SIZE, size + PANEL
+        blocks, stride = last + 1 - first, size + PANEL
+        count, own_head = blocks * BLOCK_SIZE, kv_head * head_bytes
+        stream = (keys + own_head, values + own_head, table + first, blocks, kv_heads * head_bytes)
+        for index in range(_BLOCKS_AHEAD):
+            prefetch(_head_in(stream, index), head_bytes)
         queries = floats(scratch) + thread_index() * scratch_stride
         results, scores = queries + rows * stride, queries + 2 * rows * stride
         score_stride = count + LANES
@@ -108,10 +124,8 @@ def attend(arguments: Pointer) -> None:
             for i in range(size):
                 to[i] = query[i] * from_bits(scale)
         for block in range(first, last + 1):
-            here = keys + (table[block] * kv_heads + kv_head) * head_bytes
-            upcoming = values + (table[first] * kv_heads + kv_head) * head_bytes
-            if block < last:
-                upcoming = keys + (table[block + 1] * kv_heads + kv_head) * head_bytes
+            here = _head_in(stream, block - first)
+            upcoming = _head_in(stream, block - first + _BLOCKS_AHEAD)
             for i in range(0, BLOCK_SIZE, PANEL):
                 multiply(
                     kind, queries, stride, rows, here + i * item, BLOCK_SIZE * item, size,
@@ -124,8 +138,8 @@ def attend(arguments: Pointer) -> None:
             own = scores + row * score_stride
             totals[row] = _softmax(own, count, start, seen, from_bits(softcap))
         for block in range(first, last + 1):
-            here = values + (table[block] * kv_heads + kv_head) * head_bytes
-            upcoming = values + (table[min(block + 1, last)] * kv_heads + kv_head) * head_bytes
+            here = _head_in(stream, blocks + block - first)
+            upcoming = _head_in(stream, blocks + block - first + _BLOCKS_AHEAD)
             written = min(BLOCK_SIZE, end - block * BLOCK_SIZE)  # later slots may hold NaN
             for i in range(0, size, PANEL):
                 multiply(

@@ -68,6 +68,23 @@ def multiply(
 
 
 @compiled
+def prefetch(address: int, count: int) -> None:
+    for offset in range(0, count, _CACHE_LINE):
+        _prefetch_line(address + offset)
+
+
+@intrinsic
+def _prefetch_line(_: Any, address: Any) -> Any:
+    return types.void(types.int64), lambda _, b, __, values: _emit_prefetch(b, values[0])
+
+
+def _emit_prefetch(b: Any, address: Any) -> None:
+    """Into the second-level cache: a whole panel would push the first level's data out."""
+    line = b.inttoptr(address, _I32.as_pointer())
+    _call(b, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(2), _I32(1))
+
+
+@compiled
 def _copy(to: Pointer, to_stride: int, source: Pointer, stride: int, rows: int, count: int) -> None:
     for row in range(rows):
         for column in range(count):
@@ -115,9 +132,7 @@ def _emit_tile(b: Any, kind: int, rows: int, *values: Any) -> None:
 
     with cgutils.for_range(b, depth) as loop:
         for offset in range(0, PANEL * ITEM_BYTES[kind], _CACHE_LINE):
-            line = b.add(b.add(ahead, b.mul(loop.index, pace)), _I64(offset))
-            line = b.inttoptr(line, _I32.as_pointer())
-            _call(b, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
+            _emit_prefetch(b, b.add(b.add(ahead, b.mul(loop.index, pace)), _I64(offset)))
         start = b.add(w, b.mul(loop.index, w_stride))
         weights = [_load(b, kind, b.add(start, _I64(at * ITEM_BYTES[kind]))) for at in (0, LANES)]
         for row in range(rows):
