@@ -5,6 +5,7 @@
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -20,8 +21,8 @@ Rotary = tuple[Tensor, Tensor]
 """The cosines and sines of each token's position, both [tokens, head size]."""
 
 Pass = Callable[[], Tensor]
-Recorder = Callable[[Pass], Pass]
-"""Turns a forward pass into a replay of it, which reads and writes the same tensors."""
+Recorder = Callable[[Pass], Pass | None]
+"""Turns a forward pass into a replay on the same tensors, or gives None if it cannot."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,17 @@ class Kernels:
 
         return product
 
+    def graph_size(self, tokens: int) -> int | None:
+        """How many tokens the graph for such a step has, or None if the step needs no graph."""
+        return 1 << (tokens - 1).bit_length()
+
+    def queued(self) -> AbstractContextManager[None]:
+        """Inside it, kernels may run late. Call `synchronize` before PyTorch reads their results."""
+        return nullcontext()
+
+    def synchronize(self) -> None:
+        """Nothing to do where the kernels and PyTorch's operations share one stream."""
+
     def project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
         """The base's product, with each token's own adapter applied to it."""
         out = linear.product(self.scale_inputs(x, linear, batch))
@@ -99,6 +111,11 @@ class Kernels:
             if term.scale_out is not None:
                 out[tokens] = unit[tokens] * term.scale_out
         return out.to(self.dtype).view_as(x)
+
+    def rotary(self, frequencies: Tensor, scale: float, batch: Batch) -> Rotary:
+        """`frequencies` is float32 [head size / 2]."""
+        angles = (batch.positions[:, None] * frequencies).repeat(1, 2)
+        return (angles.cos() * scale).to(self.dtype), (angles.sin() * scale).to(self.dtype)
 
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, rotary: Rotary | None) -> Tensor:
         """Rotate the queries and keys, write keys and values to the cache, and attend to it.

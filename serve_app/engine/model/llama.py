@@ -37,7 +37,8 @@ class LlamaDecoder:
     def __init__(self, modules: AdaptableModules) -> None:
         self._modules = modules
         model: Any = modules.model
-        self._rotary = model.model.rotary_emb
+        self._frequencies = model.model.rotary_emb.inv_freq.float()
+        self._rotary_scale = model.model.rotary_emb.attention_scaling
         self._layers = [self._add_layer(index) for index in range(len(model.model.layers))]
         self._final_norm = modules.add_norm("model.norm")
         self._head = Head(modules)
@@ -45,26 +46,30 @@ class LlamaDecoder:
 
     def hidden_states(self, embeddings: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
         kernels, norm, project = self._modules.kernels, self._modules.norm, self._modules.project
-        cos, sin = self._rotary(embeddings, batch.positions[None])
-        rotary = cos[0].contiguous(), sin[0].contiguous()
         # Each norm first adds the last block's output to the residual stream, in place.
         residual, update = embeddings, None
-        for layer, layer_cache in zip(self._layers, cache.layers, strict=True):
-            x = norm(residual, layer.attention_norm, batch, add=update)
-            qkv = project(x, layer.query_key_value, batch)
-            if layer.head_norms:
-                self._normalize_heads(qkv, layer, batch)
-            update = project(kernels.attend(qkv, layer_cache, batch, rotary), layer.output, batch)
-            x = norm(residual, layer.mlp_norm, batch, add=update)
-            update = project(kernels.swiglu(project(x, layer.gate_up, batch)), layer.down, batch)
-        return norm(residual, self._final_norm, batch, add=update)
+        with kernels.queued():
+            rotary = kernels.rotary(self._frequencies, self._rotary_scale, batch)
+            for layer, kv in zip(self._layers, cache.layers, strict=True):
+                x = norm(residual, layer.attention_norm, batch, add=update)
+                qkv = project(x, layer.query_key_value, batch)
+                if layer.head_norms:
+                    self._normalize_heads(qkv, layer, batch)
+                update = project(kernels.attend(qkv, kv, batch, rotary), layer.output, batch)
+                x = norm(residual, layer.mlp_norm, batch, add=update)
+                gated = kernels.swiglu(project(x, layer.gate_up, batch))
+                update = project(gated, layer.down, batch)
+            return norm(residual, self._final_norm, batch, add=update)
 
     def logits(self, hidden: Tensor, segments: Sequence[Segment]) -> Tensor:
         return self._head(hidden, segments)
 
     def _normalize_heads(self, qkv: Tensor, layer: _Layer, batch: Batch) -> None:
         for norm, columns in zip(layer.head_norms, layer.query_key_value.columns(), strict=False):
-            qkv[:, columns] = self._modules.norm(qkv[:, columns].contiguous(), norm, batch)
+            self._modules.kernels.synchronize()
+            normalized = self._modules.norm(qkv[:, columns].contiguous(), norm, batch)
+            self._modules.kernels.synchronize()
+            qkv[:, columns] = normalized
 
     def _add_layer(self, index: int) -> _Layer:
         add_linear, add_norm = self._modules.add_linear, self._modules.add_norm

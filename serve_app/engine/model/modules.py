@@ -66,6 +66,7 @@ class AdaptableModules:
         """Overwrite `out` for the tokens whose adapter has a layer of its own for this module."""
         for segment in batch.segments:
             if layer := segment.adapter.layers.get(name):
+                self.kernels.synchronize()
                 own = (*[slice(None)] * dim, segment.tokens)
                 out[own] = layer(
                     x[own].to(self.kernels.model_dtype) if x.is_floating_point() else x[own]

@@ -16,10 +16,9 @@ from serve_app.engine.kernels.cpu.scalars import (
 )
 from serve_app.engine.kernels.cpu.target import ITEM_BYTES, LANES, PANEL
 from serve_app.engine.kernels.cpu.team import (
-    barrier,
-    claimed,
     compiled,
     kernel,
+    tasks,
     thread_index,
     unpack,
 )
@@ -76,16 +75,16 @@ def scratch_floats(rows: int, head_size: int, table_width: int) -> int:
 
 
 @kernel
-def attend(arguments: Pointer) -> None:
+def attend(launch: Pointer) -> None:
     (
-        qkv, out, cos, sin, keys, values, scratch, scratch_stride,
+        out, qkv, cos, sin, keys, values, scratch, scratch_stride,
         positions, kv_blocks, tables, table_width, tiles, tile_count,
         kind, heads, kv_heads, size, scale, window, softcap,
-    ) = unpack(arguments, 21)  # fmt: skip
+    ) = unpack(launch, 21)  # fmt: skip
     group, width, item = heads // kv_heads, (heads + 2 * kv_heads) * size, ITEM_BYTES[kind]
     head_bytes = size * BLOCK_SIZE * item
 
-    for task in claimed(arguments, 0, tile_count * kv_heads):
+    for task in tasks(launch, 0, tile_count * kv_heads):
         tile, kv_head = integers(tiles) + 3 * (task // kv_heads), task % kv_heads
         for token in range(tile[0], tile[0] + tile[1]):
             own = floats(qkv) + token * width
@@ -99,10 +98,9 @@ def attend(arguments: Pointer) -> None:
             offset = integers(positions)[token] % BLOCK_SIZE
             store(kind, keys + at + offset * item, BLOCK_SIZE, key, size)
             store(kind, values + at + offset * size * item, 1, key + kv_heads * size, size)
-    barrier()
 
     # A task is a few tokens of one chunk, with the query heads that share one key head.
-    for task in claimed(arguments, 1, tile_count * kv_heads):
+    for task in tasks(launch, 1, tile_count * kv_heads):
         tile, kv_head = integers(tiles) + 3 * (tile_count - 1 - task // kv_heads), task % kv_heads
         rows, position = tile[1] * group, integers(positions)[tile[0]]
         table, end = integers(tables) + tile[2] * table_width, position + tile[1]

@@ -11,13 +11,12 @@ from serve_app.engine.kernels.cpu.scalars import (
     integers,
     to_bfloat16,
 )
-from serve_app.engine.kernels.cpu.target import ITEM_BYTES, LANES, PAIRS, PANEL
+from serve_app.engine.kernels.cpu.target import ITEM_BYTES, LANES, PAIRS, PANEL, ROWS
 from serve_app.engine.kernels.cpu.team import (
-    barrier,
-    claim,
-    claimed,
     compiled,
     kernel,
+    tasks,
+    tasks_and_next,
     thread_index,
     unpack,
 )
@@ -27,14 +26,14 @@ NO_PANELS = (0,) * 7
 
 
 @compiled
-def _prepare(x: Pointer, prepared: Pointer, inputs: int, kind: int) -> None:
-    if kind == PAIRS:
-        narrow = halves(address_of(prepared))
-        for i in range(inputs):
-            narrow[i] = to_bfloat16(x[i])
-    else:
-        for i in range(inputs):
-            prepared[i] = x[i]
+def _prepare(x: Pointer, scale: int, prepared: Pointer, inputs: int, kind: int) -> None:
+    """Copy one token's input, scaled if `scale` is an address, in the format that `kind` takes."""
+    for i in range(inputs):
+        value = x[i] * floats(scale)[i] if scale else x[i]
+        if kind == PAIRS:
+            halves(address_of(prepared))[i] = to_bfloat16(value)
+        else:
+            prepared[i] = value
 
 
 @compiled
@@ -90,13 +89,13 @@ def scratch_floats(tokens: int, inputs: int, largest_rank: int, threads: int) ->
 
 
 @kernel
-def project(arguments: Pointer) -> None:
-    """The base multiplies `scaled`, and adapters `x`. With NO_PANELS, `out` holds the base's part."""
+def project(launch: Pointer) -> None:
+    """With NO_PANELS, `out` already holds the base's product, and only adapters are applied."""
     (
-        x, scaled, out, tokens, scratch, tiles, tile_count, largest_rank, index, adapter_kind,
+        out, x, tokens, scratch, tiles, tile_count, largest_rank, index, adapter_kind,
         inputs, first_width, second_width, third_width,
         kind, panel_bytes, groups, panels, bias, scales, levels,
-    ) = unpack(arguments, 21)  # fmt: skip
+    ) = unpack(launch, 20)  # fmt: skip
     widths = (first_width, second_width, third_width)
     outputs = first_width + second_width + third_width
     depth = inputs // 2 if kind == PAIRS else inputs
@@ -105,26 +104,26 @@ def project(arguments: Pointer) -> None:
     shrunk, shrunk_stride = prepared + tokens * (inputs + PANEL), largest_rank + PANEL
     expanded = shrunk + (tokens * shrunk_stride + thread_index() * inputs * PANEL)
 
-    for task in claimed(arguments, 0, (tokens + 3) // 4 if panels else 0):
-        for token in range(4 * task, min(4 * task + 4, tokens)):
-            _prepare(
-                floats(scaled) + token * inputs, prepared + token * prepared_stride, inputs, kind
-            )
-    barrier()
+    for task in tasks(launch, 0, (tile_count or (tokens + ROWS - 1) // ROWS) if panels else 0):
+        first, count, scale = task * ROWS, min(ROWS, tokens - task * ROWS), 0
+        if tile_count:
+            tile = integers(tiles) + 3 * task
+            first, count, scale = tile[0], tile[1], term_of(tile, index)[weights.SCALE_IN]
+        for token in range(first, first + count):
+            source, to = floats(x) + token * inputs, prepared + token * prepared_stride
+            _prepare(source, scale, to, inputs, kind)
 
-    # The tasks are the tiles to shrink, then the panels. Each thread claims one task ahead, so
-    # that it can prefetch that panel.
-    tasks = tile_count + ((outputs + PANEL - 1) // PANEL if panels else 0)
-    task = claim(arguments, 1)
-    while task < tile_count:
-        tile = integers(tiles) + 3 * task
-        source, target = floats(x) + tile[0] * inputs, shrunk + tile[0] * shrunk_stride
-        _shrink(term_of(tile, index), adapter_kind, source, inputs, tile[1], target, shrunk_stride)
-        task = claim(arguments, 1)
-    while task < tasks:
-        panel, following = task - tile_count, claim(arguments, 1)
+    # The first tasks shrink a tile each, and the others multiply a panel each.
+    panel_count = (outputs + PANEL - 1) // PANEL if panels else 0
+    for task, following in tasks_and_next(launch, 1, tile_count + panel_count):
+        if task < tile_count:
+            tile = integers(tiles) + 3 * task
+            source, to = floats(x) + tile[0] * inputs, shrunk + tile[0] * shrunk_stride
+            _shrink(term_of(tile, index), adapter_kind, source, inputs, tile[1], to, shrunk_stride)
+            continue
+        panel = task - tile_count
         w = panels + panel * panel_bytes
-        upcoming = w + (following - task if following < tasks else 0) * panel_bytes
+        upcoming = w + (following - task) * panel_bytes
         if groups:
             lines = inputs // groups // 4
             for group in range(groups):
@@ -141,13 +140,9 @@ def project(arguments: Pointer) -> None:
             kind, prepared, prepared_stride, tokens, w, PANEL * ITEM_BYTES[kind], depth,
             to, outputs, count, bias != 0, upcoming,
         )  # fmt: skip
-        task = following
-    if not tile_count:
-        return
-    barrier()
 
     parts = 1 + (second_width > 0) + (third_width > 0)
-    for task in claimed(arguments, 2, tile_count * parts):
+    for task in tasks(launch, 2, tile_count * parts):
         tile = integers(tiles) + 3 * (task // parts)
         _expand(
             term_of(tile, index), adapter_kind, task % parts, widths,

@@ -18,7 +18,7 @@ from serve_app.engine.kernels.cpu.scalars import (
     largest,
     words,
 )
-from serve_app.engine.kernels.cpu.team import claimed, compiled, kernel, thread_index, unpack
+from serve_app.engine.kernels.cpu.team import compiled, kernel, tasks, thread_index, unpack
 
 STATE_WORDS = 624
 """The generator is the Mersenne Twister. Its state is the last words that it has made."""
@@ -99,10 +99,10 @@ def scratch_floats(width: int) -> int:
 
 
 @kernel
-def sample(arguments: Pointer) -> None:
+def sample(launch: Pointer) -> None:
     """A row's settings: vocabulary size, temperature, top-p, min-p, seed, old and new state."""
-    scores, rows, width, settings, tokens, scratch, scratch_stride = unpack(arguments, 7)
-    for row in claimed(arguments, 0, rows):
+    tokens, scores, rows, width, settings, scratch, scratch_stride = unpack(launch, 7)
+    for row in tasks(launch, 0, rows):
         own, own_settings = floats(scores) + row * width, integers(settings) + row * _SETTINGS
         best, token = largest(own, own_settings[0]), 0
         if not math.isfinite(best):

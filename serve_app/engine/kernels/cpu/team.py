@@ -1,13 +1,14 @@
-"""Compile a kernel, and run it on PyTorch's own OpenMP threads.
+"""Compile kernels, and run them on PyTorch's own OpenMP threads.
 
 Numba's `prange` would start a second pool, and two pools of spinning threads slow each other.
-A kernel takes one pointer to its integer arguments. Every thread runs all of it, takes tasks with
-`claim`, and meets the others at `barrier`.
+
+A kernel takes one pointer to its integer arguments. Every thread runs all of it, and the threads
+share out its loops through `tasks`. They wait for tasks and never for each other, so while the
+system has set one thread aside, the others carry on through the queued kernels.
 """
 
 import ctypes
 import hashlib
-import struct
 from array import array
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,82 +17,126 @@ from typing import Any
 import llvmlite.binding
 import numba
 import torch
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-_COUNTERS = (0, 0, 0)
+# A launch is its function, its length, two counters for each loop, and its arguments.
+COUNTERS = (0,) * 6
+HEADER = 2 + len(COUNTERS)
+_SPIN_S = 150e-6
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 _SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
 
-_OPENMP = ctypes.CDLL(torch._C.__file__)
-_run_on_threads = _OPENMP.GOMP_parallel
+_LIBRARIES = ctypes.CDLL(torch._C.__file__)
+_run_on_threads = _LIBRARIES.GOMP_parallel
 _run_on_threads.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
 _run_on_threads.restype = None
 
 
-def _from_openmp(name: str, signature: Any) -> Any:
-    location = ctypes.cast(getattr(_OPENMP, name), ctypes.c_void_p).value
+def _external(name: str, signature: Any) -> Any:
+    location = ctypes.cast(getattr(_LIBRARIES, name), ctypes.c_void_p).value
     llvmlite.binding.add_symbol(f"peft_serve_{name}", location)
     return types.ExternalFunction(f"peft_serve_{name}", signature)
 
 
-barrier = _from_openmp("GOMP_barrier", types.void())
-thread_index = _from_openmp("omp_get_thread_num", types.int32())
+thread_index = _external("omp_get_thread_num", types.int32())
+_seconds = _external("omp_get_wtime", types.float64())
+_sleep_microseconds = _external("usleep", types.int32(types.uint32))
 compiled: Any = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 """The decorator for the functions that kernels call."""
 
 
-def kernel(body: Callable[[Any], None]) -> Callable[..., None]:
-    """The result is called with a number of threads, then the integers that `body` unpacks."""
-    # Numba's cache watches only the file of `body`, and not the files of what it calls.
+def kernel(body: Callable[[Any], None]) -> Any:
+    """Compile `body`, or read it from Numba's cache."""
+    # That cache watches only the file of `body`, and not the files of what it calls.
     body.__qualname__ += "_" + hashlib.sha256(_SOURCES).hexdigest()[:8]
-    entry = numba.cfunc(types.void(types.CPointer(types.int64)), cache=True, **_OPTIONS)(body)
-    run_here = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry.address)
-
-    def run(threads: int, *arguments: int) -> None:
-        packed = array("q", _COUNTERS + arguments)
-        if threads == 1:
-            run_here(packed.buffer_info()[0])
-        else:
-            _run_on_threads(entry.address, packed.buffer_info()[0], threads, 0)
-
-    return run
+    return numba.cfunc(types.void(types.CPointer(types.int64)), cache=True, **_OPTIONS)(body)
 
 
-def float_argument(value: float) -> int:
-    """A float32's bits, which a kernel reads back with `from_bits`."""
-    bits: int = struct.unpack("i", struct.pack("f", value))[0]
-    return bits
+def run_launches(launches: "array[int]", threads: int) -> None:
+    if launches:
+        launches.append(0)
+        _run_on_threads(_run_all.address, launches.buffer_info()[0], threads, 0)
 
 
 @intrinsic(prefer_literal=True)
-def unpack(_: Any, arguments: Any, count: Any) -> Any:
+def unpack(_: Any, launch: Any, count: Any) -> Any:
     """A kernel's `count` arguments, as a tuple."""
     result = types.UniTuple(types.int64, count.literal_value)
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        places = range(len(_COUNTERS), len(_COUNTERS) + result.count)
+        places = range(HEADER, HEADER + result.count)
         items = [builder.load(builder.gep(values[0], [values[1].type(at)])) for at in places]
         return context.make_tuple(builder, result, items)
 
-    return result(arguments, count), emit
+    return result(launch, count), emit
 
 
 @intrinsic
-def claim(_: Any, arguments: Any, counter: Any) -> Any:
-    """The next of 0, 1, 2, ... that no thread has taken from this counter."""
-
+def _increment(_: Any, launch: Any, index: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
         place = builder.gep(values[0], [values[1]])
-        return builder.atomic_rmw("add", place, values[1].type(1), "monotonic")
+        return builder.atomic_rmw("add", place, values[1].type(1), "acq_rel")
 
-    return types.int64(arguments, types.int64), emit
+    return types.int64(launch, types.int64), emit
+
+
+@intrinsic
+def _read(_: Any, launch: Any, index: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return builder.load_atomic(builder.gep(values[0], [values[1]]), "acquire", 8)
+
+    return types.int64(launch, types.int64), emit
+
+
+@intrinsic
+def _call(_: Any, launches: Any, start: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> None:
+        launch = builder.gep(values[0], [values[1]])
+        signature = ir.FunctionType(ir.VoidType(), [launch.type])
+        builder.call(builder.inttoptr(builder.load(launch), signature.as_pointer()), [launch])
+
+    return types.void(launches, types.int64), emit
 
 
 @compiled
-def claimed(arguments: Any, counter: int, count: int) -> Iterator[int]:
-    """The tasks below `count` that fall to this thread."""
-    task = claim(arguments, counter)
+def _wait(launch: Any, loop: int, count: int) -> None:
+    began = _seconds() if _read(launch, 3 + 2 * loop) < count else 0.0
+    while _read(launch, 3 + 2 * loop) < count:
+        if _seconds() - began > _SPIN_S:
+            _sleep_microseconds(20)  # frees this core for the thread that holds the last task
+
+
+@compiled
+def tasks(launch: Any, loop: int, count: int) -> Iterator[int]:
+    """This thread's share of range(count). It ends once every thread's tasks are done.
+
+    Each of a kernel's loops needs its own `loop`: 0, 1 or 2.
+    """
+    task = _increment(launch, 2 + 2 * loop)
     while task < count:
         yield task
-        task = claim(arguments, counter)
+        _increment(launch, 3 + 2 * loop)
+        task = _increment(launch, 2 + 2 * loop)
+    _wait(launch, loop, count)
+
+
+@compiled
+def tasks_and_next(launch: Any, loop: int, count: int) -> Iterator[tuple[int, int]]:
+    """Like `tasks`, with the task that this thread will take next, or else the same again."""
+    task = _increment(launch, 2 + 2 * loop)
+    while task < count:
+        following = _increment(launch, 2 + 2 * loop)
+        yield task, following if following < count else task
+        _increment(launch, 3 + 2 * loop)
+        task = following
+    _wait(launch, loop, count)
+
+
+@kernel
+def _run_all(launches: Any) -> None:
+    start = 0
+    while launches[start]:
+        _call(launches, start)
+        start += launches[start + 1]
