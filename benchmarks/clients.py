@@ -35,7 +35,7 @@ async def stream_completion(session: aiohttp.ClientSession, task: Task, **extra:
 
 async def stream_from_llama_cpp(session: aiohttp.ClientSession, task: Task) -> float:
     extra: dict[str, Any] = {"lora": [{"id": task.adapter, "scale": 1.0}]}
-    if task.seed is not None:  # it keeps its default top-k and min-p, which spare it a sort
+    if task.seed is not None:
         extra["repeat_penalty"] = SAMPLING["repetition_penalty"]
     return await stream_completion(session, task, **extra)
 
@@ -78,7 +78,7 @@ def in_process(host: Any, workload: Workload, seed: int) -> dict[str, float]:
             if is_last(events[-1]):
                 loop.call_soon_threadsafe(ended.set_result, events[-1])
 
-        how = {"do_sample": False} if task.seed is None else {**SAMPLING, "top_k": 0}
+        how = {"do_sample": False} if task.seed is None else SAMPLING
         options = Options(max_new_tokens=task.new_tokens, ignore_eos=True, seed=task.seed, **how)
         host.submit([Request(task.prompt, options, f"a{task.adapter}")], sink)
         if isinstance(last := await ended, Failure):

@@ -13,7 +13,7 @@ _WORDS = """river stone light paper green table music window garden market winte
 coffee engine forest island doctor summer travel yellow animal circle dinner flower ground heart
 horse metal ocean plant road salt ship snow song star street train tree wall wind wood""".split()
 
-SAMPLING = {"temperature": 0.8, "top_p": 0.95, "repetition_penalty": 1.1}
+SAMPLING = {"temperature": 0.7, "top_p": 0.9, "top_k": 0, "min_p": 0, "repetition_penalty": 1.1}
 
 
 @dataclass(frozen=True)

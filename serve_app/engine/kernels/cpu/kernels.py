@@ -53,7 +53,7 @@ class CpuKernels(Kernels):
         self.name = "CPU kernels" + ("" if packs else " on unpacked weights")
         self.dtype = torch.float32
         self.make_recorder = lambda: lambda run: queue.record(run)
-        self.free_tokens = target.ROWS
+        self.free_tokens = 8 if target.LANES == 16 else 4
         self.packs, self._kind = packs, KINDS[dtype]
 
     def product(self, modules: Sequence[nn.Module]) -> Product:

@@ -17,7 +17,7 @@ if platform.machine().lower() not in ("arm64", "aarch64") and "+avx2" not in _FE
 LANES = 16 if "+avx512f" in _FEATURES else 8
 PANEL = 2 * LANES
 """How many columns of a weight matrix are multiplied at a time."""
-ROWS = 8 if LANES == 16 else 6
+ROWS = 12 if LANES == 16 else 6
 """How many rows are multiplied at a time. Their sums must fit in the vector registers."""
 HAS_BFLOAT16_DOT = "+avx512bf16" in _FEATURES
 HAS_AMX = "+amx-bf16" in _FEATURES
