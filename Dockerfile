@@ -1,10 +1,9 @@
 # PyPI's torch brings its own CUDA libraries, so the host needs only NVIDIA's driver and toolkit.
 FROM python:3.11-slim
 
-# Triton compiles a small launcher with gcc, and a CPU's lone row needs g++.
-# KubeRay's probes call wget.
+# Triton compiles a small launcher with gcc. KubeRay's probes call wget.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends g++ wget \
+    && apt-get install -y --no-install-recommends gcc libc6-dev wget \
     && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml constraints.txt README.md LICENSE /src/

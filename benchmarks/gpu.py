@@ -18,16 +18,20 @@ from benchmarks.machine import best_seconds, read_bytes_per_s
 from serve_app.artifacts.views import make_view
 from serve_app.engine.assembly import ContinuousOptions, build_continuous
 from tests.support import tiny
-from tests.support.bare import make_row, weights_of
+from tests.support.bare import adapter_of, make_row
 
 ROWS, ADAPTERS, PROMPT_TOKENS, STEPS = 16, 8, 256, 32
 
 
+def _lora() -> peft.LoraConfig:
+    return tiny.lora(r=16, lora_alpha=32, task_type="CAUSAL_LM")
+
+
 def with_adapters(model: Any) -> Any:
-    config = tiny.lora(r=16, lora_alpha=32, task_type="CAUSAL_LM")
+    config = _lora()
     adapted = peft.get_peft_model(make_view(model), config, "a0")
     for index in range(1, ADAPTERS):
-        adapted.add_adapter(f"a{index}", tiny.lora(r=16, lora_alpha=32, task_type="CAUSAL_LM"))
+        adapted.add_adapter(f"a{index}", _lora())
     for name, parameter in adapted.named_parameters():
         if "lora_" in name:
             torch.nn.init.normal_(parameter, std=0.01)
@@ -47,15 +51,16 @@ def peft_step_seconds(adapted: Any, prompts: torch.Tensor) -> float:
     return (seconds(STEPS + 1) - seconds(1)) / STEPS
 
 
-def engine_step_seconds(model: Any, adapted: Any, prompts: torch.Tensor) -> float:
-    options = ContinuousOptions(context_length=512, kv_tokens=512 * ROWS)
+def engine_step_seconds(model: Any, prompts: torch.Tensor) -> float:
+    options = ContinuousOptions(context_length=512, kv_tokens=512 * ROWS, speculation=False)
     engine, reason = build_continuous(model, options)
     print(f"Continuous engine: {reason}.")
-    weights = [weights_of(adapted, f"a{index}") for index in range(ADAPTERS)]
-    rows = [make_row(weights[i % ADAPTERS], p, 200) for i, p in enumerate(prompts.tolist())]
+    loras = (tiny.trained(make_view(model), _lora(), seed, 0.01) for seed in range(ADAPTERS))
+    adapters = [adapter_of(lora, model) for lora in loras]
+    rows = [make_row(adapters[i % ADAPTERS], p, 200) for i, p in enumerate(prompts.tolist())]
     for row in rows:
         engine.add(row)
-    while any(row.generated < 3 and not row.finished for row in rows):  # prefill and recording
+    while any(len(row.answer) < 3 and not row.finished for row in rows):  # prefill and recording
         engine.step()
     began = time.perf_counter()
     tokens = sum(hasattr(event, "token") for _ in range(STEPS) for event in engine.step())
@@ -86,7 +91,7 @@ def main() -> None:
         "reading the weights once": (ROWS, limit),
         "PEFT, one request at a time": (1, peft_step_seconds(adapted, prompts[:1])),
         "PEFT, padded and mixed": (ROWS, peft_step_seconds(adapted, prompts)),
-        "continuous engine": (ROWS, engine_step_seconds(model, adapted, prompts)),
+        "continuous engine": (ROWS, engine_step_seconds(model, prompts)),
     }
     print(torch.cuda.get_device_name() if device == "cuda" else "CPU", model.dtype)
     for name, (rows, step) in steps.items():

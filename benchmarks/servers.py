@@ -12,7 +12,7 @@ from tests.support.ray_server import Server, application, free_port, running, se
 
 
 def our_settings(model: str, adapters: Path, **settings: Any) -> dict[str, Any]:
-    """The defaults, held to bfloat16 and to one replica. Random prompts would flatter speculation."""
+    """The defaults, in bfloat16 on one replica. Random prompts would flatter speculation."""
     fixed = {"dtype": "bfloat16", "speculation": False, "autoscaling": {"max_replicas": 1}}
     return {"model": model, "adapter_dir": str(adapters), **fixed, **settings}
 

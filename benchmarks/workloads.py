@@ -8,6 +8,8 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+import psutil
+
 # Each is one token for SmolLM2, so that a prompt's length is known without a tokenizer.
 _WORDS = """river stone light paper green table music window garden market winter letter bridge
 coffee engine forest island doctor summer travel yellow animal circle dinner flower ground heart
@@ -78,9 +80,12 @@ async def measure(workload: Workload, send: Send, seed: int) -> dict[str, float]
             waits.append(await send(task) - sent)
 
     began = time.perf_counter()
+    psutil.cpu_times_percent()
     await asyncio.gather(*(client() for _ in range(workload.clients)))
     return {
         "tokens_per_s": sum(task.new_tokens for task in tasks) / (time.perf_counter() - began),
         "first_token_median_s": statistics.median(waits),
         "first_token_worst_s": max(waits),
+        # In a virtual machine: how much of the cores' time went to other guests meanwhile.
+        "stolen_percent": getattr(psutil.cpu_times_percent(), "steal", 0),
     }

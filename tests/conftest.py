@@ -21,7 +21,7 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"
 from tests.support import tiny  # noqa: E402
 
 LONGEST_GROUPS = """server test_cluster test_same_answer test_command test_kernels test_readme
-    test_methods test_folders""".split()
+    test_methods_over_http test_cpu_kernels test_methods test_folders""".split()
 
 
 def group_of(item):

@@ -47,7 +47,7 @@ def test_check_proves_that_adapters_act(adapters, references):
         28,
         "continuous",
     )
-    assert (dora["method"], dora["engine_reason"]) == ("DORA", "it sets use_dora")
+    assert (dora["method"], dora["engine"]) == ("DORA", "continuous")
     answers = [report["base_answer"], one["answer"], dora["answer"]]
     assert answers == [references[name].text("hi", 40) for name in ("base", "one", "dora")]
     inputs = references["base"].tokenizer("hi", return_tensors="pt")

@@ -47,7 +47,7 @@ def load_base(
             **_quantization_arguments(quantization, config, torch_dtype),
         )
     _check_report(report, artifact.folder)
-    _settle_quantized_layers(model)
+    settle_quantized_layers(model)
     model.config.use_cache = model.generation_config.use_cache = True
     loaded: PreTrainedModel = model.eval().requires_grad_(False)
     return loaded
@@ -76,7 +76,7 @@ def _quantization_arguments(
     return {"quantization_config": four_bit}
 
 
-def _settle_quantized_layers(model: PreTrainedModel) -> None:
+def settle_quantized_layers(model: PreTrainedModel) -> None:
     """Keep bitsandbytes from rearranging a layer at run time, since every adapter shares it."""
     for module in model.modules():
         # With AVX512-BF16 it would repack 4-bit weights at the first forward pass. That raises on

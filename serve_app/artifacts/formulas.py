@@ -87,4 +87,6 @@ def with_weight(change: LinearChange, original: Tensor, loaded: Tensor) -> Linea
     rounding = max(torch.finfo(loaded.dtype).eps, 1e-5) * original.float().norm()
     if not (difference - b @ a).norm() <= rounding:
         return None
-    return replace(change, a=torch.cat([change.a, a]), b=torch.cat([change.b, b], dim=1))
+    # The two terms are large and nearly cancel. That must happen now, and not in 16 bits.
+    basis, mixing = torch.linalg.qr(torch.cat([change.b, b], dim=1))
+    return replace(change, a=mixing @ torch.cat([change.a, a]), b=basis)

@@ -140,7 +140,7 @@ def _compare(model: Model, base: PreTrainedModel, cases: Sequence[_Case], graphs
     blocks = list(reversed(range(each * len(cases))))
     runner = Runner(model, len(blocks), 2 * len(cases), adapter_bytes=2**62, graphs=graphs)
     rows = [_chunks(case, blocks[index * each :][:each]) for index, case in enumerate(cases)]
-    got, expected = [], []
+    got, expected = list[Tensor](), list[Tensor]()
     for step in zip_longest(*rows):
         work = [(case, chunk) for case, chunk in zip(cases, step, strict=True) if chunk]
         got += runner.run([chunk for _, chunk in work])

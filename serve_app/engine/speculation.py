@@ -45,7 +45,8 @@ class Speculation:
     def _history(self, digest: str) -> AnswerHistory:
         if not self._share_answers:
             return AnswerHistory()
-        history = self._histories[digest] = self._histories.pop(digest, None) or AnswerHistory()
+        history = self._histories.setdefault(digest, AnswerHistory())
+        self._histories.move_to_end(digest)
         if len(self._histories) > _REMEMBERED_ADAPTERS:
             self._histories.popitem(last=False)
         return history

@@ -112,10 +112,11 @@ def _check_prompt(ids: list[int], loaded: LoadedAdapter) -> None:
 
 
 def _check_options(options: Options, loaded: LoadedAdapter) -> None:
+    size = loaded.adapter.vocabulary_size
     for name in ("logit_bias", "stop_token_ids"):
-        if (largest := max(getattr(options, name) or [0])) >= loaded.adapter.vocabulary_size:
+        if (largest := max(getattr(options, name) or [0])) >= size:
             raise RequestError(
-                f"{name}: {largest} is not a token id; they end at {loaded.adapter.vocabulary_size - 1}.",
+                f"{name}: {largest} is not a token id; they end at {size - 1}.",
                 field=name,
             )
     tasks = loaded.adapter.task_count

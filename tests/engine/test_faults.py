@@ -96,9 +96,14 @@ def test_a_cancelled_row_is_freed(host, references):
 
 
 def test_an_adapter_that_overflows_does_not_spoil_the_cache(tmp_path, base, adapters, references):
-    wild = tiny.save_adapter(tmp_path, base, strength=1e30)
-    with hosting(base, adapters={**adapters, "wild": wild}, kv_cache_tokens=256) as host:
-        watcher, bad, good = Watcher(host), request(tiny.PROMPTS[1], "wild"), request("a", "one")
+    model = tiny.trained(tiny.load_model(base), tiny.lora(target_modules=["embed_tokens"]))
+    embedding = model.get_input_embeddings()
+    embedding.lora_embedding_A["default"].data[:, POISON] = 3e37
+    embedding.lora_embedding_B["default"].data *= 100
+    model.save_pretrained(tmp_path)
+    with hosting(base, adapters={**adapters, "wild": tmp_path}, kv_cache_tokens=256) as host:
+        assert host.info().adapters[-1].engine == "continuous"
+        watcher, bad, good = Watcher(host), request([POISON] * 90, "wild"), request("a", "one")
         watcher.submit(bad, good)
         assert "not finite" in watcher.outcome(bad).message
         assert watcher.outcome(good) == references["one"].tokens("a")
@@ -127,3 +132,30 @@ def test_a_stuck_engine_fails_the_health_check(base, embedding_fault):
             assert watcher.outcome(row).fault is Fault.UNAVAILABLE
         finally:
             release.set()
+
+
+def test_a_padded_call_does_not_stall_the_batch(tmp_path, base, adapters, references):
+    folder = tiny.save_adapter(tmp_path, base, tiny.lora(layer_replication=[(0, 2), (1, 2)]))
+    entered, release = threading.Event(), threading.Event()
+    with hosting(folder, adapters=adapters) as host:
+        embedding = host.catalog.default.adapter.model.get_input_embeddings()
+        embedding.register_forward_pre_hook(lambda *_: entered.set() or (release.wait(60) and None))
+        watcher, padded = Watcher(host), request("hello")
+        watcher.submit(padded)
+        assert entered.wait(60)
+        assert tokens(host, request("hello", "dora")) == [references["dora"].tokens("hello")]
+        assert not watcher.of(padded)
+        release.set()
+        assert watcher.outcome(padded) == tiny.Reference(base, folder).tokens("hello")
+
+
+@pytest.mark.parametrize("engine", ["continuous", "padded"])
+def test_a_row_that_raises_while_sampling_leaves_its_neighbours_text(tmp_path, base, engine):
+    folder = tiny.save_adapter(tmp_path, base)
+    (folder / "generation_config.json").write_text('{"bad_words_ids": [[999999]]}')
+    with hosting(base, adapters={"bad": folder}, engine=engine) as host:
+        good, bad = request("hello", seed=1, temperature=2), request("hello", "bad")
+        [alone], watcher = tokens(host, good), Watcher(host)
+        watcher.submit(good, bad)
+        assert watcher.outcome(good) == alone
+        assert watcher.outcome(bad).fault is Fault.GENERATION

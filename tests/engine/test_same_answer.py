@@ -105,6 +105,22 @@ def test_rows_that_must_wait_or_give_way(base, adapters, references, settings):
         assert host.loader.continuous.scheduler.pool.is_consistent([])
 
 
+def test_an_adapter_costs_its_own_bytes_and_gives_them_back(tmp_path, base, adapters, references):
+    wide = tiny.save_adapter(tmp_path, base, tiny.lora(r=64))
+    expected = {name: references[name].tokens("one") for name in ("one", "two")}
+    expected["wide"] = tiny.Reference(base, wide).tokens("one")
+    rank = 2 * 4 * (2 * 128 + 2 * 96 + 3 * 160)  # the bytes of one rank on every linear layer
+    batching = {"max_adapter_bytes": 10 * rank}
+    with hosting(base, adapters={**adapters, "wide": wide}, batching=batching) as host:
+        held = []
+        for name in ("one", "two", "wide", "two"):
+            assert tokens(host, request("one", name)) == [expected[name]]
+            held.append(host.load()["adapter_bytes_used"] / rank)
+        assert held == [4, 6, 64, 2]
+        assert tokens(host, *(request("one", name) for name in expected)) == [*expected.values()]
+        assert host.load()["adapter_bytes_used"] == 64 * rank
+
+
 def test_a_prefix_is_reused_only_under_the_same_weights(base, adapters, references):
     opening = list(range(10, 110))
     with hosting(base, adapters={**adapters, "copy": adapters["one"]}) as host:

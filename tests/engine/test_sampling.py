@@ -1,12 +1,16 @@
 import json
 import re
+from itertools import product
 
 import jsonschema
 import pytest
 import torch
+import transformers as hf
 
+from serve_app.engine.assembly import cpu_kernels, plain_kernels
+from serve_app.engine.requests.sampling import Sampler, choose
 from serve_app.errors import RequestError
-from serve_app.messages import Grammar
+from serve_app.messages import Grammar, Options
 from tests.support import tiny
 from tests.support.hosting import Watcher, request, tokens
 
@@ -135,3 +139,24 @@ def test_a_bad_grammar_fails_its_own_row(host, references, grammar):
 def test_an_answer_has_128_tokens_where_nothing_sets_a_length(host):
     [answer] = tokens(host, request(PROMPT, count=None, ignore_eos=True))
     assert len(answer) == 128
+
+
+@pytest.mark.parametrize("make_kernels", [plain_kernels, cpu_kernels])
+def test_a_wide_batch_draws_what_transformers_filters_and_multinomial_draw(make_kernels):
+    kernels, random = make_kernels(tiny.make_model()), torch.Generator().manual_seed(0)
+    settings = list(product([0.4, 1.3], [0.05, 0.9, 1], [0, 0.01], [0, 40]))
+    samplers, generators = [], []
+    for row, (temperature, top_p, min_p, top_k) in enumerate(settings):
+        how = {"temperature": temperature, "top_p": top_p, "min_p": min_p, "top_k": top_k}
+        samplers.append(Sampler(Options(do_sample=True, seed=2**40 + row, **how), [], 5003))
+        generators.append(torch.Generator().manual_seed(2**40 + row))
+    for _ in range(8):
+        logits = 2 * torch.randn(len(settings), 5003, generator=random)
+        for row, choice in enumerate(choose(samplers, logits, kernels)):
+            temperature, top_p, min_p, top_k = settings[row]
+            scores = hf.TopKLogitsWarper(top_k or 5003)(None, logits[row, None] / temperature)
+            scores = hf.MinPLogitsWarper(min_p)(None, hf.TopPLogitsWarper(top_p)(None, scores))
+            assert choice.token == torch.multinomial(
+                scores.softmax(-1), 1, generator=generators[row]
+            )
+            samplers[row].accept(choice)

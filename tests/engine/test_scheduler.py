@@ -1,63 +1,81 @@
-from types import SimpleNamespace
-
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from serve_app.engine.scheduler import Scheduler
 
+from serve_app.artifacts.adapter import Adapter
 from serve_app.engine.batching.blocks import BLOCK_SIZE, BlockPool
-from serve_app.engine.requests.row import Weights
+from serve_app.engine.batching.scheduler import Scheduler
+from serve_app.engine.batching.sequence import Sequence
 
-WEIGHTS = [Weights(str(index), lora={"module": None}) for index in range(3)]
+BASE = Adapter("base", 9)
+ADAPTERS = [
+    BASE,
+    Adapter("lora", 9),
+    Adapter("prefix", 9, virtual_tokens=3, prefix=torch.empty(3)),
+    Adapter("alora", 9, invocation=(1, 2), inactive=BASE),
+]
 
 
-def make_row(adapter, length, new_tokens, letter=1):
-    tokens = [1] * (length // 2) + [letter] * (length - length // 2)
-    end = length + new_tokens
-    return SimpleNamespace(weights=WEIGHTS[adapter], tokens=tokens, end=end, finished=False)
+def make_sequence(adapter, length, new_tokens, letter=1):
+    sequence = Sequence(ADAPTERS[adapter], [1] * (length // 2) + [letter] * (length - length // 2))
+    sequence.last_length = len(sequence.tokens) + new_tokens
+    return sequence
 
 
-ROWS = st.builds(
-    make_row, st.integers(0, 2), st.integers(1, 100), st.integers(1, 28), st.integers(1, 2)
+def make_scheduler(blocks, step_tokens, reuse):
+    return Scheduler(BlockPool(blocks), 4, step_tokens, reuse, lambda adapters: len(adapters) <= 2)
+
+
+SEQUENCES = st.builds(
+    make_sequence, st.integers(0, 3), st.integers(1, 97), st.integers(1, 28), st.integers(1, 2)
 )
 
 
+def history(sequence, tokens):
+    """All that the key of the last of `tokens` depends on: each token, and what it ran on."""
+    start = 0
+    if sequence.adapter.invocation:
+        start = sequence.tokens.index(2) - 1 if sequence.tokens[0] != 2 in sequence.tokens else 999
+    return [(t, sequence.adapter if at >= start else BASE) for at, t in enumerate(tokens)]
+
+
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(st.lists(ROWS, max_size=10), st.integers(4, 12), st.integers(1, 70), st.booleans())
-def test_every_row_ends_and_reads_only_its_own_history(rows, blocks, step_tokens, reuse):
-    scheduler = Scheduler(BlockPool(blocks), 4, 2, step_tokens, reuse)
-    scheduler.waiting.extend(rows)
-    memory = {}
+@given(st.lists(SEQUENCES, max_size=10), st.integers(4, 12), st.integers(1, 70), st.booleans())
+def test_every_row_ends_and_reads_only_its_own_history(sequences, blocks, step_tokens, reuse):
+    scheduler, memory = make_scheduler(blocks, step_tokens, reuse), {}
+    scheduler.waiting.extend(sequences)
     while scheduler.waiting or scheduler.running:
+        for each in scheduler.running:  # the answer is all threes, so a 4 is a wrong guess
+            if each.pending == 1 and len(each.tokens) % 3 == 0:
+                each.draft = [3, 4, 3][: each.last_length - len(each.tokens) - 1]
         work = scheduler.schedule()
         assert work
-        assert len({chunk.weights for _, chunk in work}) <= 2
-        assert sum(len(c.tokens) for _, c in work if len(c.tokens) > 1) <= step_tokens
-        for seat, chunk in work:
+        assert len({sequence.adapter for sequence in work}) <= 2
+        assert sum(len(c.tokens) for s, c in work.items() if s.pending > 1) <= step_tokens
+        for sequence, chunk in work.items():
+            seen = history(sequence, sequence.tokens[: chunk.start] + chunk.tokens)
+            assert {adapter for _, adapter in seen[chunk.start :]} == {chunk.adapter}
             for position in range(chunk.end):
                 slot = chunk.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
-                content = chunk.weights, seat.row.tokens[: position + 1]
                 if position >= chunk.start:
-                    memory[slot] = content
-                assert memory[slot] == content
-            scheduler.commit(seat, chunk)
-            if chunk.wants_logits:
-                seat.row.tokens.append(3)
-                seat.row.finished = len(seat.row.tokens) == seat.row.end
-        scheduler.drop_finished()
-        assert scheduler.pool.is_consistent(seat.blocks for seat in scheduler.running)
-    assert all(row.finished for row in rows)
+                    memory[slot] = seen[: position + 1]
+                assert memory[slot] == seen[: position + 1]
+            scheduler.commit(sequence, chunk, [3] * min(chunk.outputs, 2))
+            if len(sequence.tokens) == sequence.last_length:
+                scheduler.remove(sequence)
+        assert scheduler.pool.is_consistent(sequence.blocks for sequence in scheduler.running)
+    assert all(len(sequence.tokens) == sequence.last_length for sequence in sequences)
     assert scheduler.pool.available == blocks
 
 
 def test_a_long_prompt_does_not_stall_a_running_row():
-    scheduler = Scheduler(BlockPool(100), 4, 2, 64, reuse=False)
-    short, long = make_row(0, 1, 10), make_row(0, 200, 1)
-    scheduler.waiting.extend([short, long])
-    steps = []
-    for _ in range(4):
+    scheduler, steps = make_scheduler(100, 64, reuse=False), []
+    scheduler.waiting.append(make_sequence(0, 1, 10))
+    for step in range(5):
         work = scheduler.schedule()
-        steps.append([len(chunk.tokens) for _, chunk in work])
-        for seat, chunk in work:
-            scheduler.commit(seat, chunk)
-        short.tokens.append(3)
-    assert steps == [[1, 64], [1, 64], [1, 64], [1, 8]]
+        steps.append([len(chunk.tokens) for chunk in work.values()])
+        for sequence, chunk in work.items():
+            scheduler.commit(sequence, chunk, [3] * chunk.outputs)
+        if step == 0:
+            scheduler.waiting.append(make_sequence(0, 200, 1))
+    assert steps == [[1], [1, 64], [1, 64], [1, 64], [1, 8]]

@@ -1,30 +1,28 @@
 """The GPU path through the engine: on a card if there is one, else in Triton's interpreter."""
 
+import copy
 import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from serve_app.engine.backend import PLAIN
-from serve_app.engine.gpu import graphs, kernels
-from serve_app.engine.runner import Runner
-from serve_app.engine.scheduler import Scheduler
 from triton.runtime.interpreter import interpreter_builder
 
-from serve_app.engine.assembly import ContinuousOptions, build_continuous
-from serve_app.engine.batching.blocks import BlockPool
-from serve_app.engine.continuous import ContinuousEngine
+from serve_app.engine.assembly import assemble, build_continuous, gpu_kernels, plain_kernels
+from serve_app.engine.kernels.gpu import kernels, programs
+from serve_app.engine.kernels.plain import Kernels
+from serve_app.engine.model.runner import Model
 from tests.support import tiny
-from tests.support.bare import finish, make_row, weights_of
+from tests.support.bare import adapter_of, finish, make_row
+from tests.support.kernels import OPTIONS, PROMPTS, compare_with_plain_kernels, tiers
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-OPTIONS = ContinuousOptions(context_length=128, kv_tokens=512, step_tokens=24)
-PROMPTS = [list(range(5, 35)), [9, 8, 7], list(range(60, 80))]
 
 
 @pytest.fixture(autouse=True)
@@ -34,83 +32,75 @@ def no_unused_overflow_checks(monkeypatch):
     monkeypatch.setattr(interpreter_builder, "options", options)
 
 
-class EagerRecorder:
-    """Replays on the recorded inputs, as a CUDA graph does, but by running the pass again."""
-
-    def __call__(self, run, strict):
-        return run
-
-
-def mixed_batch(architecture, backend, count=3, probe=DEVICE != "cpu", **changes):
-    """The probe would double a test's time in the interpreter."""
-
-    def model():
-        return tiny.make_model(architecture, **changes).to(DEVICE)
-
-    adapted = [tiny.trained(model(), tiny.lora(r=rank), rank) for rank in (3, 20)] + [model()]
-    if probe:
-        engine, reason = build_continuous(model(), OPTIONS, [backend])
-        assert backend.name in reason
-    else:
-        scheduler = Scheduler(BlockPool(16), 8, 2, OPTIONS.step_tokens, reuse=True)
-        engine = ContinuousEngine(Runner(model(), backend, 2, 16), scheduler)
-    pairs = list(zip(adapted, PROMPTS, strict=True))
-    rows = [make_row(weights_of(each), prompt, count) for each, prompt in pairs]
-    return engine, rows, [tiny.generate(m, p, count, eos_token_id=None) for m, p in pairs]
+@pytest.fixture
+def graph_kernels(monkeypatch):
+    """Without a card, a replay runs the pass again on the recorded tensors, as a graph would."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(kernels, "CudaRecorder", lambda: lambda run: run)
+    return partial(gpu_kernels, graphs=True)
 
 
 @pytest.mark.parametrize("architecture", ["mistral", "qwen3", "gpt2", "gemma2"])
-def test_the_kernels_give_pefts_tokens(architecture, monkeypatch):
-    """A window that is one token too wide leaves these tokens the same, but not the logits."""
-    engine, rows, expected = mixed_batch(architecture, kernels.TRITON)
-    runners = engine.runner.run, Runner(tiny.make_model(architecture).to(DEVICE), PLAIN, 2, 16).run
-    steps = []
-
-    def run_both(chunks):
-        steps.append([run(chunks) for run in runners])
-        return steps[-1][0].clone()
-
-    monkeypatch.setattr(engine.runner, "run", run_both)
-    assert finish(engine, rows) == expected
-    ours, plain = map(torch.cat, zip(*steps, strict=True))
-    torch.testing.assert_close(ours, plain, atol=1e-3, rtol=0)
+def test_the_kernels_give_pefts_tokens_and_the_plain_kernels_logits(architecture):
+    compare_with_plain_kernels(architecture, gpu_kernels, DEVICE)
 
 
-def test_recorded_decode_steps_give_pefts_tokens(monkeypatch):
-    if DEVICE == "cpu":
-        monkeypatch.setattr(graphs, "CudaRecorder", EagerRecorder)
-    backend = replace(kernels.TRITON, graphs=True)
-    engine, rows, expected = mixed_batch("llama", backend, count=6, probe=True)
-    assert finish(engine, rows) == expected
-    assert engine.runner.graphs.recorded > 1
+def test_one_recorded_step_serves_every_lowered_adapter(graph_kernels):
+    base = tiny.make_model().to(DEVICE)
+    engine, reason = build_continuous(base, replace(OPTIONS, speculation=False), [graph_kernels])
+    assert "graphs" in reason
+    models = tiers("llama", DEVICE)
+    for names in (["lora", "dora", "base"], ["norms", "tokens", "prefix"]):
+        rows = [make_row(adapter_of(models[name], base), PROMPTS[1], 4) for name in names]
+        expected = [tiny.generate(models[name], PROMPTS[1], 4, eos_token_id=None) for name in names]
+        assert finish(engine, rows) == expected
+    assert engine.runner.graphs.recorded <= 3  # one for each of 1, 2 and 4 tokens
+
+
+def test_a_recorded_step_verifies_drafts(graph_kernels):
+    base = tiny.make_model(num_hidden_layers=1).to(DEVICE)
+    engine = assemble(Model(base, graph_kernels(base)), OPTIONS)
+    expected = tiny.generate(base, PROMPTS[1], 6, eos_token_id=None)
+    for _ in range(2):
+        assert finish(engine, [make_row(adapter_of(base, base), PROMPTS[1], 6)]) == [expected]
+    assert engine.stats().batch.draft_tokens_accepted
 
 
 def test_launches_do_not_grow_with_adapters(monkeypatch):
-    engine, rows, _ = mixed_batch("llama", kernels.TRITON, num_hidden_layers=1)
-    launches = []
-    for name in ("decode_attention_kernel", "lora_shrink_kernel", "lora_expand_kernel"):
-        kernel = getattr(kernels, name)
+    base = tiny.make_model(num_hidden_layers=1).to(DEVICE)
+    engine, launches = assemble(Model(base, gpu_kernels(base)), OPTIONS), []
+    configs = [tiny.lora(r=3), tiny.lora(r=20), tiny.lora(use_dora=True)]
+    adapters = [adapter_of(tiny.trained(copy.deepcopy(base), c), base) for c in configs]
+    for name in ("decode_attention_kernel", "scale_kernel", "shrink_kernel", "expand_kernel"):
+        kernel = getattr(programs, name)
         monkeypatch.setattr(
             kernel, "run", lambda *a, run=kernel.run, **k: launches.append(1) or run(*a, **k)
         )
     counts = []
-    for batch in (rows[:1], rows):
+    for batch in (adapters[:1], adapters):
         launches.clear()
-        finish(engine, [make_row(row.weights, [5], 1) for row in batch])
+        finish(engine, [make_row(adapter, [5], 1) for adapter in batch])
         counts.append(len(launches))
-    assert counts == [1 + 2 * 7] * 2
+    assert counts == [1 + 3 + 2 * 4] * 2
+
+
+class WithoutAdapters(Kernels):
+    def project(self, x, linear, batch):
+        return linear.product(x)
+
+
+class Raising(Kernels):
+    def attend(self, *_, **__):
+        return 1 / 0
 
 
 @pytest.mark.parametrize(
-    ("broken", "cause"),
-    [
-        (replace(PLAIN, name="wrong", lora=lambda layout: lambda *_: None), "differ from PEFT's"),
-        (replace(PLAIN, name="raising", decode_attention=lambda layout: 1 / 0), "ZeroDivision"),
-    ],
+    ("broken", "cause"), [(WithoutAdapters, "differ from PEFT's"), (Raising, "ZeroDivision")]
 )
 def test_the_probe_falls_back_and_says_why(broken, cause, caplog):
-    _, reason = build_continuous(tiny.make_model().to(DEVICE), OPTIONS, [broken, PLAIN])
-    assert PLAIN.name in reason
+    candidates = [lambda base: broken(base.dtype, base.device), plain_kernels]
+    engine, _ = build_continuous(tiny.make_model().to(DEVICE), OPTIONS, candidates)
+    assert type(engine.model.kernels) is Kernels
     assert cause in caplog.text
 
 
@@ -122,8 +112,9 @@ def test_the_kernels_on_a_quantized_base(base, adapters, bits):
     config = BitsAndBytesConfig(**{f"load_in_{bits}": True})
     loading = {"quantization_config": config, "device_map": DEVICE}
     reference = tiny.Reference(base, adapters["one"], **loading)
-    engine, _ = build_continuous(tiny.load_model(base, **loading), OPTIONS, [kernels.TRITON])
-    row = make_row(weights_of(reference.model), PROMPTS[1], 3)
+    model = tiny.load_model(base, **loading)
+    engine, _ = build_continuous(model, OPTIONS, [gpu_kernels])
+    row = make_row(adapter_of(reference.model, model), PROMPTS[1], 3)
     assert finish(engine, [row]) == [reference.tokens(PROMPTS[1], 3, eos_token_id=None)]
 
 
@@ -139,4 +130,4 @@ def test_the_kernels_compile_for_real_cards(tmp_path):
     command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == [f"sm_{card}" for card in (75, 80, 90) for _ in range(3)]
+    assert done.stdout.split() == [f"sm_{card}" for card in (75, 80, 90) for _ in range(4)]

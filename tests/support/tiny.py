@@ -9,6 +9,8 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from serve_app.artifacts.base_model import settle_quantized_layers
+
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant] {% endif %}"
@@ -126,7 +128,11 @@ def _auto_class(config):
 
 def load_model(folder, **options):
     config = hf.AutoConfig.from_pretrained(folder)
-    return _auto_class(config).from_pretrained(folder, attn_implementation="eager", **options)
+    model = _auto_class(config).from_pretrained(folder, attn_implementation="eager", **options)
+    # Left alone, bitsandbytes repacks 4-bit weights on some CPUs and erases 8-bit scales on all.
+    # Either way PEFT's DoRA would be no reference.
+    settle_quantized_layers(model)
+    return model
 
 
 def lora(**options):

@@ -61,7 +61,7 @@ class Batch:
         self.masks: dict[object, Tensor] = {}
         """Where attention keeps what is the same for every layer."""
 
-        tokens, positions, blocks, tables, query_tiles = [], [], [], [], []
+        tokens, positions, blocks, tables, query_tiles = (list[int]() for _ in range(5))
         for index, (chunk, span) in enumerate(zip(chunks, self.spans, strict=True)):
             tokens += chunk.tokens
             positions += range(chunk.start, chunk.end)

@@ -70,7 +70,7 @@ class Kernels:
         return 1 << (tokens - 1).bit_length()
 
     def queued(self) -> AbstractContextManager[None]:
-        """Inside it, kernels may run late. Call `synchronize` before PyTorch reads their results."""
+        """Inside it, kernels may run late. Call `synchronize` before PyTorch reads a result."""
         return nullcontext()
 
     def synchronize(self) -> None:
@@ -177,7 +177,7 @@ def _race(scores: Tensor, noise: Tensor, draws: Sequence[Draw]) -> Tensor:
     # Top-p needs no sort. A winner lies outside the nucleus if likelier tokens fill it, and
     # then the race is run again among those tokens. That seldom takes more than two rounds.
     while True:
-        winners = race.argmax(dim=-1, keepdim=True)
+        winners: Tensor = race.argmax(dim=-1, keepdim=True)
         likelier = shares > shares.gather(1, winners)
         outside = ((shares * likelier).sum(-1, keepdim=True) >= top_p) & (top_p < 1)
         if not outside.any():

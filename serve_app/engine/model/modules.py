@@ -142,7 +142,7 @@ class AdaptableModules:
         return lambda x: module((x * scale).to(x.dtype))
 
     def _rows_product(self, head: TokenChange) -> Product:
-        module = nn.Linear(*reversed(head.rows.shape), bias=False, device="meta")
+        module = nn.Linear(head.rows.shape[1], len(head.rows), bias=False, device="meta")
         module.weight = nn.Parameter(head.rows, requires_grad=False)
         if head.bias is not None:
             module.bias = nn.Parameter(head.bias, requires_grad=False)

@@ -1,4 +1,4 @@
-"""The kernel of attention: rotary, the cache write and paged attention, for prompts and decoding."""
+"""The kernel of attention: rotary, the cache write and paged attention, for all tokens."""
 
 import math
 from typing import Any
@@ -36,7 +36,7 @@ def _rotate(head: Pointer, cos: Pointer, sin: Pointer, half: int) -> None:
 
 
 @compiled
-def _softmax(scores: Pointer, count: int, start: int, end: int, softcap: float) -> float:
+def _softmax(scores: Pointer, count: int, start: int, end: int, softcap: float) -> Any:
     """Turn scores[start:end] into shares and the rest into zeros. Returns the shares' sum."""
     seen = scores + start
     for i in range(end - start if softcap else 0):
@@ -61,7 +61,7 @@ def _softmax(scores: Pointer, count: int, start: int, end: int, softcap: float) 
 
 
 @compiled
-def _head_in(stream: Any, index: int) -> int:
+def _head_in(stream: Any, index: int) -> Any:
     """The address of the block that a task reads as its `index`th: its keys, then its values."""
     keys, values, table, blocks, block_bytes = stream
     if index < blocks:

@@ -65,7 +65,7 @@ class _Queue(threading.local):
         """A Recorder. A pass can be replayed only if PyTorch computes none of it."""
         self._free, threads = defaultdict(list), torch.get_num_threads()
         try:
-            with _OnlyKernels():
+            with _OnlyKernels():  # type: ignore[no-untyped-call]
                 recording = self._launches, run(), self._held
         except _UsesPyTorchError:
             return None

@@ -4,6 +4,7 @@ PyTorch spends a millisecond a row on the logarithms of its noise. Few of them c
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +43,7 @@ def _extend(stream: Pointer, count: int) -> None:
 
 
 @compiled
-def _temper(word: Pointer) -> Pointer:
+def _temper(word: Any) -> Any:
     word = u32(word ^ (word >> u32(11)))
     word = u32(word ^ ((word << u32(7)) & u32(0x9D2C5680)))
     word = u32(word ^ ((word << u32(15)) & u32(0xEFC60000)))
@@ -64,7 +65,7 @@ def _race(shares: Pointer, stream: Pointer, bounds: Pointer, size: int, floor: f
 
 
 @compiled
-def _draw(scores: Pointer, best: float, settings: Pointer, scratch: Pointer) -> int:
+def _draw(scores: Pointer, best: float, settings: Pointer, scratch: Pointer) -> Any:
     size, temperature = settings[0], from_bits(settings[1])
     top_p, min_p = from_bits(settings[2]), from_bits(settings[3])
     shares, bounds, state = scratch, scratch + size, words(address_of(scratch + 2 * size))

@@ -10,7 +10,7 @@ from serve_app.errors import UnsupportedError
 # NUMBA_CPU_FEATURES lets a test compile for a lesser CPU than the one that runs it.
 _FEATURES = (numba.config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()).split(
     ","
-)  # type: ignore[attr-defined]
+)
 if platform.machine().lower() not in ("arm64", "aarch64") and "+avx2" not in _FEATURES:
     raise UnsupportedError("the CPU has neither AVX2 nor Arm's vectors")
 

@@ -87,10 +87,10 @@ def _open_tile(tiles: tl.tensor, index: tl.int32, token_tile: tl.constexpr) -> t
 
 
 @triton.jit
-def _vector(address: tl.tensor, column: tl.tensor, mask: tl.tensor, absent: tl.tensor) -> tl.tensor:
-    """An adapter's float32 vector, or `absent` if it has none."""
+def _vector(address: tl.tensor, column: tl.tensor, end: tl.tensor, absent: tl.tensor) -> tl.tensor:
+    """The columns below `end` of an adapter's float32 vector, or `absent` if it has none."""
     pointer = address.to(tl.pointer_type(tl.float32))
-    return tl.load(pointer + column, mask=mask & (address != 0), other=absent)
+    return tl.load(pointer + column, mask=column < tl.where(address == 0, 0, end), other=absent)
 
 
 @triton.jit(do_not_specialize=["index"])
@@ -111,7 +111,7 @@ def scale_kernel(
     column = (tl.program_id(1) * column_tile + tl.arange(0, column_tile))[None, :]
     in_width = column < width
     factor = tl.load(default + column % period, mask=in_width, other=0.0)
-    factor = _vector(tl.load(term + field), column % period, in_width, factor)
+    factor = _vector(tl.load(term + field), column % period, period, factor)
     values = tl.load(inputs + token * width + column, mask=in_tile & in_width, other=0.0)
     scaled = (values.to(tl.float32) * factor).to(values.dtype)
     tl.store(outputs + token * width + column, scaled, mask=in_tile & in_width)
@@ -189,6 +189,6 @@ def expand_kernel(
         right_mask = (own < rank)[:, None] & in_width
         right = tl.load(b + own[:, None] * width + column, mask=right_mask, other=0.0)
         total += tl.dot(left.to(right.dtype), right, input_precision="ieee")
-    total *= _vector(tl.load(term + _SCALE_OUT), start + column, in_width, 1.0)
-    total += _vector(tl.load(term + _SHIFT), start + column, in_width, 0.0)
+    total *= _vector(tl.load(term + _SCALE_OUT), start + column, start + width, 1.0)
+    total += _vector(tl.load(term + _SHIFT), start + column, start + width, 0.0)
     tl.store(at, total.to(outputs.dtype.element_ty), mask=in_tile & in_width)

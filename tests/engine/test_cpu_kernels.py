@@ -1,0 +1,122 @@
+"""The compiled CPU kernels, on this CPU and as they are built for others."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import BitsAndBytesConfig
+
+from serve_app.artifacts.linears import inner_linears, weight_matrix
+from serve_app.engine.assembly import assemble, build_continuous, cpu_kernels
+from serve_app.engine.kernels.cpu import target
+from serve_app.engine.kernels.cpu.kernels import CpuKernels
+from serve_app.engine.model.runner import Model
+from tests.support import tiny
+from tests.support.bare import adapter_of, finish, make_row
+from tests.support.kernels import OPTIONS, compare_with_plain_kernels, tiers
+
+# No width is a multiple of a vector, and the vocabulary ends inside a panel.
+ODD = {"hidden_size": 60, "intermediate_size": 77, "head_dim": 10, "vocab_size": 321}
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(autouse=True)
+def three_threads():
+    """More than the machine may have, so that threads are set aside in the middle of kernels."""
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "qwen3", "gpt2", "gemma2"])
+def test_the_kernels_give_pefts_tokens_and_the_plain_kernels_logits(architecture):
+    compare_with_plain_kernels(architecture, cpu_kernels, count=8)
+
+
+@pytest.mark.parametrize("packs", [True, False])
+def test_odd_widths(packs):
+    compare_with_plain_kernels("llama", lambda base: CpuKernels(base.dtype, packs), **ODD)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("inputs", [64, 77])
+def test_products_in_each_dtype(dtype, inputs):
+    torch.manual_seed(0)
+    modules = [torch.nn.Linear(inputs, n, bias=n > 9, dtype=dtype) for n in (70, 9)]
+    product = CpuKernels(dtype, packs=True).product(modules)
+    for rows in range(1, 27):
+        x = torch.randn(rows, inputs).to(dtype).float()
+        exact = [x @ m.weight.float().T + (0 if m.bias is None else m.bias) for m in modules]
+        torch.testing.assert_close(product(x), torch.cat(exact, dim=1), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize(("kind", "nested"), [("nf4", False), ("fp4", True)])
+def test_4_bit_products_keep_no_wider_copy(base, dtype, kind, nested):
+    options = {"bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": nested}
+    config = BitsAndBytesConfig(load_in_4bit=True, **options)
+    model = tiny.load_model(base, quantization_config=config, device_map="cpu")
+    for module in inner_linears(model).values():
+        product, weight = CpuKernels(dtype, packs=True).product([module]), weight_matrix(module)
+        assert product.panels.weights.nbytes == weight.numel() // 2
+        x = torch.randn(5, weight.shape[1]).to(dtype).float()
+        tolerance = 1e-5 if dtype == torch.float32 else 0.03
+        torch.testing.assert_close(product(x), x @ weight.T, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_rows_logprobs_are_the_same_bits_alone_and_in_a_batch(dtype):
+    models = {name: model.to(dtype) for name, model in tiers("mistral").items()}
+    base = models["base"]
+    adapters = [adapter_of(models[name], base) for name in ("lora", "dora", "ia3", "lora", "base")]
+
+    def logprobs(batch):
+        engine, found = assemble(Model(base, cpu_kernels(base)), OPTIONS), {}
+        rows = [make_row(a, list(range(9, 30 + 7 * i)), 20, top_logprobs=0) for i, a in batch]
+        for row in rows:
+            engine.add(row)
+        while not all(row.finished for row in rows):
+            for event in engine.step():
+                found.setdefault(event.request_id, []).append(event.token.logprob)
+        return [found[row.id] for row in rows]
+
+    everyone = list(enumerate(adapters))
+    assert logprobs(everyone) == [logprobs([one])[0] for one in everyone]
+
+
+@pytest.mark.parametrize(("architecture", "replays"), [("llama", True), ("gpt2", False)])
+def test_only_a_step_that_is_all_kernels_is_replayed(architecture, replays):
+    base = tiny.make_model(architecture)
+    engine, _ = build_continuous(base, OPTIONS)
+    row = make_row(adapter_of(base, base), [5, 6], 40)
+    assert finish(engine, [row]) == [tiny.generate(base, [5, 6], 40, eos_token_id=None)]
+    assert bool(engine.runner.graphs.recorded) == replays
+
+
+@pytest.mark.skipif(not target.HAS_BFLOAT16_DOT, reason="every CPU with AMX has these instructions")
+def test_long_prompts_go_to_the_library_where_there_is_amx(monkeypatch):
+    monkeypatch.setattr(target, "HAS_AMX", True)
+    module, calls = torch.nn.Linear(64, 40, dtype=torch.bfloat16), []
+    module.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0])))
+    product, x = CpuKernels(torch.bfloat16, packs=True).product([module]), torch.randn(100, 64)
+    torch.testing.assert_close(product(x)[:9], product(x[:9]), atol=0.02, rtol=0)
+    assert calls == [100]
+
+
+def test_pytorch_takes_over_if_the_kernels_cannot_be_built(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "serve_app.engine.kernels.cpu.kernels", None)
+    _, reason = build_continuous(tiny.make_model(), OPTIONS)
+    assert "plain PyTorch" in reason
+    assert "will not use its tuned kernels" in caplog.text
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs code for another x86 CPU")
+def test_with_avx2_alone():
+    lesser = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "timeout", "-q"]
+    command += [__file__, "-k", "not avx2 and not gpt2 and not amx"]
+    done = subprocess.run(command, env=os.environ | lesser, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]

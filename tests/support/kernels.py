@@ -1,0 +1,57 @@
+"""The one comparison that every set of kernels must pass."""
+
+import peft
+import torch
+
+from serve_app.artifacts.linears import inner_linears
+from serve_app.engine.assembly import ContinuousOptions, assemble, plain_kernels
+from serve_app.engine.model.runner import Model
+from tests.support import tiny
+from tests.support.bare import adapter_of, finish, make_row
+
+OPTIONS = ContinuousOptions(context_length=128, kv_tokens=1024, step_tokens=48)
+PROMPTS = [list(range(5, 36)), [9, 8, 7]]
+
+
+def tiers(architecture, device="cpu", **changes):
+    """A PEFT model for each thing that the kernels do, by name."""
+
+    def model():
+        return tiny.make_model(architecture, **changes).to(device)
+
+    base = model()
+    linears = list(inner_linears(base))
+    norms = [name for name, module in base.named_modules() if "Norm" in type(module).__name__]
+    configs = {
+        "lora": tiny.lora(r=20, lora_bias=True, rank_pattern={"k_proj": 3}),
+        "dora": tiny.lora(r=3, use_dora=True, target_modules=linears[::2]),
+        "ia3": peft.IA3Config(target_modules=linears, feedforward_modules=linears[-1:]),
+        "norms": peft.LNTuningConfig(target_modules=norms),
+        "tokens": peft.TrainableTokensConfig(token_indices=[7, 9]),
+        "prefix": peft.PrefixTuningConfig(num_virtual_tokens=3),
+        "segment": peft.FourierFTConfig(target_modules=linears[:2], n_frequency=50),
+    }
+    return {"base": base} | {name: tiny.trained(model(), each) for name, each in configs.items()}
+
+
+def compare_with_plain_kernels(architecture, make_kernels, device="cpu", count=3, **changes):
+    """A window that is one token too wide leaves these tokens the same, but not the logits."""
+    models = tiers(architecture, device, **changes)
+    base = models["base"]
+    engine, plain = (
+        assemble(Model(base, make(base)), OPTIONS) for make in (make_kernels, plain_kernels)
+    )
+    run, steps = engine.runner.run, []
+
+    def run_both(chunks):
+        steps.append((run(chunks), plain.runner.run(chunks)))
+        return steps[-1][0]
+
+    engine.runner.run = run_both
+    cases = [(model, PROMPTS[name != "lora"]) for name, model in models.items()]
+    rows = [make_row(adapter_of(model, base), prompt, count) for model, prompt in cases]
+    assert finish(engine, rows) == [
+        tiny.generate(*case, count, eos_token_id=None) for case in cases
+    ]
+    for ours, theirs in steps:
+        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
