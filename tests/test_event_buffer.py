@@ -7,7 +7,7 @@ import pytest
 
 from serve_app.errors import RequestError
 from serve_app.messages import Failure, Start, Token, Update
-from serve_app.serving import buffer
+from serve_app.serving import event_buffer
 
 LAST = Update("end", Token(0, "", False), "", None, "length")
 
@@ -20,10 +20,10 @@ def token(row, number=0, start=None):
 def bundles(monkeypatch):
     """Puts each (time, events) in turn, and gives what leaves after each."""
     clock = SimpleNamespace()
-    monkeypatch.setattr(buffer, "time", clock)
+    monkeypatch.setattr(event_buffer, "time", clock)
 
     async def run(steps, *pace):
-        box, sent = buffer.EventBuffer("carrier", *pace), []
+        box, sent = event_buffer.EventBuffer("carrier", *pace), []
         for now, events in steps:
             clock.monotonic = lambda now=now: now
             box.put(events)
