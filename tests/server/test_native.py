@@ -64,7 +64,7 @@ def test_a_stream_joins_to_the_plain_reply(http, adapter, route):
 def test_info_and_models(http):
     info = http.get("/info").json()
     engines = {each["name"]: each["engine"] for each in info["adapters"]}
-    assert engines == {"one": "continuous", "two": "continuous", "dora": "padded"}
+    assert engines == {"one": "continuous", "two": "continuous", "dora": "continuous"}
     assert info["adapters"][0]["tensors_applied"] == 28
     names = [card["id"] for card in http.get("/v1/models").json()["data"]]
     assert names == ["tiny-llama", "one", "two", "dora"]
