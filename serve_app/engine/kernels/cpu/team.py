@@ -42,7 +42,7 @@ def _external(name: str, signature: Any) -> Any:
 
 thread_index = _external("omp_get_thread_num", types.int32())
 _seconds = _external("omp_get_wtime", types.float64())
-_sleep_microseconds = _external("usleep", types.int32(types.uint32))
+_yield_the_core = _external("sched_yield", types.int32())
 compiled: Any = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 """The decorator for the functions that kernels call."""
 
@@ -105,7 +105,7 @@ def _wait(launch: Any, loop: int, count: int) -> None:
     began = _seconds() if _read(launch, 3 + 2 * loop) < count else 0.0
     while _read(launch, 3 + 2 * loop) < count:
         if _seconds() - began > _SPIN_S:
-            _sleep_microseconds(20)  # frees this core for the thread that holds the last task
+            _yield_the_core()  # sleeping was no faster, and a virtual machine may lose the core
 
 
 @compiled
