@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 export RAY_USAGE_STATS_ENABLED := 0
 
-.PHONY: serve test lint bench
+.PHONY: serve test test-quick lint bench
 
 serve: .venv/.serve
 	$(BIN)/serve run serve_config.yaml
@@ -13,6 +13,10 @@ serve: .venv/.serve
 test: .venv/.dev
 	$(BIN)/pytest --disable-plugin-autoload -p timeout -p xdist \
 		-n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+# No Ray and no downloads: about two minutes.
+test-quick: .venv/.dev
+	$(MAKE) test ARGS='-m "not slow" $(ARGS)'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -11,6 +11,8 @@ controller_options: # by default Serve wakes ten times a second, which slows a m
     env_vars:
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
+      # Without this, Ray's proxy answers 500 to an x-request-id that is not UTF-8.
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.serving.request_ids.proxy_middlewares
 
 applications:
   - name: llm
@@ -23,8 +25,6 @@ applications:
         reply: demo:reply
       text_as_chat: true # an instruct model expects its chat template around the text
       num_gpus: auto # per Model replica: 1 if the cluster has a GPU, else 0
-      generation:
-        max_new_tokens: 128
       batching: # @serve.batch, in the Ingress
         max_batch_size: 16
         wait_s: 0.01

@@ -16,7 +16,7 @@ DEFAULT_NAMES = frozenset({"", "default", "tgi", "dummy"})
 
 @dataclass(frozen=True)
 class Grammar:
-    kind: Literal["json", "regex"]
+    kind: Literal["json", "regex", "lark"]
     source: str
     field: str = "grammar"
     """The request's key, for error messages."""
@@ -45,6 +45,7 @@ class Options:
     stop_token_ids: Sequence[int] | None = None
     keep_stop_text: bool | None = None
     ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
     grammar: Grammar | None = None
     top_logprobs: int | None = None
     """Set, even to 0, to get each token's log probability."""
@@ -64,11 +65,32 @@ class Options:
 
 
 @dataclass(frozen=True)
+class Tools:
+    definitions: Sequence[Mapping[str, Any]]
+    """In OpenAI's shape."""
+    required: Sequence[str] = ()
+    """If any are named, the answer must call one of them."""
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object."""
+
+
+@dataclass(frozen=True)
 class Chat:
-    messages: Sequence[Mapping[str, str]]
+    messages: Sequence[Mapping[str, Any]]
+    """As templates take them, except that `content` may be a list of texts."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    tools: Tools | None = None
+    is_parsed: bool = False
+    """Whether reasoning and tool calls are to come apart from the answer's text."""
 
 
 Prompt = str | dict[str, str] | list[int] | Chat
@@ -85,6 +107,8 @@ class Request:
     fallback: Options = Options()
     """The dialect's defaults, which rank below the deployment's and the model's."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    group: str | None = None
+    """The same for all rows of one HTTP request."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +144,8 @@ class Update:
     text: str
     start: Start | None = None
     finish: FinishReason | None = None
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
 
 
 @dataclass(frozen=True)
@@ -196,3 +222,5 @@ class ModelInfo:
     adapters: Sequence[AdapterInfo]
     """The adapters that are loaded now."""
     load: Mapping[str, int]
+    broken_adapters: Mapping[str, str]
+    """The folders of `adapter_dir` that cannot be served, each with its cause."""

@@ -5,6 +5,7 @@ from pathlib import Path
 import jinja2
 
 from serve_app.artifacts.locate import base_spec, locate, locate_base
+from serve_app.artifacts.revisions import base_of, pinned
 from serve_app.artifacts.sources import local_path
 from serve_app.errors import SettingsError
 from serve_app.settings import Settings
@@ -26,6 +27,22 @@ def check_files(settings: Settings) -> None:
         artifact = locate(settings.model, None, settings.checkpoint, settings.weights)
         if artifact.kind == "adapter" and local_path(base_spec(artifact, settings.base_model)):
             locate_base(artifact, settings.base_model)
+
+
+def pin_revisions(settings: Settings) -> Settings:
+    """The settings with every hub id at one commit, so that all replicas load the same files."""
+    model = pinned(settings.model, settings.revision)
+    base = settings.base_model
+    if not base and not settings.handler and settings.weights != "full":
+        base = base_of(model, settings.checkpoint)
+    changes = {
+        "model": model,
+        "revision": None,
+        "base_model": base and pinned(base),
+        "tokenizer": settings.tokenizer and pinned(settings.tokenizer),
+        "adapters": {name: pinned(spec) for name, spec in settings.adapters.items()},
+    }
+    return settings.model_copy(update=changes)
 
 
 def read_chat_template(setting: str | None) -> str | None:

@@ -46,7 +46,8 @@ class _Section(BaseModel):
 
 class Generation(_Section):
     max_new_tokens: c.Positive | None = None
-    """Most tokens in an answer. Unset everywhere, it is 128."""
+    """Most tokens in an answer. Unset everywhere, it is 128, but a chat on `/v1` runs until it
+    ends or the context is full."""
     max_length: c.Positive | None = None
     """Most tokens in prompt and answer together; `max_new_tokens` wins over it."""
     min_new_tokens: c.Count | None = None
@@ -75,6 +76,8 @@ class Generation(_Section):
     """Strings that end the answer."""
     seed: c.Seed | None = None
     """Makes sampling repeatable."""
+    skip_special_tokens: bool | None = None
+    """False keeps special tokens in the answer's text, except the EOS that ends it."""
     return_full_text: bool | None = None
     """Put the prompt in front of the answer, on the native routes."""
 
@@ -223,6 +226,12 @@ class Settings(_Section):
     """Opens every chat that has no system message."""
     chat_template: str | None = None
     """A Jinja chat template, or the file that holds one. It overrides the model's."""
+    tool_format: Literal["hermes", "qwen_xml", "llama3", "mistral"] | None = None
+    """How tool calls are written, for models whose tokenizer and chat template do not show it."""
+    reasoning_tags: tuple[c.StopString, c.StopString] | None = None
+    """What opens and closes reasoning, likewise. For example, `["<think>", "</think>"]`."""
+    allow_control_tokens: bool = False
+    """Lets a template's control tokens act as such when a message or a field spells them."""
     reply_format: Literal["objects", "strings"] = "objects"
     """`strings` makes `POST /` return a list of bare strings."""
     api_key_sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None

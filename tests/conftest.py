@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 
 import pytest
 import torch
@@ -22,6 +23,9 @@ from tests.support import tiny  # noqa: E402
 
 LONGEST_GROUPS = """server test_cluster test_same_answer test_command test_kernels test_readme
     test_methods_over_http test_cpu_kernels test_methods test_folders""".split()
+# `make test-quick` leaves out what starts Ray, downloads, or compiles for other hardware.
+SLOW_GROUPS = "server test_cluster test_readme test_methods_over_http test_kernels".split()
+SLOW_TESTS = "smollm2|flan_t5|hub_id|avx2_alone|test_run_refuses_more|test_run_prints"
 
 
 def group_of(item):
@@ -34,6 +38,9 @@ def pytest_collection_modifyitems(config, items):
     """The longest groups start first, so that the workers end together."""
     places = {group: place for place, group in enumerate(LONGEST_GROUPS)}
     items.sort(key=lambda item: places.get(group_of(item), len(places)))
+    for item in items:
+        if group_of(item) in SLOW_GROUPS or re.search(SLOW_TESTS, item.name):
+            item.add_marker(pytest.mark.slow)
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
 

@@ -7,8 +7,10 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
 
 import httpx2
+import psutil
 import pytest
 import ray
 from ray import serve
@@ -80,6 +82,9 @@ class Site:
     def ask(self):
         return self.http.post("/", json=payload(PROMPT, "one"))
 
+    def default_length(self):
+        return int(self.http.post("/", json={"inputs": PROMPT}).headers["x-generated-tokens"])
+
     def attached(self, *arguments):
         command = [BIN / "peft-serve", "run", *arguments, "--address", self.cluster.address]
         command += ["--route-prefix", "/extra", "--set=num_gpus=0", "--set=num_cpus=0"]
@@ -116,6 +121,7 @@ def site(tmp_path_factory, slow_base, references):
         "num_gpus": 1,
         "ingress_replicas": 2,
         "autoscaling": SCALING,
+        "limits": {"stuck_after_s": 20},
     }
     with short_temporary_folder() as home, pytest.MonkeyPatch.context() as patch:
         for name, value in (loopback_environment(home) | CONTROLLER_ENVIRONMENT).items():
@@ -199,6 +205,15 @@ def test_a_lost_node_loses_no_request_and_its_replica_moves(site):
     assert site.http.get("/health").status_code == 200
 
 
+def test_a_frozen_replica_is_killed_and_replaced(site):
+    [frozen] = site.replicas()
+    process = psutil.Process(frozen["pid"])
+    process.suspend()
+    wait_for(lambda: not process.is_running() or process.status() == "zombie", "it to be killed")
+    assert site.ask().json() == site.expected
+    wait_for(lambda: site.ids() and frozen["replica_id"] not in site.ids(), "its replacement")
+
+
 def test_a_redeploy_drains_streams_and_loses_no_request(site):
     """One GPU is left, so requests are held until the old replica has given it up."""
     before = site.ids()
@@ -208,7 +223,22 @@ def test_a_redeploy_drains_streams_and_loses_no_request(site):
         assert list(events(stream))[-1]["index"] == 150
         wait_for(lambda: site.ids() - before, "a new replica")
         wait_for(lambda: serve.status().applications["llm"].status == "RUNNING", "the ingresses")
-    assert site.http.post("/", json={"inputs": PROMPT}).headers["x-generated-tokens"] == "3"
+    assert site.default_length() == 3
+
+
+def test_old_and_new_replicas_serve_side_by_side_in_a_redeploy(site):
+    site.add_gpu_node()
+    [old] = site.ids()
+    with site.under_load():
+        stream = site.open_stream()
+        site.deploy(generation={"max_new_tokens": 2}, autoscaling=SCALING | {"max_replicas": 1})
+        wait_for(lambda: site.ids() - {old}, "a new replica")
+        wait_for(lambda: site.default_length() == 2, "its answers")
+        assert [replica["replica_id"] for replica in site.replicas("STOPPING")] == [old]
+        assert all("token" in event for event in islice(events(stream), 500))
+        site.close_streams()
+        wait_for(lambda: len(site.replicas(state=None)) == 1, "the old replica to stop")
+    wait_for(lambda: serve.status().applications["llm"].status == "RUNNING", "the ingresses")
 
 
 def test_the_command_attaches_and_removes_only_its_own_application(site, base, references):

@@ -61,6 +61,12 @@ def test_check_warns_of_an_untrained_adapter(tmp_path, base):
     assert "'[bold]fresh' changes nothing" in result.stderr
 
 
+def test_check_warns_of_special_tokens_that_an_answer_loses(tmp_path):
+    base = tiny.save_parrot(tmp_path / "base", ["<label>"], special=["<label>"])
+    result = invoke("check", tiny.save_adapter(tmp_path / "mine", base, strength=0.01))
+    assert re.search(r"loses the special tokens\s+<label>", result.stderr)
+
+
 @pytest.mark.parametrize("command", ["check", "config", "run"])
 def test_a_folder_that_cannot_be_served(tmp_path, command):
     result = invoke(command, tmp_path)
@@ -124,13 +130,16 @@ def test_run_prints_a_curl_line_that_works_and_drains_on_sigterm(tmp_path, slow_
         assert b"generated_text" in subprocess.check_output(curl, shell=True, env=os.environ | key)
         assert httpx2.post(server.url, json=payload("hi")).status_code == 401
 
-        body = payload("hi", count=100, ignore_eos=True)
+        body = payload("hi", count=300, ignore_eos=True)
         headers = {"authorization": "Bearer sesame"}
         with httpx2.stream(
             "POST", f"{server.url}/generate_stream", json=body, headers=headers, timeout=120
         ) as stream:
             server.process.send_signal(signal.SIGTERM)
-            assert list(events(stream))[-1]["index"] == 100
+            wait_for(lambda: httpx2.get(f"{server.url}/health").status_code == 503, "the drain")
+            late = httpx2.post(server.url, json=payload("hi"), headers=headers)
+            assert (late.status_code, late.headers["retry-after"]) == (503, "5")
+            assert list(events(stream))[-1]["index"] == 300
         assert exit_code(server) == 0
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import pickle
 import re
 from dataclasses import dataclass
@@ -10,19 +11,20 @@ from typing import Any
 
 import safetensors.torch
 import torch
+import transformers
 from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig
-from transformers import PreTrainedModel
 
-from serve_app.artifacts.locate import CONFIG_FILE, Artifact
+from serve_app.artifacts.locate import Artifact
+from serve_app.artifacts.mlx import from_mlx
 from serve_app.artifacts.sources import read_json
+from serve_app.artifacts.tensor_names import plain_name
+from serve_app.artifacts.weight_files import CONFIG_FILE, MLX_WEIGHTS, ZERO_3
 from serve_app.errors import LoadError, listed, summary
 
-_WRAPPERS = re.compile(
-    r"^(module\.)+|(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
-)
-_ADAPTER_NAME = re.compile(r"\.(modules_to_save(\.default)?|default)(?=\.|$)")
 _GENERATIVE_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
-_NOTES = re.compile(r".*_version|_.*|unsloth_.*")  # keys that record, and switch nothing on
+# Keys that record something, or that switch nothing on when a model is served.
+_NOTES = re.compile(r".*_version|_.*|unsloth_.*|merge_weights")
+_NUMBER_OR_BOOLEAN = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?|true|false")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class SavedAdapter:
     """On the CPU, by name, less what torch.compile, DDP and FSDP add."""
     digest: str
     """Identifies the content: two adapters with the same digest compute the same thing."""
+    peft_version: str | None
 
     @property
     def method(self) -> str:
@@ -48,12 +51,19 @@ def read_adapter(artifact: Artifact) -> SavedAdapter:
     content = weight_file.read_bytes()
     digest = hashlib.sha256(content)
     digest.update(repr(values).encode())
-    config = _parse_config(values, config_file)
     tensors = _parse_tensors(content, weight_file)
-    return SavedAdapter(artifact.folder, config, tensors, digest.hexdigest())
+    if weight_file.name == MLX_WEIGHTS:
+        values, tensors = from_mlx(values, tensors, artifact.folder)
+    config = _parse_config(values, config_file)
+    version = re.match(r"\d+\.\d+", str(values.get("peft_version")))
+    return SavedAdapter(
+        artifact.folder, config, tensors, digest.hexdigest(), version[0] if version else None
+    )
 
 
 def _parse_config(values: dict[str, Any], file: Path) -> PeftConfig:
+    names = ("peft_type", "task_type")
+    values = values | {k: values[k].upper() for k in names if isinstance(values.get(k), str)}
     method = values.get("peft_type")
     if not isinstance(method, str) or method not in PEFT_TYPE_TO_CONFIG_MAPPING:
         raise LoadError(
@@ -65,19 +75,45 @@ def _parse_config(values: dict[str, Any], file: Path) -> PeftConfig:
             f"{file} has the task_type {values['task_type']!r}. Only adapters that generate text "
             "(CAUSAL_LM or SEQ_2_SEQ_LM) can be served."
         )
+    if values.get("task_type") is None:
+        _refuse_a_class_that_cannot_generate(values, file)
     config_class = PEFT_TYPE_TO_CONFIG_MAPPING[method]
-    known = {field.name for field in dataclasses.fields(config_class) if field.init}
+    known = {each.name: str(each.type) for each in dataclasses.fields(config_class) if each.init}
     if switched_on := _unknown_switches(values, config_class):
         raise LoadError(
             f"{file} switches on {listed(switched_on)}, which the installed PEFT does not know; "
             "ignoring it could change the answers. Upgrade PEFT to the version that trained it."
         )
-    kept = {key: value for key, value in values.items() if key in known and value is not None}
+    kept = {k: _as_typed(v, known[k]) for k, v in values.items() if k in known and v is not None}
     try:
         config: PeftConfig = config_class(**{**kept, "inference_mode": True})
     except (TypeError, ValueError, ImportError) as error:
         raise LoadError(f"PEFT refuses {file}: {summary(error)}") from None
     return config
+
+
+def _refuse_a_class_that_cannot_generate(values: dict[str, Any], file: Path) -> None:
+    """With no task_type, PEFT records the class that was trained."""
+    mapping = values.get("auto_mapping")
+    name = mapping.get("base_model_class") if isinstance(mapping, dict) else None
+    trained: Any = getattr(transformers, str(name), None)
+    if hasattr(trained, "can_generate") and not trained.can_generate():
+        raise LoadError(
+            f"{file} says that it was trained on a {name}, which does not generate text. If it "
+            'should all the same, set "task_type": "CAUSAL_LM" there.'
+        )
+
+
+def _as_typed(value: Any, annotation: str) -> Any:
+    """Hand edits and sweep tools write numbers as text."""
+    if isinstance(value, dict) and "dict" in annotation.lower():
+        return {key: _as_typed(each, "int") for key, each in value.items()}
+    if isinstance(value, list) and "int" in annotation:
+        return [_as_typed(each, annotation) for each in value]
+    is_scalar = re.search(r"\b(int|float|bool)\b", annotation)
+    if isinstance(value, str) and is_scalar and _NUMBER_OR_BOOLEAN.fullmatch(value.strip().lower()):
+        return json.loads(value.lower())
+    return value
 
 
 def _unknown_switches(values: dict[str, Any], config_class: type[PeftConfig]) -> list[str]:
@@ -107,11 +143,8 @@ def _parse_tensors(content: bytes, file: Path) -> dict[str, torch.Tensor]:
     # AdaLoRA may prune a module to rank 0, but never leaves a tensor of one dimension empty.
     empty = [name for name, tensor in saved.items() if tensor.shape == (0,)]
     if empty or not saved:
-        raise LoadError(
-            f"{file} holds no values{f' for {listed(empty, 3)}' if empty else ''}. DeepSpeed "
-            "ZeRO-3 and FSDP save such files unless the weights are gathered first: set "
-            "stage3_gather_16bit_weights_on_model_save, or rebuild them with zero_to_fp32.py."
-        )
+        which = f" for {listed(empty, 3)}" if empty else ""
+        raise LoadError(f"{file} holds no values{which}. {ZERO_3}")
     if broken := [
         name for name, tensor in saved.items() if not tensor.sum(dtype=torch.float32).isfinite()
     ]:
@@ -125,25 +158,3 @@ def _parse_tensors(content: bytes, file: Path) -> dict[str, torch.Tensor]:
         if not tensors.setdefault(plain_name(name), tensor).equal(tensor):
             raise LoadError(f"{file} holds two different values for {name}. Save it again.")
     return tensors
-
-
-def plain_name(name: str) -> str:
-    return _ADAPTER_NAME.sub("", _WRAPPERS.sub("", name))
-
-
-def names_in_model(
-    tensors: dict[str, torch.Tensor], model: PreTrainedModel
-) -> dict[str, torch.Tensor]:
-    """The tensors, named from the root of `model` whichever wrappers they were saved under."""
-    roots = {name for name, _ in model.named_children()}
-    backbone_roots = {name for name, _ in model.base_model.named_children()}
-
-    def relative(name: str) -> str:
-        parts = re.sub(r"^(base_model\.model\.)+", "", name).split(".")
-        while parts[0] == "model" and len(parts) > 1 and parts[1] in roots - backbone_roots:
-            parts = parts[1:]
-        if parts[0] not in roots and parts[0] in backbone_roots:
-            parts = [model.base_model_prefix, *parts]
-        return ".".join(parts)
-
-    return {relative(name): tensor for name, tensor in tensors.items()}

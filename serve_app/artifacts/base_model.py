@@ -1,5 +1,6 @@
 """Load a full model onto its device, in its dtype, with every weight accounted for."""
 
+import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,16 +10,20 @@ from typing import Any
 import torch
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
     BitsAndBytesConfig,
+    Mxfp4Config,
     PreTrainedConfig,
     PreTrainedModel,
 )
 
-from serve_app.artifacts.locate import CONFIG_FILE, Artifact
+from serve_app.artifacts.leftovers import check_loading_report, saved_tensor_names
+from serve_app.artifacts.locate import Artifact
 from serve_app.artifacts.sources import read_json
+from serve_app.artifacts.text_model import auto_class, remove_towers
+from serve_app.artifacts.weight_files import WEIGHT_SUFFIXES
 from serve_app.errors import LoadError, listed, summary
+
+logger = logging.getLogger(__name__)
 
 _WRAPPER_PREFIXES = {r"^(module\.|_orig_mod\.)+": ""}
 
@@ -31,12 +36,14 @@ def load_base(
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
     """With `gpus` above 1, accelerate spreads the layers over the visible cards."""
-    with _without_adapter_files(artifact.folder) as folder, explaining_errors(artifact.folder):
+    with _without_other_weights(artifact) as folder, explaining_errors(artifact.folder):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         torch_dtype = choose_dtype(dtype, config.dtype, on_gpu=gpus > 0)
-        auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-        model, report = auto_class.from_pretrained(
+        _drop_a_stale_quantization_mark(config, artifact)
+        unpacks = _unpacks_experts(config, gpus)
+        model, report = auto_class(config).from_pretrained(
             folder,
+            config=config,
             dtype=torch_dtype,
             device_map="auto" if gpus > 1 else {"": "cuda:0" if gpus else "cpu"},
             trust_remote_code=trust_remote_code,
@@ -44,12 +51,16 @@ def load_base(
             key_mapping=_WRAPPER_PREFIXES,
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
-            **_quantization_arguments(quantization, config, torch_dtype),
+            **_quantization_arguments(quantization, config, torch_dtype, gpus),
         )
-    _check_report(report, artifact.folder)
-    settle_quantized_layers(model)
-    model.config.use_cache = model.generation_config.use_cache = True
-    loaded: PreTrainedModel = model.eval().requires_grad_(False)
+        _refuse_misfits(report, artifact.folder)
+        settle_quantized_layers(model)
+        remove_towers(model.eval())
+    check_loading_report(report, model, artifact)
+    if unpacks:
+        model.to(torch_dtype)  # MXFP4 is unpacked to bfloat16, whichever dtype was asked for
+    model.config.get_text_config().use_cache = model.generation_config.use_cache = True
+    loaded: PreTrainedModel = model.requires_grad_(False)
     return loaded
 
 
@@ -63,9 +74,38 @@ def choose_dtype(wanted: str, saved: torch.dtype | None, on_gpu: bool) -> torch.
     return torch.bfloat16 if saved != torch.float16 and native else torch.float16
 
 
+def _saved_quantization(config: PreTrainedConfig) -> dict[str, Any]:
+    saved = getattr(config, "quantization_config", None)
+    return saved if isinstance(saved, dict) else {}
+
+
+def _unpacks_experts(config: PreTrainedConfig, gpus: int) -> bool:
+    """On a CPU, packed MXFP4 experts would need a kernel from the hub, and take no adapter."""
+    return not gpus and _saved_quantization(config).get("quant_method") == "mxfp4"
+
+
+def _drop_a_stale_quantization_mark(config: PreTrainedConfig, artifact: Artifact) -> None:
+    saved = _saved_quantization(config)
+    if "group_size" in (getattr(config, "quantization", None) or ()):
+        raise LoadError(
+            f"{artifact.folder} is quantized in MLX's format, which transformers cannot read. Use "
+            "the unquantized model, or save one with `mlx_lm.fuse --dequantize`."
+        )
+    if not (saved.get("load_in_4bit") or saved.get("load_in_8bit")):
+        return
+    if not any(name.endswith(("absmax", "SCB")) for name in saved_tensor_names(artifact)):
+        logger.warning(
+            "%s has a quantization_config, but its weights are whole. It is served as they are.",
+            artifact.folder,
+        )
+        del config.quantization_config
+
+
 def _quantization_arguments(
-    quantization: str | None, config: PreTrainedConfig, dtype: torch.dtype
+    quantization: str | None, config: PreTrainedConfig, dtype: torch.dtype, gpus: int
 ) -> dict[str, Any]:
+    if _unpacks_experts(config, gpus):
+        return {"quantization_config": Mxfp4Config(dequantize=True)}
     if quantization is None or getattr(config, "quantization_config", None):
         return {}  # weights that were saved quantized say how themselves
     if quantization == "8bit":
@@ -90,7 +130,7 @@ def settle_quantized_layers(model: PreTrainedModel) -> None:
             module.init_8bit_state = lambda: None
 
 
-def _check_report(report: dict[str, Any], folder: Path) -> None:
+def _refuse_misfits(report: dict[str, Any], folder: Path) -> None:
     if misfits := report["mismatched_keys"]:
         shapes = [f"{name} is {list(saved)}, not {list(built)}" for name, saved, built in misfits]
         raise LoadError(
@@ -98,35 +138,25 @@ def _check_report(report: dict[str, Any], folder: Path) -> None:
             "tensors come from DeepSpeed ZeRO-3: rebuild the weights with zero_to_fp32.py. "
             "Otherwise use the config.json that was saved with them."
         )
-    unused, missing = report["unexpected_keys"], report["missing_keys"]
-    if any("lora_" in name or ".base_layer." in name for name in unused):
-        raise LoadError(
-            f"{folder} holds a whole PEFT model saved as if it were a plain one, so its adapter "
-            "would be dropped. Save the PeftModel with `save_pretrained`, or merge it first with "
-            "`merge_and_unload`."
-        )
-    if missing:
-        raise LoadError(
-            f"{folder} lacks {len(missing)} weights, which would be random: {listed(missing, 3)}. "
-            "It is incomplete, or not a model that generates text."
-        )
-    if unused := [name for name in unused if name.endswith(".weight") and "v_head" not in name]:
-        raise LoadError(
-            f"{folder} has {len(unused)} weights that its config.json has no place for: "
-            f"{listed(unused, 3)}. Use the config.json that was saved with them."
-        )
 
 
 @contextmanager
-def _without_adapter_files(folder: Path) -> Iterator[Path]:
-    """transformers applies any adapter that it finds beside a model, so hide it behind links."""
-    if not (folder / CONFIG_FILE["adapter"]).exists():
-        yield folder
+def _without_other_weights(artifact: Artifact) -> Iterator[Path]:
+    """transformers would apply an adapter beside the model, and prefer a stale single file."""
+    used = {file.name for file in artifact.weight_files}
+    files = list(artifact.folder.iterdir())
+    hidden = [
+        file
+        for file in files
+        if file.name.startswith("adapter_")
+        or (file.name.endswith(WEIGHT_SUFFIXES) and file.name not in used)
+    ]
+    if not any(file.name.startswith(("adapter_", "model.safetensors")) for file in hidden):
+        yield artifact.folder
         return
     with tempfile.TemporaryDirectory() as links:
-        for file in folder.iterdir():
-            if not file.name.startswith("adapter_"):
-                Path(links, file.name).symlink_to(file.resolve())
+        for file in set(files) - set(hidden):
+            Path(links, file.name).symlink_to(file.resolve())
         yield Path(links)
 
 

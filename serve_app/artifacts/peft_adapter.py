@@ -4,8 +4,11 @@ import copy
 import re
 import tempfile
 import warnings
+from collections.abc import Set
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import (
@@ -14,33 +17,43 @@ from peft import (
     get_peft_model_state_dict,
     set_peft_model_state_dict,
 )
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.other import get_pattern_key
 from peft.utils.transformers_weight_conversion import (
     convert_peft_adapter_state_dict_for_transformers,
 )
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
-from serve_app.artifacts.adapter_files import SavedAdapter, names_in_model, plain_name, read_adapter
+from serve_app.artifacts import experts
+from serve_app.artifacts.adapter_files import SavedAdapter, read_adapter
+from serve_app.artifacts.linears import inner_linears
 from serve_app.artifacts.locate import locate
+from serve_app.artifacts.tensor_names import PEFT_PREFIX, Placement, place, plain_name
 from serve_app.artifacts.views import CopyOnWrite, make_view
 from serve_app.errors import LoadError, listed, summary
 
-_PREFIX = "base_model.model."
 _WRONG_BASE = "It was probably trained on another base: set `base_model` to the right one."
 
 Tensors = dict[str, torch.Tensor]
 
 
-def apply_adapter(adapter: SavedAdapter, base: PreTrainedModel) -> tuple[PeftModel, list[str]]:
-    """The PEFT model, and the saved tensors whose values it does not hold after loading.
+@dataclass(frozen=True)
+class AppliedAdapter:
+    model: PeftModel
+    harmless: list[str]
+    """Saved tensors that were left out, because no answer to a text depends on them."""
+    lost: list[str]
+    """Saved tensors whose values the model does not hold after loading."""
 
-    Raises LoadError unless every saved tensor has a place and every targeted module is filled.
-    """
-    view = make_view(base)
+
+def apply_adapter(adapter: SavedAdapter, base: PreTrainedModel) -> AppliedAdapter:
+    """Raises LoadError unless every saved tensor has a place and every target is filled."""
+    view, placement = make_view(base), place(adapter.tensors, base)
     try:
         with CopyOnWrite(view), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            model = _wrap(adapter, view)
-            lost = _not_read_back(model, _fill(model, adapter))
+            model = _wrap(adapter, view, placement)
+            lost = _not_read_back(model, _fill(model, adapter, placement))
     except LoadError:
         raise
     except Exception as error:
@@ -48,18 +61,20 @@ def apply_adapter(adapter: SavedAdapter, base: PreTrainedModel) -> tuple[PeftMod
         raise LoadError(
             f"PEFT cannot apply the adapter in {adapter.folder}: {summary(error)}{hint}"
         ) from error
-    return model.eval().requires_grad_(False), lost
+    return AppliedAdapter(model.eval().requires_grad_(False), placement.harmless, lost)
 
 
-def _wrap(adapter: SavedAdapter, view: PreTrainedModel) -> PeftModel:
+def _wrap(adapter: SavedAdapter, view: PreTrainedModel, placement: Placement) -> PeftModel:
     config = copy.deepcopy(adapter.config)
-    _fit_vocabulary(view, adapter)
+    _fit_vocabulary(view, {name: adapter.tensors[saved] for saved, name in placement.names.items()})
     task = "SEQ_2_SEQ_LM" if view.config.is_encoder_decoder else "CAUSAL_LM"
     if config.task_type not in (None, task):
         raise LoadError(
             f"The adapter in {adapter.folder} is for a {config.task_type} model, and the base is "
             f"a {task} one. {_WRONG_BASE}"
         )
+    _retarget(config, view, placement)
+    experts.prepare_for_stacking(adapter, config, placement.unplaced)
     with ExitStack() as cleanup:
         if adapter.method == "XLORA":
             view.config.use_cache = False
@@ -67,6 +82,36 @@ def _wrap(adapter: SavedAdapter, view: PreTrainedModel) -> PeftModel:
             config.adapters = {n: _expert(adapter.folder / n, scratch) for n in config.adapters}
         model: PeftModel = MODEL_TYPE_TO_PEFT_MODEL_MAPPING[task](view, config)
     return model
+
+
+def _retarget(config: Any, view: PreTrainedModel, placement: Placement) -> None:
+    """Make the config's targets mean the modules that they meant in training.
+
+    Modules may have been renamed since. And PEFT now takes `gate_proj` to mean stacked experts
+    too, where it once matched nothing.
+    """
+    targets, trained = getattr(config, "target_modules", None), placement.modules
+    if not targets or getattr(config, "target_parameters", None):
+        return
+    if any(".experts." in name or ".gate." in name for name in placement.names):
+        return
+    has_experts = any(name.endswith(".experts") for name, _ in view.named_modules())
+    if not has_experts and all(old == new for old, new in trained.items()):
+        return
+    if targets == "all-linear":
+        has_terms = {name.rpartition(".lora_")[0] for name in placement.names.values()}
+        config.target_modules = {*inner_linears(view), *has_terms & {*trained.values()}}
+    else:
+        names = {name: name for name in inner_linears(view)}
+        found = {
+            new for old, new in (names | trained).items() if check_target_module_exists(config, old)
+        }
+        config.target_modules = found or targets
+    for pattern in filter(
+        None, (getattr(config, k, None) for k in ("rank_pattern", "alpha_pattern"))
+    ):
+        keys = {new: get_pattern_key(pattern, old) for old, new in trained.items() if old != new}
+        pattern |= {new: pattern[key] for new, key in keys.items() if key in pattern}
 
 
 def _expert(saved: Path, scratch: Path) -> str:
@@ -83,9 +128,8 @@ def _expert(saved: Path, scratch: Path) -> str:
     return str(folder)
 
 
-def _fit_vocabulary(view: PreTrainedModel, adapter: SavedAdapter) -> None:
+def _fit_vocabulary(view: PreTrainedModel, tensors: Tensors) -> None:
     """Size the embeddings as the saved tensors have them: a tokenizer's length may be padded."""
-    tensors = names_in_model(adapter.tensors, view)
     ends = (view.get_input_embeddings(), view.get_output_embeddings())
     for name, module in view.named_modules(remove_duplicate=False):
         if module not in ends:
@@ -97,10 +141,11 @@ def _fit_vocabulary(view: PreTrainedModel, adapter: SavedAdapter) -> None:
                 return
 
 
-def _fill(model: PeftModel, adapter: SavedAdapter) -> Tensors:
+def _fill(model: PeftModel, adapter: SavedAdapter, placement: Placement) -> Tensors:
     """Load the tensors, and return them under the names that PEFT gives them."""
     expected = get_peft_model_state_dict(model, save_embedding_layers=False)
-    tensors = _named_as_peft_does(model, adapter, expected)
+    tensors = _named_as_peft_does(model, adapter, placement, expected)
+    experts.in_todays_layout(adapter, model, tensors)
     where = f"The adapter in {adapter.folder}"
 
     if adapter.method != "ADALORA":  # whose ranks are resized as it loads
@@ -112,6 +157,7 @@ def _fill(model: PeftModel, adapter: SavedAdapter) -> Tensors:
         if misfits:
             raise LoadError(f"{where} does not fit the base: {listed(misfits, 2)}. {_WRONG_BASE}")
     if missing := expected.keys() - tensors.keys():
+        _refuse_split_layers(where, missing, tensors.keys() - expected.keys())
         raise LoadError(
             f"{where} lacks {len(missing)} tensors that its config calls for: "
             f"{listed(missing, 3)}. The file is incomplete, or the base is another model than "
@@ -141,17 +187,33 @@ def _not_read_back(model: PeftModel, tensors: Tensors) -> list[str]:
     return [name for name, saved in tensors.items() if not is_held(name, saved)]
 
 
-def _named_as_peft_does(model: PeftModel, adapter: SavedAdapter, expected: Tensors) -> Tensors:
+def _refuse_split_layers(where: str, missing: Set[str], extra: Set[str]) -> None:
+    """Name the cause where one block lacks some terms and has others that fit nowhere."""
+    lacking, spare = ({name.split(".lora_")[0] for name in each} for each in (missing, extra))
+    for layer in sorted(lacking):
+        block, _, name = layer.rpartition(".")
+        if others := [s.rpartition(".")[2] for s in spare if s.rpartition(".")[0] == block]:
+            raise LoadError(
+                f"{where} has terms for {listed(others)}, where the base has {name}. It was "
+                "trained by a program that splits or fuses these layers in another way. Merge it "
+                "with that program, and serve the full model."
+            )
+
+
+def _named_as_peft_does(
+    model: PeftModel, adapter: SavedAdapter, placement: Placement, expected: Tensors
+) -> Tensors:
     config = model.active_peft_config
     if config.is_prompt_learning:
         return adapter.tensors
     known = {plain_name(name): name for name in expected}
     tensors = {known[name]: tensor for name, tensor in adapter.tensors.items() if name in known}
-    others = {name: tensor for name, tensor in adapter.tensors.items() if name not in known}
-    for name, tensor in names_in_model(others, model.get_base_model()).items():
-        if tensors.setdefault(known.get(_PREFIX + name, _PREFIX + name), tensor) is not tensor:
+    others = {saved: name for saved, name in placement.names.items() if saved not in known}
+    for saved, name in others.items():
+        tensor, full_name = adapter.tensors[saved], PEFT_PREFIX + name
+        if tensors.setdefault(known.get(full_name, full_name), tensor) is not tensor:
             raise LoadError(f"The adapter in {adapter.folder} holds {name} twice. Save it again.")
-    if others:  # perhaps saved before transformers renamed or fused these modules
+    if others.keys() & placement.unplaced:  # perhaps saved before transformers stacked the experts
         return dict(
             convert_peft_adapter_state_dict_for_transformers(model, config, tensors, "default")
         )

@@ -34,7 +34,7 @@ class Source:
         if self.folder:
             return self.folder
         patterns = [glob.escape(file) for file in files]
-        with _explaining_hub_errors(self.name):
+        with _explaining_hub_errors(self.name, self.revision):
             return Path(
                 snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
             )
@@ -53,14 +53,25 @@ def open_source(spec: str, revision: str | None = None) -> Source:
         return _open_folder(path, spec)
     repository, _, pinned = spec.partition("@")
     revision = revision or pinned or None
-    with _explaining_hub_errors(repository):
+    with _explaining_hub_errors(repository, revision):
         try:
             info = HfApi().model_info(repository, revision=revision, timeout=30)
-        except (errors.OfflineModeIsEnabled, httpx2.TransportError):
-            cached = Path(snapshot_download(repository, revision=revision, local_files_only=True))
+        except (errors.OfflineModeIsEnabled, httpx2.TransportError, errors.HfHubHTTPError) as error:
+            if isinstance(error, errors.HfHubHTTPError) and not _is_outage(error):
+                raise
+            # Only the files that serving needs were ever fetched, so none is insisted on here.
+            cached = Path(
+                snapshot_download(
+                    repository, revision=revision, local_files_only=True, ignore_patterns="*"
+                )
+            )
             return Source(repository, _list_files(cached), cached)
     files = frozenset(sibling.rfilename for sibling in info.siblings or ())
     return Source(repository, files, revision=revision)
+
+
+def _is_outage(error: errors.HfHubHTTPError) -> bool:
+    return error.response.status_code == 429 or error.response.status_code >= 500
 
 
 def _open_folder(path: Path, spec: str) -> Source:
@@ -78,7 +89,7 @@ def _list_files(folder: Path) -> frozenset[str]:
 
 
 @contextmanager
-def _explaining_hub_errors(repository: str) -> Iterator[None]:
+def _explaining_hub_errors(repository: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError:
@@ -87,15 +98,18 @@ def _explaining_hub_errors(repository: str) -> Iterator[None]:
             "and set HF_TOKEN to a token of that account."
         ) from None
     except errors.RevisionNotFoundError:
-        raise LoadError(f"{repository} has no such revision. Check the branch or commit.") from None
+        raise LoadError(
+            f"{repository} has no such revision: {revision!r}. Check the branch or commit."
+        ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise LoadError(
             f"{repository} is neither a folder here nor a hub repository that can be read. "
             "Check the spelling; for a private repository set HF_TOKEN."
         ) from None
     except (OSError, httpx2.HTTPError) as error:
+        wanted = f"its revision {revision!r}" if revision else "it"
         raise LoadError(
-            f"{repository} is not a folder here, and fetching it from the hub failed "
+            f"{repository} is not a folder here, and fetching {wanted} from the hub failed "
             f"({summary(error)}). Check the name, the network and HF_TOKEN."
         ) from None
 

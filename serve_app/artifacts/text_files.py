@@ -26,8 +26,10 @@ def saved_chat_template(folder: Path) -> str | None:
     """A chat template that was saved without the rest of a tokenizer."""
     if (file := folder / "chat_template.jinja").is_file():
         return file.read_text(encoding="utf-8-sig")
-    template = optional_json(folder / "tokenizer_config.json").get("chat_template")
-    return template if isinstance(template, str) else None
+    for name in ("tokenizer_config.json", "chat_template.json"):  # the second is a processor's
+        if isinstance(template := optional_json(folder / name).get("chat_template"), str):
+            return template
+    return None
 
 
 def saved_eos_ids(folder: Path, tokenizer: PreTrainedTokenizerBase) -> set[int]:

@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from serve_app.cli.console import out, plain, warn
-from serve_app.errors import SettingsError
+from serve_app.errors import SettingsError, listed
 from serve_app.preflight import check_files
 from serve_app.settings import parse_settings
 
@@ -34,6 +34,12 @@ def print_report(args: dict[str, Any], prompt: str, as_json: bool) -> None:
     for adapter in report.adapters:
         if adapter.logit_difference < _NO_EFFECT:
             warn(f"{adapter.name!r} changes nothing. Was it saved before it was trained?")
+        if adapter.lost_tokens:
+            warn(
+                f"The answer of {adapter.name!r} loses the special tokens "
+                f"{listed(adapter.lost_tokens)}. To keep them, set `skip_special_tokens: false` "
+                "under `generation` or in the request."
+            )
 
 
 def _facts(report: "Report") -> Table:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import psutil
 import torch
 from transformers import PreTrainedModel
 
@@ -14,6 +13,7 @@ from serve_app.engine.batching.scheduler import Scheduler
 from serve_app.engine.continuous import ContinuousEngine
 from serve_app.engine.kernels.plain import Kernels
 from serve_app.engine.limits import positions_depend_on_batch
+from serve_app.engine.memory import available_bytes
 from serve_app.engine.model.runner import Model, Runner
 from serve_app.engine.probe import StartupProbe, reason_for
 from serve_app.engine.speculation import Speculation
@@ -83,7 +83,7 @@ def plain_kernels(base: PreTrainedModel) -> Kernels:
 def cpu_kernels(base: PreTrainedModel) -> Kernels:
     from serve_app.engine.kernels.cpu.kernels import CpuKernels
 
-    has_room = psutil.virtual_memory().available > 2 * base.get_memory_footprint()
+    has_room = available_bytes() > 2 * base.get_memory_footprint()
     return CpuKernels(base.dtype, packs=has_room)
 
 
@@ -141,7 +141,7 @@ def _is_8bit(base: PreTrainedModel) -> bool:
 
 def _free_bytes(device: torch.device, gpu_share: float) -> float:
     if device.type == "cpu":
-        return psutil.virtual_memory().available
+        return available_bytes()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     return min(free, total * gpu_share - torch.cuda.memory_reserved(device))

@@ -22,7 +22,7 @@ class ContinuousEngine:
         self._rows: dict[Sequence, Row] = {}
 
     def add(self, row: Row) -> None:
-        sequence = Sequence(row.adapter, row.prompt)
+        sequence = Sequence(row.adapter, row.prompt, row.group)
         self._rows[sequence] = row
         self.scheduler.waiting.append(sequence)
 

@@ -12,7 +12,12 @@ def context_length(config: PreTrainedConfig) -> int:
     for name in ("max_position_embeddings", "max_seq_len", "seq_length"):
         if length := getattr(text, name, None):
             stretch = [rope["factor"] for rope in _ropes(text) if rope["rope_type"] == "dynamic"]
-            return int(length * max(stretch, default=1))
+            yarn = [
+                rope["factor"] * rope.get("original_max_position_embeddings", length)
+                for rope in _ropes(text)
+                if rope["rope_type"] == "yarn" and rope.get("factor")
+            ]
+            return int(max([length * max(stretch, default=1), *yarn]))
     return _UNSTATED_CONTEXT
 
 

@@ -4,37 +4,46 @@ import threading
 import traceback
 from collections import deque
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from serve_app.artifacts.adapter import Adapter
+from serve_app.artifacts.views import make_view
 from serve_app.engine.interface import Stats
 from serve_app.engine.kernels.plain import Kernels
-from serve_app.engine.limits import positions_depend_on_batch
 from serve_app.engine.requests.finish import cancel, fail, finish, raise_if_fatal
 from serve_app.engine.requests.row import Row
 from serve_app.messages import Event
 
 _FILLER = 0  # any valid id: padding is masked, and a finished row's tokens are never read
-_IGNORE_THE_MASK = ("rwkv", "xlstm", "recurrent_gemma")
 _ROWS_CHANGE_EACH_OTHER = ("LILY",)  # it routes on the mean of the whole batch
+_CALLS_FOR_ONE_ADAPTER = 4
 
 
 class PaddedEngine:
-    """Runs one call per adapter at a time. The calls take turns, a token each."""
+    """Runs several `generate` calls, which take turns, a token each.
 
-    def __init__(self, context_length: int, max_batch_size: int, max_calls: int) -> None:
+    A call takes no rows once it has begun. So that a short request need not wait for a long one,
+    an adapter may have a few calls at once, of which each request starts only one.
+    """
+
+    def __init__(
+        self, context_length: int, longest_padded_row: int, max_batch_size: int, max_adapters: int
+    ) -> None:
         self._context_length = context_length
+        self._longest_padded_row = longest_padded_row
         self._max_batch_size = max_batch_size
-        self._max_calls = max_calls
+        self._max_adapters = max_adapters
         self._waiting: deque[Row] = deque()
-        self._suspects: set[Row] = set()
-        self._calls: dict[Adapter, GenerateCall] = {}
+        self._alone: set[Row] = set()
+        self._calls: list[GenerateCall] = []
+        self._idle_views = WeakKeyDictionary[Adapter, list[nn.Module]]()
 
     def stats(self) -> Stats:
-        running = sum(not row.finished for call in list(self._calls.values()) for row in call.rows)
+        running = sum(not row.finished for call in list(self._calls) for row in call.rows)
         return Stats(running, len(self._waiting))
 
     def add(self, row: Row) -> None:
@@ -43,54 +52,71 @@ class PaddedEngine:
     def step(self) -> list[Event]:
         events: list[Event] = [cancel(row) for row in self._waiting if row.cancelled]
         self._start_calls()
-        for adapter, call in list(self._calls.items()):
+        for call in list(self._calls):
             events += call.step()
             if call.ended:
-                del self._calls[adapter]
+                self._calls.remove(call)
                 events += self._recover(call)
-        self._suspects = {row for row in self._suspects if not row.finished}
+        self._alone = {row for row in self._alone if not row.finished}
         return events
 
     def _start_calls(self) -> None:
-        groups: dict[Adapter, list[Row]] = {}
+        running = [call.rows for call in self._calls]
+        groups: list[list[Row]] = []
         left: deque[Row] = deque()
         for row in self._waiting:
             if row.finished:
                 continue
-            group = groups.get(row.adapter)
-            if group and self._may_join(group, row):
+            if group := next((each for each in groups if self._may_join(each, row)), None):
                 group.append(row)
-            elif group or row.adapter in self._calls:
-                left.append(row)
-            elif len(self._calls) + len(groups) < self._max_calls:
-                groups[row.adapter] = [row]
+            elif self._may_start(row, running + groups):
+                groups.append([row])
             else:
                 left.append(row)
         self._waiting = left
-        self._calls.update({adapter: GenerateCall(rows) for adapter, rows in groups.items()})
+        for rows in groups:
+            room = self._context_length - rows[0].adapter.virtual_tokens
+            if len({len(row.prompt) for row in rows}) > 1:
+                room = min(room, self._longest_padded_row)
+            self._calls.append(
+                GenerateCall(rows, room, self._idle_views.setdefault(rows[0].adapter, []))
+            )
+
+    def _may_start(self, row: Row, calls: list[list[Row]]) -> bool:
+        own = [rows for rows in calls if rows[0].adapter is row.adapter]
+        if not own:
+            return len({rows[0].adapter for rows in calls}) < self._max_adapters
+        has_a_call = any(other.group == row.group for rows in own for other in rows)
+        return not has_a_call and len(own) < _CALLS_FOR_ONE_ADAPTER
 
     def _may_join(self, group: list[Row], row: Row) -> bool:
-        if len(group) >= self._max_batch_size or self._suspects & {row, group[0]}:
+        if group[0].adapter is not row.adapter or len(group) >= self._max_batch_size:
             return False
         config = getattr(row.adapter.model, "active_peft_config", None)
-        if getattr(config, "peft_type", None) in _ROWS_CHANGE_EACH_OTHER:
+        if (
+            self._alone & {row, group[0]}
+            or getattr(config, "peft_type", "") in _ROWS_CHANGE_EACH_OTHER
+        ):
             return False
-        if len(row.prompt) != len(group[0].prompt) and not _tolerates_padding(row.adapter):
-            return False
-        # Finished rows keep stepping, so the longest prompt must have room for the longest answer.
         rows = [*group, row]
-        longest = max(len(r.prompt) for r in rows) + _most_new_tokens(rows)
-        return longest + row.adapter.virtual_tokens <= self._context_length
+        lengths = {len(each.prompt) for each in rows}
+        if len(lengths) == 1:
+            return True
+        # Virtual tokens go in front of the padding.
+        return not row.adapter.virtual_tokens and max(lengths) < self._longest_padded_row
 
     def _recover(self, call: "GenerateCall") -> list[Event]:
-        """After a call raises, each of its rows runs alone, to find the one at fault."""
+        """Rows that a call left unfinished run again, each alone.
+
+        That finds the one at fault if the call raised, and gives back the room that padding took.
+        """
         unfinished = [row for row in call.rows if not row.finished]
         error = call.error or RuntimeError("generate returned before its rows had ended")
         raise_if_fatal(error)
         traceback.clear_frames(error.__traceback__)  # they hold the failed call's tensors
         if len(call.rows) == 1:
             return [fail(row, error) for row in unfinished]
-        self._suspects.update(unfinished)
+        self._alone.update(unfinished)
         self._waiting.extendleft(reversed(unfinished))
         return []
 
@@ -98,8 +124,10 @@ class PaddedEngine:
 class GenerateCall:
     """A `generate` call that pauses after every token. Its thread runs only inside `step`."""
 
-    def __init__(self, rows: list[Row]) -> None:
+    def __init__(self, rows: list[Row], room: int, idle_views: list[nn.Module]) -> None:
+        """`room` is the most tokens that the padded prompts and the answers may take together."""
         self.rows = rows
+        self._room, self._idle_views = room, idle_views
         self.ended = False
         self.error: Exception | None = None
         self._steps = 0
@@ -116,17 +144,22 @@ class GenerateCall:
     def _run(self) -> None:
         self._resumed.acquire()
         try:
-            model: Any = self.rows[0].adapter.model
+            # `generate` keeps state on the model, so each call needs a view of its own.
+            original: Any = self.rows[0].adapter.model
+            model: Any = self._idle_views.pop() if self._idle_views else make_view(original)
+            inputs = model_inputs(model, self.rows)
+            taken = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+            wanted = max(row.options.max_new_tokens or 1 for row in self.rows)
             model.generate(
-                **model_inputs(model, self.rows),
+                **inputs,
                 generation_config=GenerationConfig(
-                    max_new_tokens=_most_new_tokens(self.rows),
-                    pad_token_id=_FILLER,
+                    max_new_tokens=min(wanted, self._room - taken), pad_token_id=_FILLER
                 ),
                 # Functions, not methods: PEFT deep-copies these for some methods.
                 logits_processor=LogitsProcessorList([lambda _, logits: self._choose(logits)]),
                 stopping_criteria=StoppingCriteriaList([lambda ids, _: self._finished(ids)]),
             )
+            self._idle_views.append(model)
         except Exception as error:
             self.error = error
         self.ended = True
@@ -175,14 +208,3 @@ def hand_over_decoding(view: Any) -> None:
     view.generation_config = GenerationConfig(
         bos_token_id=saved.bos_token_id, decoder_start_token_id=saved.decoder_start_token_id
     )
-
-
-def _most_new_tokens(rows: list[Row]) -> int:
-    return max(row.options.max_new_tokens or 1 for row in rows)
-
-
-def _tolerates_padding(adapter: Adapter) -> bool:
-    """Virtual tokens go in front of the padding, and some recurrent models ignore its mask."""
-    model: Any = adapter.model
-    is_recurrent = model.config.model_type in _IGNORE_THE_MASK
-    return not (adapter.virtual_tokens or is_recurrent or positions_depend_on_batch(model.config))

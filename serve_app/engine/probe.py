@@ -148,12 +148,18 @@ def _compare(model: Model, base: PreTrainedModel, cases: Sequence[_Case], graphs
             end = chunk.end - case.adapter.virtual_tokens
             expected += case.logits[end - chunk.outputs : end]
     theirs = torch.stack(expected)
-    errors = (torch.stack(got)[:, : theirs.shape[1]] - theirs).std(-1) / theirs.std(-1)
-    error = float(errors.mean().maximum(errors.max() / 3))  # a mean would hide one wrong row
-    is_quantized = getattr(base, "is_quantized", False)
-    if not error <= (_QUANTIZED_TOLERANCE if is_quantized else _TOLERANCE[base.dtype]):
+    agree, error = logits_agree(torch.stack(got)[:, : theirs.shape[1]], theirs, base)
+    if not agree:
         raise UnsupportedError(f"its logits differ from PEFT's by {error:.2g} of their spread")
     return error
+
+
+def logits_agree(ours: Tensor, theirs: Tensor, base: PreTrainedModel) -> tuple[bool, float]:
+    """Whether two [rows, vocabulary] results differ only by rounding, and by how much."""
+    errors = (ours - theirs).std(-1) / theirs.std(-1)
+    error = float(errors.mean().maximum(errors.max() / 3))  # a mean would hide one wrong row
+    is_quantized = getattr(base, "is_quantized", False)
+    return error <= (_QUANTIZED_TOLERANCE if is_quantized else _TOLERANCE[base.dtype]), error
 
 
 def _chunks(case: _Case, blocks: list[int]) -> Iterator[batching.Chunk]:

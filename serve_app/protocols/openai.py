@@ -1,5 +1,6 @@
 """The `/v1` dialect of OpenAI and vLLM."""
 
+import json
 import re
 import time
 import uuid
@@ -11,17 +12,26 @@ from typing import Any
 
 from serve_app import __version__
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Chat, Options, Prompt, Request, Result, Start, Token, Update
+from serve_app.messages import Chat, Options, Prompt, Request, Result, Start, Token, Tools, Update
 from serve_app.protocols import openai_shapes as shapes
 from serve_app.protocols.dialect import Dialect
-from serve_app.protocols.payload import check_row_count
+from serve_app.protocols.payload import check_row_count, without_nulls
 from serve_app.settings import Settings
 
 _FALLBACK = Options(do_sample=True, temperature=1, top_k=0)
+_CHAT_FALLBACK = replace(_FALLBACK, max_new_tokens=2**31)  # which is cut to the context
 _COMPLETION_TOKENS = 16
+MAX_TOOLS_LENGTH = 500_000
+# These are arguments of transformers' own, and would never reach the template.
+_NOT_FOR_THE_TEMPLATE = frozenset(
+    """conversation messages chat_template tools tokenize sanitize_control_tokens
+    return_assistant_tokens_mask add_generation_prompt continue_final_message""".split()
+)
 
 
 class _OpenAiExchange(ABC):
+    _fallback = _FALLBACK
+
     def __init__(
         self,
         body: shapes.OpenAiRequest,
@@ -37,7 +47,7 @@ class _OpenAiExchange(ABC):
         options = replace(options, keep_stop_text=bool(body.include_stop_str_in_output))
         seeds = [None if body.seed is None else body.seed + i for i in range(self._copies)]
         self.requests = [
-            Request(prompt, replace(options, seed=seed), body.adapter_name, _FALLBACK)
+            Request(prompt, replace(options, seed=seed), body.adapter_name, self._fallback)
             for prompt in prompts
             for seed in seeds
         ]
@@ -133,17 +143,25 @@ class CompletionExchange(_OpenAiExchange):
 
 
 class ChatExchange(_OpenAiExchange):
+    _fallback = _CHAT_FALLBACK
+
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
         body = shapes.ChatRequest.parse(payload)
+        if reserved := _NOT_FOR_THE_TEMPLATE.intersection(body.chat_template_kwargs or ()):
+            message = f"chat_template_kwargs: {min(reserved)} cannot be set here."
+            raise RequestError(message, field="chat_template_kwargs")
         chat = Chat(
             [message.plain() for message in body.messages],
             body.add_generation_prompt is not False,
             bool(body.continue_final_message),
             body.chat_template_kwargs or {},
+            _tools(body, payload),
+            is_parsed=not body.continue_final_message,
         )
         top = body.top_logprobs or (0 if body.logprobs else None)
         options = body.options(top_logprobs=top, return_full_text=False)
         super().__init__(body, [chat], options, settings)
+        self._call_counts = [0] * len(self.requests)
 
     def _kind(self) -> tuple[str, Any]:
         return "chatcmpl", "chat.completion.chunk" if self.stream else "chat.completion"
@@ -152,12 +170,47 @@ class ChatExchange(_OpenAiExchange):
         turn = shapes.Turn(content="".join(update.text for update in updates))
         if start:
             turn["role"] = "assistant"
+        if reasoning := "".join(update.reasoning for update in updates):
+            turn["reasoning"] = turn["reasoning_content"] = reasoning  # clients differ
+        for call in (call for update in updates for call in update.tool_calls):
+            function = shapes.CalledFunction(name=call.name, arguments=call.arguments)
+            entry = shapes.ToolCall(id=call.id, type="function", function=function)
+            if self.stream:
+                entry["index"] = self._call_counts[choice["index"]]
+            turn.setdefault("tool_calls", []).append(entry)
+            turn["content"] = turn["content"] or None
+            self._call_counts[choice["index"]] += 1
+        if choice["finish_reason"] == "stop" and self._call_counts[choice["index"]]:
+            choice["finish_reason"] = "tool_calls"
         if self.stream:
             choice["delta"] = turn
         else:
             choice["message"] = turn
         if self._wants_logprobs:
             choice["logprobs"] = shapes.ChatLogprobs(content=[_chosen(u.token) for u in updates])
+
+
+def _tools(body: shapes.ChatRequest, payload: Mapping[str, Any]) -> Tools | None:
+    """With `tool_choice: none`, the model is not told of the tools."""
+    choice, names = body.tool_choice or "auto", [tool.function.name for tool in body.tools or ()]
+    required = names if choice in ("required", "any") else []
+    if isinstance(choice, shapes.NamedTool):
+        required = [choice.function.name]
+    if choice not in ("auto", "none") and not set(required) & set(names):
+        raise RequestError(
+            "tool_choice: it asks for a tool that is not in tools.", field="tool_choice"
+        )
+    if choice == "none" or not names:
+        return None
+    if len(json.dumps(payload["tools"])) > MAX_TOOLS_LENGTH:
+        raise RequestError(f"tools: they may have {MAX_TOOLS_LENGTH} characters.", field="tools")
+    # From the payload, because templates print the keys in the order in which they were sent.
+    definitions = [
+        {"type": "function", "function": without_nulls(tool["function"])}
+        for tool in payload["tools"]
+    ]
+    is_parallel = body.parallel_tool_calls is not False and isinstance(choice, str)
+    return Tools(definitions, required, is_parallel)
 
 
 def _chat_token(token: Token) -> shapes.ChatToken:

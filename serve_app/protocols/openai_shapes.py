@@ -1,6 +1,6 @@
 """The payloads and replies of OpenAI's completions and chat completions."""
 
-from typing import Annotated, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import Discriminator, Field, Tag
 from typing_extensions import TypedDict
@@ -45,13 +45,41 @@ class CompletionRequest(OpenAiRequest):
     logprobs: TopCount | None = None
 
 
+class FunctionName(Payload):
+    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+
+
+class Function(FunctionName):
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Payload):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedTool(Payload):
+    function: FunctionName
+
+
+_ToolChoice = Annotated[
+    Annotated[Literal["auto", "none", "required", "any"], Tag("<word>")]
+    | Annotated[NamedTool, Tag("<tool>")],
+    Discriminator(lambda value: "<word>" if isinstance(value, str) else "<tool>"),
+]
+
+
 class ChatRequest(OpenAiRequest):
     messages: Messages
+    tools: Annotated[list[Tool], Field(max_length=128, fail_fast=True)] | None = None
+    tool_choice: _ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, str | bool | int | float | None] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class Usage(TypedDict):
@@ -81,9 +109,24 @@ class ChatLogprobs(TypedDict):
     content: list[ChosenChatToken]
 
 
+class CalledFunction(TypedDict):
+    name: str
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    index: NotRequired[int]
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
 class Turn(TypedDict):
     role: NotRequired[Literal["assistant"]]
-    content: str
+    content: str | None
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
 
 
 class Choice(TypedDict):
@@ -94,7 +137,7 @@ class Choice(TypedDict):
     message: NotRequired[Turn]
     delta: NotRequired[Turn]
     logprobs: CompletionLogprobs | ChatLogprobs | None
-    finish_reason: Literal["length", "stop"] | None
+    finish_reason: Literal["length", "stop", "tool_calls"] | None
 
 
 class Completion(TypedDict):

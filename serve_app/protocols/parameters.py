@@ -21,7 +21,7 @@ _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$", coerce_numbers_to_str=
 NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(
         """num_beams num_beam_groups best_of n num_return_sequences length_penalty guidance_scale
-        encoder_repetition_penalty skip_special_tokens""".split(),
+        encoder_repetition_penalty""".split(),
         (1,),
     ),
     **dict.fromkeys(
@@ -44,6 +44,8 @@ NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {
 """Parameters of other servers that would change the output, with the values that would not."""
 
 _INSTEAD = {
+    "tools": "/v1/chat/completions",
+    "functions": "tools",
     "eos_token_id": "stop_token_ids",
     "min_length": "min_new_tokens",
     "return_k_alternatives": "top_n_tokens",
@@ -112,6 +114,8 @@ class Sampling(Payload):
     stop: c.Stops | None = aliases("stop", "stop_sequences", "stop_strings", "stop_sequence")
     stop_token_ids: Annotated[list[c.Count], Field(max_length=256)] | None = None
     ignore_eos: bool | None = aliases("ignore_eos", "ignore_eos_token")
+    skip_special_tokens: bool | None = None
+    """False keeps special tokens in the text, except the EOS that ends it."""
     truncate: c.Positive | None = aliases("truncate", "truncate_prompt_tokens")
     """Keep only this many tokens of the prompt, from its end."""
     task_id: c.Count | None = None

@@ -1,9 +1,11 @@
 """The parts of a payload that both dialects share: validation, chats and prompts."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AliasChoices,
     BaseModel,
     ConfigDict,
     Discriminator,
@@ -12,6 +14,7 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from pydantic_core import from_json
 
 from serve_app import constraints as c
 from serve_app.errors import RequestError
@@ -56,22 +59,58 @@ Content = Annotated[
 ]
 
 
+class EarlierFunction(Payload):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+    def plain(self) -> dict[str, Any]:
+        """Clients send the arguments as JSON text, and templates take them as an object."""
+        arguments = self.arguments
+        if isinstance(arguments, str):
+            with suppress(ValueError):
+                arguments = from_json(arguments or "{}")
+        return {"name": self.name, "arguments": arguments}
+
+
+class EarlierCall(Payload):
+    id: str | None = None
+    function: EarlierFunction
+
+
 class Message(Payload):
     role: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,63}$")]
-    content: Content
+    content: Content | None = None
     name: str | None = None
+    reasoning: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning", "reasoning_content")
+    )
+    tool_calls: Annotated[list[EarlierCall], Field(fail_fast=True)] | None = None
+    tool_call_id: str | None = None
 
     @model_validator(mode="after")
-    def _has_no_tool_calls(self) -> Self:
-        if any((self.model_extra or {}).get(key) for key in ("tool_calls", "function_call")):
-            raise ValueError("tool_calls is not supported")
+    def _says_something(self) -> Self:
+        if (self.model_extra or {}).get("function_call"):
+            raise ValueError("function_call is not supported; use tool_calls")
+        if self.content is None and self.role != "assistant":
+            raise ValueError("content is required")
         return self
 
-    def plain(self) -> dict[str, str]:
-        content = self.content
-        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-        role = "system" if self.role == "developer" else self.role
-        return without_nulls({"role": role, "content": text, "name": self.name})
+    def plain(self) -> dict[str, Any]:
+        content = self.content or ""
+        calls = [
+            without_nulls({"id": call.id, "type": "function", "function": call.function.plain()})
+            for call in self.tool_calls or ()
+        ]
+        message = {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": content if isinstance(content, str) else [part.text for part in content],
+            "name": self.name,
+            "tool_calls": calls or None,
+            "tool_call_id": self.tool_call_id,
+        }
+        # Templates differ in where they look for it.
+        reasoning = dict.fromkeys(("reasoning", "reasoning_content", "thinking"), self.reasoning)
+        return without_nulls(message | reasoning)
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=10_000, fail_fast=True)]

@@ -2,8 +2,10 @@
 
 import logging
 import threading
+import time
 from collections import Counter, OrderedDict
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from serve_app.artifacts.locate import locate
@@ -17,6 +19,14 @@ logger = logging.getLogger(__name__)
 
 Signature = frozenset[tuple[Path, int, int, int]]
 _LOAD_LOCKS = 64
+_RETRY_AFTER_S = 5  # rows that waited for one failed load must not each try it again
+
+
+@dataclass(frozen=True)
+class _Problem:
+    signature: Signature
+    cause: str
+    retry_at: float
 
 
 class Catalog:
@@ -27,6 +37,8 @@ class Catalog:
         self._root = Path(settings.adapter_dir).expanduser() if settings.adapter_dir else None
         self._capacity = settings.max_cached_adapters
         self._cache: OrderedDict[str, tuple[Signature, LoadedAdapter]] = OrderedDict()
+        self._problems: dict[str, _Problem] = {}
+        self._looked_whole: dict[str, Signature] = {}
         self._users = Counter[LoadedAdapter]()
         self._lock = threading.Lock()
         self._load_locks = [threading.Lock() for _ in range(_LOAD_LOCKS)]
@@ -35,6 +47,8 @@ class Catalog:
         self.default = self._fixed[loader.default.name] = loader.default
         for name, spec in settings.adapters.items():
             self._fixed[name] = loader.load_adapter(name, locate(spec, wanted="adapter"))
+        self._shadowed: set[str] = set()
+        self._folder_names()
 
     @property
     def in_use(self) -> int:
@@ -45,11 +59,45 @@ class Catalog:
             cached = [loaded for _, loaded in self._cache.values()]
         return [loaded for loaded in (*self._fixed.values(), *cached) if loaded.info]
 
-    def adapter_names(self) -> list[str]:
-        names = [name for name, loaded in self._fixed.items() if loaded.info]
+    def survey(self) -> tuple[list[str], dict[str, str]]:
+        """The names that can be asked for, and the broken folders with their causes.
+
+        Adapters whose folders are gone or changed are forgotten.
+        """
+        folders = {name: folder for name in self._folder_names() if (folder := self._folder(name))}
+        signatures = {name: _signature(folder) for name, folder in folders.items()}
+        with self._lock:
+            self._cache = OrderedDict(
+                (name, held)
+                for name, held in self._cache.items()
+                if held[0] == signatures.get(name)
+            )
+            problems = self._problems.items()
+            self._problems = {n: p for n, p in problems if p.signature == signatures.get(n)}
+        for name, signature in signatures.items():
+            if self._looked_whole.get(name) != signature and name not in self._problems:
+                try:
+                    locate(str(folders[name]), wanted="adapter")
+                except (LoadError, OSError) as error:
+                    self._note(name, folders[name], signature, error)
+        broken = {name: problem.cause for name, problem in list(self._problems.items())}
+        self._looked_whole = {name: each for name, each in signatures.items() if name not in broken}
+        return self._configured_names() + list(self._looked_whole), broken
+
+    def _configured_names(self) -> list[str]:
+        return [name for name, loaded in self._fixed.items() if loaded.info]
+
+    def _folder_names(self) -> list[str]:
         entries = self._root.iterdir() if self._root and self._root.is_dir() else ()
-        found = sorted(entry.name for entry in entries if self._folder(entry.name))
-        return names + [name for name in found if name not in self._fixed]
+        found = {entry.name for entry in entries if self._folder(entry.name)}
+        for name in (found & self._fixed.keys()) - self._shadowed:
+            self._shadowed.add(name)
+            logger.warning(
+                "The folder %r in `adapter_dir` is not served, because the settings give that "
+                "name to other weights.",
+                name,
+            )
+        return sorted(found - self._fixed.keys())
 
     def is_loaded(self, name: str | None) -> bool:
         """Whether `acquire` is likely to return at once."""
@@ -65,7 +113,7 @@ class Catalog:
             return loaded
         name = name or ""
         if (folder := self._folder(name)) is None:
-            known = [BASE_NAME, *self.adapter_names()]
+            known = [BASE_NAME, *self._configured_names(), *self._folder_names()]
             raise RequestError(
                 f"There is no adapter named {name[:100]!r}.{did_you_mean(name, known)} "
                 f"The choices are {listed(known, 10)}.",
@@ -117,18 +165,29 @@ class Catalog:
             return None
 
     def _load(self, name: str, folder: Path, signature: Signature) -> LoadedAdapter:
-        try:
-            loaded = self._loader.load_adapter(name, locate(str(folder), wanted="adapter"))
-            if _signature(folder) != signature:
-                raise LoadError("Its files changed while they were read. Try again.")
-        except (LoadError, OSError) as error:
-            logger.warning("Adapter %r cannot be loaded: %s", name, error)
-            cause = str(error).replace(f"{folder.parent}/", "")
-            raise RequestError(
-                f"The adapter {name!r} cannot be loaded. {cause}", Fault.GENERATION, "model"
-            ) from None
-        release_freed_memory()
-        return loaded
+        problem = self._problems.get(name)
+        if not problem or problem.signature != signature or time.monotonic() > problem.retry_at:
+            try:
+                loaded = self._loader.load_adapter(name, locate(str(folder), wanted="adapter"))
+                if _signature(folder) != signature:
+                    raise LoadError("Its files changed while they were read. Try again.")
+            except (LoadError, OSError) as error:
+                problem = self._note(name, folder, signature, error)
+            else:
+                with self._lock:
+                    self._problems.pop(name, None)
+                release_freed_memory()
+                return loaded
+        message = f"The adapter {name!r} cannot be loaded. {problem.cause}"
+        raise RequestError(message, Fault.GENERATION, "model")
+
+    def _note(self, name: str, folder: Path, signature: Signature, error: Exception) -> _Problem:
+        logger.warning("Adapter %r cannot be loaded: %s", name, error)
+        cause = str(error).replace(f"{folder.parent}/", "")
+        problem = _Problem(signature, cause, time.monotonic() + _RETRY_AFTER_S)
+        with self._lock:
+            self._problems[name] = problem
+        return problem
 
 
 def _signature(folder: Path) -> Signature:

@@ -4,10 +4,12 @@ import logging
 import math
 import queue
 import threading
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import torch
 
@@ -27,6 +29,7 @@ from serve_app.messages import (
     is_last,
 )
 from serve_app.runtime.catalog import Catalog
+from serve_app.runtime.keyed_pool import KeyedPool
 from serve_app.runtime.loader import LoadedAdapter, Loader, on_own_thread
 from serve_app.runtime.prompts import encode_text
 from serve_app.runtime.rows import RowFactory
@@ -60,7 +63,8 @@ class ModelHost:
         self._lock = threading.Lock()
         self._failure: str | None = None
         self._quick_lane = ThreadPoolExecutor(1, "prepare")
-        self._slow_lane = ThreadPoolExecutor(4, "prepare-slow")
+        self._slow_lane = KeyedPool(4, "prepare-slow")
+        self._loading_lane = KeyedPool(4, "prepare-adapter")
         self._workers = {
             engine: Worker(engine, self._deliver, self._give_up) for engine in self.loader.engines
         }
@@ -76,7 +80,8 @@ class ModelHost:
         inbox: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
         updates: dict[str, list[Update]] = {request.id: [] for request in requests}
         unfinished = set(updates)
-        self.submit(requests, inbox.put)
+        group = uuid.uuid4().hex
+        self.submit([replace(each, group=each.group or group) for each in requests], inbox.put)
         try:
             while unfinished:
                 for event in inbox.get():
@@ -108,7 +113,10 @@ class ModelHost:
                     return_offsets_mapping=True,
                     verbose=False,
                 )
-                spans = encoded.get("offset_mapping", [])[-len(ids) :]
+                spans = encoded.get("offset_mapping", [])
+                spans = spans[: len(spans) - (add_special_tokens and text_config.appends_eos)][
+                    -len(ids) :
+                ]
             else:
                 ids = self.factory.prompts.encode(request.prompt, text_config).ids
             tokens = [text_config.vocabulary.token(i) for i in ids]
@@ -136,6 +144,7 @@ class ModelHost:
     def info(self) -> ModelInfo:
         loader, default = self.loader, self.catalog.default
         model = loader.model
+        names, broken = self.catalog.survey()
         bits = [n for n in ("8bit", "4bit") if getattr(model, f"is_loaded_in_{n}", False)]
         return ModelInfo(
             model_id=default.name,
@@ -149,9 +158,10 @@ class ModelHost:
             max_total_tokens=default.context_length,
             has_chat_template=bool(default.text_config.chat_template),
             prompt_fields=self.factory.prompts.fields,
-            adapter_names=self.catalog.adapter_names(),
+            adapter_names=names,
             adapters=[loaded.info for loaded in self.catalog.loaded() if loaded.info],
             load=self.load(),
+            broken_adapters=broken,
         )
 
     def failure(self) -> str | None:
@@ -165,6 +175,7 @@ class ModelHost:
         self.cancel(list(self._tickets))
         self._quick_lane.shutdown()
         self._slow_lane.shutdown()
+        self._loading_lane.shutdown()
         for worker in self._workers.values():
             worker.stop()
 
@@ -172,16 +183,24 @@ class ModelHost:
         """An adapter to load, a grammar or a huge prompt must not hold up the rest of a group."""
         quick = []
         for request in requests:
-            if self._is_quick(request):
-                quick.append(request)
-            else:
-                self._slow_lane.submit(self._start, [request])
+            try:
+                start = partial(self._start, [request])
+                if not self.catalog.is_loaded(request.adapter):
+                    self._loading_lane.submit(request.adapter, start)
+                elif _is_slow(request):
+                    self._slow_lane.submit(request.group or request.id, start)
+                else:
+                    quick.append(request)
+            except Exception as error:
+                self._refuse(request, error)
         self._start(quick)
 
-    def _is_quick(self, request: Request) -> bool:
-        prompt = request.prompt.messages if isinstance(request.prompt, Chat) else request.prompt
-        small = len(str(prompt)) < _QUICK_PROMPT_CHARACTERS
-        return small and not request.options.grammar and self.catalog.is_loaded(request.adapter)
+    def _refuse(self, request: Request, error: Exception) -> None:
+        if not isinstance(error, RequestError):
+            logger.error("Row %s could not be prepared", request.id, exc_info=error)
+            message = "The request could not be prepared; the server's log has the cause."
+            error = RequestError(message, Fault.GENERATION)
+        self._deliver([Failure(request.id, error)])
 
     def _start(self, requests: Sequence[Request]) -> None:
         rows: defaultdict[Engine, list[Row]] = defaultdict(list)
@@ -189,12 +208,8 @@ class ModelHost:
             try:
                 engine, row = self._prepare(request)
                 rows[engine].append(row)
-            except RequestError as error:
-                self._deliver([Failure(request.id, error)])
-            except Exception:
-                logger.exception("Row %s could not be prepared", request.id)
-                message = "The request could not be prepared; the server's log has the cause."
-                self._deliver([Failure(request.id, RequestError(message, Fault.GENERATION))])
+            except Exception as error:
+                self._refuse(request, error)
         for engine, own in rows.items():
             self._workers[engine].add(own)
         if self._failure:
@@ -229,6 +244,14 @@ class ModelHost:
         self.cancel(list(self._tickets))
         error = RequestError("The model's engine has stopped.", Fault.UNAVAILABLE)
         self._deliver([Failure(request_id, error) for request_id in list(self._tickets)])
+
+
+def _is_slow(request: Request) -> bool:
+    has_tools = isinstance(request.prompt, Chat) and request.prompt.tools
+    return (
+        bool(has_tools or request.options.grammar)
+        or len(str(request.prompt)) > _QUICK_PROMPT_CHARACTERS
+    )
 
 
 def local_gpus(settings: Settings) -> int:

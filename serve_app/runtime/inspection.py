@@ -1,18 +1,12 @@
 """Load a model as the server would, and report what it is and what its adapters do."""
 
-from dataclasses import dataclass, replace
-from typing import Any
-
-import torch
-from transformers import GenerationConfig
+from dataclasses import dataclass
 
 from serve_app.artifacts.adapter_files import read_adapter
 from serve_app.artifacts.locate import Artifact, locate
 from serve_app.artifacts.peft_adapter import apply_adapter
-from serve_app.artifacts.views import make_view
-from serve_app.engine.padded import model_inputs
-from serve_app.engine.requests.row import Row
 from serve_app.messages import BASE_NAME, AdapterInfo, ModelInfo, Options, Request
+from serve_app.runtime.first_pass import first_logits
 from serve_app.runtime.host import ModelHost, local_gpus
 from serve_app.settings import Settings
 
@@ -23,6 +17,8 @@ class AdapterReport(AdapterInfo):
     answer: str
     logit_difference: float
     """The largest change that it makes to a logit of the first token, in plain PEFT."""
+    lost_tokens: list[str]
+    """Special tokens that it generated, and that its answer's text leaves out."""
 
 
 @dataclass(frozen=True)
@@ -67,24 +63,21 @@ def _try_adapter(
     host: ModelHost, name: str, artifact: Artifact, prompt: dict[str, str], new_tokens: int
 ) -> AdapterReport:
     loaded, saved, base = host.catalog.acquire(name), read_adapter(artifact), host.loader.model
-    adapted = loaded.adapter.model or apply_adapter(saved, base)[0]
-    request = Request(prompt, _greedy(new_tokens, 0 if loaded.adapter.task_count else None), name)
-    row = replace(host.factory.make(request, loaded), adapter=loaded.adapter)
-
-    def first_logits(model: Any, row: Row) -> torch.Tensor:
-        config = GenerationConfig(
-            max_new_tokens=1, output_logits=True, return_dict_in_generate=True
-        )
-        output = model.generate(**model_inputs(model, [row]), generation_config=config)
-        logits: torch.Tensor = output.logits[0][0]
-        return logits
-
-    ours = first_logits(adapted, row)
-    plain = first_logits(make_view(base), replace(row, adapter=host.loader.base.adapter))
-    shared = min(len(ours), len(plain))  # an adapter may add tokens
+    adapted, tasks = (
+        loaded.adapter.model or apply_adapter(saved, base).model,
+        loaded.adapter.task_count,
+    )
+    request = Request(prompt, _greedy(new_tokens, 0 if tasks else None), name)
+    row = host.factory.make(request, loaded)
+    ours = first_logits(adapted, tuple(row.prompt), tasks)
+    size = host.loader.base.adapter.vocabulary_size  # an adapter may add tokens
+    plain = first_logits(base, tuple(min(token, size - 1) for token in row.prompt))
+    shared, [result] = min(len(ours), len(plain)), host.complete([request])
+    hidden = [u.token for u in result.updates if u.token.special and u.token.id not in row.eos_ids]
     return AdapterReport(
         **vars(loaded.info),
         memory_bytes=sum(tensor.nbytes for tensor in saved.tensors.values()),
-        answer=host.complete([request])[0].text,
+        answer=result.text,
         logit_difference=float((ours[:shared] - plain[:shared]).abs().max()),
+        lost_tokens=sorted({token.text for token in hidden if token.text not in result.text}),
     )

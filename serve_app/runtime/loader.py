@@ -1,5 +1,6 @@
 """Load the base once, choose its engine, and make each adapter ready for the engine that fits."""
 
+import functools
 import logging
 import threading
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import TypeVar
 from serve_app.artifacts.adapter import Adapter
 from serve_app.artifacts.adapter_files import SavedAdapter, read_adapter
 from serve_app.artifacts.base_model import load_base
+from serve_app.artifacts.leftovers import warn_of_another_config, warn_of_unused_files
 from serve_app.artifacts.linears import inner_linears, is_unquantized
 from serve_app.artifacts.locate import Artifact, locate, locate_base
 from serve_app.artifacts.lowering import base_adapter, whole_model
@@ -21,9 +23,11 @@ from serve_app.engine.continuous import ContinuousEngine
 from serve_app.engine.interface import Engine
 from serve_app.engine.memory import page_out
 from serve_app.engine.padded import PaddedEngine, hand_over_decoding
+from serve_app.engine.padding import longest_padded_row
 from serve_app.engine.probe import lower_and_check
 from serve_app.errors import LoadError, UnsupportedError, listed
 from serve_app.messages import BASE_NAME, AdapterInfo
+from serve_app.runtime.first_pass import NO_EFFECT, first_logits, sample_tokens
 from serve_app.runtime.text_config import TextConfig, TextConfigs
 from serve_app.settings import Settings
 
@@ -69,6 +73,7 @@ class Loader:
         if self.artifact.checkpoint:
             logger.info("Serving %s of %s.", self.artifact.checkpoint, self.artifact.name)
 
+        warn_of_unused_files(self.base_artifact)
         # Only views of this model ever run, so it is safe to copy at any time.
         self.model = load_base(
             self.base_artifact,
@@ -84,11 +89,16 @@ class Loader:
 
         context = limits.context_length(self.model.config)
         self._context_length = min(context, settings.max_total_tokens or context)
-        batching = settings.batching
-        self.padded = PaddedEngine(
-            self._context_length, batching.max_batch_size, batching.max_running_adapters
-        )
+        self._base_logits = functools.lru_cache(4)(functools.partial(first_logits, self.model))
+        self._base_logits(sample_tokens(self.model))
         self.continuous, self.engine_reason = self._choose_engine(settings)
+        self.padded = PaddedEngine(
+            self._context_length,
+            # A model that has passed the continuous engine's probe has no trouble with padding.
+            longest_padded_row(self.model, probe=not self.continuous),
+            settings.batching.max_batch_size,
+            settings.batching.max_running_adapters,
+        )
         self.engine = "continuous" if self.continuous else "padded"
         self.engines: list[Engine] = [each for each in (self.continuous, self.padded) if each]
         logger.info("Engine: %s, because %s.", self.engine, self.engine_reason)
@@ -110,22 +120,38 @@ class Loader:
 
     def _load_adapter(self, name: str, artifact: Artifact) -> LoadedAdapter:
         saved, text_config = read_adapter(artifact), self._text_configs.of_adapter(artifact)
+        warn_of_unused_files(artifact)
+        warn_of_another_config(artifact, self.model)
         with self._one_peft_load:
-            model, lost = apply_adapter(saved, self.model)
-            adapter, engine, reason = self._choose_tier(whole_model(model, saved.digest))
+            applied = apply_adapter(saved, self.model)
+            whole = whole_model(applied.model, saved.digest)
+            self._try_out(name, saved, whole)
+            adapter, engine, reason = self._choose_tier(whole)
             self._page_out_unpacked_weights()
 
-        count, rank = len(saved.tensors), getattr(saved.config, "r", None)
+        count, rank, lost = len(saved.tensors), getattr(saved.config, "r", None), applied.lost
+        used = count - len(lost) - len(applied.harmless)
         engine_name = "padded" if engine is self.padded else "continuous"
-        info = AdapterInfo(name, saved.method, rank, count - len(lost), count, engine_name, reason)
+        info = AdapterInfo(name, saved.method, rank, used, count, engine_name, reason)
         logger.info(
             "Adapter %r (%s): %d of %d tensors applied. Engine: %s, because %s.",
             *(name, saved.method, info.tensors_applied, count, engine_name, reason),
         )
+        if applied.harmless:
+            logger.info("Adapter %r: text does not need %s.", name, listed(applied.harmless, 3))
         if lost:
             logger.warning("Adapter %r: PEFT did not keep the values of %s.", name, listed(lost, 3))
         self._warn_of_another_base(name, saved)
         return self._loaded(name, adapter, engine, text_config, info)
+
+    def _try_out(self, name: str, saved: SavedAdapter, whole: Adapter) -> None:
+        tokens = sample_tokens(self.model, saved.config)
+        ours = first_logits(whole.model, tokens, whole.task_count, f"The adapter in {saved.folder}")
+        plain = self._base_logits(tokens)
+        if ours.shape == plain.shape and (ours - plain).abs().max() < NO_EFFECT:
+            is_off = getattr(saved.config, "lora_alpha", None) == 0
+            cause = "Its lora_alpha is 0." if is_off else "Was it saved before it was trained?"
+            logger.warning("Adapter %r changes nothing. %s", name, cause)
 
     def _choose_tier(self, whole: Adapter) -> tuple[Adapter, Engine, str]:
         if not self.continuous:

@@ -1,14 +1,25 @@
 """Turn a request's prompt into token ids: templates, chats, one BOS, and cutting to length."""
 
 import re
-from dataclasses import dataclass
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any
 
-from serve_app.errors import RequestError, listed, summary
+from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
+
+from serve_app.errors import RequestError, listed
 from serve_app.messages import Chat, Prompt
 from serve_app.runtime.text_config import TextConfig
 from serve_app.settings import TEMPLATE_FIELD, Settings
 
 Span = tuple[int, int]
+
+_MARKERS = re.compile("[\U000f0000\U000f0001]")  # what `mark_control_tokens` puts around a token
+_RECENT_PROMPTS = 8
+_ENDING_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -24,27 +35,52 @@ class PromptEncoder:
         # Literal text and field names alternate. A user's text is never parsed.
         self._parts = re.split(TEMPLATE_FIELD, settings.prompt_template or "{inputs}")
         self.fields = list(dict.fromkeys(self._parts[1::2]))
+        self._recent: OrderedDict[object, Future[EncodedPrompt]] = OrderedDict()
+        self._lock = threading.Lock()
 
     def encode(
-        self, prompt: Prompt, text_config: TextConfig, truncate: int | None = None
+        self, prompt: Prompt, config: TextConfig, truncate: int | None = None
     ) -> EncodedPrompt:
+        """A request's `n` rows share their prompt, so the last few results are kept."""
+        key, own = (repr(prompt), config, truncate), Future[EncodedPrompt]()
+        with self._lock:
+            result = self._recent.setdefault(key, own)
+            if len(self._recent) > _RECENT_PROMPTS:
+                self._recent.popitem(last=False)
+        if result is own:
+            try:
+                own.set_result(self._encode(prompt, config, truncate))
+            except Exception as error:
+                own.set_exception(error)
+        return result.result()
+
+    def _encode(self, prompt: Prompt, config: TextConfig, truncate: int | None) -> EncodedPrompt:
         """A request's own `truncate` keeps the end of the text, as in TGI."""
         limit = min(filter(None, (truncate, self._settings.max_input_tokens)), default=None)
         if isinstance(prompt, list):
             ids = prompt[-limit:] if limit else prompt
-            return EncodedPrompt(ids, text_config.vocabulary.decode(prompt))
+            return EncodedPrompt(ids, config.vocabulary.decode(prompt))
         if isinstance(prompt, Chat):
-            return self._encode_chat(prompt, text_config, limit)
-        text, spans = self._render(prompt)
+            return self._encode_chat(prompt, config, limit)
         if self._settings.text_as_chat:
-            return self._encode_chat(Chat([{"role": "user", "content": text}]), text_config, limit)
-        ids = encode_text(text, text_config)
+            message = {"role": "user", "content": self._render(prompt)[0]}
+            return self._encode_chat(Chat([message]), config, limit)
+        is_raw = self._settings.prompt_template is None
+        text, spans = self._render(prompt if is_raw else self._as_text(prompt, config))
+        ids = encode_text(text, config, has_markers=not is_raw)
         if limit and len(ids) > limit:
             from_left = limit == truncate or self._settings.truncation_side == "left"
             ids = _cut(
-                ids, [_token_span(text, span, ids, text_config) for span in spans], limit, from_left
+                ids, [_token_span(text, span, ids, config) for span in spans], limit, from_left
             )
-        return EncodedPrompt(ids, text)
+        return EncodedPrompt(ids, text if is_raw else _MARKERS.sub("", text))
+
+    def _as_text(self, value: Any, config: TextConfig) -> Any:
+        """Mark the control tokens that a user's text spells, so that they are encoded as text."""
+        if self._settings.allow_control_tokens or not config.control_ids:
+            return value
+        longest_first = sorted(config.control_ids, key=len, reverse=True)
+        return mark_control_tokens(value, re.compile("|".join(map(re.escape, longest_first))))
 
     def _render(self, prompt: str | dict[str, str]) -> tuple[str, list[Span]]:
         values = {self.fields[0]: prompt} if isinstance(prompt, str) else prompt
@@ -61,53 +97,78 @@ class PromptEncoder:
             text += values[name] + literal
         return text, spans
 
-    def _encode_chat(self, chat: Chat, text_config: TextConfig, limit: int | None) -> EncodedPrompt:
-        if not text_config.chat_template:
+    def _encode_chat(self, chat: Chat, config: TextConfig, limit: int | None) -> EncodedPrompt:
+        if not config.chat_template:
             raise RequestError(
                 "messages: this model has no chat template. Send a text prompt, or set "
                 "`chat_template` in the server's settings.",
                 field="messages",
             )
-        messages = [dict(message) for message in chat.messages]
+        messages = [self._message(message, config) for message in chat.messages]
         if self._settings.system_prompt and all(m["role"] != "system" for m in messages):
             messages.insert(0, {"role": "system", "content": self._settings.system_prompt})
-        try:
-            text = text_config.vocabulary.tokenizer.apply_chat_template(
-                messages,
-                chat_template=text_config.chat_template,
-                tokenize=False,
-                add_generation_prompt=chat.add_generation_prompt
-                and not chat.continue_final_message,
-                continue_final_message=chat.continue_final_message,
-                **chat.template_arguments,
-            )
-        except Exception as error:  # a template may raise anything
-            raise RequestError(
-                f"messages: the chat template refused them. {summary(error, 200)}", field="messages"
-            ) from None
-        ids = encode_text(str(text), text_config, add_special_tokens=False)
+        tools = chat.tools
+        if tools:
+            tools = replace(tools, definitions=self._as_text(list(tools.definitions), config))
+        arguments = self._as_text(dict(chat.template_arguments), config)
+        text = config.chat_template.render(
+            replace(chat, messages=messages, tools=tools, template_arguments=arguments)
+        )
+        ids = encode_text(text, config, add_special_tokens=False, has_markers=True)
         if limit and len(ids) > limit:
-            bos = ids[0] == text_config.vocabulary.tokenizer.bos_token_id and limit > 1
+            bos = ids[0] == config.vocabulary.tokenizer.bos_token_id and limit > 1
             ids = _cut(ids, [(int(bos), len(ids))], limit, from_left=True)
-        return EncodedPrompt(ids, str(text), is_chat=not chat.continue_final_message)
+        return EncodedPrompt(ids, _MARKERS.sub("", text), is_chat=not chat.continue_final_message)
+
+    def _message(self, message: Mapping[str, Any], config: TextConfig) -> dict[str, Any]:
+        """The model's own earlier turns keep the marks of its reasoning and its calls."""
+        if message["role"] == "assistant":
+            turns = config.turns
+            own = (*(turns.reasoning_tags() or ()), *(turns.tools.marks if turns.tools else ()))
+            others = {text: i for text, i in config.control_ids.items() if text not in own}
+            config = replace(config, control_ids=others)
+        return {key: self._as_text(value, config) for key, value in message.items()}
 
 
-def encode_text(text: str, text_config: TextConfig, add_special_tokens: bool = True) -> list[int]:
-    tokenizer = text_config.vocabulary.tokenizer
-    ids: list[int] = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+def encode_text(
+    text: str, config: TextConfig, add_special_tokens: bool = True, has_markers: bool = False
+) -> list[int]:
+    tokenizer = config.vocabulary.tokenizer
+    ids: list[int]
+    if has_markers and _MARKERS.search(text):
+        before, after = _added_around(config) if add_special_tokens else ([], [])
+        try:
+            ids = before + encode_marked_chat(tokenizer, text) + after
+        except ValueError as error:
+            raise RequestError(f"inputs: a control token cannot be sent as text. {error}") from None
+    else:
+        ids = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    if add_special_tokens and config.appends_eos:
+        ids = ids[:-1]
     repeats = 0
     while ids[repeats : repeats + 2] == [tokenizer.bos_token_id] * 2:
         repeats += 1
     return ids[repeats:]
 
 
-def _token_span(text: str, span: Span, ids: list[int], text_config: TextConfig) -> Span:
-    """The tokens that come from `text[span]` alone. Not every tokenizer reports offsets."""
-    start, end = (_shared_length(encode_text(text[:at], text_config), ids) for at in span)
-    if span[1] == len(text):  # an EOS that the tokenizer appends is not the user's text
-        plain = encode_text(text, text_config, add_special_tokens=False)
-        end -= bool(plain) and plain[-1] != ids[-1]
-    return start, max(start, end)
+def _added_around(config: TextConfig) -> tuple[list[int], list[int]]:
+    """The special tokens that the tokenizer puts before a text, and after it."""
+    tokenizer = config.vocabulary.tokenizer
+    plain, wrapped = (tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
+    start = wrapped.index(plain[0])
+    return wrapped[:start], wrapped[start + len(plain) :]
+
+
+def _token_span(text: str, span: Span, ids: list[int], config: TextConfig) -> Span:
+    """The tokens that come from `text[span]` alone. Not every tokenizer reports offsets.
+
+    Its end is counted back from the end of the text, so that a long span is not encoded again.
+    """
+    start = _shared_length(encode_text(text[: span[0]], config, has_markers=True), ids)
+    ending = max(span[0], span[1] - _ENDING_CHARACTERS)
+    own, rest = (encode_text(text[ending:at], config, False, True) for at in (span[1], None))
+    appended = len(_added_around(config)[1]) - config.appends_eos
+    return start, max(start, len(ids) - appended - (len(rest) - _shared_length(own, rest)))
 
 
 def _shared_length(first: list[int], second: list[int]) -> int:

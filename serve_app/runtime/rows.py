@@ -8,12 +8,14 @@ import transformers as hf
 
 from serve_app.engine.requests.row import Row
 from serve_app.engine.requests.sampling import GREEDY_BELOW, Sampler
-from serve_app.engine.requests.text import Detokenizer, StopScanner
+from serve_app.engine.requests.text import Detokenizer, StopScanner, Vocabulary
 from serve_app.errors import RequestError
-from serve_app.messages import Options, Request, Start
+from serve_app.messages import Chat, Options, Request, Start
 from serve_app.runtime.grammar import GrammarConstraint
 from serve_app.runtime.loader import LoadedAdapter
 from serve_app.runtime.prompts import PromptEncoder
+from serve_app.runtime.turn_grammar import turn_grammar
+from serve_app.runtime.turn_parser import ChatTurnParser
 from serve_app.settings import Settings
 
 _LAST_RESORT = Options(max_new_tokens=128, do_sample=False, top_k=50)
@@ -25,18 +27,35 @@ class RowFactory:
         self._defaults = Options.pick(settings.generation.model_dump())
 
     def make(self, request: Request, loaded: LoadedAdapter) -> Row:
-        text_config = loaded.text_config
+        text_config, chat = loaded.text_config, request.prompt
+        tools = chat.tools if isinstance(chat, Chat) else None
+        if tools and not text_config.turns.tools:
+            raise RequestError(
+                "tools: the way this model writes tool calls is not known. Its tokenizer has no "
+                "response_template, and its chat template is not Hermes', Qwen's, Llama 3's or "
+                "Mistral's. If it writes them in one of those ways, set `tool_format`.",
+                field="tools",
+            )
         prompt = self.prompts.encode(request.prompt, text_config, request.options.truncate)
         _check_prompt(prompt.ids, loaded)
         _check_options(request.options, loaded)
         options = self._resolve(request, loaded, len(prompt.ids))
 
         eos_ids = frozenset(i for i in text_config.eos_ids if i < loaded.adapter.vocabulary_size)
-        constraint = None
-        if options.grammar:
-            constraint = GrammarConstraint(
-                options.grammar, text_config.vocabulary, loaded.adapter.vocabulary_size, eos_ids
+        parser, grammar, turns = None, options.grammar, text_config.turns
+        if isinstance(chat, Chat) and chat.is_parsed and (tools or turns.reasoning):
+            parser = ChatTurnParser(turns, tools, prompt.text)
+            grammar = turn_grammar(
+                turns, tools, grammar, text_config.control_ids, prompt.text, parser.is_thinking
             )
+        constraint, control_ids = None, frozenset(text_config.control_ids.values())
+        shown = _special_ids_to_show(options, text_config.vocabulary, parser)
+        if grammar:
+            size = loaded.adapter.vocabulary_size
+            constraint = GrammarConstraint(
+                grammar, text_config.vocabulary, size, eos_ids, control_ids
+            )
+            shown |= text_config.vocabulary.special_ids - control_ids  # the grammar counts them
         elif options.ignore_eos:
             eos_ids = frozenset()
         eos_ids |= frozenset(options.stop_token_ids or ())
@@ -62,8 +81,10 @@ class RowFactory:
             eos_ids,
             text_config.vocabulary,
             # Text keeps the space between prompt and answer. A chat's new turn has none.
-            Detokenizer(text_config.vocabulary, () if prompt.is_chat else history),
+            Detokenizer(text_config.vocabulary, () if prompt.is_chat else history, shown),
             StopScanner(options.stop or (), bool(options.keep_stop_text)),
+            parser,
+            request.group or request.id,
         )
 
     def _resolve(self, request: Request, loaded: LoadedAdapter, prompt_tokens: int) -> Options:
@@ -78,6 +99,16 @@ class RowFactory:
             do_sample=options.do_sample and not _is_cold(options),
             seed=secrets.randbits(53) if options.seed is None else options.seed % 2**64,
         )
+
+
+def _special_ids_to_show(
+    options: Options, vocabulary: Vocabulary, parser: ChatTurnParser | None
+) -> frozenset[int]:
+    """Stop strings and the parser work on text, so the tokens that they look for must be in it."""
+    if options.skip_special_tokens is False:
+        return vocabulary.special_ids
+    wanted = "\0".join([*(options.stop or ()), parser.marks if parser else ""])
+    return frozenset(i for text, i in vocabulary.added_ids.items() if text in wanted)
 
 
 def _is_cold(options: Options) -> bool:

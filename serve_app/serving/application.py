@@ -9,7 +9,7 @@ import ray
 from ray.serve import Application, Deployment
 from ray.serve.context import _get_global_client
 
-from serve_app.preflight import check_files
+from serve_app.preflight import check_files, pin_revisions
 from serve_app.serving.access import KEY_VARIABLE, key_digest
 from serve_app.serving.handler_model import HandlerModel
 from serve_app.serving.ingress import Ingress
@@ -26,7 +26,7 @@ def build(args: Mapping[str, Any]) -> Application:
     """HTTP -> Ingress (`@serve.batch`) -> Model (`num_gpus` each, autoscaled)."""
     settings = parse_settings(args)
     check_files(settings)
-    settings = settings.model_copy(update={"api_key_sha256": key_digest(settings)})
+    settings = pin_revisions(settings).model_copy(update={"api_key_sha256": key_digest(settings)})
     _warn_if_exposed(settings)
 
     resources = _replica_resources(settings)

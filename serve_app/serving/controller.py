@@ -1,10 +1,11 @@
-"""Serve's own pace. By default it wakes ten times a second, on the cores that a CPU model needs."""
+"""Serve's own settings. By default it wakes ten times a second, on the cores that a model needs."""
 
 from typing import Any
 
 CONTROLLER_ENVIRONMENT = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "serve_app.serving.request_ids.proxy_middlewares",
 }
 """The proxy and the replicas inherit it. serve_config.yaml holds the same values."""
 

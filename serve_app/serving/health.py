@@ -19,9 +19,15 @@ class Health:
         self._may_sleep = may_sleep
         self._lookup: asyncio.Future[int | None] | None = None
         self._asked_at = 0.0
+        self.is_draining = False
+
+    def refuse_if_draining(self) -> None:
+        if self.is_draining:
+            raise RequestError("The server is shutting down.", Fault.UNAVAILABLE)
 
     async def replicas(self) -> int:
         """How many are running. Raises if none is, unless the model has only scaled to zero."""
+        self.refuse_if_draining()
         if not self._lookup or (
             self._lookup.done() and time.monotonic() > self._asked_at + _FRESH_S
         ):

@@ -13,7 +13,7 @@ from serve_app.errors import Fault, RequestError
 from serve_app.messages import Request
 from serve_app.serving.health import Health
 from serve_app.serving.job import RETRY_AFTER_S, Job
-from serve_app.serving.link import REPLICA_ERRORS, ModelLink, replica_lost
+from serve_app.serving.link import REPLICA_ERRORS, ModelLink, fault_in_replica, replica_lost
 from serve_app.serving.logs import log_through_serve
 from serve_app.serving.metrics import RequestMetrics
 from serve_app.serving.routes import make_app
@@ -67,7 +67,9 @@ class Ingress:
                 try:
                     call: Any = self._model.options(method_name=method).remote(*arguments)
                     answer = await call
-                except REPLICA_ERRORS:
+                except REPLICA_ERRORS as error:
+                    if fault := fault_in_replica(error):
+                        raise fault from None
                     await asyncio.sleep(RETRY_AFTER_S)
                     continue
                 except asyncio.CancelledError:
@@ -78,8 +80,14 @@ class Ingress:
                 return answer
         raise replica_lost()
 
+    async def drain(self) -> int:
+        """Refuse new requests from now on. Returns how many rows are still in flight."""
+        self.health.is_draining = True
+        return self.pending_rows
+
     @contextmanager
     def _admitted(self, rows: int) -> Iterator[None]:
+        self.health.refuse_if_draining()
         if self.pending_rows + rows > self.settings.limits.max_pending_rows:
             raise RequestError("The server's queue is full. Try again soon.", Fault.OVERLOADED)
         self._count(rows)

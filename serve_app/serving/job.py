@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Event, Request, Result, Update
-from serve_app.serving.link import ModelLink
+from serve_app.messages import Chat, Event, Request, Result, Update
+from serve_app.serving.link import Lost, ModelLink, replica_lost
 
 RETRY_AFTER_S = 0.5
 
@@ -24,6 +24,7 @@ class Job:
         self.group_size = 0
         self.first_token_at = 0.0
         self._name, self._requests, self._link, self._enqueue = name, requests, link, enqueue
+        self._group = uuid.uuid4().hex
         self._retries = [retries] * len(requests)
         self._ids = [""] * len(requests)
         self._updates: list[list[Update]] = [[] for _ in requests]
@@ -65,7 +66,7 @@ class Job:
     def _start(self, index: int, delay_s: float = 0) -> None:
         self._updates[index] = []
         self._ids[index] = f"{self._name}/{uuid.uuid4().hex[:16]}"
-        request = replace(self._requests[index], id=self._ids[index])
+        request = replace(self._requests[index], id=self._ids[index], group=self._group)
         self._link.expect(request, partial(self._receive, index))
         self._link.spawn(self._submit(request, delay_s))
 
@@ -73,18 +74,34 @@ class Job:
         await asyncio.sleep(delay_s)
         self.group_size = max(await self._enqueue(request), self.group_size)
 
-    def _receive(self, index: int, event: Event) -> None:
+    def _receive(self, index: int, event: Event | Lost) -> None:
         if isinstance(event, Update):
             self._updates[index].append(event)
             self.first_token_at = self.first_token_at or time.monotonic()
-        elif self._may_retry(index, event.error):
-            self._retries[index] -= 1
-            self._start(index, RETRY_AFTER_S)
-        elif not self._error:
-            error, which = event.error, f" (item {index})" if len(self._requests) > 1 else ""
-            self._error = RequestError(error.message + which, error.fault, error.field)
+        elif event is Lost.WITH_A_WITHDRAWN_CALL:
+            self._start(index)
+        elif event is Lost.WHILE_IT_RAN and self._was_compiling_a_grammar(index):
+            message = (
+                "The replica was lost while it read this request's grammar, so it is not retried."
+            )
+            self._fail(index, RequestError(message, Fault.GENERATION))
+        else:
+            error = replica_lost() if isinstance(event, Lost) else event.error
+            if error.fault is Fault.UNAVAILABLE and self._retries[index] and not self._taken[index]:
+                self._retries[index] -= 1
+                self._start(index, RETRY_AFTER_S)
+            else:
+                self._fail(index, error)
         self._changed.set()
 
-    def _may_retry(self, index: int, error: RequestError) -> bool:
-        lost = error.fault is Fault.UNAVAILABLE
-        return lost and self._retries[index] > 0 and not self._taken[index]
+    def _fail(self, index: int, error: RequestError) -> None:
+        which = f" (item {index})" if len(self._requests) > 1 else ""
+        self._error = self._error or RequestError(error.message + which, error.fault, error.field)
+
+    def _was_compiling_a_grammar(self, index: int) -> bool:
+        """That is native code on a client's input. If it killed one replica, it would kill all."""
+        request = self._requests[index]
+        tools = request.prompt.tools if isinstance(request.prompt, Chat) else None
+        return (
+            bool(request.options.grammar or (tools and tools.required)) and not self._updates[index]
+        )

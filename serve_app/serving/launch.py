@@ -19,7 +19,8 @@ from serve_app.errors import LoadError, PeftServeError, SettingsError, summary
 from serve_app.messages import ModelInfo
 from serve_app.serving.application import build
 from serve_app.serving.controller import CONTROLLER_ENVIRONMENT, controller_options
-from serve_app.serving.wire import MODEL
+from serve_app.serving.link import REPLICA_ERRORS
+from serve_app.serving.wire import INGRESS, MODEL
 from serve_app.settings import Settings
 
 _POLL_S = 0.2
@@ -86,9 +87,22 @@ class Deployed:
 
     def remove(self, give_up: Callable[[], bool]) -> None:
         """Refuse new requests, and wait for those in flight."""
+        # Once the application is deleted, Serve's proxy answers 404. Until then we can say 503.
+        while self._rows_in_flight() and not give_up():
+            time.sleep(_POLL_S)
         serve.delete(self.name, _blocking=False)
         while self.name in serve.status().applications and not give_up():
             time.sleep(_POLL_S)
+
+    def _rows_in_flight(self) -> int:
+        application = serve.status().applications.get(self.name)
+        ingress = application.deployments.get(INGRESS) if application else None
+        if not (ingress and any(state == "RUNNING" for state in ingress.replica_states)):
+            return 0
+        with suppress(TimeoutError, *REPLICA_ERRORS):
+            handle: Any = serve.get_deployment_handle(INGRESS, self.name)
+            return sum(handle.broadcast("drain").results(timeout_s=10))
+        return 0
 
 
 def refuse_what_is_not_here(settings: Settings) -> None:

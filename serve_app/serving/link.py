@@ -4,12 +4,14 @@ import asyncio
 import contextvars
 import logging
 import uuid
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
@@ -21,15 +23,35 @@ logger = logging.getLogger(__name__)
 
 REPLICA_ERRORS = (RayError, RayServeException)
 _GATHER_CANCELS_S = 0.02
+_REMEMBERED_WITHDRAWALS = 10_000
 
 
 def replica_lost() -> RequestError:
     return RequestError("The model replica that ran this request was lost.", Fault.UNAVAILABLE)
 
 
+def fault_in_replica(error: Exception) -> RequestError | None:
+    """The error for a call that raised in a replica that is still there, or else None."""
+    gone = (*REPLICA_ERRORS, asyncio.CancelledError)
+    if not isinstance(error, RayTaskError) or isinstance(error.cause, gone):
+        return None
+    logger.error("A call to the model raised.", exc_info=error)
+    message = f"The model raised {type(error.cause).__name__}; the server's log has more."
+    return RequestError(message, Fault.GENERATION)
+
+
+class Lost(Enum):
+    """A row's end when no more of its events can come."""
+
+    BEFORE_IT_RAN = auto()
+    WHILE_IT_RAN = auto()
+    WITH_A_WITHDRAWN_CALL = auto()
+    """It had joined a call that this ingress was cancelling. Nothing is wrong with the replica."""
+
+
 @dataclass
 class _Row:
-    receive: Callable[[Event], None]
+    receive: Callable[[Event | Lost], None]
     call: str | None = None
     """The call that is to bring its events."""
 
@@ -42,11 +64,12 @@ class ModelLink:
         self._rows: dict[str, _Row] = {}
         self._calls: set[str] = set()
         self._unanswered: dict[str, asyncio.Task[None]] = {}
+        self._withdrawn = deque[str](maxlen=_REMEMBERED_WITHDRAWALS)
         self._to_cancel: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def expect(self, request: Request, receive: Callable[[Event], None]) -> None:
-        """`receive` gets the row's events, up to a last one, unless it is abandoned first."""
+    def expect(self, request: Request, receive: Callable[[Event | Lost], None]) -> None:
+        """`receive` gets the row's events, and exactly one end unless the row is abandoned."""
         self._rows[request.id] = _Row(receive)
 
     def send(self, requests: list[Request]) -> None:
@@ -66,6 +89,8 @@ class ModelLink:
             if row.call in self._unanswered and not self._rows_of(row.call):
                 self._unanswered.pop(row.call).cancel()
                 self._calls.discard(row.call)
+                self._withdrawn.append(row.call)
+                self._id = uuid.uuid4().hex  # so that later groups cannot join that call
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run `work` to its end, whatever becomes of the request that started it."""
@@ -77,24 +102,32 @@ class ModelLink:
 
     async def _call(self, group: Group) -> None:
         replies: Any = None
+        end: Lost | RequestError = Lost.BEFORE_IT_RAN
         try:
             replies = self._streaming.remote(group)
             async for reply in replies:
-                if isinstance(reply, Accepted):
-                    self._unanswered.pop(group.id, None)
-                    if reply.carrier in self._calls:
-                        self._assign(group, reply.carrier)
-                else:
+                if not isinstance(reply, Accepted):
                     self._deliver(reply)
+                    continue
+                self._unanswered.pop(group.id, None)
+                end = Lost.WHILE_IT_RAN
+                if reply.carrier in self._calls:
+                    self._assign(group, reply.carrier)
+                elif reply.carrier in self._withdrawn:
+                    end = Lost.WITH_A_WITHDRAWN_CALL
         except REPLICA_ERRORS as error:
             logger.warning("A call to the model ended with %s.", type(error).__name__)
+            end = fault_in_replica(error) or end
         except asyncio.CancelledError:
             replies.cancel()
             raise
         finally:
             self._unanswered.pop(group.id, None)
             self._calls.discard(group.id)
-            self._deliver([Failure(row, replica_lost()) for row in self._rows_of(group.id)])
+            for request_id in self._rows_of(group.id):
+                last = Failure(request_id, end) if isinstance(end, RequestError) else end
+                if row := self._rows.pop(request_id, None):
+                    row.receive(last)
 
     def _assign(self, group: Group, call: str) -> None:
         for request in group.requests:

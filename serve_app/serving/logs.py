@@ -1,11 +1,13 @@
 """Logging inside Ray's processes."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 
-from serve_app.errors import PeftServeError
+from serve_app.errors import Fault, PeftServeError, RequestError
+from serve_app.serving.request_ids import safe_request_id
 
 
 def log_through_serve() -> None:
@@ -13,6 +15,23 @@ def log_through_serve() -> None:
     ours, serves = logging.getLogger("serve_app"), logging.getLogger("ray.serve")
     ours.handlers, ours.propagate = list(serves.handlers), False
     ours.setLevel(serves.level)
+    for handler in serves.handlers:
+        handler.addFilter(_shorten_request_id)
+
+
+def _shorten_request_id(record: logging.LogRecord) -> bool:
+    """Serve puts the client's own header into every line."""
+    if isinstance(request_id := vars(record).get("request_id"), str):
+        vars(record)["request_id"] = safe_request_id(request_id)
+    return True
+
+
+def outcome_of(error: RequestError) -> str:
+    """A refusal's kind and reason, less whatever it may quote of the request."""
+    if error.fault is Fault.GENERATION:  # the replica has logged its cause
+        return f"{error.fault.value}"
+    reason = re.sub(r"""(?<!\w)['"].*""", "...", error.message.split(". ")[0], flags=re.DOTALL)
+    return f"{error.fault.value} ({reason[:200].rstrip('.')!r})"
 
 
 @contextmanager

@@ -4,18 +4,21 @@ import asyncio
 import gc
 import math
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 
 from ray import serve
 
 from serve_app.errors import RequestError
 from serve_app.messages import ModelInfo, Request, Tokenized
-from serve_app.serving.event_buffer import EventBuffer
 from serve_app.serving.logs import starting_up
 from serve_app.serving.metrics import LoadMetrics
-from serve_app.serving.wire import MODEL, ROWS, Accepted, Group, Reply
+from serve_app.serving.streams import EventStreams
+from serve_app.serving.watchdog import start_watchdog
+from serve_app.serving.wire import MODEL, ROWS, Group, Reply
 from serve_app.settings import Settings
 
 _AVOID_THIS_REPLICA = 10**9
+_PATIENCE_S, _LEAST_PATIENCE_S = 45, 10  # Serve gives up on a silent replica after 30 s
 
 
 @serve.deployment(name=MODEL, max_ongoing_requests=1000, health_check_period_s=2)
@@ -29,29 +32,19 @@ class Model:
             gc.freeze()  # later collections pause the engine, and need not walk these modules
             gc.enable()
             self._host = ModelHost(settings, usable_gpus(math.ceil(num_gpus)))
-        self._pace = settings.batching.stream_interval_s, settings.batching.max_stream_slowdown
-        self._buffers: dict[str, EventBuffer] = {}
+        batching = settings.batching
+        self._streams = EventStreams(
+            self._host, batching.stream_interval_s, batching.max_stream_slowdown
+        )
+        start_watchdog(max(_LEAST_PATIENCE_S, min(settings.limits.stuck_after_s, _PATIENCE_S)))
         self._metrics = LoadMetrics()
         self._received = self._received_when_sampled = 0
 
     async def generate(self, group: Group) -> AsyncIterator[Reply]:
-        """Run a group's rows. wire.py says which call their events come back on."""
-        if (buffer := self._buffers.get(group.ingress)) is None:
-            buffer = self._buffers[group.ingress] = EventBuffer(group.id, *self._pace)
-        buffer.expect(group.requests)
         self._received += len(group.requests)
-        self._host.submit(group.requests, buffer.put)
-        if buffer.carrier != group.id:
-            yield Accepted(buffer.carrier)
-            return
-        try:
-            yield Accepted(group.id)
-            while buffer.open_rows:
-                if events := await buffer.take():
-                    yield events
-        finally:
-            del self._buffers[group.ingress]
-            self._host.cancel(buffer.open_rows)
+        async with aclosing(self._streams.run(group)) as replies:
+            async for reply in replies:
+                yield reply
 
     async def cancel(self, request_ids: list[str]) -> None:
         self._host.cancel(request_ids)

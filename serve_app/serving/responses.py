@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractContextManager, asynccontextmanager
@@ -15,7 +14,9 @@ from serve_app.errors import Fault, RequestError
 from serve_app.messages import Request
 from serve_app.protocols.dialect import Dialect, Exchange, to_event, to_json
 from serve_app.serving.job import Job
+from serve_app.serving.logs import outcome_of
 from serve_app.serving.metrics import RequestMetrics
+from serve_app.serving.request_ids import safe_request_id
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def error_response(error: RequestError, dialect: Dialect) -> Response:
 
 def request_id(scope: Scope) -> str:
     """Serve takes it from the client or makes one, and returns it as `x-request-id`."""
-    return re.sub(r"[^\w.:-]", "_", Headers(scope=scope).get("x-request-id", "-")[:128], flags=re.A)
+    return safe_request_id(Headers(scope=scope).get("x-request-id", "-"))
 
 
 @asynccontextmanager
@@ -77,6 +78,7 @@ class Generation(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         name, began, outcome = request_id(scope), time.monotonic(), "disconnected"
+        reason = None
         try:
             async with deadline(self._deadline_s):
                 with self._start(name, self._exchange.requests) as self._job:
@@ -86,14 +88,14 @@ class Generation(Response):
                         await (await self._whole(self._job))(scope, receive, send)
             outcome = "ok"
         except RequestError as error:
-            outcome = error.fault.value
+            outcome, reason = error.fault.value, outcome_of(error)
             async with asyncio.timeout(_LAST_WORD_S):  # the client may have stopped reading
                 if self._streaming:
                     await _send_events(send, [self._dialect.error_body(error)], last=True)
                 else:
                     await error_response(error, self._dialect)(scope, receive, send)
         finally:
-            self._record(name, outcome, began)
+            self._record(name, outcome, reason or outcome, began)
 
     async def _whole(self, job: Job) -> Response:
         await job.wait_until(job.finished)
@@ -116,13 +118,15 @@ class Generation(Response):
                 await send(start)
             await _send_events(send, events, last=finished)
 
-    def _record(self, name: str, outcome: str, began: float) -> None:
+    def _record(self, name: str, outcome: str, described: str, began: float) -> None:
         results, seconds = self._job.results() if self._job else [], time.monotonic() - began
         first = self._job.first_token_at - began if self._job else 0
         self._metrics.record(outcome, results, first, seconds)
         model = results[0].start.model if results else None
         tokens = sum(len(result.updates) for result in results)
-        logger.info("Request %s: %s, %r, %d tokens, %.2f s", name, outcome, model, tokens, seconds)
+        logger.info(
+            "Request %s: %s, %r, %d tokens, %.2f s", name, described, model, tokens, seconds
+        )
 
 
 def _describe(job: Job) -> dict[str, str]:

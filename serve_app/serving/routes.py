@@ -23,6 +23,7 @@ from serve_app.protocols.openai import OPENAI, ChatExchange, CompletionExchange
 from serve_app.serving.access import check_key, key_digest
 from serve_app.serving.health import Health
 from serve_app.serving.job import Job
+from serve_app.serving.logs import outcome_of
 from serve_app.serving.metrics import RequestMetrics
 from serve_app.serving.openapi import complete_document, documented
 from serve_app.serving.responses import (
@@ -200,7 +201,7 @@ def _own_path(request: Request) -> str:
 
 
 async def _refuse(request: Request, error: RequestError) -> Response:
-    logger.info("Request %s: %s", request_id(request.scope), error.fault.value)
+    logger.info("Request %s: %s", request_id(request.scope), outcome_of(error))
     return error_response(error, _dialect(_own_path(request)))
 
 

@@ -4,6 +4,7 @@ import threading
 import pytest
 
 from serve_app.errors import Fault, RequestError
+from serve_app.messages import Grammar
 from serve_app.runtime import loader
 from tests.support.hosting import Watcher, hosting, request, tokens
 
@@ -83,3 +84,43 @@ def test_a_name_never_leads_outside(host, root, adapters):
         with pytest.raises(RequestError) as caught:
             tokens(host, request(PROMPT, name))
         assert caught.value.fault is Fault.UNKNOWN_MODEL
+
+
+def test_info_forgets_deleted_adapters_and_names_broken_ones(host, root, adapters):
+    for name in ("good", "gone", "cut", "misfit"):
+        shutil.copytree(adapters["one"], root / name)
+    (root / "cut" / "adapter_model.safetensors").write_bytes(b"half")
+    shutil.copy(adapters["two"] / "adapter_config.json", root / "misfit")
+    tokens(host, request(PROMPT, "good"), request(PROMPT, "gone"))
+    with pytest.raises(RequestError, match="does not fit"):
+        tokens(host, request(PROMPT, "misfit"))
+    shutil.rmtree(root / "gone")
+    info = host.info()
+    assert info.adapter_names == [each.name for each in info.adapters] == ["good"]
+    assert "damaged" in info.broken_adapters["cut"]
+    assert "does not fit" in info.broken_adapters["misfit"]
+    assert str(root) not in str(info.broken_adapters)
+    shutil.copytree(adapters["one"], root / "misfit", dirs_exist_ok=True)
+    assert host.info().adapter_names == ["good", "misfit"]
+
+
+def test_a_shadowed_folder_is_warned_of(base, root, adapters, caplog):
+    shutil.copytree(adapters["one"], root / "same")
+    with hosting(base, adapter_dir=root, adapters={"same": adapters["two"]}):
+        assert "The folder 'same' in `adapter_dir` is not served" in caplog.text
+
+
+def test_rows_of_a_loading_adapter_hold_up_no_other(host, root, adapters, references, monkeypatch):
+    for name in ("slow", "other"):
+        shutil.copytree(adapters["one"], root / name)
+    read, go_on = loader.read_adapter, threading.Event()
+    monkeypatch.setattr(
+        loader, "read_adapter", lambda a: (a.name != "slow" or go_on.wait(60)) and read(a)
+    )
+    watcher, many = Watcher(host), [request(PROMPT, "slow") for _ in range(20)]
+    watcher.submit(*many)
+    others = request(PROMPT, "other"), request(PROMPT, grammar=Grammar("regex", "a"))
+    assert tokens(host, *others)[0] == references["one"].tokens(PROMPT)
+    assert not watcher.events
+    go_on.set()
+    assert [watcher.outcome(row) for row in many] == [references["one"].tokens(PROMPT)] * 20

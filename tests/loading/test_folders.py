@@ -12,31 +12,11 @@ from transformers import BitsAndBytesConfig
 
 from serve_app.errors import LoadError
 from tests.support import tiny
+from tests.support.folders import CONFIG, WEIGHTS, config, edit_json, renamed, tensors
 from tests.support.hosting import hosting, request, tokens
 
 PROMPT = tiny.PROMPTS[2]
-WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
-
-
-def edit_json(file, **changes):
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-
-
-def config(**changes):
-    return lambda folder: edit_json(folder / CONFIG, **changes)
-
-
-def tensors(change, file=WEIGHTS):
-    def edit(folder):
-        saved = {name: tensor.clone() for name, tensor in load_file(folder / file).items()}
-        save_file(change(saved), folder / file, {"format": "pt"})
-
-    return edit
-
-
-def renamed(change, file=WEIGHTS):
-    return tensors(lambda saved: {change(name): value for name, value in saved.items()}, file)
 
 
 def as_bin(folder, extra=None):
@@ -54,6 +34,25 @@ def with_a_training_tokenizer(folder):
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
     tokenizer("x", padding="max_length", truncation=True, max_length=3)
     tokenizer.save_pretrained(folder)
+
+
+def saved_by_mlx(folder):
+    base = json.loads((folder / CONFIG).read_text())["base_model_name_or_path"]
+    saved = load_file(folder / WEIGHTS).items()
+    terms = {
+        n[len("base_model.model.") : -len(".weight")].lower(): t.T.contiguous() for n, t in saved
+    }
+    save_file(terms, folder / "adapters.safetensors")
+    (folder / WEIGHTS).unlink()
+    (folder / CONFIG).write_text(json.dumps({"model": base, "lora_parameters": {"scale": 2}}))
+
+
+def half_zeros(name=WEIGHTS):
+    def damage(folder):
+        content = (folder / name).read_bytes()
+        (folder / name).write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+
+    return damage
 
 
 def answer(folder, **settings):
@@ -79,6 +78,10 @@ USABLE = {
     "adapter name left in": renamed(lambda n: n.replace(".weight", ".default.weight")),
     "newer keys": config(use_future=False, future_size=16, other_config=None, patterns={}),
     "older keys": config(enable_lora=None, merge_weights=False, rank_pattern=None),
+    "numbers as text": config(r="4", lora_alpha="8.0", use_dora="False", lora_dropout="0.1"),
+    "lower case": config(peft_type="lora", task_type="causal_lm"),
+    "the first PEFT": config(merge_weights=True),
+    "MLX": saved_by_mlx,
     "no task type": config(task_type=None),
     "Windows": saved_on_windows,
     "training tokenizer": with_a_training_tokenizer,
@@ -101,6 +104,15 @@ BROKEN = {
     "LFS pointer": (lambda f: (f / WEIGHTS).write_text(LFS_POINTER), "Git LFS.*git lfs pull"),
     "empty file": (lambda f: (f / WEIGHTS).write_text(""), "is empty"),
     "cut file": (lambda f: (f / WEIGHTS).write_bytes((f / WEIGHTS).read_bytes()[:-9]), "damaged"),
+    "half zeros": (half_zeros(), "is zeros.*partly copied"),
+    "no head": (
+        config(task_type=None, auto_mapping={"base_model_class": "LlamaModel"}),
+        "LlamaModel",
+    ),
+    "split layers": (
+        renamed(lambda n: n.replace("up_proj", "w3")),
+        "terms for w3.*splits or fuses",
+    ),
     "no weights": (lambda f: (f / WEIGHTS).unlink(), "holds no weights"),
     "no config": (lambda f: (f / CONFIG).unlink(), "no adapter_config.json"),
     "cut config": (lambda f: (f / CONFIG).write_text('{"r": '), "not valid JSON"),
@@ -216,6 +228,8 @@ def needs_remote_code(folder):
         (lambda f: edit_json(f / "config.json", num_hidden_layers=1), "has no place for"),
         (lambda f: (f / "tokenizer.json").unlink(), "no tokenizer.*`tokenizer`"),
         (lambda f: (f / "tokenizer.json").write_text(LFS_POINTER), "Git LFS"),
+        (half_zeros("model.safetensors"), "is zeros"),
+        (tensors(lambda t: {n: v * torch.nan for n, v in t.items()}, "model.safetensors"), "NaN"),
         (needs_remote_code, "trust_remote_code: true"),
     ],
 )

@@ -149,7 +149,10 @@ def test_schema_spellings(spelling):
         (CompletionExchange, {"prompt": [1, -1]}, r"^prompt\.1"),
         (CompletionExchange, {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
         (CompletionExchange, {"prompt": "a", "echo": True, "logprobs": 1}, "echo with logprobs"),
-        (ChatExchange, {**CHAT, "tools": [{"type": "function"}]}, "tools is not supported"),
+        (ChatExchange, {**CHAT, "tools": [{"type": "function"}]}, r"^tools\.0\.function"),
+        (ChatExchange, {**CHAT, "tool_choice": "required"}, "not in tools"),
+        (ChatExchange, {**CHAT, "chat_template_kwargs": {"tokenize": True}}, "cannot be set"),
+        (CompletionExchange, {"prompt": "a", "tools": [{}]}, "Use /v1/chat/completions"),
         (ChatExchange, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'text'"),
     ],
 )

@@ -12,6 +12,7 @@ import yaml
 from serve_app.serving.controller import CONTROLLER_ENVIRONMENT
 from tests.support import tiny
 from tests.support.ray_server import application, free_port, serve_run
+from tests.support.turns import PIECES, TEMPLATES
 
 ROOT = Path(__file__).parents[2]
 KEY = "open-sesame-7"
@@ -89,21 +90,17 @@ def server(tmp_path_factory, base, slow_base, adapters, replaced_handlers):
             "batching": {"max_batch_size": 4, "wait_s": 1},
             "limits": {"max_pending_rows": 4, "deadline_s": 8},
         },
+        "tools": {"model": tiny.save_parrot(root / "tools", PIECES, TEMPLATES["hermes"])},
         "bridge": {"model": adapters["one"], "handler": root / "handler.py"},
     }
+    for name, (weights, _, _) in replaced_handlers.items():
+        apps[name] = shipped_args(name) | weights
     applications = [application(name, on_a_shared_machine(args)) for name, args in apps.items()]
     applications[0]["route_prefix"] = "/"
-    handlers = {
-        name: on_a_shared_machine(shipped_args(name) | weights)
-        for name, (weights, _, _) in replaced_handlers.items()
-    }
-    together = {"import_path": "tests.support.side_by_side:build"}
-    applications.append(application("handlers", handlers) | together)
     port = free_port()
     # As a runtime_env, these variables would make each worker import Ray twice.
     config = {"applications": applications, "controller_options": None}
-    env = CONTROLLER_ENVIRONMENT | {"PYTHONPATH": str(ROOT)}
-    with serve_run(config, "--metrics-export-port", port, env=env) as server:
+    with serve_run(config, "--metrics-export-port", port, env=CONTROLLER_ENVIRONMENT) as server:
         server.metrics_url = f"http://127.0.0.1:{port}/metrics"
         for app in applications:
             server.wait_until_healthy(app["route_prefix"].rstrip("/"))

@@ -5,9 +5,11 @@ import json
 import openai
 import pytest
 from huggingface_hub import InferenceClient, errors
-from langchain_huggingface import HuggingFaceEndpoint
+from langchain_huggingface import ChatHuggingFace, HuggingFaceEndpoint
+from langchain_openai import ChatOpenAI
 
 from tests.support import tiny
+from tests.support.turns import CALLS, TOOLS
 
 PROMPT = tiny.PROMPTS[0]
 CHAT = [{"role": "user", "content": PROMPT}]
@@ -116,3 +118,42 @@ def test_openai_errors(client, stream):
     with pytest.raises(openai.BadRequestError) as caught:
         client.completions.create(model="one", prompt="hi", top_p=7, stream=stream)
     assert caught.value.param == "top_p"
+
+
+def assert_both_calls(calls):
+    assert [(c.function.name, json.loads(c.function.arguments)) for c in calls] == CALLS
+    assert len({call.id for call in calls}) == 2
+
+
+def test_openai_tools(server):
+    client = openai.OpenAI(base_url=f"{server.url}/tools/v1", api_key="unused", max_retries=0)
+    asked = {"model": "base", "tools": TOOLS, "temperature": 0}
+    [whole] = client.chat.completions.create(messages=CHAT, **asked).choices
+    with client.chat.completions.stream(messages=CHAT, **asked) as stream:
+        [streamed] = stream.get_final_completion().choices
+    for choice in (whole, streamed):
+        assert_both_calls(choice.message.tool_calls)
+        assert (choice.finish_reason, choice.message.content) == ("tool_calls", "One moment.")
+        assert choice.message.reasoning == choice.message.reasoning_content == "Hmm"
+    result = {"role": "tool", "tool_call_id": whole.message.tool_calls[0].id, "content": "sun"}
+    again = client.chat.completions.create(messages=[*CHAT, whole.message, result], **asked)
+    assert again.choices[0].finish_reason == "tool_calls"
+
+
+def test_inference_client_tools(server):
+    hub, asked = InferenceClient(base_url=f"{server.url}/tools"), {"tools": TOOLS, "temperature": 0}
+    assert_both_calls(hub.chat_completion(CHAT, **asked).choices[0].message.tool_calls)
+    deltas = [chunk.choices[0].delta for chunk in hub.chat_completion(CHAT, stream=True, **asked)]
+    assert_both_calls([call for delta in deltas for call in delta.tool_calls or ()])
+
+
+def test_langchain_tools(server):
+    url = f"{server.url}/tools"
+    models = [
+        ChatOpenAI(base_url=f"{url}/v1", api_key="unused", model="base", temperature=0),
+        ChatHuggingFace(llm=HuggingFaceEndpoint(endpoint_url=url), model_id="base"),
+    ]
+    for model in (each.bind_tools(TOOLS) for each in models):
+        first, *rest = model.stream("hi")
+        for reply in (model.invoke("hi"), sum(rest, first)):
+            assert [(call["name"], call["args"]) for call in reply.tool_calls] == CALLS

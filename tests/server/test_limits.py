@@ -1,6 +1,7 @@
 """Access, overload, deadlines, disconnects, and what the operator sees."""
 
 import json
+import re
 import socket
 
 import httpx2
@@ -79,6 +80,27 @@ def test_logs_hold_the_request_id_and_no_prompt_or_key(server, idle):
     for text in (server.log, *(file.read_text(errors="replace") for file in files)):
         assert "confidential" not in text
         assert KEY not in text
+
+
+@pytest.mark.parametrize("name", [b"caf\xe9", "café".encode(), b"x" * 30_000])
+def test_any_request_id_is_served_and_logged_in_short(server, http, name):
+    reply = http.post("/", json=payload("hi"), headers={b"x-request-id": name})
+    safe = reply.headers["x-request-id"]
+    assert (reply.status_code, safe.isascii(), len(safe) <= 128) == (200, True, True)
+    wait_for(lambda: f"Request {safe}: ok" in server.log, "the log line")
+    assert "x" * 200 not in server.log
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (payload("hi", top_p=7), "top_p: Input should be less"),
+        (payload("Z" * 600), "has 601 tokens"),
+    ],
+)
+def test_a_refusal_is_logged_with_its_reason(server, http, body, reason):
+    name = http.post("/", json=body).headers["x-request-id"]
+    wait_for(lambda: re.search(f"Request {name}: invalid .*{reason}", server.log), "the log line")
 
 
 def test_metrics(server, http):

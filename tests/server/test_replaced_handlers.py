@@ -24,13 +24,13 @@ FACTS = {  # dtype, quantization, and what the reply starts with
 
 
 def post(http, name, inputs, **parameters):
-    return http.post(f"/handlers/{name}/", json={"inputs": inputs, "parameters": parameters})
+    return http.post(f"/{name}/", json={"inputs": inputs, "parameters": parameters})
 
 
 @pytest.mark.parametrize("name", SAMPLING)
 def test_it_samples_as_its_handler_did(http, replaced_handlers, name):
     dtype, quantization, echo = FACTS[name]
-    info = http.get(f"/handlers/{name}/info").json()
+    info = http.get(f"/{name}/info").json()
     assert (info["dtype"], info["quantization"]) == (dtype, quantization)
 
     loading = {"dtype": dtype}

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from serve_app import EndpointHandler
 from serve_app.messages import Failure, Options, Request, is_last
+from serve_app.protocols.openai import ChatExchange
+from serve_app.settings import parse_settings
 
 
 @contextmanager
@@ -44,3 +46,9 @@ class Watcher:
             self.events += self._inbox.get(timeout=120)
         last = self.of(request)[-1]
         return last.error if isinstance(last, Failure) else [e.token.id for e in self.of(request)]
+
+
+def chat(handler, payload):
+    """What /v1/chat/completions replies, less HTTP."""
+    exchange = ChatExchange({"temperature": 0, **payload}, parse_settings({"model": "any"}))
+    return exchange.reply(handler.host.complete(exchange.requests))

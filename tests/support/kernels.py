@@ -4,7 +4,7 @@ import peft
 import torch
 
 from serve_app.artifacts.linears import inner_linears
-from serve_app.engine.assembly import ContinuousOptions, assemble, plain_kernels
+from serve_app.engine.assembly import ContinuousOptions, assemble, build_continuous, plain_kernels
 from serve_app.engine.model.runner import Model
 from tests.support import tiny
 from tests.support.bare import adapter_of, finish, make_row
@@ -38,9 +38,8 @@ def compare_with_plain_kernels(architecture, make_kernels, device="cpu", count=3
     """A window that is one token too wide leaves these tokens the same, but not the logits."""
     models = tiers(architecture, device, **changes)
     base = models["base"]
-    engine, plain = (
-        assemble(Model(base, make(base)), OPTIONS) for make in (make_kernels, plain_kernels)
-    )
+    engine, _ = build_continuous(base, OPTIONS, [make_kernels])
+    plain = assemble(Model(base, plain_kernels(base)), OPTIONS)
     run, steps = engine.runner.run, []
 
     def run_both(chunks):

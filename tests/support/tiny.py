@@ -122,6 +122,28 @@ def save_slow_model(folder):
     return folder
 
 
+def save_parrot(folder, pieces, template=CHAT_TEMPLATE, special=(), **tokenizer_settings):
+    """A model that answers every prompt with `pieces`, each an added token, and then ends.
+
+    Its layers add nothing, so each token's embedding alone picks the next token.
+    """
+    tokenizer = make_tokenizer(template)
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    tokenizer.add_tokens([piece for piece in pieces if piece not in special])
+    for name, value in tokenizer_settings.items():
+        setattr(tokenizer, name, value)
+    model = make_model(vocab_size=384, num_hidden_layers=1, tie_word_embeddings=False)
+    ids, directions = tokenizer.convert_tokens_to_ids([*pieces, "</s>"]), torch.eye(64)
+    for name, parameter in model.named_parameters():
+        parameter.data.fill_(1.0 if "norm" in name else 0.0)
+    model.model.embed_tokens.weight.data[:] = directions[0]
+    model.model.embed_tokens.weight.data[ids[:-1]] = directions[1 : len(ids)]
+    model.lm_head.weight.data[ids] = 5 * directions[: len(ids)]
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def _auto_class(config):
     return hf.AutoModelForSeq2SeqLM if config.is_encoder_decoder else hf.AutoModelForCausalLM
 

@@ -39,6 +39,9 @@ class BlockPool:
         self._owners[block] = 1
         return block
 
+    def holds(self, key: bytes) -> bool:
+        return key in self._block_of
+
     def share(self, key: bytes) -> int | None:
         """Become an owner of the block with this content, if there is one."""
         block = self._block_of.get(key)

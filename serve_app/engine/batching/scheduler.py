@@ -1,15 +1,20 @@
 """Decide which tokens of which sequences run in each step."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection
 
 from serve_app.artifacts.adapter import Adapter
 from serve_app.engine.batching.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from serve_app.engine.batching.sequence import Chunk, Sequence
 
+_MOST_OVERTAKEN = 64
+
 
 class Scheduler:
-    """First come, first served. When blocks run out, the newest sequence gives its own back."""
+    """Requests share the batch evenly, and each request's rows go in order.
+
+    When blocks run out, the newest sequence of the largest request gives its own back.
+    """
 
     def __init__(
         self,
@@ -32,18 +37,10 @@ class Scheduler:
     def schedule(self) -> dict[Sequence, Chunk]:
         """The next step's work. Every position of each chunk has a block."""
         self._make_room_to_decode()
-        work: dict[Sequence, Chunk] = {}
-        budget = self._step_tokens
-        for sequence in self.running:
-            if sequence.pending == 1:
-                work[sequence] = sequence.next_chunk(1)
-            elif budget:
-                work[sequence] = sequence.next_chunk(budget)
-                budget -= len(work[sequence].tokens)
-        while budget and (admitted := self._admit()):
-            work[admitted] = admitted.next_chunk(budget)
-            budget -= len(work[admitted].tokens)
-        return work
+        self._admit()
+        work = {each: each.next_chunk(1) for each in self.running if each.pending == 1}
+        prompts = [each for each in self.running if each.pending > 1]
+        return work | self._share_out(prompts)
 
     def commit(self, sequence: Sequence, chunk: Chunk, new_tokens: list[int]) -> None:
         """Record that `chunk` has run and gave `new_tokens`, and offer its blocks for reuse."""
@@ -65,32 +62,79 @@ class Scheduler:
                 for sequence in self.running:
                     sequence.draft = []
             else:
-                newest = self.running.pop()
-                self._release(newest)
-                self.waiting.appendleft(newest)  # its keys are computed again when it returns
+                self._preempt()
         for sequence in self.running:
             self._allocate(sequence)
 
-    def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self._max_rows:
-            return None
-        sequence = self.waiting[0]
+    def _share_out(self, prompts: list[Sequence]) -> dict[Sequence, Chunk]:
+        """The oldest prompt is sure of half the step. Then the shortest go first."""
+        counts = dict.fromkeys(prompts, 0)
+        for oldest in prompts[:1]:
+            counts[oldest] = min(oldest.pending, (self._step_tokens + 1) // 2)
+        budget = self._step_tokens - sum(counts.values())
+        for sequence in sorted(prompts, key=lambda each: each.pending - counts[each]):
+            extra = min(budget, sequence.pending - counts[sequence])
+            counts[sequence], budget = counts[sequence] + extra, budget - extra
+        return {sequence: sequence.next_chunk(count) for sequence, count in counts.items() if count}
+
+    def _admit(self) -> None:
+        """Each turn goes to the request with the fewest running rows."""
+        queues: dict[str, deque[Sequence]] = {}
+        for sequence in self.waiting:
+            queues.setdefault(sequence.group, deque()).append(sequence)
+        sizes, unread = Counter[str](), Counter[str]()
+        for sequence in self.running:
+            sizes[sequence.group] += 1
+            unread[sequence.group] += sequence.pending - 1
+        blocked: list[Sequence] = []
+        while queues and not any(each.overtaken >= _MOST_OVERTAKEN for each in blocked):
+            group = min(queues, key=lambda g: (queues[g][0].overtaken < _MOST_OVERTAKEN, sizes[g]))
+            sequence = queues[group].popleft()
+            if unread[group] >= self._step_tokens or self._next_block_is_coming(sequence):
+                del queues[group]
+            elif self._try_to_start(sequence, sizes):
+                sizes[group] += 1
+                unread[group] += sequence.pending - 1
+                for each in blocked:
+                    each.overtaken += 1
+                if not queues[group]:
+                    del queues[group]
+            elif len(self.running) >= self._max_rows:
+                return
+            else:
+                blocked.append(sequence)
+                del queues[group]
+
+    def _try_to_start(self, sequence: Sequence, sizes: Counter[str]) -> bool:
         if not self._adapters_fit({each.adapter for each in (sequence, *self.running)}):
-            return None
-        if self._prefix_cache:
-            self._share_prefix(sequence)
+            return False
+        self._share_prefix(sequence)
         # A spare block for each running sequence keeps the new one from being pushed out at once.
-        fits = _missing_blocks(sequence) + len(self.running) <= self.pool.available
-        if not fits or (self._prefix_cache and self._next_block_is_coming(sequence)):
-            self._release(sequence)
-            return None
+        while len(self.running) >= min(
+            self._max_rows, self.pool.available - _missing_blocks(sequence) + 1
+        ):
+            if max(sizes.values(), default=0) < sizes[sequence.group] + 2:
+                self._release(sequence)
+                return False
+            sizes[self._preempt().group] -= 1
         self.reused_tokens += sequence.computed
         self._allocate(sequence)
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        return True
+
+    def _preempt(self) -> Sequence:
+        """Its keys are computed again when it returns."""
+        sizes = Counter(each.group for each in self.running)
+        sequence = max(reversed(self.running), key=lambda each: sizes[each.group])
+        self.running.remove(sequence)
+        self._release(sequence)
+        sequence.draft = []
+        self.waiting.appendleft(sequence)
         return sequence
 
     def _share_prefix(self, sequence: Sequence) -> None:
-        for index in range(_reusable_blocks(sequence)):
+        for index in range(_reusable_blocks(sequence) if self._prefix_cache else 0):
             if (block := self.pool.share(sequence.block_key(index))) is None:
                 return
             sequence.blocks.append(block)
@@ -98,10 +142,12 @@ class Scheduler:
 
     def _next_block_is_coming(self, sequence: Sequence) -> bool:
         """Whether a running sequence is about to compute it, so that waiting saves the work."""
-        index = len(sequence.blocks)
-        end = (index + 1) * BLOCK_SIZE
-        return index < _reusable_blocks(sequence) and any(
-            other.computed < end <= len(other.tokens)
+        if not self._prefix_cache:
+            return False
+        blocks = range(_reusable_blocks(sequence))
+        index = next((i for i in blocks if not self.pool.holds(sequence.block_key(i))), None)
+        return index is not None and any(
+            other.computed < (index + 1) * BLOCK_SIZE <= len(other.tokens)
             and other.block_key(index) == sequence.block_key(index)
             for other in self.running
         )

@@ -26,8 +26,12 @@ class Chunk:
 
 
 class Sequence:
-    def __init__(self, adapter: Adapter, prompt: list[int]) -> None:
+    def __init__(self, adapter: Adapter, prompt: list[int], group: str = "") -> None:
         self.adapter = adapter
+        self.group = group
+        """Names the request. Requests share the batch fairly, however many rows each has."""
+        self.overtaken = 0
+        """How many sequences were admitted while this one did not fit."""
         self.tokens = [0] * adapter.virtual_tokens + prompt
         """Virtual tokens take positions and cache slots like any other. Their ids are not read."""
         self.draft: list[int] = []

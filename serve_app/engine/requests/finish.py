@@ -106,12 +106,14 @@ def _append(row: Row, choice: Choice) -> Update:
         reason, text, token = "eos_token", "", replace(token, special=True)
     else:
         text = row.detokenizer.push(choice.token)
-    if not row.tokens_left:
-        reason = "length"
+        reason = None if row.tokens_left else "length"
     if reason:
         text += row.detokenizer.flush()
     text = row.stops.push(text, last=reason is not None)
     if row.stops.stopped:
         reason = "stop_sequence"
-    row.finished = reason is not None
-    return Update(row.id, token, text, row.start if len(row.answer) == 1 else None, reason)
+    update = Update(row.id, token, text, row.start if len(row.answer) == 1 else None, reason)
+    if row.parser:
+        update = row.parser.parse(update)
+    row.finished = update.finish is not None
+    return update

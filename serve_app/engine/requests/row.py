@@ -1,11 +1,18 @@
 """One prompt on its way to one answer. A row is only state: `finish` is what advances it."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from serve_app.artifacts.adapter import Adapter
 from serve_app.engine.requests.sampling import Sampler
 from serve_app.engine.requests.text import Detokenizer, StopScanner, Vocabulary
-from serve_app.messages import Options, Start
+from serve_app.messages import Options, Start, Update
+
+
+class TurnParser(Protocol):
+    """Takes a chat's reasoning and tool calls out of its text."""
+
+    def parse(self, update: Update) -> Update: ...
 
 
 @dataclass(eq=False)
@@ -21,6 +28,9 @@ class Row:
     vocabulary: Vocabulary
     detokenizer: Detokenizer
     stops: StopScanner
+    parser: TurnParser | None = None
+    group: str = ""
+    """The same for all rows of one request. Requests share an engine fairly."""
     answer: list[int] = field(default_factory=list)
     finished: bool = False
     cancelled: bool = False

@@ -1,7 +1,7 @@
 """Turn a row's tokens into pieces of text that are final as soon as they are sent."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Sequence, Set
+from functools import lru_cache, partial
 
 from transformers import PreTrainedTokenizerBase
 
@@ -19,15 +19,23 @@ class Vocabulary:
         self.tokenizer = tokenizer
         added = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.special_ids = frozenset(added | set(tokenizer.all_special_ids))
+        self.added_ids = {t.content: i for i, t in tokenizer.added_tokens_decoder.items()}
+        """The tokens that were added to the vocabulary, special or not, by their text."""
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._spelling = lru_cache(maxsize=2**16)(self._spell)
         self._size = len(tokenizer)
 
-    def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
+    def decode(self, ids: Sequence[int], keep: Set[int] = frozenset()) -> str:
+        """Special tokens are left out, except those in `keep`."""
         known = [i for i in ids if i < self._size]  # embeddings are often padded past the tokens
+        if not any(i in keep for i in known):
+            return self._decode(known, True)
+        return self._decode([i for i in known if i in keep or i not in self.special_ids], False)
+
+    def _decode(self, ids: list[int], skip_special: bool) -> str:
         return str(
             self.tokenizer.decode(
-                known, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
+                ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
             )
         )
 
@@ -39,8 +47,8 @@ class Vocabulary:
 
     def _spell(self, token_id: int) -> str:
         # Decoded after another token, because SentencePiece drops a text's first space.
-        both = self.decode([*self._anchor, token_id], skip_special=False)
-        return both[len(self.decode(self._anchor, skip_special=False)) :]
+        both = self.decode([*self._anchor, token_id], self.special_ids)
+        return both[len(self.decode(self._anchor, self.special_ids)) :]
 
 
 class Detokenizer:
@@ -50,8 +58,10 @@ class Detokenizer:
     byte-fallback tokens, and serves only tokenizers with a Rust backend.
     """
 
-    def __init__(self, vocabulary: Vocabulary, context: Sequence[int] = ()) -> None:
-        self._decode = vocabulary.decode
+    def __init__(
+        self, vocabulary: Vocabulary, context: Sequence[int] = (), keep: Set[int] = frozenset()
+    ) -> None:
+        self._decode = partial(vocabulary.decode, keep=keep)
         self._held: list[int] = []
         self._sent: list[int] = []
         self._sent_text = ""

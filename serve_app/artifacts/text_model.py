@@ -1,0 +1,53 @@
+"""Choose the class that loads a model, and keep only what text needs of a multimodal one."""
+
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+
+def is_wrapper(config: PreTrainedConfig) -> bool:
+    """Whether the model is a language model with towers for images or sound around it."""
+    has_text_model = not config.is_encoder_decoder and config.get_text_config() is not config
+    return has_text_model and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    return AutoModelForImageTextToText if is_wrapper(config) else AutoModelForCausalLM
+
+
+@torch.no_grad()
+def remove_towers(model: PreTrainedModel) -> None:
+    """Drop the modules beside the language model that a pass over text does not call.
+
+    That frees their memory, and keeps an adapter's targets from matching inside them.
+    """
+    if not is_wrapper(model.config):
+        return
+    decoder, called = model.get_decoder(), set()
+    wrappers = [m for m in model.modules() if m is not decoder and decoder in set(m.modules())]
+    beside = [(parent, *child) for parent in wrappers for child in parent.named_children()]
+    hooks = [m.register_forward_pre_hook(lambda m, _: called.add(m)) for m in model.modules()]
+    model(input_ids=torch.tensor([[5, 6]], device=model.device), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    towers = [
+        (parent, name) for parent, name, tower in beside if called.isdisjoint(tower.modules())
+    ]
+    for parent, name in towers:
+        setattr(parent, name, None)
+    vars(model)["removed_towers"] = [name for _, name in towers]
+
+
+def removed_towers(model: PreTrainedModel) -> list[str]:
+    names: list[str] = vars(model).get("removed_towers", [])
+    return names

@@ -1,0 +1,74 @@
+"""Render a chat with a model's template, whichever shape of message that template takes."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from serve_app.errors import RequestError, summary
+from serve_app.messages import Chat
+
+_PROBE = "a probe of the template"
+
+
+class ChatTemplate:
+    def __init__(self, source: str | Mapping[str, str], tokenizer: PreTrainedTokenizerBase) -> None:
+        named = {"default": source} if isinstance(source, str) else source
+        self.default = named.get("default") or next(iter(named.values()))
+        self.for_tools = named.get("tool_use", self.default)
+        self._tokenizer = tokenizer
+
+    def render(self, chat: Chat) -> str:
+        try:
+            return self._render(chat, self._takes_parts)
+        except Exception as error:  # a template may raise anything
+            raise RequestError(
+                f"messages: the chat template refused them. {summary(error, 200)}", field="messages"
+            ) from None
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Some processors' templates loop over a message's parts, and drop a plain string."""
+
+        def shows_the_text(as_parts: bool) -> bool:
+            try:
+                return _PROBE in self._render(Chat([{"role": "user", "content": _PROBE}]), as_parts)
+            except Exception:
+                return False
+
+        return not shows_the_text(False) and shows_the_text(True)
+
+    def _render(self, chat: Chat, as_parts: bool) -> str:
+        source = self.for_tools if chat.tools else self.default
+        messages = [_message(each, as_parts, "[TOOL_CALLS]" in source) for each in chat.messages]
+        text: str = self._tokenizer.apply_chat_template(
+            messages,
+            tools=list(chat.tools.definitions) if chat.tools else None,
+            chat_template=source,
+            tokenize=False,
+            add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+            continue_final_message=chat.continue_final_message,
+            **chat.template_arguments,
+        )
+        return text
+
+
+def _message(given: Mapping[str, Any], as_parts: bool, short_ids: bool) -> dict[str, Any]:
+    message, content = dict(given), given["content"]
+    texts = [content] if isinstance(content, str) else content
+    parts = [{"type": "text", "text": text} for text in texts]
+    message["content"] = parts if as_parts else "\n".join(texts)
+    if short_ids and "tool_call_id" in message:
+        message["tool_call_id"] = _short(message["tool_call_id"])
+    if short_ids and "tool_calls" in message:
+        message["tool_calls"] = [c | {"id": _short(c.get("id", ""))} for c in message["tool_calls"]]
+    return message
+
+
+def _short(call_id: str) -> str:
+    """Mistral's templates refuse any id but nine letters and digits, and clients make their own."""
+    fits = re.fullmatch(r"[A-Za-z0-9]{9}", call_id)
+    return call_id if fits else hashlib.sha256(call_id.encode()).hexdigest()[:9]

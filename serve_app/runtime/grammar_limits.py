@@ -1,0 +1,98 @@
+"""Refuse grammars that would overflow llguidance's stack or fill memory as it compiles them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+from urllib.parse import unquote
+
+from pydantic_core import from_json
+
+from serve_app.errors import RequestError
+from serve_app.messages import Grammar
+
+MAX_DEPTH = 600
+"""Levels of JSON objects and arrays, with references followed."""
+MAX_OPERATORS = 2000
+"""Quantifiers and groups in a regex, or in all of a schema's patterns. Their cost is quadratic."""
+_NO_OPERATOR = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\\[])*\]", re.DOTALL)
+
+
+def check_size(grammar: Grammar) -> None:
+    patterns, depth = [grammar.source], 0
+    if grammar.kind == "json":
+        try:
+            schema = from_json(grammar.source)  # which bounds the nesting of the text itself
+        except ValueError as error:
+            raise _too_large(grammar, f"It is not valid JSON: {error}") from None
+        patterns, depth = list(_patterns(schema)), _depth(schema)
+    operators = sum(_NO_OPERATOR.sub("", each).count(c) for each in patterns for c in "?*+{(")
+    if depth > MAX_DEPTH:
+        cause = f"With references followed, it is {depth} levels deep, and may be {MAX_DEPTH}"
+        raise _too_large(grammar, cause)
+    if operators > MAX_OPERATORS:
+        cause = f"It has {operators} quantifiers and groups, and may have {MAX_OPERATORS}"
+        raise _too_large(grammar, cause)
+
+
+def _too_large(grammar: Grammar, cause: str) -> RequestError:
+    what = "regex" if grammar.kind == "regex" else "JSON schema"
+    return RequestError(
+        f"{grammar.field}: the {what} cannot be used. {cause}.", field=grammar.field
+    )
+
+
+def _walk(value: Any, definitions: bool, level: int = 1) -> Iterator[tuple[Any, int]]:
+    """Each object and array, with its level."""
+    if isinstance(value, dict | list):
+        yield value, level
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            if definitions or level > 1 or key not in ("$defs", "definitions"):
+                yield from _walk(child, definitions, level + 1)
+
+
+def _patterns(schema: Any) -> Iterator[str]:
+    for node, _ in _walk(schema, definitions=True):
+        if isinstance(node, dict):
+            yield from [node["pattern"]] if isinstance(node.get("pattern"), str) else ()
+            yield from keys if isinstance(keys := node.get("patternProperties"), dict) else ()
+
+
+def _depth(schema: Any) -> int:
+    """An upper bound on how deep a walk can get that enters each referenced schema once."""
+    heights: dict[str, int] = {}
+    references: dict[str, set[str]] = {}
+    pending = ["#"]
+    while pending:
+        if (name := pending.pop()) in heights:
+            continue
+        if (target := _resolve(schema, name)) is None:
+            # A reference by `$id` or `$anchor` could lead anywhere, so every node is counted.
+            return sum(1 for _ in _walk(schema, definitions=True))
+        nodes = list(_walk(target, definitions=False))
+        heights[name] = max((level for _, level in nodes), default=0)
+        found = (node.get("$ref") for node, _ in nodes if isinstance(node, dict))
+        references[name] = {each for each in found if isinstance(each, str)}
+        pending += references[name]
+
+    order, depths = TopologicalSorter(references), dict[str, int]()
+    with suppress(CycleError):  # what leads to no cycle can still be sorted
+        order.prepare()
+    while ready := order.get_ready():
+        for name in ready:
+            depths[name] = heights[name] + max((depths[r] for r in references[name]), default=0)
+        order.done(*ready)
+    recursive = sum(height for name, height in heights.items() if name not in depths)
+    return recursive + max(depths.values(), default=0)
+
+
+def _resolve(schema: Any, reference: str) -> Any:
+    first, *steps = unquote(reference).split("/")
+    try:
+        for step in steps:
+            key = step.replace("~1", "/").replace("~0", "~")
+            schema = schema[int(key) if isinstance(schema, list) else key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return schema if first == "#" else None

@@ -1,0 +1,89 @@
+"""A short request is not held up by a large one. Time is counted in steps."""
+
+import pytest
+
+from serve_app.artifacts.lowering import whole_model
+from serve_app.engine.assembly import ContinuousOptions, assemble, plain_kernels
+from serve_app.engine.model.runner import Model
+from serve_app.engine.padded import PaddedEngine, hand_over_decoding
+from tests.support import tiny
+from tests.support.bare import adapter_of, make_row
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny.make_model(num_hidden_layers=1)
+
+
+def continuous(model, **options):
+    return assemble(Model(model, plain_kernels(model)), ContinuousOptions(512, **options))
+
+
+def rows(adapter, count, length, new_tokens, group):
+    made = [make_row(adapter, [9 + i, *[5] * length], new_tokens) for i in range(count)]
+    for row in made:
+        row.group = group
+    return made
+
+
+def steps_until_each_ends(engine, *requests):
+    """Each request arrives three steps after the one before."""
+    ends, step = {}, 0
+    while len(ends) < len(requests):
+        for row in requests[step // 3] if step % 3 == 0 and step // 3 < len(requests) else ():
+            engine.add(row)
+        engine.step()
+        step += 1
+        for index, each in enumerate(requests):
+            if all(row.finished for row in each):
+                ends.setdefault(index, step - 3 * index)
+    return [ends[index] for index in range(len(requests))]
+
+
+@pytest.mark.parametrize(
+    ("options", "count", "length", "new_tokens"),
+    [
+        ({"max_rows": 8}, 32, 3, 40),
+        ({"kv_tokens": 512}, 32, 20, 40),
+        ({"step_tokens": 16}, 1, 480, 2),
+    ],
+    ids=["rows", "KV blocks", "prompt tokens"],
+)
+def test_beside_a_request_that_takes_all_the(model, options, count, length, new_tokens):
+    base = adapter_of(model, model)
+    large, short = rows(base, count, length, new_tokens, "large"), rows(base, 1, 3, 4, "short")
+    assert steps_until_each_ends(continuous(model, **options), large, short)[1] == 4
+    for row in (large[0], large[-1], *short):
+        assert row.answer == tiny.generate(model, row.prompt, len(row.answer), eos_token_id=None)
+
+
+@pytest.fixture(scope="module")
+def loras(model):
+    trained = (tiny.trained(tiny.make_model(num_hidden_layers=1), tiny.lora(), s) for s in (1, 2))
+    return [adapter_of(each, model) for each in trained]
+
+
+def test_behind_a_row_that_waits_for_an_adapters_place(model, loras):
+    one, two = loras
+    requests = rows(one, 1, 3, 60, "long"), rows(two, 1, 3, 4, "waits"), rows(one, 1, 3, 4, "short")
+    long, waits, short = steps_until_each_ends(continuous(model, max_adapters=1), *requests)
+    assert (long, waits > 55, short) == (60, True, 4)
+
+
+def test_that_row_is_not_overtaken_for_ever(model, loras):
+    one, two = loras
+    stream = [rows(one, 1, 3, 5, str(index)) for index in range(90)]
+    requests = stream[0], rows(two, 1, 3, 2, "waits"), *stream[1:]
+    assert steps_until_each_ends(continuous(model, max_adapters=1), *requests)[1] < 3 * 70
+
+
+def test_beside_a_long_padded_answer(base):
+
+    reference = tiny.Reference(base)
+    model = tiny.load_model(base)
+    hand_over_decoding(model)
+    adapter = whole_model(model, "base")
+    large, short = rows(adapter, 6, 3, 40, "large"), rows(adapter, 1, 3, 4, "short")
+    assert steps_until_each_ends(PaddedEngine(512, 512, 4, 1), large, short)[1] == 4
+    for row in (*large, *short):
+        assert row.answer == reference.tokens(row.prompt, len(row.answer), eos_token_id=None)

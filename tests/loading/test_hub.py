@@ -1,0 +1,82 @@
+"""The hub's cache, and commits."""
+
+import shutil
+
+import httpx2
+import huggingface_hub
+import pytest
+
+from serve_app.artifacts.locate import locate
+from serve_app.errors import LoadError
+from serve_app.preflight import pin_revisions
+from serve_app.settings import parse_settings
+from tests.support.folders import config
+from tests.support.hosting import hosting, request, tokens
+
+GPT2 = "distilbert/distilgpt2"
+
+
+def fail_with(monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", fail)
+
+
+def outage(status):
+    response = httpx2.Response(status, request=httpx2.Request("GET", "http://127.0.0.1"))
+    return huggingface_hub.errors.HfHubHTTPError("down", response=response)
+
+
+@pytest.mark.parametrize("error", [None, httpx2.ConnectError("down"), outage(503)], ids=str)
+def test_a_hub_id_that_was_served_once_needs_no_hub(tmp_path, monkeypatch, error):
+    online = locate(GPT2)
+    assert not (online.folder / "tf_model.h5").exists()
+    if error:
+        fail_with(monkeypatch, error)
+    else:
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    pinned = pin_revisions(parse_settings({"model": GPT2})).model
+    assert pinned == f"{GPT2}@{online.folder.name}"
+    assert locate(pinned).weight_files == locate(GPT2).weight_files == online.weight_files
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch, base, adapters):
+    """Offline, with a function that moves a repository's main branch to a folder's content."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+
+    def push(name, folder, commit):
+        repository = tmp_path / f"models--team--{name}"
+        (repository / "refs").mkdir(parents=True, exist_ok=True)
+        (repository / "refs" / "main").write_text(commit * 40)
+        return shutil.copytree(folder, repository / "snapshots" / (commit * 40))
+
+    return push
+
+
+def test_a_later_replica_loads_the_commits_of_the_first(cached, base, adapters, references):
+    cached("base", base, "a")
+    config(base_model_name_or_path="team/base", revision="unsloth")(
+        cached("mine", adapters["one"], "b")
+    )
+    cached("extra", adapters["two"], "c")
+    settings = pin_revisions(
+        parse_settings({"model": "team/mine", "adapters": {"x": "team/extra"}})
+    )
+    for name in ("base", "mine", "extra"):
+        cached(name, adapters["dora"], "d")
+    with hosting(
+        settings.model, base_model=settings.base_model, adapters=settings.adapters
+    ) as host:
+        assert tokens(host, request("one"), request("one", "x")) == [
+            references[name].tokens("one") for name in ("one", "two")
+        ]
+        assert host.info().model_id == "team/mine"
+
+
+def test_a_revision_that_is_not_there_is_quoted(cached, base):
+    cached("base", base, "a")
+    with pytest.raises(LoadError, match="revision 'v2'"):
+        locate("team/base@v2")
