@@ -11,6 +11,7 @@ applications:
       dtype: float16
       trust_remote_code: true
       num_gpus: auto
+      require_gpu: true # false lets it run on a CPU
       generation:
         max_new_tokens: 512
         do_sample: true

@@ -16,6 +16,7 @@ applications:
       model: mistralai/Mistral-7B-Instruct-v0.3
       adapter_dir: /models/adapters
       num_gpus: 1 # not `auto`: GPU nodes that are scaled to zero cannot be seen
+      require_gpu: true
       num_cpus: 2
       ingress_replicas: 2
       autoscaling:

@@ -12,6 +12,7 @@ applications:
       quantization: 8bit
       dtype: float16
       num_gpus: auto
+      require_gpu: true # false lets it run on a CPU
       prompt_template: "Question: {inputs}\nAnswer:"
       max_input_tokens: 512 # the question is cut; "Answer:" never is
       reply_format: strings

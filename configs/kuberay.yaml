@@ -6,6 +6,7 @@ kind: RayService
 metadata:
   name: peft-serve
 spec:
+  rayClusterDeletionDelaySeconds: 660 # an upgrade must let answers drain for limits.deadline_s
   serveConfigV2: |
     http_options: {host: 0.0.0.0, port: 8000, request_timeout_s: 630}
     logging_config: {enable_access_log: false}
@@ -17,6 +18,7 @@ spec:
           model: mistralai/Mistral-7B-Instruct-v0.3
           adapter_dir: /models/adapters
           num_gpus: 1
+          require_gpu: true
           num_cpus: 2
           ingress_replicas: 2
           autoscaling: {min_replicas: 1, max_replicas: 8, target_ongoing_requests: 32}

@@ -11,6 +11,7 @@ applications:
       base_model: mistralai/Mistral-7B-Instruct-v0.3
       dtype: float16
       num_gpus: auto
+      require_gpu: true # false lets it run on a CPU
       generation:
         max_new_tokens: 50
         do_sample: true

@@ -12,6 +12,7 @@ applications:
       dtype: bfloat16
       trust_remote_code: true
       num_gpus: auto
+      require_gpu: true # false lets it run on a CPU
       max_input_tokens: 2048
       generation:
         max_new_tokens: 1000

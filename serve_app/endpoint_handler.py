@@ -7,7 +7,8 @@ from typing import Any, Self
 from serve_app.errors import RequestError, SettingsError
 from serve_app.preflight import check_files
 from serve_app.protocols.native import NativeExchange
-from serve_app.runtime.host import ModelHost, local_gpus
+from serve_app.runtime.gpus import local_gpus
+from serve_app.runtime.host import ModelHost
 from serve_app.settings import parse_settings
 
 

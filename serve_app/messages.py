@@ -109,6 +109,8 @@ class Request:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     group: str | None = None
     """The same for all rows of one HTTP request."""
+    reports_compiling: bool = False
+    """Whether the row is to send `Compiled`, if it has a grammar."""
 
 
 @dataclass(frozen=True)
@@ -156,11 +158,18 @@ class Failure:
     error: RequestError
 
 
-Event = Update | Failure
+@dataclass(frozen=True)
+class Compiled:
+    """A row's grammar is ready, so it is not what brings its replica down, if anything does."""
+
+    request_id: str
+
+
+Event = Update | Failure | Compiled
 
 
 def is_last(event: Event) -> bool:
-    return isinstance(event, Failure) or event.finish is not None
+    return isinstance(event, Failure) or (isinstance(event, Update) and event.finish is not None)
 
 
 @dataclass

@@ -97,8 +97,8 @@ class Batching(_Section):
     max_running_adapters: c.Positive = 16
     """Most different adapters that generate at once, in each engine."""
     max_adapter_bytes: Annotated[int, Field(ge=1), c.NUMBER] | None = None
-    """The continuous engine's budget for adapters on the device. Unset, it is a fifth of free
-    memory. One adapter may always run."""
+    """The continuous engine's budget for adapters on the device. Unset, it is a fifth of the
+    memory that the weights leave. One adapter may always run."""
     max_step_tokens: c.Positive | None = None
     """Prompt tokens prefilled in one step. Unset, it is 256 on a CPU and 2048 on a GPU."""
 
@@ -209,6 +209,8 @@ class Settings(_Section):
     """Lowers the context length: prompt and answer together."""
     num_gpus: Resource | Literal["auto"] = "auto"
     """GPUs per replica. `auto` is 1 if the cluster has a GPU, else 0."""
+    require_gpu: bool = False
+    """Refuse to start without every GPU that was asked for. Otherwise the CPU takes over."""
     num_cpus: Resource | Literal["auto"] = "auto"
     """CPUs, and so threads, per replica. `auto` is 1 beside a GPU, else one node's, up to 16."""
     ingress_replicas: c.Positive = 1

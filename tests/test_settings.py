@@ -10,7 +10,7 @@ from serve_app.errors import PeftServeError, SettingsError
 from serve_app.preflight import check_files
 from serve_app.protocols import native, openai_shapes, parameters
 from serve_app.serving.controller import CONTROLLER_OPTIONS
-from serve_app.settings import parse_settings
+from serve_app.settings import Limits, parse_settings
 
 ROOT = Path(__file__).parent.parent
 
@@ -53,6 +53,7 @@ def test_empty_sections_mean_the_defaults():
 def test_shipped_configs_are_valid_and_safe(file):
     config = yaml.safe_load(file.read_text())
     if config.get("kind") == "RayService":
+        assert config["spec"]["rayClusterDeletionDelaySeconds"] > Limits().deadline_s
         config = yaml.safe_load(config["spec"]["serveConfigV2"])
     deployed = ServeDeploySchema.model_validate(config)
     settings = parse_settings(deployed.applications[0].args)
@@ -60,6 +61,7 @@ def test_shipped_configs_are_valid_and_safe(file):
         assert settings.num_gpus == 1
     else:
         assert deployed.http_options.host == "127.0.0.1"
+    assert settings.require_gpu == (file.stem not in ("serve_config", "full-model-cpu"))
     if file.stem in ("serve_config", "full-model-cpu"):
         assert config["controller_options"] == CONTROLLER_OPTIONS
 

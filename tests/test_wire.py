@@ -9,7 +9,17 @@ import pytest
 from ray.exceptions import ActorDiedError, RayTaskError
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Failure, Grammar, Options, Request, Start, Token, Update, is_last
+from serve_app.messages import (
+    Compiled,
+    Failure,
+    Grammar,
+    Options,
+    Request,
+    Start,
+    Token,
+    Update,
+    is_last,
+)
 from serve_app.serving import job as jobs
 from serve_app.serving import link as links
 from serve_app.serving.job import Job
@@ -38,9 +48,14 @@ class Replica:
 
     async def _generate(self, request, sink):
         self.ray.started[request.prompt] += 1
+        while request.prompt == "endless" and request.id in self.rows:
+            sink([Update(request.id, Token(0, ""), "", Start("", 1, None), None)])
+            await asyncio.sleep(0.001)
         for index in range(TOKENS):
             await self.ray.pause()
-            if request.prompt == "kill":
+            if request.prompt == "compile, then kill":
+                sink([Compiled(request.id)])
+            if "kill" in request.prompt:
                 await asyncio.sleep(0.01)
                 return self.ray.kill(self)
             if request.id not in self.rows or (request.prompt == "fail" and index):
@@ -172,6 +187,26 @@ def test_each_row_ends_exactly_once(seed):
     asyncio.run(run())
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_draining_replica_stops_the_rows_of_a_client_that_left(seed):
+    async def run():
+        ray, events = Ray(seed), []
+        ray.replicas.pop()
+        link, request = ModelLink(ray), Request("endless")
+        link.expect(request, events.append)
+        link.send([request])
+        stays = start_job(link, [Request("ok")])
+        while not events:
+            await asyncio.sleep(0)
+        await asyncio.sleep(0.01)
+        draining = ray.replicas.pop()  # Ray's handle no longer knows it
+        link.abandon([request.id])
+        await ray.settle(link)
+        assert (draining.rows, stays.finished()) == (set(), True)
+
+    asyncio.run(run())
+
+
 @pytest.mark.parametrize("seed", range(100))
 def test_a_client_that_leaves_costs_no_other_request_a_retry(seed):
     async def run():
@@ -194,9 +229,19 @@ def test_a_client_that_leaves_costs_no_other_request_a_retry(seed):
     [
         (Request("raise"), Fault.GENERATION, 0),
         (Request("kill"), Fault.UNAVAILABLE, 3),
+        (
+            Request("compile, then kill", Options(grammar=Grammar("regex", "a"))),
+            Fault.UNAVAILABLE,
+            3,
+        ),
         (Request("kill", Options(grammar=Grammar("regex", "a"))), Fault.GENERATION, 1),
     ],
-    ids=["an exception is no lost replica", "a loss is retried", "but not for a grammar"],
+    ids=[
+        "an exception is no lost replica",
+        "a loss is retried",
+        "with a grammar too",
+        "unless it was compiling",
+    ],
 )
 def test_what_is_tried_again(request_, fault, starts):
     async def run():
@@ -204,7 +249,7 @@ def test_what_is_tried_again(request_, fault, starts):
         job = start_job(ModelLink(ray), [request_])
         with pytest.raises(RequestError) as caught:
             await job.wait_until(job.finished)
-        assert (caught.value.fault, ray.started["kill"]) == (fault, starts)
+        assert (caught.value.fault, ray.started[request_.prompt]) == (fault, starts)
         assert "secret" not in caught.value.message
 
     asyncio.run(run())

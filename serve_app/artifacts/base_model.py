@@ -17,6 +17,7 @@ from transformers import (
 )
 
 from serve_app.artifacts.leftovers import check_loading_report, saved_tensor_names
+from serve_app.artifacts.linears import settle_quantized_layers
 from serve_app.artifacts.locate import Artifact
 from serve_app.artifacts.sources import read_json
 from serve_app.artifacts.text_model import auto_class, remove_towers
@@ -54,9 +55,13 @@ def load_base(
             **_quantization_arguments(quantization, config, torch_dtype, gpus),
         )
         _refuse_misfits(report, artifact.folder)
+        if gpus > 1:
+            _refuse_offloading(model)
         settle_quantized_layers(model)
         remove_towers(model.eval())
     check_loading_report(report, model, artifact)
+    if quantization:
+        _warn_of_unquantized_experts(model)
     if unpacks:
         model.to(torch_dtype)  # MXFP4 is unpacked to bfloat16, whichever dtype was asked for
     model.config.get_text_config().use_cache = model.generation_config.use_cache = True
@@ -116,18 +121,26 @@ def _quantization_arguments(
     return {"quantization_config": four_bit}
 
 
-def settle_quantized_layers(model: PreTrainedModel) -> None:
-    """Keep bitsandbytes from rearranging a layer at run time, since every adapter shares it."""
-    for module in model.modules():
-        # With AVX512-BF16 it would repack 4-bit weights at the first forward pass. That raises on
-        # some widths, and PEFT's DoRA then dequantizes the repacked bytes as if they were not.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
-        # On a CPU, DoRA swaps in an 8-bit weight that has no scales. Moving that weight's scales
-        # into the layer's state a second time would erase them.
-        if hasattr(module, "init_8bit_state") and module.weight.CB is not None:
-            module.init_8bit_state()
-            module.init_8bit_state = lambda: None
+def _refuse_offloading(model: PreTrainedModel) -> None:
+    """PEFT leaves an adapter's tensors empty on an offloaded layer, which gives NaN."""
+    places = getattr(model, "hf_device_map", None) or {}
+    if offloaded := [name or "all" for name, place in places.items() if place in ("cpu", "disk")]:
+        raise LoadError(
+            f"The model does not fit its GPUs: {listed(offloaded, 3)} would be offloaded. Set "
+            "`quantization: 4bit`, or raise `num_gpus`."
+        )
+
+
+def _warn_of_unquantized_experts(model: PreTrainedModel) -> None:
+    experts = sum(
+        p.nbytes for name, p in model.named_parameters() if p.ndim == 3 and "experts" in name
+    )
+    if experts:
+        logger.warning(
+            "bitsandbytes does not quantize stacked experts, so %.0f%% of this model's bytes stay "
+            "as they are.",
+            100 * experts / model.get_memory_footprint(),
+        )
 
 
 def _refuse_misfits(report: dict[str, Any], folder: Path) -> None:
@@ -170,7 +183,7 @@ def explaining_errors(folder: Path) -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise LoadError(
             f"The model in {folder} does not fit in GPU memory. Set `quantization: 4bit`, or "
-            "raise `num_gpus`."
+            "raise `num_gpus`. Only the second helps a mixture of experts."
         ) from None
     except Exception as error:
         if "trust_remote_code" in str(error):

@@ -37,6 +37,20 @@ def weight_matrix(module: Any) -> Tensor:
     return weight.T if isinstance(module, Conv1D) else weight
 
 
+def settle_quantized_layers(model: PreTrainedModel) -> None:
+    """Keep bitsandbytes from rearranging a layer at run time, since every adapter shares it."""
+    for module in model.modules():
+        # With AVX512-BF16 it would repack 4-bit weights at the first forward pass. That raises on
+        # some widths, and PEFT's DoRA then dequantizes the repacked bytes as if they were not.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+        # On a CPU, DoRA swaps in an 8-bit weight that has no scales. Moving that weight's scales
+        # into the layer's state a second time would erase them.
+        if hasattr(module, "init_8bit_state") and module.weight.CB is not None:
+            module.init_8bit_state()
+            module.init_8bit_state = lambda: None
+
+
 @dataclass(frozen=True)
 class FourBitWeight:
     """weight[i] = levels[codes[i]] * scales[i // block_size], over the flattened matrix."""

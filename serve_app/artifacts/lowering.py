@@ -1,6 +1,7 @@
 """Lower a loaded PEFT model to an Adapter, by finding where it differs from its base."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -44,14 +45,14 @@ def whole_model(model: Any, digest: str) -> Adapter:
     return replace(adapter, task_count=tasks)
 
 
-def refuse_by_method(config: Any) -> None:
-    """Raises UnsupportedError for the methods that cannot share a batch."""
-    if reason := _NEED_THE_WHOLE_MODEL.get(config.peft_type):
-        raise UnsupportedError(reason)
-    if getattr(config, "sample_at_inference", False):
-        raise UnsupportedError("it draws random numbers in every layer")
-    if getattr(config, "layer_replication", None):
-        raise UnsupportedError("it changes the number of layers")
+def why_never_batched(config: Mapping[str, Any]) -> str | None:
+    """For the methods that cannot share a batch, a phrase that can follow 'because'."""
+    if config.get("sample_at_inference"):
+        return "it draws random numbers in every layer"
+    if config.get("layer_replication"):
+        return "it changes the number of layers"
+    method = config.get("peft_type")
+    return _NEED_THE_WHOLE_MODEL.get(method) if isinstance(method, str) else None
 
 
 @torch.no_grad()

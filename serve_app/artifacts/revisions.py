@@ -35,6 +35,18 @@ def base_of(spec: str, checkpoint: str | None) -> str | None:
     return bases.pop() if len(bases) == 1 else None
 
 
+def base_config_folder(
+    model: str, revision: str | None, checkpoint: str | None, base_model: str | None
+) -> Path:
+    """The folder with the full model's config.json. No weights are fetched."""
+    model = pinned(model, revision)
+    base = base_model or base_of(model, checkpoint)
+    root, name = local_path(base or model) or _snapshot(base or model, None), CONFIG_FILE["full"]
+    if not (files := [*root.glob(name), *root.glob(f"*/{name}")]):
+        raise LoadError(f"{base or model} has no {name}. If it is an adapter, set `base_model`.")
+    return files[0].parent
+
+
 def _snapshot(spec: str, revision: str | None) -> Path:
     """The hub's cache names each snapshot by its commit. Only the configs are fetched."""
     source = open_source(spec, revision)

@@ -48,14 +48,21 @@ def check(
         "Hello, my order has not arrived. What should I do?"
     ),
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, errors too.")] = False,
+    gpu_memory: Annotated[
+        float | None,
+        typer.Option(min=1, help="Load nothing; say whether it fits a card of this many GB."),
+    ] = None,
 ) -> None:
     """Say what a folder holds and how it is served, and show that its adapter acts."""
     with explaining_failures(as_json):
-        from serve_app.cli.check import print_report
+        from serve_app.cli.check import print_fit, print_report
 
-        print_report(
-            o.gather(model, adapter, setting, base_model, dtype, quantization), prompt, as_json
-        )
+        args = o.gather(model, adapter, setting, base_model, dtype, quantization)
+        if gpu_memory is None:
+            print_report(args, prompt, as_json)
+            return
+        fits = print_fit(args, gpu_memory, as_json)
+    raise typer.Exit(0 if fits else 1)
 
 
 @app.command()

@@ -42,6 +42,19 @@ def print_report(args: dict[str, Any], prompt: str, as_json: bool) -> None:
             )
 
 
+def print_fit(args: dict[str, Any], card_gb: float, as_json: bool) -> bool:
+    settings = parse_settings(args)
+    from serve_app.runtime.sizing import plan_for_card
+
+    plan = plan_for_card(settings, int(card_gb * 2**30))  # a "24 GB" card has 24 GiB
+    if as_json:
+        print(json.dumps({"ok": True, "fits": plan.fits, "memory_plan": asdict(plan)}, indent=2))
+    else:
+        verdict = "It fits" if plan.fits else "It does not fit"
+        out.print(plain(f"{verdict} a card of {card_gb:g} GB. Memory {plan}."))
+    return plan.fits
+
+
 def _facts(report: "Report") -> Table:
     model = report.model
     kind = "an adapter" if report.kind == "adapter" else "a full model"
@@ -55,6 +68,7 @@ def _facts(report: "Report") -> Table:
         ("Base", f"{model.base_model} ({model.architecture}, {precision}, on {model.device})"),
         ("Engine", f"{model.engine}, because {model.engine_reason}"),
         ("Memory", memory),
+        *([("Plan", str(report.memory_plan))] if report.memory_plan else []),
         ("Context", f"{model.max_total_tokens} tokens"),
     ]
     for adapter in report.adapters:

@@ -1,32 +1,36 @@
 """Build the continuous engine on the fastest kernels that pass the probe."""
 
+import gc
 import logging
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from serve_app.artifacts.adapter import LinearChange
+from serve_app.artifacts.linears import inner_linears, linear_shape
+from serve_app.artifacts.lowering import base_adapter
 from serve_app.engine.batching.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from serve_app.engine.batching.scheduler import Scheduler
+from serve_app.engine.batching.sequence import Chunk
 from serve_app.engine.continuous import ContinuousEngine
 from serve_app.engine.kernels.plain import Kernels
 from serve_app.engine.limits import positions_depend_on_batch
 from serve_app.engine.memory import available_bytes
-from serve_app.engine.model.runner import Model, Runner
+from serve_app.engine.memory_plan import Demand, activation_bytes, plan_memory
+from serve_app.engine.model.runner import Model, Runner, RunnerLimits
 from serve_app.engine.probe import StartupProbe, reason_for
 from serve_app.engine.speculation import Speculation
-from serve_app.errors import UnsupportedError
+from serve_app.errors import LoadError, UnsupportedError
 
 logger = logging.getLogger(__name__)
 
 MakeKernels = Callable[[PreTrainedModel], Kernels]
 
-_CPU_KV_TOKENS = 8192
-# Shares of the memory that is free once the base has loaded. The rest is for activations.
-_KV_SHARE = {"cpu": 0.25, "cuda": 0.6}
-_ADAPTER_SHARE = 0.2
+_STEP_TOKENS = {"cpu": 256, "cuda": 2048}
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class ContinuousOptions:
     tuning: bool = True
     gpu_share: float = 1.0
     """The part of the card's memory that this engine may count as its own."""
+    has_padded_rows: bool = False
 
 
 def build_continuous(
@@ -50,30 +55,60 @@ def build_continuous(
     """The engine and why it is trusted. Raises UnsupportedError if no kernels match PEFT."""
     _refuse_by_config(base)
     model, error = _first_that_matches(base, candidates or _candidates(base, options))
+    if _lacks_tensor_cores(base.device) and type(model.kernels) is not Kernels:
+        plain = _first_that_matches(base, [plain_kernels])
+        model, error = min((model, error), plain, key=lambda pair: _step_seconds(pair[0]))
     reason = f"its logits match transformers + PEFT to {error:.1g} ({model.kernels.name})"
     return assemble(model, options), reason
 
 
-def assemble(model: Model, options: ContinuousOptions) -> ContinuousEngine:
-    device = model.kernels.device
-    on_cpu, free = device.type == "cpu", _free_bytes(device, options.gpu_share)
-    context = options.context_length
-    wanted = max(context, _CPU_KV_TOKENS) if on_cpu else context * options.max_rows
-    affordable = int(free * _KV_SHARE[device.type]) // model.kv_bytes_per_token
-    blocks = blocks_for(options.kv_tokens or max(2 * BLOCK_SIZE, min(wanted, affordable)))
-    adapter_bytes = options.adapter_bytes or int(free * _ADAPTER_SHARE)
-    runner = Runner(model, blocks, options.max_adapters, adapter_bytes)
-    scheduler = Scheduler(
-        BlockPool(blocks),
+def demand_of(
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    device_type: str,
+    weights_bytes: int,
+    kv_bytes_per_token: int,
+    options: ContinuousOptions,
+) -> Demand:
+    step_tokens = options.step_tokens or _STEP_TOKENS[device_type]
+    return Demand(
+        weights_bytes,
+        kv_bytes_per_token,
+        activation_bytes(config, dtype, step_tokens, options.max_rows),
+        options.context_length,
         options.max_rows,
-        options.step_tokens or (256 if on_cpu else 2048),
-        options.prefix_cache,
-        runner.adapters.fit,
+        options.adapter_bytes,
+        options.kv_tokens,
+        options.has_padded_rows,
     )
+
+
+def assemble(model: Model, options: ContinuousOptions) -> ContinuousEngine:
+    base, kernels, device = model.modules.model, model.kernels, model.kernels.device
+    weights = base.get_memory_footprint()
+    demand = demand_of(
+        base.config, kernels.dtype, device.type, weights, model.kv_bytes_per_token, options
+    )
+    plan = plan_memory(weights + _free_bytes(device, options.gpu_share), device.type, demand)
+    if plan.kv_bytes > plan.total_bytes - weights and device.type == "cuda":
+        raise LoadError(
+            f"The KV cache does not fit the card. Memory {plan}. Lower `kv_cache_tokens`."
+        )
+    blocks, rows = blocks_for(plan.kv_tokens), options.max_rows
+    limits = RunnerLimits(
+        blocks, rows, options.context_length, options.max_adapters, plan.adapter_bytes
+    )
+    runner = Runner(model, limits)
     # 8-bit layers pick their outlier columns from all tokens of a step, a draft's among them.
-    speculates = options.speculation and not _is_8bit(model.modules.model)
-    speculation = Speculation(model.kernels.free_tokens if speculates else 0, options.prefix_cache)
-    return ContinuousEngine(runner, scheduler, speculation)
+    draft_tokens = kernels.free_tokens if options.speculation and not _is_8bit(base) else 0
+    runner.warm_up(max(rows, draft_tokens))
+    step_tokens = options.step_tokens or _STEP_TOKENS[device.type]
+    scheduler = Scheduler(
+        BlockPool(blocks), rows, step_tokens, options.prefix_cache, runner.adapters.fit
+    )
+    return ContinuousEngine(
+        runner, scheduler, Speculation(draft_tokens, share_answers=options.prefix_cache), plan
+    )
 
 
 def plain_kernels(base: PreTrainedModel) -> Kernels:
@@ -112,6 +147,8 @@ def _first_that_matches(
         name = "its tuned kernels"
         try:
             probe = probe or StartupProbe(base)
+            if base.device.type == "cuda":
+                gc.collect()  # old views of the base would keep weights that the kernels move
             kernels = make_kernels(base)
             name = kernels.name
             model = Model(base, kernels)
@@ -120,6 +157,29 @@ def _first_that_matches(
             reason = reason_for(error)
         logger.warning("The continuous engine will not use %s, because %s.", name, reason)
     raise UnsupportedError(reason)
+
+
+def _lacks_tensor_cores(device: torch.device) -> bool:
+    """Triton uses none before Ampere, so on a T4 plain PyTorch may be the faster."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+
+
+def _step_seconds(model: Model) -> float:
+    """The time for a prompt and then for decoding, with a few rows that have a LoRA."""
+    base, blocks = model.modules.model, list(range(8))
+    shapes = {name: linear_shape(module) for name, module in inner_linears(base).items()}
+    terms = {
+        n: LinearChange(torch.zeros(16, i), torch.zeros(o, 16)) for n, (i, o) in shapes.items()
+    }
+    lora = replace(base_adapter(base), digest="timed", linears=terms)
+    runner = Runner(model, RunnerLimits(len(blocks), 8, len(blocks) * BLOCK_SIZE, 1, 2**62))
+    runner.warm_up(8)
+    steps = [[Chunk(lora, [0] * 128, 0, blocks, 1)], *[[Chunk(lora, [0], 128, blocks, 1)] * 8] * 16]
+    runner.run(steps[0]).cpu()
+    began = time.perf_counter()
+    for chunks in steps:
+        runner.run(chunks).cpu()
+    return time.perf_counter() - began
 
 
 def _refuse_by_config(base: PreTrainedModel) -> None:
@@ -139,9 +199,9 @@ def _is_8bit(base: PreTrainedModel) -> bool:
     return getattr(base, "is_loaded_in_8bit", False)
 
 
-def _free_bytes(device: torch.device, gpu_share: float) -> float:
+def _free_bytes(device: torch.device, gpu_share: float) -> int:
     if device.type == "cpu":
         return available_bytes()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    return min(free, total * gpu_share - torch.cuda.memory_reserved(device))
+    return min(free, int(total * gpu_share) - torch.cuda.memory_reserved(device))

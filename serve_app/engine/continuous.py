@@ -6,15 +6,19 @@ from serve_app.engine.batching.blocks import BLOCK_SIZE
 from serve_app.engine.batching.scheduler import Scheduler
 from serve_app.engine.batching.sequence import Chunk, Sequence
 from serve_app.engine.interface import BatchStats, Stats
+from serve_app.engine.memory_plan import MemoryPlan
 from serve_app.engine.model.runner import Runner
-from serve_app.engine.requests.finish import cancel, fail, finish, raise_if_fatal
+from serve_app.engine.requests.finish import cancel, fail, finish, is_out_of_memory, raise_if_fatal
 from serve_app.engine.requests.row import Row
 from serve_app.engine.speculation import Speculation
 from serve_app.messages import Event
 
 
 class ContinuousEngine:
-    def __init__(self, runner: Runner, scheduler: Scheduler, speculation: Speculation) -> None:
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, speculation: Speculation, plan: MemoryPlan
+    ) -> None:
+        self.memory_plan = plan
         self.model = runner.model
         self.runner = runner
         self.scheduler = scheduler
@@ -49,16 +53,25 @@ class ContinuousEngine:
         return Stats(len(scheduler.running), len(scheduler.waiting), batch)
 
     def _run(self, work: dict[Sequence, Chunk]) -> list[Event]:
+        """A pass changes no row, so one that raises can be run again in halves.
+
+        That needs less memory, and it finds the row that is at fault.
+        """
+        (first, chunk), *others = work.items()
         try:
             logits = self.runner.run(list(work.values()))
         except Exception as error:
             raise_if_fatal(error)
-            if len(work) == 1:
-                return [fail(self._rows[sequence], error) for sequence in work]
+            is_short_of_memory = is_out_of_memory(error)
+            if not others and not (is_short_of_memory and len(chunk.tokens) > 1):
+                return [fail(self._rows[first], error)]
         else:
             return self._finish(work, logits)
-        # The pass changed no row, so its halves can run apart. That needs less memory, and it
-        # finds the row that is at fault.
+        if is_short_of_memory:
+            self.runner.adapters.drop_all_but([each.adapter for each in work.values()])
+        if not others:
+            first.draft = []
+            return self._run({first: first.next_chunk(len(chunk.tokens) // 2)})
         items, middle = list(work.items()), len(work) // 2
         return self._run(dict(items[:middle])) + self._run(dict(items[middle:]))
 

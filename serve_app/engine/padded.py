@@ -21,6 +21,7 @@ from serve_app.messages import Event
 _FILLER = 0  # any valid id: padding is masked, and a finished row's tokens are never read
 _ROWS_CHANGE_EACH_OTHER = ("LILY",)  # it routes on the mean of the whole batch
 _CALLS_FOR_ONE_ADAPTER = 4
+_MOST_OVERTAKEN = 16  # calls that may start while another adapter waits for a place
 
 
 class PaddedEngine:
@@ -38,6 +39,7 @@ class PaddedEngine:
         self._max_batch_size = max_batch_size
         self._max_adapters = max_adapters
         self._waiting: deque[Row] = deque()
+        self._overtaken = 0
         self._alone: set[Row] = set()
         self._calls: list[GenerateCall] = []
         self._idle_views = WeakKeyDictionary[Adapter, list[nn.Module]]()
@@ -64,15 +66,21 @@ class PaddedEngine:
         running = [call.rows for call in self._calls]
         groups: list[list[Row]] = []
         left: deque[Row] = deque()
+        is_blocking = False  # whether an earlier row's adapter has no place
         for row in self._waiting:
             if row.finished:
                 continue
             if group := next((each for each in groups if self._may_join(each, row)), None):
                 group.append(row)
-            elif self._may_start(row, running + groups):
-                groups.append([row])
-            else:
+            elif (is_blocking and self._overtaken >= _MOST_OVERTAKEN) or not self._may_start(
+                row, running + groups
+            ):
                 left.append(row)
+                is_blocking |= all(rows[0].adapter is not row.adapter for rows in running + groups)
+            else:
+                groups.append([row])
+                self._overtaken += is_blocking
+        self._overtaken *= is_blocking
         self._waiting = left
         for rows in groups:
             room = self._context_length - rows[0].adapter.virtual_tokens
@@ -144,7 +152,8 @@ class GenerateCall:
     def _run(self) -> None:
         self._resumed.acquire()
         try:
-            # `generate` keeps state on the model, so each call needs a view of its own.
+            # `generate` keeps state on the model, so each call needs a view of its own. Weights
+            # that a layer writes to, as PaCA's do, became the adapter's own in its first pass.
             original: Any = self.rows[0].adapter.model
             model: Any = self._idle_views.pop() if self._idle_views else make_view(original)
             inputs = model_inputs(model, self.rows)

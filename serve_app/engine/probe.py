@@ -13,11 +13,11 @@ from transformers import PreTrainedModel
 
 from serve_app.artifacts.adapter import Adapter, LinearChange
 from serve_app.artifacts.linears import inner_linears, linear_shape
-from serve_app.artifacts.lowering import base_adapter, lower, refuse_by_method
+from serve_app.artifacts.lowering import base_adapter, lower, why_never_batched
 from serve_app.artifacts.views import CopyOnWrite, make_view
 from serve_app.engine.batching import sequence as batching
-from serve_app.engine.batching.blocks import blocks_for
-from serve_app.engine.model.runner import Model, Runner
+from serve_app.engine.batching.blocks import BLOCK_SIZE, blocks_for
+from serve_app.engine.model.runner import Model, Runner, RunnerLimits
 from serve_app.engine.requests.finish import raise_if_fatal
 from serve_app.errors import UnsupportedError, summary
 
@@ -85,7 +85,8 @@ def lower_and_check(whole: Adapter, base: PreTrainedModel, model: Model) -> tupl
     It may be called while the engine runs. Raises UnsupportedError if no form matches.
     """
     reference: Any = whole.model
-    refuse_by_method(reference.active_peft_config)
+    if reason := why_never_batched(vars(reference.active_peft_config)):
+        raise UnsupportedError(reason)
 
     def attempt(formulas: bool) -> tuple[Adapter, str]:
         adapter = lower(whole, base, formulas)
@@ -138,7 +139,10 @@ def _compare(model: Model, base: PreTrainedModel, cases: Sequence[_Case], graphs
     """Run the cases side by side, on a KV cache of their own."""
     each = max(blocks_for(case.adapter.virtual_tokens + len(case.tokens)) for case in cases)
     blocks = list(reversed(range(each * len(cases))))
-    runner = Runner(model, len(blocks), 2 * len(cases), adapter_bytes=2**62, graphs=graphs)
+    limits = RunnerLimits(len(blocks), len(cases), each * BLOCK_SIZE, 2 * len(cases), 2**62)
+    runner = Runner(model, limits)
+    if graphs:
+        runner.warm_up(len(cases))
     rows = [_chunks(case, blocks[index * each :][:each]) for index, case in enumerate(cases)]
     got, expected = list[Tensor](), list[Tensor]()
     for step in zip_longest(*rows):

@@ -11,16 +11,19 @@ _REMEMBERED_ADAPTERS = 256
 
 
 class Speculation:
-    def __init__(self, step_tokens: int, share_answers: bool) -> None:
-        """Drafts fill a step up to `step_tokens`; 0 turns them off."""
+    def __init__(self, free_tokens: int, share_answers: bool) -> None:
+        """Drafts fill a step up to `free_tokens`; 0 turns them off.
+
+        With `share_answers`, a row's speed depends on other clients' answers.
+        """
         self.drafted = self.accepted = 0
-        self._step_tokens, self._share_answers = step_tokens, share_answers
+        self._free_tokens, self._share_answers = free_tokens, share_answers
         self._drafters: dict[Row, Drafter] = {}
         self._histories: OrderedDict[str, AnswerHistory] = OrderedDict()  # least recent first
 
     def propose(self, rows: Mapping[Sequence, Row]) -> None:
         """Set the sequences' drafts. There are none while a prompt is waiting to be read."""
-        share = self._step_tokens // max(len(rows), 1) - 1
+        share = self._free_tokens // max(len(rows), 1) - 1
         if share < 1 or any(each.pending > 1 or not row.answer for each, row in rows.items()):
             return
         for sequence, row in rows.items():
@@ -29,7 +32,7 @@ class Speculation:
             sequence.draft = forced[:most] or self._drafters[row].propose(most)
 
     def record(self, row: Row, draft: list[int], new_tokens: list[int]) -> None:
-        if not (self._step_tokens and new_tokens):
+        if not (self._free_tokens and new_tokens):
             return
         if row not in self._drafters:
             history = self._history(row.adapter.digest)

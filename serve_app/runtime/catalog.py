@@ -1,5 +1,6 @@
 """Which adapter a name stands for: the configured ones, and a bounded cache of `adapter_dir`."""
 
+import gc
 import logging
 import threading
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from serve_app.artifacts.locate import locate
 from serve_app.engine.memory import release_freed_memory
+from serve_app.engine.requests.finish import is_out_of_memory
 from serve_app.errors import Fault, LoadError, RequestError, did_you_mean, listed
 from serve_app.messages import BASE_NAME, DEFAULT_NAMES
 from serve_app.runtime.loader import LoadedAdapter, Loader
@@ -36,6 +38,9 @@ class Catalog:
         self._loader = loader
         self._root = Path(settings.adapter_dir).expanduser() if settings.adapter_dir else None
         self._capacity = settings.max_cached_adapters
+        plan = loader.memory_plan
+        budget = settings.batching.max_adapter_bytes or (plan.adapter_bytes if plan else None)
+        self._idle_bytes = budget or loader.model.get_memory_footprint()
         self._cache: OrderedDict[str, tuple[Signature, LoadedAdapter]] = OrderedDict()
         self._problems: dict[str, _Problem] = {}
         self._looked_whole: dict[str, Signature] = {}
@@ -138,9 +143,28 @@ class Catalog:
             self._users[loaded] -= 1
             if not self._users[loaded]:
                 del self._users[loaded]
-            idle = [name for name, (_, cached) in self._cache.items() if cached not in self._users]
-            for name in idle[: -self._capacity]:
+            self._evict(self._capacity)
+
+    def _evict(self, most: int) -> None:
+        """Keep the most recent idle adapters, up to this count and within the budget of bytes."""
+        idle = [name for name, (_, cached) in self._cache.items() if cached not in self._users]
+        held = 0
+        for count, name in enumerate(reversed(idle), 1):
+            held += self._cache[name][1].resident_bytes
+            if count > most or (held > self._idle_bytes and count > 1):
                 del self._cache[name]
+
+    def _load_making_room(self, name: str, folder: Path) -> LoadedAdapter:
+        artifact = locate(str(folder), wanted="adapter")
+        try:
+            return self._loader.load_adapter(name, artifact)
+        except LoadError as error:
+            if not (isinstance(error.__cause__, Exception) and is_out_of_memory(error.__cause__)):
+                raise
+        with self._lock:
+            self._evict(0)
+        gc.collect()  # PEFT's models refer to themselves
+        return self._loader.load_adapter(name, artifact)
 
     def _configured(self, name: str | None) -> LoadedAdapter | None:
         return self.default if name is None or name in DEFAULT_NAMES else self._fixed.get(name)
@@ -168,7 +192,7 @@ class Catalog:
         problem = self._problems.get(name)
         if not problem or problem.signature != signature or time.monotonic() > problem.retry_at:
             try:
-                loaded = self._loader.load_adapter(name, locate(str(folder), wanted="adapter"))
+                loaded = self._load_making_room(name, folder)
                 if _signature(folder) != signature:
                     raise LoadError("Its files changed while they were read. Try again.")
             except (LoadError, OSError) as error:

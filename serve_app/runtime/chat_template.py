@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import deque
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -44,6 +45,8 @@ class ChatTemplate:
     def _render(self, chat: Chat, as_parts: bool) -> str:
         source = self.for_tools if chat.tools else self.default
         messages = [_message(each, as_parts, "[TOOL_CALLS]" in source) for each in chat.messages]
+        if "single tool-call" in source:
+            messages = _one_call_in_each_turn(messages)
         text: str = self._tokenizer.apply_chat_template(
             messages,
             tools=list(chat.tools.definitions) if chat.tools else None,
@@ -66,6 +69,26 @@ def _message(given: Mapping[str, Any], as_parts: bool, short_ids: bool) -> dict[
     if short_ids and "tool_calls" in message:
         message["tool_calls"] = [c | {"id": _short(c.get("id", ""))} for c in message["tool_calls"]]
     return message
+
+
+def _one_call_in_each_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Llama 3's template refuses several calls in a turn, so each gets its own, then its result."""
+    rest, turns = deque(messages), []
+    while rest:
+        message = rest.popleft()
+        if len(calls := message.get("tool_calls", ())) < 2:
+            turns.append(message)
+            continue
+        results = []
+        while rest and rest[0]["role"] == "tool":
+            results.append(rest.popleft())
+        for call in calls:
+            turns.append(message | {"tool_calls": [call]})
+            own = [each for each in results if each.get("tool_call_id") == call.get("id")][:1]
+            turns += own
+            results = [each for each in results if not any(each is found for found in own)]
+        turns += results
+    return turns
 
 
 def _short(call_id: str) -> str:

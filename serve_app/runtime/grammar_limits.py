@@ -19,27 +19,29 @@ MAX_OPERATORS = 2000
 _NO_OPERATOR = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\\[])*\]", re.DOTALL)
 
 
-def check_size(grammar: Grammar) -> None:
+def check_size(grammar: Grammar, operators: int = 0) -> int:
+    """Returns `operators`, the count for the schemas before this one, with its own added."""
     patterns, depth = [grammar.source], 0
     if grammar.kind == "json":
         try:
             schema = from_json(grammar.source)  # which bounds the nesting of the text itself
         except ValueError as error:
-            raise _too_large(grammar, f"It is not valid JSON: {error}") from None
+            raise _too_large(grammar, f"it is not valid JSON: {error}") from None
         patterns, depth = list(_patterns(schema)), _depth(schema)
-    operators = sum(_NO_OPERATOR.sub("", each).count(c) for each in patterns for c in "?*+{(")
+    operators += sum(_NO_OPERATOR.sub("", each).count(c) for each in patterns for c in "?*+{(")
     if depth > MAX_DEPTH:
-        cause = f"With references followed, it is {depth} levels deep, and may be {MAX_DEPTH}"
+        cause = f"with references followed, it is {depth} levels deep, and may be {MAX_DEPTH}"
         raise _too_large(grammar, cause)
     if operators > MAX_OPERATORS:
-        cause = f"It has {operators} quantifiers and groups, and may have {MAX_OPERATORS}"
+        cause = f"it has {operators} quantifiers and groups, and may have {MAX_OPERATORS}"
         raise _too_large(grammar, cause)
+    return operators
 
 
 def _too_large(grammar: Grammar, cause: str) -> RequestError:
     what = "regex" if grammar.kind == "regex" else "JSON schema"
     return RequestError(
-        f"{grammar.field}: the {what} cannot be used. {cause}.", field=grammar.field
+        f"{grammar.field}: the {what} cannot be used, because {cause}.", field=grammar.field
     )
 
 

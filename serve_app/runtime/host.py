@@ -1,7 +1,6 @@
 """The model behind one small interface: submit requests, and get their events back."""
 
 import logging
-import math
 import queue
 import threading
 import uuid
@@ -11,14 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
-import torch
-
 from serve_app.engine.interface import Engine
 from serve_app.engine.memory import release_freed_memory
 from serve_app.engine.requests.row import Row
-from serve_app.errors import Fault, RequestError, SettingsError
+from serve_app.errors import Fault, RequestError
 from serve_app.messages import (
     Chat,
+    Compiled,
     Event,
     Failure,
     ModelInfo,
@@ -29,6 +27,7 @@ from serve_app.messages import (
     is_last,
 )
 from serve_app.runtime.catalog import Catalog
+from serve_app.runtime.gpus import usable_gpus
 from serve_app.runtime.keyed_pool import KeyedPool
 from serve_app.runtime.loader import LoadedAdapter, Loader, on_own_thread
 from serve_app.runtime.prompts import encode_text
@@ -53,8 +52,10 @@ class _Ticket:
 
 
 class ModelHost:
-    def __init__(self, settings: Settings, gpus: int) -> None:
+    def __init__(self, settings: Settings, granted_gpus: int) -> None:
         self._settings = settings
+        gpus = usable_gpus(granted_gpus, settings.require_gpu)
+        self._gpus_missing = granted_gpus - gpus
         self.loader = on_own_thread(Loader, settings, gpus)
         self.catalog = Catalog(settings, self.loader)
         release_freed_memory()
@@ -87,8 +88,9 @@ class ModelHost:
                 for event in inbox.get():
                     if isinstance(event, Failure):
                         raise event.error
-                    updates[event.request_id].append(event)
-                    if event.finish:
+                    if isinstance(event, Update):
+                        updates[event.request_id].append(event)
+                    if is_last(event):
                         unfinished.remove(event.request_id)
         finally:
             self.cancel(unfinished)
@@ -136,6 +138,7 @@ class ModelHost:
             "rows_running": running,
             "rows_waiting": max(0, self.rows - running),
             "adapters_in_use": self.catalog.in_use,
+            "gpus_missing": self._gpus_missing,
         }
         for each in stats:
             load |= asdict(each.batch) if each.batch else {}
@@ -208,6 +211,8 @@ class ModelHost:
             try:
                 engine, row = self._prepare(request)
                 rows[engine].append(row)
+                if row.sampler.constraint and request.reports_compiling:
+                    self._deliver([Compiled(request.id)])
             except Exception as error:
                 self._refuse(request, error)
         for engine, own in rows.items():
@@ -252,25 +257,3 @@ def _is_slow(request: Request) -> bool:
         bool(has_tools or request.options.grammar)
         or len(str(request.prompt)) > _QUICK_PROMPT_CHARACTERS
     )
-
-
-def local_gpus(settings: Settings) -> int:
-    """How many of this machine's cards to use, where no Ray hands them out."""
-    present = torch.cuda.device_count()
-    if settings.num_gpus == "auto":
-        return min(present, 1)
-    if (wanted := math.ceil(settings.num_gpus)) > present:
-        raise SettingsError(f"`num_gpus` is {wanted}, and torch sees {present} GPUs here.")
-    return wanted
-
-
-def usable_gpus(granted: int) -> int:
-    """How many of the cards that Ray granted torch can use."""
-    present = torch.cuda.device_count()
-    if present < granted:
-        logger.warning(
-            "Ray gave this replica %d GPUs, and torch sees %d%s. Check the driver, and that "
-            "torch is a CUDA build.",
-            *(granted, present, "" if present else ", so the model runs on the CPU"),
-        )
-    return min(granted, present)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from serve_app.artifacts.adapter_files import read_adapter
 from serve_app.artifacts.locate import Artifact, locate
 from serve_app.artifacts.peft_adapter import apply_adapter
+from serve_app.engine.memory_plan import MemoryPlan
 from serve_app.messages import BASE_NAME, AdapterInfo, ModelInfo, Options, Request
 from serve_app.runtime.first_pass import first_logits
-from serve_app.runtime.host import ModelHost, local_gpus
+from serve_app.runtime.gpus import local_gpus
+from serve_app.runtime.host import ModelHost
 from serve_app.settings import Settings
 
 
@@ -28,6 +30,7 @@ class Report:
     model: ModelInfo
     weights_bytes: int
     kv_bytes_per_token: int | None
+    memory_plan: MemoryPlan | None
     prompt: str
     base_answer: str
     adapters: list[AdapterReport]
@@ -47,6 +50,7 @@ def inspect(settings: Settings, prompt: str, new_tokens: int) -> Report:
             host.info(),
             loader.model.get_memory_footprint(),
             loader.continuous.model.kv_bytes_per_token if loader.continuous else None,
+            loader.memory_plan,
             prompt,
             host.complete([Request(fields, _greedy(new_tokens), BASE_NAME)])[0].text,
             [_try_adapter(host, *named, fields, new_tokens) for named in artifacts.items()],

@@ -5,8 +5,8 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from serve_app.artifacts.adapter import Adapter
 from serve_app.artifacts.adapter_files import SavedAdapter, read_adapter
@@ -14,9 +14,11 @@ from serve_app.artifacts.base_model import load_base
 from serve_app.artifacts.leftovers import warn_of_another_config, warn_of_unused_files
 from serve_app.artifacts.linears import inner_linears, is_unquantized
 from serve_app.artifacts.locate import Artifact, locate, locate_base
-from serve_app.artifacts.lowering import base_adapter, whole_model
+from serve_app.artifacts.lowering import base_adapter, whole_model, why_never_batched
 from serve_app.artifacts.peft_adapter import apply_adapter
+from serve_app.artifacts.sources import read_json
 from serve_app.artifacts.views import make_view
+from serve_app.artifacts.weight_files import CONFIG_FILE
 from serve_app.engine import limits
 from serve_app.engine.assembly import ContinuousOptions, build_continuous
 from serve_app.engine.continuous import ContinuousEngine
@@ -49,6 +51,8 @@ class LoadedAdapter:
     """The first token of an encoder-decoder model's answer; None for other models."""
     device: str
     info: AdapterInfo | None = None
+    resident_bytes: int = 0
+    """What PEFT's own modules hold on the device for as long as it is loaded."""
 
 
 def on_own_thread(function: Callable[..., Result], *arguments: object) -> Result:
@@ -58,6 +62,21 @@ def on_own_thread(function: Callable[..., Result], *arguments: object) -> Result
     """
     with ThreadPoolExecutor(1, "load") as thread:
         return thread.submit(function, *arguments).result()
+
+
+def continuous_options(settings: Settings, context_length: int) -> ContinuousOptions:
+    return ContinuousOptions(
+        context_length=context_length,
+        max_rows=settings.batching.max_running_rows,
+        max_adapters=settings.batching.max_running_adapters,
+        adapter_bytes=settings.batching.max_adapter_bytes,
+        step_tokens=settings.batching.max_step_tokens,
+        kv_tokens=settings.kv_cache_tokens,
+        prefix_cache=settings.prefix_cache,
+        speculation=settings.speculation,
+        tuning=settings.tuning,
+        gpu_share=1 if settings.num_gpus == "auto" else min(1, settings.num_gpus),
+    )
 
 
 class Loader:
@@ -102,6 +121,9 @@ class Loader:
         self.engine = "continuous" if self.continuous else "padded"
         self.engines: list[Engine] = [each for each in (self.continuous, self.padded) if each]
         logger.info("Engine: %s, because %s.", self.engine, self.engine_reason)
+        self.memory_plan = self.continuous.memory_plan if self.continuous else None
+        if self.memory_plan:
+            logger.info("Memory on %s, %s.", self.model.device, self.memory_plan)
 
         bare = base_adapter(self.model)
         if not self.continuous:
@@ -165,18 +187,8 @@ class Loader:
     def _choose_engine(self, settings: Settings) -> tuple[ContinuousEngine | None, str]:
         if settings.engine == "padded":
             return None, "the settings ask for it"
-        options = ContinuousOptions(
-            context_length=self._context_length,
-            max_rows=settings.batching.max_running_rows,
-            max_adapters=settings.batching.max_running_adapters,
-            adapter_bytes=settings.batching.max_adapter_bytes,
-            step_tokens=settings.batching.max_step_tokens,
-            kv_tokens=settings.kv_cache_tokens,
-            prefix_cache=settings.prefix_cache,
-            speculation=settings.speculation,
-            tuning=settings.tuning,
-            gpu_share=1 if settings.num_gpus == "auto" else min(1, settings.num_gpus),
-        )
+        options = continuous_options(settings, self._context_length)
+        options = replace(options, has_padded_rows=self._expects_padded_rows(settings))
         try:
             return build_continuous(self.model, options)
         except UnsupportedError as error:
@@ -186,6 +198,11 @@ class Loader:
                     "Set `engine: auto`."
                 ) from None
             return None, str(error)
+
+    def _expects_padded_rows(self, settings: Settings) -> bool:
+        named = (locate(spec, wanted="adapter") for spec in settings.adapters.values())
+        folders = (each.folder for each in (self.artifact, *named) if each.kind == "adapter")
+        return any(why_never_batched(read_json(each / CONFIG_FILE["adapter"])) for each in folders)
 
     def _page_out_unpacked_weights(self) -> None:
         """Loading reads them through PEFT, but a step reads only the kernels' own copy."""
@@ -219,4 +236,15 @@ class Loader:
             start = config.bos_token_id if start is None else start
         context -= adapter.virtual_tokens
         device = str(self.model.device)
-        return LoadedAdapter(name, adapter, engine, text_config, context, start, device, info)
+        modules = [adapter.model, *adapter.layers.values(), *adapter.norms.values()]
+        own = _storages(*(getattr(each, "func", each) for each in modules if each))
+        shared = _storages(self.model)
+        resident = sum(size for address, size in own.items() if address not in shared)
+        return LoadedAdapter(
+            name, adapter, engine, text_config, context, start, device, info, resident
+        )
+
+
+def _storages(*modules: Any) -> dict[int, int]:
+    tensors = (tensor for each in modules for tensor in (*each.parameters(), *each.buffers()))
+    return {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}

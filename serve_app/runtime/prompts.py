@@ -18,6 +18,7 @@ from serve_app.settings import TEMPLATE_FIELD, Settings
 Span = tuple[int, int]
 
 _MARKERS = re.compile("[\U000f0000\U000f0001]")  # what `mark_control_tokens` puts around a token
+_MARKED_TOKEN = re.compile("\U000f0000[^\U000f0001]*\U000f0001")
 _RECENT_PROMPTS = 8
 _ENDING_CHARACTERS = 200
 
@@ -80,7 +81,7 @@ class PromptEncoder:
         if self._settings.allow_control_tokens or not config.control_ids:
             return value
         longest_first = sorted(config.control_ids, key=len, reverse=True)
-        return mark_control_tokens(value, re.compile("|".join(map(re.escape, longest_first))))
+        return _marked(value, re.compile("|".join(map(re.escape, longest_first))))
 
     def _render(self, prompt: str | dict[str, str]) -> tuple[str, list[Span]]:
         values = {self.fields[0]: prompt} if isinstance(prompt, str) else prompt
@@ -127,7 +128,21 @@ class PromptEncoder:
             own = (*(turns.reasoning_tags() or ()), *(turns.tools.marks if turns.tools else ()))
             others = {text: i for text, i in config.control_ids.items() if text not in own}
             config = replace(config, control_ids=others)
-        return {key: self._as_text(value, config) for key, value in message.items()}
+        marked: dict[str, Any] = self._as_text(dict(message), config)
+        if isinstance(parts := message["content"], list):
+            whole = self._as_text("".join(parts), config)
+            if whole != "".join(marked["content"]):  # a template may join what the parts divide
+                marked["content"] = whole
+        return marked
+
+
+def _marked(value: Any, control_tokens: re.Pattern[str]) -> Any:
+    """Templates print the keys of tools and of their arguments, so those are marked too."""
+    if isinstance(value, dict):
+        return {_marked(k, control_tokens): _marked(v, control_tokens) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_marked(each, control_tokens) for each in value]
+    return mark_control_tokens(value, control_tokens)
 
 
 def encode_text(
@@ -139,8 +154,9 @@ def encode_text(
         before, after = _added_around(config) if add_special_tokens else ([], [])
         try:
             ids = before + encode_marked_chat(tokenizer, text) + after
-        except ValueError as error:
-            raise RequestError(f"inputs: a control token cannot be sent as text. {error}") from None
+        except ValueError:  # T5 finds such a token even in plain text, but not letter by letter
+            spelled = _MARKED_TOKEN.sub(lambda found: found[0][0].join(found[0]), text)
+            ids = before + encode_marked_chat(tokenizer, spelled) + after
     else:
         ids = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
     if add_special_tokens and config.appends_eos:

@@ -155,3 +155,21 @@ def _own_tool_format(field: Mapping[str, Any], recognised: ToolFormat | None) ->
     if recognised and recognised.marks[0] in str(field).replace("\\", ""):
         return replace(recognised, field=field, decode=None)
     return ToolFormat(field, None, ())
+
+
+def xml_properties(parameters: object) -> dict[str, dict[str, Any]]:
+    """Each parameter's schema with its references followed. In XML, only that shows its type."""
+    schema = parameters if isinstance(parameters, dict) else {}
+
+    def followed(own: Any, depth: int = 0) -> dict[str, Any]:
+        if not isinstance(own, dict) or depth > 2:
+            return own if isinstance(own, dict) else {}
+        section, _, name = str(own.get("$ref")).removeprefix("#/").partition("/")
+        if isinstance(definitions := schema.get(section), dict) and name in definitions:
+            return followed(definitions[name], depth + 1)
+        if isinstance(choices := own.get("anyOf"), list):
+            return own | {"anyOf": [followed(choice, depth + 1) for choice in choices[:32]]}
+        return own
+
+    properties = schema.get("properties")
+    return {k: followed(v) for k, v in properties.items()} if isinstance(properties, dict) else {}

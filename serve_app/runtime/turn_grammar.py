@@ -11,8 +11,9 @@ from serve_app.errors import RequestError
 from serve_app.messages import Grammar, Tools
 from serve_app.runtime.grammar import JSON_DEFAULTS, refusal
 from serve_app.runtime.grammar_limits import check_size
-from serve_app.runtime.turn_formats import ToolFormat, TurnFormat
+from serve_app.runtime.turn_formats import ToolFormat, TurnFormat, xml_properties
 
+_MOST_CHARACTERS = 500_000
 _ANY_TEXT = r"/(.|\n)*/"
 
 
@@ -52,6 +53,7 @@ class _Writer:
     def __init__(self, control_ids: Mapping[str, int]) -> None:
         self.rules: list[str] = []
         self._control_ids = control_ids
+        self._characters = self._operators = 0
 
     def thought(self, opening: str, closing: str, is_open: bool) -> str:
         rest = f"{self._text_up_to(closing)} /\\n{{0,2}}/"
@@ -80,7 +82,7 @@ class _Writer:
         schema = {"type": "object", **schema}
         if schema.get("properties") is not None:  # or a small model may invent arguments for ever
             schema.setdefault("additionalProperties", False)
-        check_size(Grammar("json", json.dumps(schema), "tools"))
+        self._operators = check_size(Grammar("json", json.dumps(schema), "tools"), self._operators)
         arguments = self._xml(schema) if form.has_xml_arguments else self._json(schema)
         opening, _, closing = form.call.partition("ARGUMENTS")
         opening = self._literal(opening.replace("NAME", function["name"]), *form.marks)
@@ -90,21 +92,24 @@ class _Writer:
         """Qwen's parameters: strings are written bare, and all else as JSON."""
         parts, closing = [], "\n</parameter>\n"
         shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        properties = schema.get("properties")
-        for name, own in properties.items() if isinstance(properties, dict) else ():
-            own = own if isinstance(own, dict) else {}
-            choices = own.get("enum")
-            if isinstance(choices, list) and choices and all(isinstance(c, str) for c in choices):
-                value = f"({' | '.join(self._literal(choice + closing) for choice in choices)})"
-            elif own.get("type") == "string":
-                value = self._text_up_to(closing)
-            else:
-                value = f"{self._json(shared | own)} {self._literal(closing)}"
+        for name, own in xml_properties(schema).items():
+            options = own["anyOf"] if isinstance(own.get("anyOf"), list) else [own]
+            values = [self._xml_value(shared, option, closing) for option in options]
+            value = f"({' | '.join(values)})"
             opening = self._literal(f"<parameter={name}>\n")
             parts.append(
                 f"({opening} {value}){'' if name in (schema.get('required') or ()) else '?'}"
             )
         return " ".join(parts)
+
+    def _xml_value(self, shared: dict[str, Any], schema: dict[str, Any], closing: str) -> str:
+        choices, kinds = schema.get("enum") or [schema.get("const")], schema.get("type")
+        if isinstance(choices, list) and all(isinstance(choice, str) for choice in choices):
+            return " | ".join(self._literal(choice + closing) for choice in choices)
+        if kinds == "string" or (isinstance(kinds, list) and "string" in kinds):
+            return self._text_up_to(closing)
+        needed = shared if "$ref" in str(schema) else {}
+        return f"{self._json(needed | schema)} {self._literal(closing)}"
 
     def _json(self, schema: object) -> str:
         """A rule of its own for each schema, since its references count from its own root."""
@@ -130,5 +135,9 @@ class _Writer:
         )
 
     def _rule(self, expression: str, attributes: str = "") -> str:
+        self._characters += len(expression)
+        if self._characters > _MOST_CHARACTERS:
+            message = f"tools: their grammar would have over {_MOST_CHARACTERS} characters."
+            raise RequestError(message, field="tools")
         self.rules.append(f"rule_{len(self.rules)}{attributes}: {expression}")
         return f"rule_{len(self.rules) - 1}"

@@ -11,7 +11,13 @@ from typing import Any
 from transformers.utils.chat_parsing import ResponseParser
 
 from serve_app.messages import ToolCall, Tools, Update
-from serve_app.runtime.turn_formats import CALLS_FIELD, REASONING_FIELDS, Call, TurnFormat
+from serve_app.runtime.turn_formats import (
+    CALLS_FIELD,
+    REASONING_FIELDS,
+    Call,
+    TurnFormat,
+    xml_properties,
+)
 
 _REASONING, _CONTENT = REASONING_FIELDS[0], "content"
 
@@ -20,13 +26,15 @@ class ChatTurnParser:
     def __init__(self, turns: TurnFormat, tools: Tools | None, prompt: str) -> None:
         self._format, self._tools = turns.tools if tools else None, tools
         own = turns.template["fields"] if turns.template else {}
-        fields = {_CONTENT: {}} | {
+        fields: dict[str, Any] = {_CONTENT: {}} | {
             name: _as_plain_text(field)
             for name, field in own.items()
             if name not in (*REASONING_FIELDS, CALLS_FIELD)
         }
         if turns.reasoning:
-            fields[_REASONING] = _as_plain_text(turns.reasoning)
+            fields[_REASONING] = region = _as_plain_text(turns.reasoning)
+            if not own:  # later in an answer, the tag is only being talked about
+                region["open_pattern"] = rf"\A\s*{re.escape(region.pop('open'))}"
         if self._format:
             fields[CALLS_FIELD] = _with_its_marks(self._format.field)
         self.marks = json.dumps(fields, ensure_ascii=False).replace("\\", "")
@@ -87,7 +95,14 @@ class ChatTurnParser:
         field = self._format.field
         if not closing and field.get("content") == "xml-inline":
             return []  # half of such a call would still parse
-        parser = _parser({CALLS_FIELD: field}, prefix="", tools=self._tools.definitions)
+        tools = [
+            {
+                "name": each["name"],
+                "parameters": {"properties": xml_properties(each.get("parameters"))},
+            }
+            for each in (tool["function"] for tool in self._tools.definitions)
+        ]
+        parser = _parser({CALLS_FIELD: field}, prefix="", tools=tools)
         parser.feed(opening + body + closing)
         value = parser.finalize()[0][CALLS_FIELD]
         items = value if isinstance(value, list) else [value]

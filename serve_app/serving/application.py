@@ -38,7 +38,7 @@ def build(args: Mapping[str, Any]) -> Application:
             ray_actor_options=resources,
             autoscaling_config=autoscaling,
             graceful_shutdown_timeout_s=drain_s,
-        ).bind(settings.handler, settings)
+        ).bind(settings.handler, settings, resources["num_gpus"])
     else:
         model = _options(
             Model,

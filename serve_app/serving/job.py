@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Chat, Event, Request, Result, Update
+from serve_app.messages import Chat, Compiled, Event, Request, Result, Update
 from serve_app.serving.link import Lost, ModelLink, replica_lost
 
 RETRY_AFTER_S = 0.5
@@ -25,6 +25,7 @@ class Job:
         self.first_token_at = 0.0
         self._name, self._requests, self._link, self._enqueue = name, requests, link, enqueue
         self._group = uuid.uuid4().hex
+        self._compiled: set[int] = set()
         self._retries = [retries] * len(requests)
         self._ids = [""] * len(requests)
         self._updates: list[list[Update]] = [[] for _ in requests]
@@ -66,7 +67,10 @@ class Job:
     def _start(self, index: int, delay_s: float = 0) -> None:
         self._updates[index] = []
         self._ids[index] = f"{self._name}/{uuid.uuid4().hex[:16]}"
-        request = replace(self._requests[index], id=self._ids[index], group=self._group)
+        request = replace(
+            self._requests[index], id=self._ids[index], group=self._group, reports_compiling=True
+        )
+        self._compiled.discard(index)
         self._link.expect(request, partial(self._receive, index))
         self._link.spawn(self._submit(request, delay_s))
 
@@ -78,6 +82,8 @@ class Job:
         if isinstance(event, Update):
             self._updates[index].append(event)
             self.first_token_at = self.first_token_at or time.monotonic()
+        elif isinstance(event, Compiled):
+            self._compiled.add(index)
         elif event is Lost.WITH_A_WITHDRAWN_CALL:
             self._start(index)
         elif event is Lost.WHILE_IT_RAN and self._was_compiling_a_grammar(index):
@@ -88,7 +94,10 @@ class Job:
         else:
             error = replica_lost() if isinstance(event, Lost) else event.error
             if error.fault is Fault.UNAVAILABLE and self._retries[index] and not self._taken[index]:
-                self._retries[index] -= 1
+                # A crash can also take the first reply with it, so such a row has one more try.
+                self._retries[index] -= (
+                    self._retries[index] if self._was_compiling_a_grammar(index) else 1
+                )
                 self._start(index, RETRY_AFTER_S)
             else:
                 self._fail(index, error)
@@ -103,5 +112,6 @@ class Job:
         request = self._requests[index]
         tools = request.prompt.tools if isinstance(request.prompt, Chat) else None
         return (
-            bool(request.options.grammar or (tools and tools.required)) and not self._updates[index]
+            bool(request.options.grammar or (tools and tools.required))
+            and index not in self._compiled
         )

@@ -107,7 +107,11 @@ class ModelLink:
             replies = self._streaming.remote(group)
             async for reply in replies:
                 if not isinstance(reply, Accepted):
-                    self._deliver(reply)
+                    if self._deliver(reply) and not (self._unanswered or self._rows_of(group.id)):
+                        # Only abandoned rows are left, and no broadcast reaches a draining replica.
+                        self._id = uuid.uuid4().hex
+                        replies.cancel()
+                        break
                     continue
                 self._unanswered.pop(group.id, None)
                 end = Lost.WHILE_IT_RAN
@@ -137,13 +141,17 @@ class ModelLink:
     def _rows_of(self, call: str) -> list[str]:
         return [request_id for request_id, row in self._rows.items() if row.call == call]
 
-    def _deliver(self, events: list[Event]) -> None:
+    def _deliver(self, events: list[Event]) -> bool:
+        """Returns whether the replica still runs a row that nobody waits for."""
+        has_strays = False
         for event in events:
             find = self._rows.pop if is_last(event) else self._rows.get
             if row := find(event.request_id, None):
                 row.receive(event)
             elif not is_last(event):  # its cancellation overtook it
                 self._cancel(event.request_id)
+                has_strays = True
+        return has_strays
 
     def _cancel(self, request_id: str) -> None:
         if not self._to_cancel:

@@ -28,9 +28,9 @@ def _shorten_request_id(record: logging.LogRecord) -> bool:
 
 def outcome_of(error: RequestError) -> str:
     """A refusal's kind and reason, less whatever it may quote of the request."""
-    if error.fault is Fault.GENERATION:  # the replica has logged its cause
-        return f"{error.fault.value}"
-    reason = re.sub(r"""(?<!\w)['"].*""", "...", error.message.split(". ")[0], flags=re.DOTALL)
+    # After a colon, a failed generation quotes a library's own words.
+    reason = re.split(r"\. |: " if error.fault is Fault.GENERATION else r"\. ", error.message)[0]
+    reason = re.sub(r"""(?<!\w)['"].*""", "...", reason, flags=re.DOTALL)
     return f"{error.fault.value} ({reason[:200].rstrip('.')!r})"
 
 

@@ -13,6 +13,7 @@ _LOAD = {
     "rows_running": "Rows in the running batch.",
     "rows_waiting": "Rows that wait inside a replica.",
     "adapters_in_use": "Adapters with a row in flight.",
+    "gpus_missing": "GPUs that Ray granted the replica, and that torch does not see.",
     "kv_tokens_used": "KV cache held by rows, in tokens.",
     "kv_tokens_total": "The KV budget, in tokens.",
     "prefix_tokens_reused": "Prompt tokens served from the prefix cache since the replica started.",

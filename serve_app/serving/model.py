@@ -18,7 +18,7 @@ from serve_app.serving.wire import MODEL, ROWS, Group, Reply
 from serve_app.settings import Settings
 
 _AVOID_THIS_REPLICA = 10**9
-_PATIENCE_S, _LEAST_PATIENCE_S = 45, 10  # Serve gives up on a silent replica after 30 s
+_PATIENCE_S = 45  # Serve gives up on a silent replica after 30 s
 
 
 @serve.deployment(name=MODEL, max_ongoing_requests=1000, health_check_period_s=2)
@@ -27,16 +27,16 @@ class Model:
         with starting_up() as self._warnings:
             # Imported here, so that only the replicas pay for torch.
             gc.disable()  # collecting takes an eighth of the import's time, and finds little
-            from serve_app.runtime.host import ModelHost, usable_gpus
+            from serve_app.runtime.host import ModelHost
 
             gc.freeze()  # later collections pause the engine, and need not walk these modules
             gc.enable()
-            self._host = ModelHost(settings, usable_gpus(math.ceil(num_gpus)))
+            self._host = ModelHost(settings, math.ceil(num_gpus))
         batching = settings.batching
         self._streams = EventStreams(
             self._host, batching.stream_interval_s, batching.max_stream_slowdown
         )
-        start_watchdog(max(_LEAST_PATIENCE_S, min(settings.limits.stuck_after_s, _PATIENCE_S)))
+        start_watchdog(min(settings.limits.stuck_after_s, _PATIENCE_S))
         self._metrics = LoadMetrics()
         self._received = self._received_when_sampled = 0
 

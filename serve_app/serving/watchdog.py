@@ -12,10 +12,18 @@ import threading
 import time
 
 _BEAT_S = 1
+_LEAST_PATIENCE_S = 10
 
 
 def start_watchdog(patience_s: float) -> None:
-    command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(patience_s)]
+    command = [
+        sys.executable,
+        "-I",
+        "-S",
+        __file__,
+        str(os.getpid()),
+        str(max(patience_s, _LEAST_PATIENCE_S)),
+    ]
     watchdog = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
 
     def beat() -> None:

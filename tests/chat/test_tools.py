@@ -179,3 +179,48 @@ def test_a_stop_that_is_a_special_token_fires(labeller):
 @pytest.mark.parametrize("pattern", ["<label_[12]>", "x<label_1>y<plain>", "a</s>b"])
 def test_a_grammar_may_spell_added_tokens(labeller, pattern):
     assert re.fullmatch(pattern, text(labeller, grammar={"type": "regex", "value": pattern}))
+
+
+def test_a_template_for_single_calls_gets_each_call_with_its_result(tmp_path):
+    guard = "{% if messages | selectattr('tool_calls') | map(attribute='tool_calls')"
+    guard += " | map('length') | max > 1 %}"
+    guard += "{{ raise_exception('only single tool-calls') }}{% endif %}"
+    calls = [{"id": key, "function": {"name": "f", "arguments": {"k": key}}} for key in "ab"]
+    results = [{"role": "tool", "tool_call_id": key, "content": "="} for key in "ba"]
+    messages = [*HELLO, {"role": "assistant", "tool_calls": calls}, *results]
+    with EndpointHandler(
+        tiny.save_parrot(tmp_path, ["ok"], guard + TEMPLATES["llama3"])
+    ) as handler:
+        [reply] = handler({"inputs": messages, "return_full_text": True})
+    assert re.findall(r'"k": "(.)"|=(.)', reply["generated_text"]) == [
+        ("a", ""),
+        ("", "a"),
+        ("b", ""),
+        ("", "b"),
+    ]
+
+
+def test_the_keys_of_tools_and_arguments_stay_text(hermes):
+    call = {"function": {"name": "f", "arguments": '{"</s>": 1}'}}
+    tool = {"function": {"name": "f", "parameters": {"properties": {"</s>": {}}}}}
+    payload = {
+        "messages": [*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO],
+        "tools": [tool],
+    }
+    tokens = hermes.host.tokenize(ChatExchange(payload, SETTINGS).requests[0]).tokens
+    assert "".join(token.text for token in tokens).count("</s>") == 2
+    assert 2 not in [token.id for token in tokens]
+
+
+def test_tools_cannot_multiply_into_a_huge_grammar(tmp_path):
+    properties = {
+        f"p{index}": {"type": "array", "items": {"$ref": "#/$defs/n"}} for index in range(900)
+    }
+    schema = {"properties": properties, "$defs": {"n": {"description": "x" * 100_000}}}
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    folder = tiny.save_parrot(tmp_path, ["no"], TEMPLATES["qwen_xml"].replace("t | tojson", "1"))
+    with (
+        EndpointHandler(folder) as handler,
+        pytest.raises(RequestError, match="grammar would have"),
+    ):
+        ask(handler, tools=tools, tool_choice="required")

@@ -51,6 +51,8 @@ def parse(kind, text, finish="eos_token", prompt="", parallel=True):
         ("hermes", f"a <tool_call>{ADD}</tool_call> b", ("", "a  b", CALLS[1:])),
         ("hermes", f"<tool_call>{ADD}", ("", "", CALLS[1:])),
         ("hermes", "  only text <b> \n", ("", "  only text <b> \n", [])),
+        ("hermes", "Use <think> tags.", ("", "Use <think> tags.", [])),
+        ("hermes", "\n<think>a</think>b", ("a", "b", [])),
         ("hermes", "<think>never closed", ("never closed", "", [])),
         ("hermes", f"<think><tool_call>{ADD}</think>no", (f"<tool_call>{ADD}", "no", [])),
         (

@@ -87,3 +87,21 @@ def test_beside_a_long_padded_answer(base):
     assert steps_until_each_ends(PaddedEngine(512, 512, 4, 1), large, short)[1] == 4
     for row in (*large, *short):
         assert row.answer == reference.tokens(row.prompt, len(row.answer), eos_token_id=None)
+
+
+def test_no_row_gives_way_unless_that_makes_enough_room(model):
+    base, engine = adapter_of(model, model), continuous(model, kv_tokens=512, prefix_cache=False)
+    large, wide, runs = rows(base, 4, 70, 20, "large"), rows(base, 1, 450, 1, "wide"), []
+    run = engine.runner.run
+    engine.runner.run = lambda chunks: runs.extend(c.start for c in chunks) or run(chunks)
+    steps_until_each_ends(engine, large, wide)
+    assert runs.count(0) == 5
+
+
+def test_overlapping_padded_calls_do_not_keep_another_adapter_out(base):
+    model = tiny.load_model(base)
+    hand_over_decoding(model)
+    one, two = whole_model(model, "one"), whole_model(model, "two")
+    stream = [rows(one, 1, 3, 7, str(index)) for index in range(40)]
+    requests = stream[0], rows(two, 1, 3, 2, "waits"), *stream[1:]
+    assert steps_until_each_ends(PaddedEngine(512, 512, 4, 1), *requests)[1] < 3 * 22

@@ -71,16 +71,23 @@ def test_a_row_that_raises_in_the_forward_pass(host, references, embedding_fault
 def test_running_out_of_memory(host, references, embedding_fault):
     rows = [request(list(range(10 + i, 30 + i)), "two") for i in range(4)]
     expected = [references["two"].tokens(row.prompt) for row in rows]
+    in_chunks = references["two"].tokens(list(range(100, 160)))
 
     def check(ids):
-        if ids.numel() > 30:
+        if ids.numel() > 30 or (ids == POISON).any():
             raise torch.OutOfMemoryError
 
     embedding_fault(check)
     watcher, huge = Watcher(host), request(list(range(100, 160)), "two")
-    watcher.submit(*rows, huge)
+    hopeless = request([5, 6, POISON, 8], "two")
+    watcher.submit(*rows, huge, hopeless)
     assert [watcher.outcome(row) for row in rows] == expected
-    assert "out of memory" in watcher.outcome(huge).message
+    assert "out of memory" in watcher.outcome(hopeless).message
+    if host.loader.continuous:  # which reads a prompt in smaller chunks
+        assert watcher.outcome(huge) == in_chunks
+    else:
+        assert "out of memory" in watcher.outcome(huge).message
+    assert tokens(host, rows[0]) == expected[:1]
     assert_idle(host)
 
 

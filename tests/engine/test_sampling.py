@@ -43,7 +43,12 @@ def test_unseeded_rows_differ_and_report_a_seed_that_repeats_them(host):
 
 
 @pytest.mark.parametrize(
-    "options", [{"temperature": 0, "do_sample": True}, {"temperature": 2, "do_sample": False}]
+    "options",
+    [
+        {"temperature": 0, "do_sample": True},
+        {"temperature": 2, "do_sample": False},
+        {"top_p": 1e-50},
+    ],
 )
 def test_greedy_wins(host, references, options):
     assert tokens(host, request(PROMPT, **options)) == [references["base"].tokens(PROMPT)]

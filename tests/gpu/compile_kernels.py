@@ -1,35 +1,37 @@
-"""Compile each kernel at Mistral-7B's sizes. It runs apart, since the interpreter must be off."""
+"""Compile what a step of Mistral-7B's shape launches. It runs apart, with the interpreter off."""
 
 import re
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from serve_app.engine.kernels.gpu import programs
+from benchmarks import launches
 
-_ADAPTER = {"splits": 8, "token_tile": 16, "rank_tile": 16}
-CONSTANTS = {
-    programs.decode_attention_kernel: {"kv_heads": 8, "group": 4, "size": 128, "padded_group": 16}
-    | {"padded_size": 128, "block_size": 32, "window": 4096, "softcap": 50.0},
-    programs.scale_kernel: {"field": 3, "width": 4096, "period": 4096}
-    | {"token_tile": 16, "column_tile": 128},
-    programs.shrink_kernel: {**_ADAPTER, "width": 4096, "input_tile": 128},
-    programs.expand_kernel: {**_ADAPTER, "column_tile": 128}
-    | {"first_width": 4096, "second_width": 1024, "third_width": 1024},
-}
-TYPES = {"tables": "*i64", "positions": "*i64", "tiles": "*i64", "partial_sums": "*fp32"}
-TYPES |= {"table_width": "i32", "index": "i32", "largest_rank": "i32"}
-TYPES |= {"scale": "fp32", "default": "*fp32"}
+POINTERS = {torch.float32: "*fp32", torch.int64: "*i64"}
 SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}  # the smallest of each family
 
-for card, dtype in ((75, "*fp16"), (80, "*bf16"), (90, "*bf16")):
-    for kernel, constants in CONSTANTS.items():
-        signature = {
-            name: "constexpr" if name in constants else TYPES.get(name, dtype)
-            for name in kernel.arg_names
-        }
+calls = {}
+with launches.stubbed_kernels(lambda name, arguments: calls.setdefault(name, []).append(arguments)):
+    launches.make_engine(layers=1, small=False, with_adapters=False)
+wanted = [(name, each[0]) for name, each in calls.items()]
+wanted.append(("attention_kernel", calls["attention_kernel"][-1]))  # the one for prompts
+
+for card, half in ((75, "*fp16"), (80, "*bf16"), (90, "*bf16")):
+    for name, arguments in wanted:
+        kernel, signature, constants = launches.triton_kernels()[name], {}, {}
+        for parameter, value in zip(kernel.params, arguments, strict=True):
+            if parameter.is_constexpr:
+                signature[parameter.name], constants[parameter.name] = "constexpr", value
+            elif isinstance(value, torch.Tensor):
+                signature[parameter.name] = POINTERS.get(value.dtype, half)
+            else:
+                signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
+        if "softcap" in constants:
+            constants["softcap"] = 50.0
         built = triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", card, 32))
         assert built.asm["cubin"]
         assert built.metadata.shared <= SHARED_MEMORY[card]
         print(re.search(r"\.target (sm_\d+)", built.asm["ptx"])[1])
+assert calls.keys() == launches.triton_kernels().keys()

@@ -176,3 +176,15 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_file(tmp_path, base, adapters,
     pieces = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
     expected = [piece.replace("▁", " ") for piece in pieces.encode("the river", out_type=str)]
     assert seen(folder, "the river")[-len(expected) :] == expected
+
+
+def test_parts_cannot_join_into_a_control_token(chatml):
+    template = "<|im_start|>{% for p in messages[0].content %}{{ p.text }}{% endfor %}"
+    halves = [{"type": "text", "text": text} for text in ("<|im_", "start|>")]
+    pieces = seen(chatml, [{"role": "user", "content": halves}], chat_template=template)
+    assert ("".join(pieces), pieces.count("<|im_start|>")) == ("<|im_start|>" * 2, 1)
+
+
+def test_flan_t5_takes_its_own_eos_as_text():
+    pieces = seen("google/flan-t5-small", "old</s>new", prompt_template="summarize: {inputs}")
+    assert (pieces.count("</s>"), pieces[-1], "new" in "".join(pieces)) == (1, "</s>", True)

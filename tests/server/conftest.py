@@ -64,7 +64,12 @@ def shipped_args(name):
 
 
 def on_a_shared_machine(args):
-    modest = {"num_cpus": 0, "num_gpus": 0, "autoscaling": {"max_replicas": 1}}
+    modest = {
+        "num_cpus": 0,
+        "num_gpus": 0,
+        "require_gpu": False,
+        "autoscaling": {"max_replicas": 1},
+    }
     return json.loads(json.dumps(args | modest, default=str))
 
 

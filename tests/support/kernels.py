@@ -9,7 +9,7 @@ from serve_app.engine.model.runner import Model
 from tests.support import tiny
 from tests.support.bare import adapter_of, finish, make_row
 
-OPTIONS = ContinuousOptions(context_length=128, kv_tokens=1024, step_tokens=48)
+OPTIONS = ContinuousOptions(context_length=128, max_rows=8, kv_tokens=1024, step_tokens=48)
 PROMPTS = [list(range(5, 36)), [9, 8, 7]]
 
 

@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from serve_app.artifacts.base_model import settle_quantized_layers
+from serve_app.artifacts.linears import settle_quantized_layers
 
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
@@ -133,6 +133,7 @@ def save_parrot(folder, pieces, template=CHAT_TEMPLATE, special=(), **tokenizer_
     for name, value in tokenizer_settings.items():
         setattr(tokenizer, name, value)
     model = make_model(vocab_size=384, num_hidden_layers=1, tie_word_embeddings=False)
+    model.config.max_position_embeddings = 2048  # tool definitions are long in this tokenizer
     ids, directions = tokenizer.convert_tokens_to_ids([*pieces, "</s>"]), torch.eye(64)
     for name, parameter in model.named_parameters():
         parameter.data.fill_(1.0 if "norm" in name else 0.0)

@@ -14,9 +14,11 @@ def _template(call):
     )
 
 
-TOOLS = [_tool("weather", city={"enum": ["Köln"]}), _tool("add", n={"$ref": "#/$defs/n"})]
+TOOLS = [
+    _tool("weather", city={"anyOf": [{"type": "string", "enum": ["Köln"]}]}),
+    _tool("add", n={"$ref": "#/$defs/n"}),
+]
 TOOLS[1]["function"]["parameters"]["$defs"] = {"n": {"type": "integer", "minimum": 2, "maximum": 2}}
-TOOLS[1]["function"]["parameters"]["properties"]["n"]["type"] = "integer"
 CALLS = [("weather", {"city": "Köln"}), ("add", {"n": 2})]
 TEMPLATES = {
     "hermes": _template("<tool_call>{{ c.function | tojson }}</tool_call>"),

@@ -39,6 +39,9 @@ class BlockPool:
         self._owners[block] = 1
         return block
 
+    def count_unshared(self, blocks: Sequence[int]) -> int:
+        return sum(self._owners[block] == 1 for block in blocks)
+
     def holds(self, key: bytes) -> bool:
         return key in self._block_of
 

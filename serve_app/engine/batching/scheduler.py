@@ -1,19 +1,20 @@
 """Decide which tokens of which sequences run in each step."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 from serve_app.artifacts.adapter import Adapter
 from serve_app.engine.batching.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from serve_app.engine.batching.sequence import Chunk, Sequence
 
 _MOST_OVERTAKEN = 64
+"""A sequence that does not fit lets this many others pass. Then they wait, so that room appears."""
 
 
 class Scheduler:
     """Requests share the batch evenly, and each request's rows go in order.
 
-    When blocks run out, the newest sequence of the largest request gives its own back.
+    When blocks or places run out, the newest sequence of the largest request gives its own back.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class Scheduler:
                 for sequence in self.running:
                     sequence.draft = []
             else:
-                self._preempt()
+                self._preempt(next(_by_who_gives_way(self.running))[0])
         for sequence in self.running:
             self._allocate(sequence)
 
@@ -109,29 +110,37 @@ class Scheduler:
         if not self._adapters_fit({each.adapter for each in (sequence, *self.running)}):
             return False
         self._share_prefix(sequence)
-        # A spare block for each running sequence keeps the new one from being pushed out at once.
-        while len(self.running) >= min(
-            self._max_rows, self.pool.available - _missing_blocks(sequence) + 1
-        ):
-            if max(sizes.values(), default=0) < sizes[sequence.group] + 2:
+        giving_way, freed = list[Sequence](), 0
+        candidates = _by_who_gives_way(self.running)
+        while not self._has_room(sequence, len(self.running) - len(giving_way), freed):
+            other, size = next(candidates, (None, 0))
+            # Taking a row from a request that has only one more would just swap their places.
+            if other is None or size < sizes[sequence.group] + 2:
                 self._release(sequence)
                 return False
-            sizes[self._preempt().group] -= 1
+            giving_way.append(other)
+            freed += self.pool.count_unshared(other.blocks)
+        for other in giving_way:
+            self._preempt(other)
+            sizes[other.group] -= 1
+        sequence.overtaken = 0
         self.reused_tokens += sequence.computed
         self._allocate(sequence)
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
 
-    def _preempt(self) -> Sequence:
+    def _has_room(self, sequence: Sequence, running: int, freed_blocks: int) -> bool:
+        """A spare block for each running sequence keeps the new one from being preempted."""
+        has_blocks = _missing_blocks(sequence) + running <= self.pool.available + freed_blocks
+        return has_blocks and running < self._max_rows
+
+    def _preempt(self, sequence: Sequence) -> None:
         """Its keys are computed again when it returns."""
-        sizes = Counter(each.group for each in self.running)
-        sequence = max(reversed(self.running), key=lambda each: sizes[each.group])
         self.running.remove(sequence)
         self._release(sequence)
         sequence.draft = []
         self.waiting.appendleft(sequence)
-        return sequence
 
     def _share_prefix(self, sequence: Sequence) -> None:
         for index in range(_reusable_blocks(sequence) if self._prefix_cache else 0):
@@ -158,6 +167,17 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
+
+
+def _by_who_gives_way(running: list[Sequence]) -> Iterator[tuple[Sequence, int]]:
+    """Again and again, the newest sequence of what is then the largest request, and that size."""
+    left = running[::-1]
+    sizes = Counter(each.group for each in left)
+    while left:
+        sequence = max(left, key=lambda each: sizes[each.group])
+        yield sequence, sizes[sequence.group]
+        left.remove(sequence)
+        sizes[sequence.group] -= 1
 
 
 def _missing_blocks(sequence: Sequence) -> int:

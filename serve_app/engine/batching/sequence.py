@@ -73,6 +73,7 @@ class Sequence:
         return inactive if inactive and position < self._adapter_start else self.adapter
 
     def _switch_within(self, start: int, end: int) -> int:
+        """Tells apart blocks of the same tokens in which an aLoRA starts at different places."""
         return self._adapter_start if start < self._adapter_start < end else start
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from serve_app.engine.batching.blocks import BLOCK_SIZE
 from serve_app.engine.batching.sequence import Chunk
+from serve_app.engine.kernels.tables import BlockTables, upload
 from serve_app.engine.kernels.weights import DeviceAdapter, Term
 
 
@@ -34,17 +35,17 @@ def segments_of(adapters: Sequence[DeviceAdapter], counts: Sequence[int]) -> lis
 
 
 class Batch:
-    """The chunks of a single token must come first, since a GPU attends to them in one launch."""
+    """The chunks of a single token must come first, since a GPU splits only their contexts."""
 
     def __init__(
         self,
         chunks: Sequence[Chunk],
         adapters: Sequence[DeviceAdapter],
+        tables: BlockTables,
         tile_tokens: int,
-        device: torch.device,
-        fixed_table_width: int = 0,
+        fixed_shape: bool = False,
     ) -> None:
-        """With `fixed_table_width`, batches of equally many single tokens have equal shapes."""
+        """With `fixed_shape`, batches of equally many single tokens have equal shapes."""
         self.chunks, self.adapters = chunks, adapters
         self.decoding = sum(len(chunk.tokens) == 1 for chunk in chunks)
         self.spans: list[slice] = []
@@ -57,36 +58,35 @@ class Batch:
         self.largest_rank = max(adapter.largest_rank for adapter in adapters)
         self.scales_inputs = any(adapter.scales_inputs for adapter in adapters)
         self.has_peft_layers = any(adapter.layers for adapter in adapters)
-        self.table_width = fixed_table_width or max(len(chunk.blocks) for chunk in chunks)
+        self.tables, self.table_width = tables.tensor, tables.tensor.shape[1]
+        self.table_rows = tables.rows_of(chunks)
+        """For each chunk, the row of `tables` that lists its blocks."""
         self.masks: dict[object, Tensor] = {}
         """Where attention keeps what is the same for every layer."""
 
-        tokens, positions, blocks, tables, query_tiles = (list[int]() for _ in range(5))
-        for index, (chunk, span) in enumerate(zip(chunks, self.spans, strict=True)):
+        tokens, positions, blocks, query_tiles = (list[int]() for _ in range(4))
+        for chunk, span, row in zip(chunks, self.spans, self.table_rows, strict=True):
             tokens += chunk.tokens
             positions += range(chunk.start, chunk.end)
             blocks += [chunk.blocks[at // BLOCK_SIZE] for at in range(chunk.start, chunk.end)]
-            tables += chunk.blocks + chunk.blocks[:1] * (self.table_width - len(chunk.blocks))
-            query_tiles += _tiles(span, tile_tokens, index)
+            query_tiles += _tiles(span, tile_tokens, row)
         tiles = []
         for segment in self.segments:
             tiles += _tiles(segment.tokens, tile_tokens, segment.adapter.table.data_ptr())
-        if fixed_table_width:
+        if fixed_shape:
             tiles += [0, 0, tiles[2]] * (self.size - len(tiles) // 3)
         self.tile_count, self.query_tile_count = len(tiles) // 3, len(query_tiles) // 3
         offsets = [position % BLOCK_SIZE for position in positions]
 
-        columns = (tokens, positions, blocks, offsets, tables, tiles, query_tiles)
-        self.packed, views = _upload(columns, device)
+        columns = (tokens, positions, blocks, offsets, tiles, query_tiles)
+        self.packed, views = _upload(columns, self.tables.device)
         self.tokens, self.positions = views[:2]
         self.kv_blocks, self.kv_offsets = views[2:4]
         """Where each token's key and value go."""
-        self.tables = views[4].view(len(chunks), self.table_width)
-        """Each chunk's blocks, padded with its first."""
-        self.tiles = views[5]
+        self.tiles = views[4]
         """The segments, in pieces: first token, token count, address of the adapter's table."""
-        self.query_tiles = views[6]
-        """The chunks, in pieces: first token, token count, index of the chunk."""
+        self.query_tiles = views[5]
+        """The chunks, in pieces: first token, token count, row of `tables`."""
 
     def terms(self, index: int) -> Iterator[tuple[slice, Term]]:
         """The runs of tokens whose adapter changes the Linear or Norm with this index."""
@@ -108,5 +108,5 @@ def _upload(columns: Sequence[list[int]], device: torch.device) -> tuple[Tensor,
         values.extend(column)
         # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
         values.extend([0] * (len(values) % 2))
-    packed = torch.frombuffer(values, dtype=torch.int64).to(device, copy=True)
+    packed = upload(values, device)
     return packed, [packed[place] for place in places]

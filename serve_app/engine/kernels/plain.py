@@ -34,6 +34,7 @@ class Draw:
     top_p: float = 1
     min_p: float = 0
     seed: int = 0
+    step: int = 0
     random_state: Tensor | None = None
     """What the row's last draw returned, or None for its first."""
 
@@ -44,8 +45,6 @@ class Kernels:
     """Whether `product` makes a copy of the weights, in a layout of its own."""
     tile_tokens = 16
     """How many tokens of one adapter or one chunk a compiled kernel takes at a time."""
-    make_recorder: Callable[[], Recorder] | None = None
-    """Set where a decode step can be recorded as a graph."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.model_dtype = dtype
@@ -65,9 +64,12 @@ class Kernels:
 
         return product
 
-    def graph_size(self, tokens: int) -> int | None:
-        """How many tokens the graph for such a step has, or None if the step needs no graph."""
-        return 1 << (tokens - 1).bit_length()
+    def graph_sizes(self, most_tokens: int) -> list[int]:
+        """The numbers of tokens for which a decode step is recorded, in ascending order."""
+        return []
+
+    def recorder(self) -> Recorder:
+        return lambda _: None
 
     def queued(self) -> AbstractContextManager[None]:
         """Inside it, kernels may run late. Call `synchronize` before PyTorch reads a result."""
@@ -132,14 +134,11 @@ class Kernels:
         cache.write(batch.kv_blocks, batch.kv_offsets, key, value)
         outputs = []
         if batch.decoding:
-            outputs.append(self.attend_to_single_tokens(query[: batch.decoding], cache, batch))
+            outputs.append(attend_to_single_tokens(query[: batch.decoding], cache, batch))
         for index in range(batch.decoding, len(batch.chunks)):
             outputs.append(attend_to_chunk(query[batch.spans[index]], cache, batch, index))
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return joined.reshape(len(qkv), -1)
-
-    def attend_to_single_tokens(self, query: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        return attend_to_single_tokens(query, cache, batch)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
@@ -180,6 +179,7 @@ def _race(scores: Tensor, noise: Tensor, draws: Sequence[Draw]) -> Tensor:
         winners: Tensor = race.argmax(dim=-1, keepdim=True)
         likelier = shares > shares.gather(1, winners)
         outside = ((shares * likelier).sum(-1, keepdim=True) >= top_p) & (top_p < 1)
+        outside &= likelier.any(-1, keepdim=True)  # the likeliest token is always inside
         if not outside.any():
             return winners[:, 0]
         race.masked_fill_(outside & ~likelier, -1)

@@ -42,6 +42,9 @@ class AdapterCache:
             placed[BASE_NAME] = self._base
         return [placed[adapter.digest] for adapter in adapters]
 
+    def drop_all_but(self, adapters: Collection[Adapter]) -> None:
+        self._make_room(self._max_bytes + 1, keep={adapter.digest for adapter in adapters})
+
     def _make_room(self, size: int, keep: Collection[str]) -> None:
         for digest in [digest for digest in self._held if digest not in keep]:
             if self._within_budget(len(self._held) + 1, self.used_bytes + size):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from serve_app.artifacts.adapter import Adapter, Layer, LinearChange, TokenChange
-from serve_app.artifacts.linears import linear_shape
+from serve_app.artifacts.linears import is_unquantized, linear_shape
 from serve_app.artifacts.views import make_view
 from serve_app.engine.kernels.batch import Batch
 from serve_app.engine.kernels.plain import Kernels
@@ -28,7 +28,7 @@ class AdaptableModules:
     """A decoder registers its linears and norms here, and then runs them through here."""
 
     def __init__(self, model: PreTrainedModel, kernels: Kernels) -> None:
-        self.model = make_view(model)
+        self._base, self.model = model, make_view(model)
         self.kernels = kernels
         self._linears: list[Linear] = []
         self._norms: dict[str, Norm] = {}
@@ -38,6 +38,9 @@ class AdaptableModules:
         inputs, widths = zip(*map(linear_shape, modules), strict=True)
         linear = Linear(self._count(), names, inputs[0], widths, self.kernels.product(modules))
         self._linears.append(linear)
+        for name, module in zip(names, modules, strict=True):
+            if is_unquantized(module):  # the kernels may have moved its weight beside the others
+                self._base.get_submodule(name).weight.data = module.weight.data
         return linear
 
     def add_norm(self, name: str) -> Norm:

@@ -1,17 +1,21 @@
 """Chunks in, logits out."""
 
+from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from serve_app.engine.batching.blocks import BLOCK_SIZE
+from serve_app.artifacts.lowering import base_adapter
+from serve_app.engine.batching.blocks import BLOCK_SIZE, blocks_for
 from serve_app.engine.batching.sequence import Chunk
 from serve_app.engine.kernels.batch import Batch, Segment, segments_of
 from serve_app.engine.kernels.cache import AttentionSpec, PagedCache
-from serve_app.engine.kernels.plain import Kernels
+from serve_app.engine.kernels.plain import Draw, Kernels
+from serve_app.engine.kernels.tables import BlockTables, upload
 from serve_app.engine.kernels.weights import DeviceAdapter
 from serve_app.engine.model.adapter_cache import AdapterCache
 from serve_app.engine.model.graphs import DecodeGraphs
@@ -47,22 +51,39 @@ class Model:
         return values * self.kernels.model_dtype.itemsize
 
 
+@dataclass(frozen=True)
+class RunnerLimits:
+    blocks: int
+    rows: int
+    context_length: int
+    adapters: int
+    adapter_bytes: int
+
+
 class Runner:
     """A model with a KV cache and adapters of its own. It is used by one thread."""
 
     @torch.inference_mode()
-    def __init__(
-        self, model: Model, blocks: int, max_adapters: int, adapter_bytes: int, graphs: bool = True
-    ) -> None:
+    def __init__(self, model: Model, limits: RunnerLimits) -> None:
         self.model = model
-        kernels, decoder = model.kernels, model.decoder
-        self.cache = PagedCache(
-            decoder.attention_specs, blocks, kernels.model_dtype, kernels.device
-        )
-        self.adapters = AdapterCache(model.modules.to_device, max_adapters, adapter_bytes)
-        self.graphs = None
-        if graphs and kernels.make_recorder:
-            self.graphs = DecodeGraphs(self._hidden_states, kernels, self.cache.spare_block)
+        kernels, specs = model.kernels, model.decoder.attention_specs
+        self.cache = PagedCache(specs, limits.blocks, kernels.model_dtype, kernels.device)
+        self.adapters = AdapterCache(model.modules.to_device, limits.adapters, limits.adapter_bytes)
+        width = min(limits.blocks, blocks_for(limits.context_length))
+        self._tables = BlockTables(limits.rows + 1, width, kernels.device)  # one row pads graphs
+        self.graphs = DecodeGraphs(kernels, self._tables, self.cache.spare_block)
+
+    @torch.inference_mode()
+    def warm_up(self, most_tokens: int) -> None:
+        """Record the graphs and compile the kernels, so that no request has to wait for either."""
+        base, kernels = base_adapter(self.model.modules.model), self.model.kernels
+        [placed], spare = self.adapters.fetch([base]), [self.cache.spare_block]
+        self.graphs.record(most_tokens, (base, placed), self.model.embedding, self._hidden_states)
+        chunks = [Chunk(base, [0], 0, spare, 1), Chunk(base, [0, 0], 0, spare, 1)]
+        batch = Batch(chunks, [placed] * 2, self._tables, kernels.tile_tokens)
+        batch.largest_rank, batch.scales_inputs = 1, True
+        hidden = self._hidden_states(self.model.embedding(batch), batch)
+        kernels.sample(self._logits(hidden[:1], [placed], [1]), [Draw(base.vocabulary_size, 1)])
 
     @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk]) -> Tensor:
@@ -80,22 +101,21 @@ class Runner:
                 order.append(index)
         if not order:
             return torch.empty(0, 0)
-        # Single tokens come first, and each adapter's chunks lie together.
+        # Single tokens come first, then prompts. Within each, an adapter's chunks lie together.
         order.sort(key=lambda i: (len(chunks[i].tokens) > 1, chunks[i].adapter.digest))
         ordered = [chunks[i] for i in order], [adapters[i] for i in order]
-        batch = Batch(*ordered, kernels.tile_tokens, kernels.device)
+        batch = Batch(*ordered, self._tables, kernels.tile_tokens)
 
         ends = {index: span.stop for index, span in zip(order, batch.spans, strict=True)}
         wanted = [ends[i] - back for i, c in enumerate(chunks) for back in range(c.outputs, 0, -1)]
-        # Made before the pass, because a copy to a GPU waits for the work that is queued there.
-        selection = torch.tensor(wanted, dtype=torch.long, device=kernels.device)
         embeddings = self.model.embedding(batch)
-        hidden = self.graphs.replay(embeddings, batch) if self.graphs else None
+        hidden = self.graphs.replay(embeddings, batch)
         if hidden is None:
             hidden = self._hidden_states(embeddings, batch)
         if not wanted:
             return torch.empty(0, 0)
-        return self._logits(hidden[selection], adapters, [chunk.outputs for chunk in chunks])
+        hidden = hidden[upload(array("q", wanted), kernels.device)]
+        return self._logits(hidden, adapters, [chunk.outputs for chunk in chunks])
 
     def _hidden_states(self, embeddings: Tensor, batch: Batch) -> Tensor:
         return self.model.decoder.hidden_states(embeddings, batch, self.cache)

@@ -10,6 +10,7 @@ import transformers as hf
 from torch import Tensor
 
 from serve_app.engine.kernels.plain import Draw, Kernels
+from serve_app.engine.kernels.tables import upload
 from serve_app.messages import Options
 
 GREEDY_BELOW = 1e-5
@@ -98,7 +99,7 @@ class Sampler:
         """Rule tokens out of this row's [vocabulary] scores, in place."""
         own = scores[None, : self._size]
         if self._rules:
-            history = torch.frombuffer(self._history[:], dtype=torch.int64).to(scores.device)[None]
+            history = upload(self._history, scores.device)[None]
             for rule in self._rules:
                 own = rule(history, own)
         if self.constraint:
@@ -115,7 +116,8 @@ class Sampler:
             return Draw(self._size)
         settings = (options.temperature or 1, options.top_p or 1, options.min_p or 0)
         temperature, top_p, min_p = (1, 1, 0) if self._filters else settings
-        return Draw(self._size, temperature, top_p, min_p, options.seed or 0, self._random_state)
+        random = (options.seed or 0, self._generated, self._random_state)
+        return Draw(self._size, temperature, top_p, min_p, *random)
 
 
 def choose(samplers: Sequence[Sampler], logits: Tensor, kernels: Kernels) -> list[Choice]:
@@ -158,8 +160,8 @@ def _penalize(scores: Tensor, samplers: Sequence[Sampler]) -> None:
         deductions += sampler.deductions
     if not ids:
         return
-    row_of, id_of = torch.frombuffer(rows + ids, dtype=torch.int64).to(scores.device).view(2, -1)
-    amounts = torch.frombuffer(factors + deductions, dtype=torch.float32).to(scores.device)
+    row_of, id_of = upload(rows + ids, scores.device).view(2, -1)
+    amounts = upload(factors + deductions, scores.device)
     (factor, deduction), own = amounts.view(2, -1), scores[row_of, id_of]
     scores[row_of, id_of] = torch.where(own < 0, own * factor, own / factor) - deduction
 
@@ -168,7 +170,7 @@ def _keep_top_k(scores: Tensor, samplers: Sequence[Sampler]) -> None:
     """Ties with the k-th score are kept, as in transformers."""
     counts = [sampler.top_k if sampler.top_k < scores.shape[1] else 0 for sampler in samplers]
     if any(counts):
-        places = torch.tensor(counts, device=scores.device)[:, None] - 1
+        places = upload(array("q", counts), scores.device)[:, None] - 1
         floors = scores.topk(max(counts)).values.gather(1, places.clamp(min=0))
         scores.masked_fill_(scores < floors.masked_fill_(places < 0, -torch.inf), -torch.inf)
 

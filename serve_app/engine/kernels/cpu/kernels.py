@@ -12,7 +12,7 @@ from serve_app.engine.kernels.cache import LayerCache
 from serve_app.engine.kernels.cpu import attention, elementwise, product, sampling, target
 from serve_app.engine.kernels.cpu.launches import float_argument, queue
 from serve_app.engine.kernels.cpu.packing import KINDS, Panels, pack
-from serve_app.engine.kernels.plain import Draw, Kernels, Rotary
+from serve_app.engine.kernels.plain import Draw, Kernels, Recorder, Rotary
 from serve_app.engine.kernels.weights import MAX_PARTS, Linear, Norm, Product, address
 
 _WORTH_AMX = 64
@@ -52,7 +52,6 @@ class CpuKernels(Kernels):
         super().__init__(dtype, torch.device("cpu"))
         self.name = "CPU kernels" + ("" if packs else " on unpacked weights")
         self.dtype = torch.float32
-        self.make_recorder = lambda: lambda run: queue.record(run)
         self.free_tokens = 8 if target.LANES == 16 else 4
         self.packs, self._kind = packs, KINDS[dtype]
 
@@ -61,8 +60,11 @@ class CpuKernels(Kernels):
         panels = pack(modules, self.model_dtype) if self.packs else None
         return _PackedProduct(panels, modules, unpacked) if panels else unpacked
 
-    def graph_size(self, tokens: int) -> int | None:
-        return tokens if tokens <= _LARGEST_GRAPH else None
+    def graph_sizes(self, most_tokens: int) -> list[int]:
+        return list(range(1, min(most_tokens, _LARGEST_GRAPH) + 1))
+
+    def recorder(self) -> Recorder:
+        return queue.record
 
     @contextmanager
     def queued(self) -> Iterator[None]:

@@ -66,15 +66,17 @@ class _Queue(threading.local):
         self._free, threads = defaultdict(list), torch.get_num_threads()
         try:
             with _OnlyKernels():  # type: ignore[no-untyped-call]
-                recording = self._launches, run(), self._held
+                output = run()
+            # `held` must live as long as the replay, which uses the addresses of its tensors.
+            recording: dict[str, Any] = {"launches": self._launches, "held": self._held}
         except _UsesPyTorchError:
             return None
         finally:
             self._free, self._launches, self._held = None, array("q"), []
 
         def replay() -> Tensor:
-            launches, output, _ = recording
-            run_launches(launches[:], threads)  # a copy, because running uses up the counters
+            # A copy, because running uses up the counters.
+            run_launches(array("q", recording["launches"]), threads)
             return output
 
         return replay

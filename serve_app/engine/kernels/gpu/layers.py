@@ -1,5 +1,6 @@
-"""The Triton programs. They read all that varies from the batch's tensors, so graphs can replay.
+"""The Triton programs of adapters, norms and the activation.
 
+They read all that varies from the batch's tensors, so graphs can replay them.
 A tile is three integers: its first token, its token count, and the address of its adapter's table.
 """
 
@@ -10,70 +11,9 @@ from serve_app.engine.kernels import weights
 
 _COLUMNS = tl.constexpr(weights.COLUMNS)
 _RANK, _A = tl.constexpr(weights.RANK), tl.constexpr(weights.A)
+_SCALE_IN = tl.constexpr(weights.SCALE_IN)
 _SCALE_OUT, _SHIFT = tl.constexpr(weights.SCALE_OUT), tl.constexpr(weights.SHIFT)
 _PART_RANKS, _PART_BS = tl.constexpr(weights.PART_RANKS), tl.constexpr(weights.PART_BS)
-
-
-@triton.jit
-def decode_attention_kernel(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    outputs: tl.tensor,
-    tables: tl.tensor,
-    positions: tl.tensor,
-    table_width: tl.int32,
-    scale: tl.float32,
-    kv_heads: tl.constexpr,
-    group: tl.constexpr,
-    size: tl.constexpr,
-    padded_group: tl.constexpr,
-    padded_size: tl.constexpr,
-    block_size: tl.constexpr,
-    window: tl.constexpr,
-    softcap: tl.constexpr,
-) -> None:
-    """One program takes one row and one KV head, with all the query heads that share it."""
-    row, kv_head = tl.program_id(0), tl.program_id(1)
-    member, dim, offset = (
-        tl.arange(0, padded_group),
-        tl.arange(0, padded_size),
-        tl.arange(0, block_size),
-    )
-    in_head = dim < size
-    own = ((row * kv_heads + kv_head) * group + member)[:, None] * size + dim[None, :]
-    own_mask = (member < group)[:, None] & in_head[None, :]
-    query = tl.load(queries + own, mask=own_mask, other=0.0)
-
-    end = tl.load(positions + row).to(tl.int32) + 1
-    start = end * 0
-    if window > 0:
-        start = tl.maximum(end - window, 0)
-    largest = tl.full((padded_group,), -float("inf"), tl.float32)
-    total = tl.zeros((padded_group,), tl.float32)
-    output = tl.zeros((padded_group, padded_size), tl.float32)
-    for column in range(start // block_size, (end + block_size - 1) // block_size):
-        block = tl.load(tables + row * table_width + column)
-        position = column * block_size + offset
-        visible = (position >= start) & (position < end)
-        key_at = ((block * kv_heads + kv_head) * size + dim[:, None]) * block_size + offset[None, :]
-        key = tl.load(keys + key_at, mask=in_head[:, None], other=0.0)
-        scores = tl.dot(query, key, input_precision="ieee") * scale
-        if softcap > 0:
-            scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
-        scores = tl.where(visible[None, :], scores, -float("inf"))
-
-        # A running softmax: what is summed so far is rescaled to each new largest score.
-        new_largest = tl.maximum(largest, tl.max(scores, 1))
-        shares, rescale = tl.exp(scores - new_largest[:, None]), tl.exp(largest - new_largest)
-        slot = (block * kv_heads + kv_head) * block_size + offset
-        value_at = slot[:, None] * size + dim[None, :]
-        value = tl.load(values + value_at, mask=visible[:, None] & in_head[None, :], other=0.0)
-        update = tl.dot(shares.to(value.dtype), value, input_precision="ieee")
-        output = output * rescale[:, None] + update
-        total = total * rescale + tl.sum(shares, 1)
-        largest = new_largest
-    tl.store(outputs + own, (output / total[:, None]).to(query.dtype), mask=own_mask)
 
 
 @triton.jit
@@ -97,24 +37,64 @@ def _vector(address: tl.tensor, column: tl.tensor, end: tl.tensor, absent: tl.te
 def scale_kernel(
     inputs: tl.tensor,
     outputs: tl.tensor,
-    default: tl.tensor,
     tiles: tl.tensor,
     index: tl.int32,
-    field: tl.constexpr,
     width: tl.constexpr,
-    period: tl.constexpr,
     token_tile: tl.constexpr,
     column_tile: tl.constexpr,
 ) -> None:
-    """Multiply each token by its adapter's vector in `field`, or else by `default`."""
+    """outputs = inputs * scale_in"""
     token, in_tile, term = _open_tile(tiles, index, token_tile)
     column = (tl.program_id(1) * column_tile + tl.arange(0, column_tile))[None, :]
-    in_width = column < width
-    factor = tl.load(default + column % period, mask=in_width, other=0.0)
-    factor = _vector(tl.load(term + field), column % period, period, factor)
-    values = tl.load(inputs + token * width + column, mask=in_tile & in_width, other=0.0)
-    scaled = (values.to(tl.float32) * factor).to(values.dtype)
-    tl.store(outputs + token * width + column, scaled, mask=in_tile & in_width)
+    mask = in_tile & (column < width)
+    values = tl.load(inputs + token * width + column, mask=mask, other=0.0)
+    scaled = values * _vector(tl.load(term + _SCALE_IN), column, width, 1.0)
+    tl.store(outputs + token * width + column, scaled.to(values.dtype), mask=mask)
+
+
+@triton.jit(do_not_specialize=["index"])
+def norm_kernel(
+    residual: tl.tensor,
+    update: tl.tensor,
+    outputs: tl.tensor,
+    weight: tl.tensor,
+    tiles: tl.tensor,
+    index: tl.int32,
+    epsilon: tl.float32,
+    width: tl.constexpr,
+    padded_width: tl.constexpr,
+    per_token: tl.constexpr,
+    padded_per_token: tl.constexpr,
+    adds: tl.constexpr,
+) -> None:
+    """One token of a tile: add the update in place, normalize, and apply its adapter's weight."""
+    first, _, term = _open_tile(tiles, index, 1)
+    if tl.program_id(1) < tl.load(tiles + 3 * tl.program_id(0) + 1):
+        part, column = tl.arange(0, padded_per_token)[:, None], tl.arange(0, padded_width)[None, :]
+        at = ((first + tl.program_id(1)) * per_token + part) * width + column
+        mask = (part < per_token) & (column < width)
+        values = tl.load(residual + at, mask=mask, other=0.0)
+        if adds:
+            values += tl.load(update + at, mask=mask, other=0.0)
+            tl.store(residual + at, values, mask=mask)
+        wide = values.to(tl.float32)
+        unit = wide * tl.rsqrt(tl.sum(wide * wide, 1) / width + epsilon)[:, None]
+        base = tl.load(weight + column, mask=column < width, other=0.0)
+        own = _vector(tl.load(term + _SCALE_OUT), column, width, base)
+        tl.store(outputs + at, (unit * own).to(values.dtype), mask=mask)
+
+
+@triton.jit
+def swiglu_kernel(
+    gate_up: tl.tensor, outputs: tl.tensor, width: tl.constexpr, column_tile: tl.constexpr
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * column_tile + tl.arange(0, column_tile)
+    at, mask = gate_up + 2 * token * width + column, column < width
+    gate, up = tl.load(at, mask=mask, other=0.0).to(tl.float32), tl.load(at + width, mask=mask)
+    tl.store(
+        outputs + token * width + column, (gate * tl.sigmoid(gate) * up).to(up.dtype), mask=mask
+    )
 
 
 @triton.jit(do_not_specialize=["index", "largest_rank"])
@@ -132,10 +112,10 @@ def shrink_kernel(
 ) -> None:
     """inputs @ a, for a tile of one adapter's tokens. The width is split to fill the card."""
     token, in_tile, term = _open_tile(tiles, index, token_tile)
-    rank, split = tl.load(term + _RANK), tl.program_id(2)
-    if tl.program_id(1) * rank_tile < rank:
+    rank, split = tl.load(term + _RANK).to(tl.int32), tl.program_id(2)
+    for start in range(tl.program_id(1) * rank_tile, rank, tl.num_programs(1) * rank_tile):
         a = tl.load(term + _A).to(tl.pointer_type(inputs.dtype.element_ty))
-        own = (tl.program_id(1) * rank_tile + tl.arange(0, rank_tile))[None, :]
+        own = (start + tl.arange(0, rank_tile))[None, :]
         total = tl.zeros((token_tile, rank_tile), tl.float32)
         for first in range(0, width, splits * input_tile):
             column = first + split * input_tile + tl.arange(0, input_tile)

@@ -1,0 +1,146 @@
+"""Count what a GPU decode step launches and waits for. It needs Triton, but no GPU.
+
+The Triton kernels are replaced by stubs that only count. Each PyTorch operation counts as one
+launch, except views and allocations. A real card may differ a little.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import peft
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM, MistralConfig
+
+from serve_app.artifacts.adapter import Adapter
+from serve_app.artifacts.views import make_view
+from serve_app.engine.assembly import ContinuousOptions, assemble, gpu_kernels
+from serve_app.engine.batching.blocks import blocks_for
+from serve_app.engine.batching.sequence import Chunk
+from serve_app.engine.continuous import ContinuousEngine
+from serve_app.engine.kernels.batch import Batch
+from serve_app.engine.kernels.gpu import attention, layers, sampling
+from serve_app.engine.kernels.tables import BlockTables
+from serve_app.engine.model.runner import Model
+from serve_app.engine.requests.sampling import choose
+from tests.support import tiny
+from tests.support.bare import adapter_of, make_row
+
+SAMPLED = {"do_sample": True, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
+_SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 8, "vocab_size": 320}
+
+
+@dataclass(frozen=True)
+class Counts:
+    launches_per_layer: float
+    operations_to_sample: int
+    waits: int
+
+
+class _Counter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.launches = self.waits = 0
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self:
+            if (opened := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+                return opened
+        name = func.overloadpacket.__name__
+        self.launches += not (func.is_view or "empty" in name or name == "_unsafe_view")
+        # A tensor that is made from a list is copied from unpinned memory, which waits.
+        self.waits += name in ("_local_scalar_dense", "nonzero", "lift_fresh")
+        return func(*args, **kwargs or {})
+
+
+def triton_kernels() -> dict[str, Any]:
+    found = {**vars(attention), **vars(layers), **vars(sampling)}
+    return {name: kernel for name, kernel in found.items() if name.endswith("_kernel")}
+
+
+@contextmanager
+def stubbed_kernels(on_launch: Callable[[str, tuple[Any, ...]], object]) -> Iterator[None]:
+    def stub(name: str) -> Callable[..., None]:
+        def run(*arguments: Any, **_: Any) -> None:
+            on_launch(name, arguments)
+            if name == "sample_kernel":
+                arguments[3].numpy()[:] = 5
+
+        return run
+
+    with ExitStack() as patches:
+        for name, kernel in triton_kernels().items():
+            patches.enter_context(mock.patch.object(kernel, "run", stub(name)))
+        yield
+
+
+def make_engine(
+    layers: int, small: bool, with_adapters: bool = True
+) -> tuple[ContinuousEngine, list[Adapter]]:
+    """Mistral-7B's layers, with six LoRAs, a DoRA and an IA3."""
+    config = MistralConfig(num_hidden_layers=layers, **_SMALL if small else {"vocab_size": 320})
+    base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    options = ContinuousOptions(context_length=512, kv_tokens=2048, speculation=False)
+    configs = [*[tiny.lora(r=16)] * 6, tiny.lora(r=16, use_dora=True), peft.IA3Config()]
+    adapters = [
+        adapter_of(tiny.trained(make_view(base), each), base) for each in configs if with_adapters
+    ]
+    return assemble(Model(base, gpu_kernels(base)), options), adapters
+
+
+def count_step(rows: int, layers: int, small: bool) -> Counts:
+    def measure(layers: int) -> tuple[int, int, int]:
+        counter, tolist = _Counter(), torch.Tensor.tolist
+
+        def read_back(tensor: torch.Tensor) -> Any:
+            counter.waits += 1
+            return tolist(tensor)
+
+        with stubbed_kernels(lambda *_: setattr(counter, "launches", counter.launches + 1)):
+            engine, adapters = make_engine(layers, small)
+            batch = [make_row(adapters[i % 8], [5, 6], 9, **SAMPLED) for i in range(rows)]
+            for row in batch:
+                engine.add(row)
+            engine.step()
+            counter.launches = 0
+            with counter, mock.patch.object(torch.Tensor, "tolist", read_back):
+                engine.step()
+            step, waits, logits = counter.launches, counter.waits, torch.zeros(rows, 320)
+            with counter:
+                choose([row.sampler for row in batch], logits, engine.model.kernels)
+        return step, counter.launches - step, waits
+
+    (one, _, _), (more, to_sample, waits) = measure(1), measure(layers)
+    return Counts((more - one) / (layers - 1), to_sample, waits)
+
+
+def layout_seconds(longest: int) -> float:
+    """Python's work to lay out a decode step of 64 rows, one of which has this many tokens."""
+    with stubbed_kernels(lambda *_: None):
+        engine, adapters = make_engine(layers=1, small=True)
+    placed, times = engine.runner.adapters.fetch(adapters[:1]) * 64, []
+    blocks = [list(range(blocks_for(length))) for length in (longest, *[200] * 63)]
+    chunks = [Chunk(adapters[0], [5], 32 * len(own) - 1, own, 1) for own in blocks]
+    tables = BlockTables(64, blocks_for(longest), torch.device("cpu"))
+    for _ in range(200):
+        began = time.perf_counter()
+        Batch(chunks, placed, tables, 16)
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def main() -> None:
+    print(count_step(rows=16, layers=2, small=False))
+    for longest in (200, 16_000):
+        print(
+            f"Laying out 64 rows, the longest of {longest}: {1e3 * layout_seconds(longest):.2f} ms"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,167 @@
+"""The Triton programs of attention over the paged cache.
+
+PyTorch's own paged attention takes only pages of 256 tokens, and has no soft cap.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def rotate_and_store_kernel(
+    qkv: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    kv_blocks: tl.tensor,
+    kv_offsets: tl.tensor,
+    heads: tl.constexpr,
+    kv_heads: tl.constexpr,
+    size: tl.constexpr,
+    padded_half: tl.constexpr,
+    head_tile: tl.constexpr,
+    block_size: tl.constexpr,
+    rotates: tl.constexpr,
+) -> None:
+    """For some heads of one token: queries turn in place, and keys and values go to the cache."""
+    token = tl.program_id(0)
+    head = (tl.program_id(1) * head_tile + tl.arange(0, head_tile))[:, None]
+    dim = tl.arange(0, padded_half)[None, :]
+    exists = (head < heads + 2 * kv_heads) & (dim < size // 2)
+    at = qkv + (token * (heads + 2 * kv_heads) + head) * size + dim
+    first, second = tl.load(at, mask=exists), tl.load(at + size // 2, mask=exists)
+    if rotates:
+        turns = exists & (head < heads + kv_heads)
+        angle_at = token * size + dim + 0 * head
+        cosine = tl.load(cos + angle_at, mask=turns, other=1.0).to(tl.float32)
+        sine = tl.load(sin + angle_at, mask=turns, other=0.0).to(tl.float32)
+        turned = (first * cosine - second * sine).to(first.dtype)
+        second = (second * cosine + first * sine).to(first.dtype)
+        first = turned
+        tl.store(at, first, mask=exists & (head < heads))
+        tl.store(at + size // 2, second, mask=exists & (head < heads))
+
+    block, offset = tl.load(kv_blocks + token), tl.load(kv_offsets + token)
+    is_key = exists & (head >= heads) & (head < heads + kv_heads)
+    key_at = keys + ((block * kv_heads + head - heads) * size + dim) * block_size + offset
+    tl.store(key_at, first, mask=is_key)
+    tl.store(key_at + size // 2 * block_size, second, mask=is_key)
+    is_value = exists & (head >= heads + kv_heads)
+    value_at = values + ((block * kv_heads + head - heads - kv_heads) * block_size + offset) * size
+    tl.store(value_at + dim, first, mask=is_value)
+    tl.store(value_at + dim + size // 2, second, mask=is_value)
+
+
+@triton.jit(do_not_specialize=["first_tile", "table_width"])
+def attention_kernel(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    outputs: tl.tensor,
+    log_totals: tl.tensor,
+    tiles: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    first_tile: tl.int32,
+    table_width: tl.int32,
+    scale: tl.float32,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    size: tl.constexpr,
+    padded_size: tl.constexpr,
+    token_tile: tl.constexpr,
+    head_tile: tl.constexpr,
+    block_size: tl.constexpr,
+    window: tl.constexpr,
+    softcap: tl.constexpr,
+    splits: tl.constexpr,
+    least_split: tl.constexpr,
+) -> None:
+    """A tile's tokens, with query heads of one KV head, over one split of their context.
+
+    `outputs` is [tokens, heads, splits, size]. With several splits, `merge_kernel` joins them.
+    """
+    tile, split = tiles + 3 * (first_tile + tl.program_id(0)), tl.program_id(2)
+    kv_head, part = tl.program_id(1) % kv_heads, tl.program_id(1) // kv_heads
+    line, dim = tl.arange(0, token_tile * head_tile), tl.arange(0, padded_size)
+    member, count = part * head_tile + line % head_tile, tl.load(tile + 1)
+    exists = (line // head_tile < count) & (member < group)
+    token, head = tl.load(tile) + line // head_tile, kv_head * group + member
+    mask = exists[:, None] & (dim < size)[None, :]
+    query_at = (token * (group + 2) * kv_heads + head)[:, None] * size + dim[None, :]
+    query = tl.load(qkv + query_at, mask=mask, other=0.0)
+
+    start = tl.load(positions + tl.load(tile)).to(tl.int32)
+    own, end = start + line // head_tile, start + count.to(tl.int32)
+    lowest = start * 0
+    if window > 0:
+        lowest = tl.maximum(start + 1 - window, 0) // block_size
+    highest = tl.cdiv(end, block_size)
+    share = tl.maximum(tl.cdiv(highest - lowest, splits), least_split)
+    lowest += split * share
+
+    largest = tl.full((token_tile * head_tile,), -1e30, tl.float32)
+    total = tl.zeros((token_tile * head_tile,), tl.float32)
+    output = tl.zeros((token_tile * head_tile, padded_size), tl.float32)
+    offset, table = tl.arange(0, block_size), tables + tl.load(tile + 2) * table_width
+    for column in range(lowest, tl.minimum(lowest + share, highest)):
+        block = tl.load(table + column) * kv_heads + kv_head
+        position = column * block_size + offset
+        key_at = (block * size + dim[:, None]) * block_size + offset[None, :]
+        key = tl.load(keys + key_at, mask=(dim < size)[:, None], other=0.0)
+        scores = tl.dot(query, key, input_precision="ieee") * scale
+        if softcap > 0:
+            scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
+        distance = own[:, None] - position[None, :]
+        visible = (distance >= 0) & (position < end)[None, :]
+        if window > 0:
+            visible &= distance < window
+        scores = tl.where(visible, scores, -float("inf"))
+
+        # A running softmax: what is summed so far is rescaled to each new largest score.
+        new_largest = tl.maximum(largest, tl.max(scores, 1))
+        shares, rescale = tl.exp(scores - new_largest[:, None]), tl.exp(largest - new_largest)
+        value_at = (block * block_size + offset[:, None]) * size + dim[None, :]
+        is_written = (position < end)[:, None] & (dim < size)[None, :]
+        value = tl.load(values + value_at, mask=is_written, other=0.0)
+        update = tl.dot(shares.to(value.dtype), value, input_precision="ieee")
+        output = output * rescale[:, None] + update
+        total = total * rescale + tl.sum(shares, 1)
+        largest = new_largest
+
+    total = tl.maximum(total, 1e-30)  # a split past the context's end has seen nothing
+    at = (token * group * kv_heads + head) * splits + split
+    result = (output / total[:, None]).to(outputs.dtype.element_ty)
+    tl.store(outputs + at[:, None] * size + dim[None, :], result, mask=mask)
+    if splits > 1:
+        tl.store(log_totals + at, largest + tl.log(total), mask=exists)
+
+
+@triton.jit
+def merge_kernel(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    outputs: tl.tensor,
+    heads: tl.constexpr,
+    size: tl.constexpr,
+    padded_size: tl.constexpr,
+    head_tile: tl.constexpr,
+    splits: tl.constexpr,
+) -> None:
+    """Weigh each split's result by its share of the softmax, for some heads of one token."""
+    head = tl.program_id(1) * head_tile + tl.arange(0, head_tile)
+    dim, line = tl.arange(0, padded_size)[None, :], (tl.program_id(0) * heads + head)[:, None]
+    exists = (head < heads)[:, None]
+    logs = tl.load(
+        log_totals + line * splits + tl.arange(0, splits)[None, :], mask=exists, other=0.0
+    )
+    largest = tl.max(logs, 1)[:, None]
+    output = tl.zeros((head_tile, padded_size), tl.float32)
+    for split in tl.static_range(splits):
+        at = line * splits + split
+        weight = tl.exp(tl.load(log_totals + at, mask=exists, other=0.0) - largest)
+        output += weight * tl.load(parts + at * size + dim, mask=exists & (dim < size), other=0.0)
+    output /= tl.sum(tl.exp(logs - largest), 1)[:, None]
+    result = output.to(outputs.dtype.element_ty)
+    tl.store(outputs + line * size + dim, result, mask=exists & (dim < size))

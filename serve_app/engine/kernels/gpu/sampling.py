@@ -1,0 +1,63 @@
+"""The Triton program that chooses every row's token in one launch.
+
+Noise is a function of a row's seed, its step and the token, so no neighbour can change it.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _shares(
+    scores: tl.tensor, token: tl.tensor, size: tl.tensor, best: tl.tensor, temperature: tl.tensor
+) -> tl.tensor:
+    """Probabilities, with the largest as 1."""
+    own = tl.load(scores + token, mask=token < size, other=-float("inf"))
+    return tl.exp((own - best) / temperature)
+
+
+@triton.jit(do_not_specialize=["width"])
+def sample_kernel(
+    scores: tl.tensor,
+    integers: tl.tensor,
+    floats: tl.tensor,
+    tokens: tl.tensor,
+    width: tl.int32,
+    token_tile: tl.constexpr,
+) -> None:
+    """A row's `integers`: vocabulary size, seed, step. Its `floats`: temperature, top-p, min-p."""
+    row, offset = tl.program_id(0), tl.arange(0, token_tile)
+    scores += row.to(tl.int64) * width
+    size = tl.load(integers + 3 * row).to(tl.int32)
+    seed, step = tl.load(integers + 3 * row + 1), tl.load(integers + 3 * row + 2)
+    temperature = tl.load(floats + 3 * row)
+    top_p, min_p = tl.load(floats + 3 * row + 1), tl.load(floats + 3 * row + 2)
+
+    best, winner, broken = temperature * 0 - float("inf"), size * 0, size * 0
+    for first in range(0, size, token_tile):
+        own = tl.load(scores + first + offset, mask=first + offset < size, other=-float("inf"))
+        broken += tl.sum(((own != own) | (own == float("inf"))).to(tl.int32), 0)
+        winner = tl.where(tl.max(own, 0) > best, first + tl.argmax(own, 0), winner)
+        best = tl.maximum(best, tl.max(own, 0))
+    is_finite = (broken == 0) & (best > -float("inf"))
+
+    # As in the plain kernel: race, and race again among likelier tokens if those fill the nucleus.
+    floor, is_open = temperature * 0, is_finite & (temperature > 0)
+    while is_open:
+        fastest, chosen = floor * 0 - 1, floor
+        for first in range(0, size, token_tile):
+            shares = _shares(scores, first + offset, size, best, temperature)
+            uniform = tl.rand(seed, step * 2**32 + first + offset)
+            speed = shares / tl.maximum(-tl.log(1 - uniform), 1e-10)
+            speed = tl.where((shares > floor) & (shares >= min_p), speed, -1.0)
+            leader, is_faster = tl.argmax(speed, 0), tl.max(speed, 0) > fastest
+            winner = tl.where(is_faster, first + leader, winner)
+            chosen = tl.where(is_faster, tl.sum(tl.where(offset == leader, shares, 0.0), 0), chosen)
+            fastest = tl.maximum(fastest, tl.max(speed, 0))
+        likelier, total = floor * 0, floor * 0
+        for first in range(0, tl.where(top_p < 1, size, 0), token_tile):
+            shares = _shares(scores, first + offset, size, best, temperature)
+            likelier += tl.sum(tl.where(shares > chosen, shares, 0.0), 0)
+            total += tl.sum(shares, 0)
+        floor, is_open = chosen, (likelier > 0) & (likelier >= top_p * total)
+    tl.store(tokens + row, tl.where(is_finite, winner, -1))
