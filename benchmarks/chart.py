@@ -10,7 +10,6 @@ from benchmarks.fixtures import OUTPUT
 SHOWN = {
     "peft-serve": "peft-serve",
     "llama.cpp": "llama.cpp",
-    "llama-bare": "llama.cpp, no adapter",
     "padded": "padded engine",
     "handler": "handler.py",
 }
