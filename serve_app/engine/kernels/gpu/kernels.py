@@ -85,23 +85,10 @@ class GpuKernels(Kernels):
     def norm(self, x: Tensor, norm: Norm, batch: Batch, add: Tensor | None = None) -> Tensor:
         out, width = torch.empty_like(x), len(norm.weight)
         per_token, longest = x.shape[1] // width, min(self.tile_tokens, batch.size)
+        tensors = (x, x if add is None else add, out, norm.weight, batch.tiles)
+        sizes = (width, next_power_of_2(width), per_token, next_power_of_2(per_token))
         layers.norm_kernel[batch.tile_count, longest](
-            *(
-                x,
-                x if add is None else add,
-                out,
-                norm.weight,
-                batch.tiles,
-                norm.index,
-                norm.epsilon,
-            ),
-            *(
-                width,
-                next_power_of_2(width),
-                per_token,
-                next_power_of_2(per_token),
-                add is not None,
-            ),
+            *tensors, norm.index, norm.epsilon, *sizes, add is not None
         )
         return out
 
