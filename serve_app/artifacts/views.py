@@ -40,9 +40,12 @@ class CopyOnWrite(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._private: dict[int, torch.UntypedStorage] = {}
         self._sharers: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
+        # Held, or a new tensor could take a freed one's address and be mistaken for it.
+        self._storages: list[torch.UntypedStorage] = []
         for tensor in chain(view.parameters(), view.buffers()):
             if tensor.numel():
-                self._sharers[tensor.untyped_storage().data_ptr()].append(tensor)
+                self._storages.append(storage := tensor.untyped_storage())
+                self._sharers[storage.data_ptr()].append(tensor)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
