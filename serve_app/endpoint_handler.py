@@ -1,12 +1,13 @@
 """The engines without Ray, in the shape of a Hugging Face endpoint's handler."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 from typing import Any, Self
 
 from serve_app.errors import RequestError, SettingsError
 from serve_app.preflight import check_files
-from serve_app.protocols.native import NativeExchange
+from serve_app.protocols.native import NativeExchange, StreamEvent
 from serve_app.runtime.gpus import local_gpus
 from serve_app.runtime.host import ModelHost
 from serve_app.settings import parse_settings
@@ -20,17 +21,24 @@ class EndpointHandler:
     """
 
     def __init__(self, path: str | os.PathLike[str] = "", **settings: Any) -> None:
-        self._settings = parse_settings({"model": path or ".", **settings})
-        if self._settings.handler:
+        self.settings = parse_settings({"model": path or ".", **settings})
+        if self.settings.handler:
             raise SettingsError("`handler` needs the server. Here, import that file yourself.")
-        check_files(self._settings)
-        self.host = ModelHost(self._settings, local_gpus(self._settings))
+        check_files(self.settings)
+        self.host = ModelHost(self.settings, local_gpus(self.settings))
 
     def __call__(self, payload: Mapping[str, Any]) -> Any:
-        exchange = NativeExchange(payload, self._settings)
+        exchange = NativeExchange(payload, self.settings)
         if exchange.stream:
-            raise RequestError("stream: a handler returns whole answers only.", field="stream")
+            raise RequestError("stream: use the handler's `stream` method.", field="stream")
         return exchange.reply(self.host.complete(exchange.requests))
+
+    def stream(self, payload: Mapping[str, Any]) -> Iterator[StreamEvent]:
+        """The events of `POST /generate_stream`. Closing the iterator stops the answer."""
+        exchange = NativeExchange(payload, self.settings, "/generate_stream")
+        with closing(self.host.stream(exchange.requests)) as updates:
+            for update in updates:
+                yield from exchange.events(0, update)
 
     def close(self) -> None:
         """Stop the engine's threads."""

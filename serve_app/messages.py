@@ -52,6 +52,8 @@ class Options:
     truncate: int | None = None
     return_full_text: bool | None = None
     prompt_details: bool | None = None
+    score_from: int | None = None
+    """Set, to 1 or more, to get the log probabilities of the prompt's tokens from this one on."""
     task_id: int | None = None
 
     @classmethod
@@ -200,6 +202,14 @@ class Tokenized:
     tokens: Sequence[Token]
     spans: Sequence[tuple[int, int]]
     context_length: int
+
+
+@dataclass(frozen=True)
+class TokenizerInfo:
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    chat_template: str | None
 
 
 @dataclass(frozen=True)

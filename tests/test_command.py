@@ -12,6 +12,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from serve_app import __version__
 from serve_app.cli import app
 from serve_app.serving.controller import CONTROLLER_OPTIONS
 from serve_app.settings import parse_settings
@@ -28,6 +29,10 @@ def test_help_imports_nothing_slow():
     code = "import sys, serve_app.cli; print(*{'torch', 'ray', 'pydantic'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
     assert all(word in invoke("--help").output for word in ("run", "check", "config"))
+
+
+def test_version():
+    assert invoke("--version").output == f"peft-serve {__version__}\n"
 
 
 def test_check_proves_that_adapters_act(adapters, references):

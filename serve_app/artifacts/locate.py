@@ -52,10 +52,7 @@ def locate(
         if not _names_in(source, subfolder):
             raise LoadError(f"{spec} has no subfolder {subfolder}.{_holdings(source)}")
         return _artifact(source, spec, subfolder, wanted)
-    checkpoints = sorted(
-        {name for file in source.files if _CHECKPOINT.fullmatch(name := file.split("/")[0])},
-        key=lambda name: -int(name.removeprefix("checkpoint-")),
-    )
+    checkpoints = checkpoint_names(source)
     if not checkpoints or weights_by_kind(_names_in(source, "")):
         try:
             return _artifact(source, spec, "", wanted)
@@ -73,6 +70,12 @@ def locate(
             logger.warning("Passing over %s: %s", subfolder, error)
             problems.append(error)
     raise LoadError(f"No checkpoint in {spec} is usable. The newest: {problems[0]}")
+
+
+def checkpoint_names(source: Source) -> list[str]:
+    """The newest first."""
+    names = {name for file in source.files if _CHECKPOINT.fullmatch(name := file.split("/")[0])}
+    return sorted(names, key=lambda name: -int(name.removeprefix("checkpoint-")))
 
 
 def base_spec(adapter: Artifact, override: str | None) -> str:

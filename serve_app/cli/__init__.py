@@ -1,15 +1,32 @@
 """The `peft-serve` command. Each subcommand imports its own work, so that `--help` is quick."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from serve_app import __version__
 from serve_app.cli import options as o
 from serve_app.cli.console import explaining_failures
 
 app = typer.Typer(
     help="Serve whatever PEFT trained, on Ray Serve.", no_args_is_help=True, add_completion=False
 )
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"peft-serve {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -47,7 +64,7 @@ def check(
     prompt: Annotated[str, typer.Option(help="What base and adapter are asked.")] = (
         "Hello, my order has not arrived. What should I do?"
     ),
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, errors too.")] = False,
+    as_json: o.Json = False,
     gpu_memory: Annotated[
         float | None,
         typer.Option(min=1, help="Load nothing; say whether it fits a card of this many GB."),
@@ -82,3 +99,43 @@ def config(
 
         args = o.gather(model, adapter, setting, base_model, dtype, quantization)
         print(serve_config(args, host, port), end="")
+
+
+@app.command("eval")
+def evaluate(
+    model: Annotated[str, typer.Argument(metavar="RUN", help="A Trainer's output, or an adapter.")],
+    data: o.Data,
+    adapter: o.Adapters = None,
+    base_model: o.BaseModel = None,
+    dtype: o.Dtype = None,
+    quantization: o.Quantization = None,
+    setting: o.Settings = None,
+    exact_match: Annotated[bool, typer.Option(help="Also generate each answer.")] = False,
+    plot: Annotated[Path | None, typer.Option(help="Draw the losses in this PNG or SVG.")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """Score the base and every checkpoint on held-out rows, and mark the best."""
+    with explaining_failures(as_json):
+        from serve_app.cli.evaluate import print_scores
+
+        args = o.gather(model, adapter, setting, base_model, dtype, quantization)
+        print_scores(args, data, exact_match, plot, as_json)
+
+
+@app.command()
+def batch(
+    model: o.Model,
+    data: o.Data,
+    output: Annotated[Path, typer.Option(help="JSON Lines, one row for each row of the data.")],
+    adapter: o.Adapters = None,
+    base_model: o.BaseModel = None,
+    dtype: o.Dtype = None,
+    quantization: o.Quantization = None,
+    setting: o.Settings = None,
+) -> None:
+    """Answer a file of `POST /` payloads in order. Run it again to resume."""
+    with explaining_failures():
+        from serve_app.cli.batch import answer_file
+
+        args = o.gather(model, adapter, setting, base_model, dtype, quantization)
+        answer_file(args, data, output)

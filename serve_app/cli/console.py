@@ -2,14 +2,18 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import typer
 from rich.console import Console
+from rich.progress import track
 from rich.text import Text
 
 from serve_app.errors import PeftServeError
+
+_Item = TypeVar("_Item")
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
@@ -22,6 +26,12 @@ def plain(text: object) -> Text:
 
 def warn(message: str) -> None:
     err.print(Text("Warning: ", "yellow") + plain(message))
+
+
+def progress(
+    items: Iterable[_Item], description: str, total: int | None, completed: int = 0
+) -> Iterable[_Item]:
+    return track(items, description, total, completed, console=err, refresh_per_second=2)
 
 
 class _Warnings(logging.Handler):

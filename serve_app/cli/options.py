@@ -25,6 +25,8 @@ Settings = Annotated[
         "--set", metavar="KEY=VALUE", help="Any other setting, such as generation.temperature=0.7"
     ),
 ]
+Data = Annotated[Path, typer.Option(help="A JSON Lines file.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, errors too.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535)]
 

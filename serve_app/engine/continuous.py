@@ -10,6 +10,7 @@ from serve_app.engine.memory_plan import MemoryPlan
 from serve_app.engine.model.runner import Runner
 from serve_app.engine.requests.finish import cancel, fail, finish, is_out_of_memory, raise_if_fatal
 from serve_app.engine.requests.row import Row
+from serve_app.engine.requests.scoring import score
 from serve_app.engine.speculation import Speculation
 from serve_app.messages import Event
 
@@ -26,7 +27,7 @@ class ContinuousEngine:
         self._rows: dict[Sequence, Row] = {}
 
     def add(self, row: Row) -> None:
-        sequence = Sequence(row.adapter, row.prompt, row.group)
+        sequence = Sequence(row.adapter, row.prompt, row.group, len(row.unscored))
         self._rows[sequence] = row
         self.scheduler.waiting.append(sequence)
 
@@ -76,16 +77,35 @@ class ContinuousEngine:
         return self._run(dict(items[:middle])) + self._run(dict(items[middle:]))
 
     def _finish(self, work: dict[Sequence, Chunk], logits: torch.Tensor) -> list[Event]:
-        due = [sequence for sequence, chunk in work.items() if chunk.outputs]
+        events: list[Event] = []
+        if any(chunk.scores for chunk in work.values()):
+            events, logits = self._score(work, logits)
+        due = [s for s, c in work.items() if c.outputs > c.scores and not self._rows[s].finished]
         rows, drafts = [self._rows[each] for each in due], [each.draft for each in due]
         answered = {sequence: len(self._rows[sequence].answer) for sequence in work}
-        events = finish(rows, drafts, logits, self.model.kernels)
+        events += finish(rows, drafts, logits, self.model.kernels)
         for sequence, chunk in work.items():
             row = self._rows[sequence]
             new_tokens = row.answer[answered[sequence] :]
             self._speculation.record(row, sequence.draft, new_tokens)
             self.scheduler.commit(sequence, chunk, new_tokens)
         return events
+
+    def _score(
+        self, work: dict[Sequence, Chunk], logits: torch.Tensor
+    ) -> tuple[list[Event], torch.Tensor]:
+        """Returns the failures, and the logits that are left to choose tokens from."""
+        failures: list[Event] = []
+        left, parts = [logits[:0]], logits.split([chunk.outputs for chunk in work.values()])
+        for (sequence, chunk), own in zip(work.items(), parts, strict=True):
+            try:
+                if chunk.scores:
+                    score(self._rows[sequence], own[: chunk.scores])
+                left.append(own[chunk.scores :])
+            except Exception as error:
+                raise_if_fatal(error)
+                failures.append(fail(self._rows[sequence], error))
+        return failures, torch.cat(left)
 
     def _drop_finished(self) -> None:
         for sequence in [sequence for sequence, row in self._rows.items() if row.finished]:

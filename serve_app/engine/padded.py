@@ -12,10 +12,12 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from serve_app.artifacts.adapter import Adapter
 from serve_app.artifacts.views import make_view
+from serve_app.engine.batching.sequence import MOST_SCORED
 from serve_app.engine.interface import Stats
 from serve_app.engine.kernels.plain import Kernels
 from serve_app.engine.requests.finish import cancel, fail, finish, raise_if_fatal
 from serve_app.engine.requests.row import Row
+from serve_app.engine.requests.scoring import score
 from serve_app.messages import Event
 
 _FILLER = 0  # any valid id: padding is masked, and a finished row's tokens are never read
@@ -156,6 +158,10 @@ class GenerateCall:
             # that a layer writes to, as PaCA's do, became the adapter's own in its first pass.
             original: Any = self.rows[0].adapter.model
             model: Any = self._idle_views.pop() if self._idle_views else make_view(original)
+            for row in self.rows:
+                while row.unscored and not row.cancelled:
+                    score(row, _scoring_logits(model, row))
+                    self._take_turns()
             inputs = model_inputs(model, self.rows)
             taken = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
             wanted = max(row.options.max_new_tokens or 1 for row in self.rows)
@@ -174,6 +180,10 @@ class GenerateCall:
         self.ended = True
         self._paused.release()
 
+    def _take_turns(self) -> None:
+        self._paused.release()
+        self._resumed.acquire()
+
     def _choose(self, logits: Tensor) -> Tensor:
         """Sample each row in its own way, and leave greedy `generate` no other choice."""
         self._events += [cancel(row) for row in self.rows if row.cancelled and not row.finished]
@@ -187,8 +197,7 @@ class GenerateCall:
         chosen = [_FILLER if r.finished else r.answer[self._steps] for r in self.rows]
         self._steps += 1
         if not all(row.finished for row in self.rows):
-            self._paused.release()
-            self._resumed.acquire()
+            self._take_turns()
         ids = torch.tensor(chosen, device=logits.device)[:, None]
         return torch.zeros_like(logits).scatter_(1, ids, 1.0)
 
@@ -209,6 +218,16 @@ def model_inputs(model: Any, rows: list[Row]) -> dict[str, Tensor]:
     if rows[0].adapter.task_count:
         inputs["task_ids"] = torch.tensor([row.options.task_id or 0 for row in rows])
     return {name: tensor.to(model.device) for name, tensor in inputs.items()}
+
+
+@torch.no_grad()
+def _scoring_logits(model: Any, row: Row) -> Tensor:
+    """For the next slice of a prompt. Each slice takes a whole pass, which any method can make."""
+    # Counted from the end, because virtual tokens go in front.
+    places = torch.tensor(row.unscored[:MOST_SCORED], device=model.device) - 1 - len(row.prompt)
+    keep = {"logits_to_keep": places} if model._supports_logits_to_keep() else {}
+    logits: Tensor = model(**model_inputs(model, [row]), **keep).logits[0]
+    return (logits if len(logits) == len(places) else logits[places]).float()
 
 
 def hand_over_decoding(view: Any) -> None:

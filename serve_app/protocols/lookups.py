@@ -1,15 +1,16 @@
-"""The routes that generate nothing: `/tokenize`, `/v1/models` and `/info`."""
+"""The routes that generate nothing: the tokenizer's, `/v1/models` and `/info`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from serve_app import __version__
-from serve_app.constraints import MAX_STOP_STRINGS
-from serve_app.errors import RequestError
-from serve_app.messages import ModelInfo, Request, Tokenized
+from serve_app.constraints import MAX_STOP_STRINGS, Count
+from serve_app.errors import Fault, RequestError
+from serve_app.messages import BASE_NAME, ModelInfo, Request, Tokenized
 from serve_app.protocols.native import Item, as_prompt
 from serve_app.protocols.parameters import aliases
 from serve_app.protocols.payload import Messages, Payload
@@ -60,6 +61,15 @@ class TokenizeExchange:
         ]
 
 
+class DetokenizeRequest(Payload):
+    tokens: Annotated[list[Count], Field(fail_fast=True)]
+    model: str | None = aliases("model", "adapter_id")
+
+
+class Detokenized(TypedDict):
+    prompt: str
+
+
 class ModelCard(TypedDict):
     id: str
     object: Literal["model"]
@@ -89,6 +99,14 @@ def model_list(info: ModelInfo, created: int) -> ModelList:
         for name in names
     ]
     return ModelList(object="list", data=cards)
+
+
+def model_card(info: ModelInfo, created: int, name: str) -> ModelCard:
+    for card in model_list(info, created)["data"]:
+        if card["id"] == (info.base_model if name == BASE_NAME else name):
+            return card
+    message = f"There is no model named {name[:100]!r}. /v1/models lists them."
+    raise RequestError(message, Fault.UNKNOWN_MODEL, field="model")
 
 
 @dataclass(frozen=True)

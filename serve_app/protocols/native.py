@@ -54,7 +54,7 @@ class Parameters(Sampling):
     details: bool | None = None
     """Add the finish reason, token counts, and each token with its log probability."""
     decoder_input_details: bool | None = None
-    """Add `details`, with the prompt's tokens."""
+    """Add `details`, with the prompt's tokens and their log probabilities."""
     top_n_tokens: TopCount | None = None
 
 
@@ -134,11 +134,12 @@ class NativeExchange:
             keep_stop_text=True,
             top_logprobs=parameters.top_n_tokens or (0 if self._details else None),
             prompt_details=parameters.decoder_input_details,
+            score_from=1 if parameters.decoder_input_details else None,
         )
         self.requests = [Request(as_prompt(i), options, parameters.adapter_name) for i in items]
 
     def reply(self, results: Sequence[Result]) -> object:
-        generated = [self._generated(result) for result in results]
+        generated = [self.generated(result) for result in results]
         if self._route != "/":
             return generated[0]
         if self._bare and not self._details:
@@ -161,7 +162,7 @@ class NativeExchange:
     def closing_events(self) -> Iterator[object]:
         return iter(())
 
-    def _generated(self, result: Result) -> Generated:
+    def generated(self, result: Result) -> Generated:
         generated = Generated(generated_text=result.start.echo + result.text)
         if self._details:
             details = generated["details"] = _details(result)

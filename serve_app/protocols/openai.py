@@ -112,13 +112,17 @@ class _OpenAiExchange(ABC):
 class CompletionExchange(_OpenAiExchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
         body = shapes.CompletionRequest.parse(payload)
-        if body.echo and body.logprobs is not None:
-            message = "echo with logprobs is not supported: a prompt's tokens are not scored."
-            raise RequestError(message, field="echo")
+        self._is_echo_only = body.max_new_tokens == 0
+        if self._is_echo_only and not body.echo:
+            raise RequestError("max_tokens: 0 is allowed only with echo.", field="max_tokens")
         prompts: Any = body.prompt
         if isinstance(prompts, str) or isinstance(prompts[0], int):
             prompts = [prompts]
         options = body.options(top_logprobs=body.logprobs, return_full_text=bool(body.echo))
+        if body.echo and body.logprobs is not None:
+            options = replace(options, score_from=1)
+        if self._is_echo_only:  # a row's first token carries its prompt's scores
+            options = replace(options, max_new_tokens=1)
         if options.max_new_tokens is None and options.max_length is None:
             options = replace(options, max_new_tokens=_COMPLETION_TOKENS)
         super().__init__(body, prompts, options, settings)
@@ -128,16 +132,19 @@ class CompletionExchange(_OpenAiExchange):
         return "cmpl", "text_completion"
 
     def _fill(self, choice: shapes.Choice, updates: list[Update], start: Start | None) -> None:
+        if self._is_echo_only:
+            self._completion_tokens, choice["finish_reason"], updates = 0, "length", []
         choice["text"] = (start.echo if start else "") + "".join(u.text for u in updates)
         if not self._wants_logprobs:
             return
-        tokens, index = [update.token for update in updates], choice["index"]
+        echoed = start.prompt_details if start else ()
+        tokens, index = [*echoed, *(update.token for update in updates)], choice["index"]
         lengths = (len(token.text) for token in tokens)
         *offsets, self._offsets[index] = accumulate(lengths, initial=self._offsets[index])
         choice["logprobs"] = shapes.CompletionLogprobs(
             tokens=[token.text for token in tokens],
             token_logprobs=[token.logprob for token in tokens],
-            top_logprobs=[{t.text: t.logprob for t in (*k.alternatives, k)} for k in tokens],
+            top_logprobs=[None if t.logprob is None else _by_text(t) for t in tokens],
             text_offset=offsets,
         )
 
@@ -211,6 +218,14 @@ def _tools(body: shapes.ChatRequest, payload: Mapping[str, Any]) -> Tools | None
     ]
     is_parallel = body.parallel_tool_calls is not False and isinstance(choice, str)
     return Tools(definitions, required, is_parallel)
+
+
+def _by_text(token: Token) -> dict[str, float | None]:
+    """Of tokens with the same text, such as parts of characters, the likeliest stays."""
+    found: dict[str, float | None] = {}
+    for each in (*token.alternatives, token):
+        found.setdefault(each.text, each.logprob)
+    return found
 
 
 def _chat_token(token: Token) -> shapes.ChatToken:

@@ -41,6 +41,10 @@ class OpenAiRequest(Sampling):
 class CompletionRequest(OpenAiRequest):
     prompt: Annotated[_Text | _Ids | _List, Discriminator(_shape)]
     """Text, token ids, or a list of either."""
+    max_new_tokens: c.Count | None = aliases(
+        "max_tokens", "max_completion_tokens", "max_new_tokens"
+    )
+    """0 gives the prompt alone, and needs `echo`."""
     echo: bool | None = None
     logprobs: TopCount | None = None
 
@@ -91,7 +95,7 @@ class Usage(TypedDict):
 class CompletionLogprobs(TypedDict):
     tokens: list[str]
     token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float | None]]
+    top_logprobs: list[dict[str, float | None] | None]
     text_offset: list[int]
 
 

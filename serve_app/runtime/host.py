@@ -5,8 +5,9 @@ import queue
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
@@ -23,6 +24,7 @@ from serve_app.messages import (
     Request,
     Result,
     Tokenized,
+    TokenizerInfo,
     Update,
     is_last,
 )
@@ -78,9 +80,15 @@ class ModelHost:
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
         """Run the requests to their ends. Raises the first error among them."""
-        inbox: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
         updates: dict[str, list[Update]] = {request.id: [] for request in requests}
-        unfinished = set(updates)
+        for update in self.stream(requests):
+            updates[update.request_id].append(update)
+        return [Result.of(row) for row in updates.values()]
+
+    def stream(self, requests: Sequence[Request]) -> Generator[Update, None, None]:
+        """The requests' updates as they come. Closing it, or an error, frees the rows."""
+        inbox: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
+        unfinished = {request.id for request in requests}
         group = uuid.uuid4().hex
         self.submit([replace(each, group=each.group or group) for each in requests], inbox.put)
         try:
@@ -88,13 +96,12 @@ class ModelHost:
                 for event in inbox.get():
                     if isinstance(event, Failure):
                         raise event.error
-                    if isinstance(event, Update):
-                        updates[event.request_id].append(event)
                     if is_last(event):
                         unfinished.remove(event.request_id)
+                    if isinstance(event, Update):
+                        yield event
         finally:
             self.cancel(unfinished)
-        return [Result.of(row) for row in updates.values()]
 
     def cancel(self, request_ids: Iterable[str]) -> None:
         with self._lock:
@@ -104,8 +111,7 @@ class ModelHost:
                     ticket.row.cancelled = True
 
     def tokenize(self, request: Request, add_special_tokens: bool = True) -> Tokenized:
-        loaded = self.catalog.acquire(request.adapter)
-        try:
+        with self._using(request.adapter) as loaded:
             text_config, spans = loaded.text_config, []
             if isinstance(request.prompt, str):
                 ids = encode_text(request.prompt, text_config, add_special_tokens)
@@ -123,8 +129,22 @@ class ModelHost:
                 ids = self.factory.prompts.encode(request.prompt, text_config).ids
             tokens = [text_config.vocabulary.token(i) for i in ids]
             return Tokenized(tokens, spans or [(0, 0)] * len(ids), loaded.context_length)
-        finally:
-            self.catalog.release(loaded)
+
+    def detokenize(self, ids: Sequence[int], adapter: str | None) -> str:
+        with self._using(adapter) as loaded:
+            vocabulary = loaded.text_config.vocabulary
+            if (largest := max(ids, default=0)) >= loaded.adapter.vocabulary_size:
+                raise RequestError(f"tokens: {largest} is not a token id.", field="tokens")
+            return vocabulary.decode(ids, keep=vocabulary.special_ids)
+
+    def tokenizer_info(self, adapter: str | None) -> TokenizerInfo:
+        with self._using(adapter) as loaded:
+            tokenizer, template = (
+                loaded.text_config.vocabulary.tokenizer,
+                loaded.text_config.chat_template,
+            )
+            special = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
+            return TokenizerInfo(*special, template.default if template else None)
 
     @property
     def rows(self) -> int:
@@ -181,6 +201,14 @@ class ModelHost:
         self._loading_lane.shutdown()
         for worker in self._workers.values():
             worker.stop()
+
+    @contextmanager
+    def _using(self, adapter: str | None) -> Iterator[LoadedAdapter]:
+        loaded = self.catalog.acquire(adapter)
+        try:
+            yield loaded
+        finally:
+            self.catalog.release(loaded)
 
     def _sort_into_lanes(self, requests: Sequence[Request]) -> None:
         """An adapter to load, a grammar or a huge prompt must not hold up the rest of a group."""

@@ -180,14 +180,14 @@ def _token_span(text: str, span: Span, ids: list[int], config: TextConfig) -> Sp
 
     Its end is counted back from the end of the text, so that a long span is not encoded again.
     """
-    start = _shared_length(encode_text(text[: span[0]], config, has_markers=True), ids)
+    start = shared_length(encode_text(text[: span[0]], config, has_markers=True), ids)
     ending = max(span[0], span[1] - _ENDING_CHARACTERS)
     own, rest = (encode_text(text[ending:at], config, False, True) for at in (span[1], None))
     appended = len(_added_around(config)[1]) - config.appends_eos
-    return start, max(start, len(ids) - appended - (len(rest) - _shared_length(own, rest)))
+    return start, max(start, len(ids) - appended - (len(rest) - shared_length(own, rest)))
 
 
-def _shared_length(first: list[int], second: list[int]) -> int:
+def shared_length(first: list[int], second: list[int]) -> int:
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 

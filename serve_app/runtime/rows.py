@@ -64,12 +64,13 @@ class RowFactory:
         rules = _model_rules(
             text_config.generation_config, len(history), options, eos_ids, loaded.device
         )
+        has_details = options.prompt_details or options.score_from
         start = Start(
             loaded.name,
             len(prompt.ids),
             options.seed if options.do_sample else None,
             prompt.text if options.return_full_text and loaded.decoder_start is None else "",
-            [text_config.vocabulary.token(i) for i in prompt.ids] if options.prompt_details else (),
+            [text_config.vocabulary.token(i) for i in prompt.ids] if has_details else (),
         )
         return Row(
             request.id,
@@ -95,6 +96,7 @@ class RowFactory:
             options = _with_implications(layer, taken).over(options)
         return replace(
             options,
+            score_from=options.score_from if loaded.decoder_start is None else None,
             max_new_tokens=min(options.max_new_tokens or 1, loaded.context_length - taken),
             do_sample=options.do_sample and not _is_cold(options),
             seed=secrets.randbits(53) if options.seed is None else options.seed % 2**64,
@@ -150,6 +152,8 @@ def _check_options(options: Options, loaded: LoadedAdapter) -> None:
                 f"{name}: {largest} is not a token id; they end at {size - 1}.",
                 field=name,
             )
+    if options.score_from and not options.prompt_details and loaded.decoder_start is not None:
+        raise RequestError("An encoder-decoder model cannot score its prompt.", field="echo")
     tasks = loaded.adapter.task_count
     if options.task_id is None and tasks > 1:
         raise RequestError(f"task_id: this adapter has {tasks} tasks; choose one.", field="task_id")

@@ -3,19 +3,22 @@
 import asyncio
 import gc
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
+from typing import TypeVar
 
 from ray import serve
 
 from serve_app.errors import RequestError
-from serve_app.messages import ModelInfo, Request, Tokenized
+from serve_app.messages import ModelInfo, Request, Tokenized, TokenizerInfo
 from serve_app.serving.logs import starting_up
 from serve_app.serving.metrics import LoadMetrics
 from serve_app.serving.streams import EventStreams
 from serve_app.serving.watchdog import start_watchdog
 from serve_app.serving.wire import MODEL, ROWS, Group, Reply
 from serve_app.settings import Settings
+
+_Found = TypeVar("_Found")
 
 _AVOID_THIS_REPLICA = 10**9
 _PATIENCE_S = 45  # Serve gives up on a silent replica after 30 s
@@ -52,10 +55,13 @@ class Model:
     async def tokenize(
         self, request: Request, add_special_tokens: bool
     ) -> Tokenized | RequestError:
-        try:
-            return await asyncio.to_thread(self._host.tokenize, request, add_special_tokens)
-        except RequestError as error:
-            return error
+        return await _look_up(self._host.tokenize, request, add_special_tokens)
+
+    async def detokenize(self, ids: list[int], adapter: str | None) -> str | RequestError:
+        return await _look_up(self._host.detokenize, ids, adapter)
+
+    async def tokenizer_info(self, adapter: str | None) -> TokenizerInfo | RequestError:
+        return await _look_up(self._host.tokenizer_info, adapter)
 
     async def info(self) -> ModelInfo:
         return await asyncio.to_thread(self._host.info)
@@ -78,3 +84,10 @@ class Model:
         """`received` tells the router that a report is new, even if the load is the same."""
         rows = _AVOID_THIS_REPLICA if self._host.failure() else self._host.rows
         return {ROWS: rows, "received": self._received}
+
+
+async def _look_up(find: Callable[..., _Found], *arguments: object) -> _Found | RequestError:
+    try:
+        return await asyncio.to_thread(find, *arguments)
+    except RequestError as error:
+        return error

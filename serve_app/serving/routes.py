@@ -151,6 +151,21 @@ def _model_routes(server: Server) -> APIRouter:
         result = await _ask(server, "tokenize", exchange.request, exchange.add_special_tokens)
         return json_response(exchange.reply(result))
 
+    @routes.post(
+        "/detokenize", **documented(NATIVE, lookups.Detokenized, lookups.DetokenizeRequest)
+    )
+    async def detokenize(request: Request) -> Response:
+        body = lookups.DetokenizeRequest.parse(await _payload(request, settings))
+        return json_response({"prompt": await _ask(server, "detokenize", body.tokens, body.model)})
+
+    @routes.get("/tokenizer_info", **documented(NATIVE, messages.TokenizerInfo))
+    async def tokenizer_info(model: str | None = None) -> Response:
+        return json_response(asdict(await _ask(server, "tokenizer_info", model)))
+
+    @routes.get("/v1/models/{name:path}", **documented(OPENAI, lookups.ModelCard))
+    async def one_model(name: str) -> Response:
+        return json_response(lookups.model_card(await _ask(server, "info"), started, name))
+
     @routes.get("/v1/models", **documented(OPENAI, lookups.ModelList))
     async def models() -> Response:
         return json_response(lookups.model_list(await _ask(server, "info"), started))

@@ -148,7 +148,7 @@ def test_schema_spellings(spelling):
         (CompletionExchange, {"prompt": "a" * 10**6, "n": 5}, "^n: the prompts, times n"),
         (CompletionExchange, {"prompt": [1, -1]}, r"^prompt\.1"),
         (CompletionExchange, {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
-        (CompletionExchange, {"prompt": "a", "echo": True, "logprobs": 1}, "echo with logprobs"),
+        (CompletionExchange, {"prompt": "a", "max_tokens": 0}, "only with echo"),
         (ChatExchange, {**CHAT, "tools": [{"type": "function"}]}, r"^tools\.0\.function"),
         (ChatExchange, {**CHAT, "tool_choice": "required"}, "not in tools"),
         (ChatExchange, {**CHAT, "chat_template_kwargs": {"tokenize": True}}, "cannot be set"),

@@ -120,6 +120,20 @@ def test_openai_errors(client, stream):
     assert caught.value.param == "top_p"
 
 
+def test_openai_retrieves_a_model(client):
+    assert client.models.retrieve("two").parent == client.models.retrieve("base").id
+    with pytest.raises(openai.NotFoundError, match="no model named 'org/none'"):
+        client.models.retrieve("org/none")
+
+
+def test_the_tokenizer_can_be_used_from_afar(http):
+    assert http.get("/tokenizer_info").json()["eos_token"] == "</s>"
+    asked = {"prompt": "Köln</s>", "add_special_tokens": False}
+    ids = http.post("/tokenize", json=asked).json()["tokens"]
+    assert http.post("/detokenize", json={"tokens": ids}).json() == {"prompt": "Köln</s>"}
+    assert "9999 is not a token id" in http.post("/detokenize", json={"tokens": [9999]}).text
+
+
 def assert_both_calls(calls):
     assert [(c.function.name, json.loads(c.function.arguments)) for c in calls] == CALLS
     assert len({call.id for call in calls}) == 2

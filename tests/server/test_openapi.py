@@ -18,10 +18,12 @@ EXAMPLES = {
     "/": {"inputs": "hi", "decoder_input_details": True, "top_n_tokens": 2},
     "/generate": {"inputs": CHAT, "details": True},
     "/generate_stream": {"inputs": "hi", "details": True},
-    "/v1/completions": {"prompt": "hi", "logprobs": 2},
+    "/v1/completions": {"prompt": "hi", "logprobs": 2, "echo": True},
     "/v1/chat/completions": {"messages": CHAT, "logprobs": True, "stream": True},
     "/tokenize": {"inputs": "hi"},
+    "/detokenize": {"tokens": [5, 6]},
 }
+LOOKUPS = ["/health", "/info", "/v1/models", "/tokenizer_info"]
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +33,11 @@ def schema(server):
 
 def test_the_document_is_valid_and_its_page_is_served(schema, http):
     schema.validate()
-    assert set(schema) == {*EXAMPLES, "/health", "/info", "/v1/models"}
+    assert set(schema) == {*EXAMPLES, *LOOKUPS, "/v1/models/{name}"}
     assert "/guarded/openapi.json" in http.get("/guarded/docs").text
 
 
-@pytest.mark.parametrize("path", [*EXAMPLES, "/health", "/info", "/v1/models"])
+@pytest.mark.parametrize("path", [*EXAMPLES, *LOOKUPS])
 def test_a_good_reply_is_as_described(schema, path):
     if path in EXAMPLES:
         case = schema[path]["POST"].Case(body=EXAMPLES[path], media_type="application/json")

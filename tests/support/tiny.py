@@ -198,6 +198,16 @@ class Reference:
             self._greedy[key] = generate(self.model, ids, count)
         return list(self._greedy[key])
 
+    @torch.no_grad()
+    def logprobs(self, ids):
+        """For each token but the first, the log probabilities of all that could stand there."""
+        inputs = torch.tensor([ids])
+        logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs)).logits
+        return logits[0, -len(ids) : -1].log_softmax(-1)
+
+    def scores(self, ids):
+        return self.logprobs(ids)[range(len(ids) - 1), ids[1:]].tolist()
+
     def text(self, prompt, count=12, **options):
         return self.tokenizer.decode(
             self.tokens(prompt, count, **options), skip_special_tokens=True

@@ -46,6 +46,7 @@ class Scheduler:
     def commit(self, sequence: Sequence, chunk: Chunk, new_tokens: list[int]) -> None:
         """Record that `chunk` has run and gave `new_tokens`, and offer its blocks for reuse."""
         sequence.tokens += new_tokens
+        sequence.scoring = sequence.scoring[chunk.scores :]
         sequence.draft = []
         # The newest token has not run yet, and the keys of a refused draft do not count.
         sequence.computed = min(chunk.end, len(sequence.tokens) - 1)
@@ -185,5 +186,5 @@ def _missing_blocks(sequence: Sequence) -> int:
 
 
 def _reusable_blocks(sequence: Sequence) -> int:
-    """The last token always runs, because its logits are needed."""
-    return (len(sequence.tokens) - 1) // BLOCK_SIZE
+    """Tokens whose logits are needed always run: the last one, and those that score the prompt."""
+    return (sequence.scoring.start if sequence.scoring else len(sequence.tokens) - 1) // BLOCK_SIZE

@@ -6,6 +6,8 @@ from serve_app.artifacts.adapter import Adapter
 from serve_app.engine.batching.blocks import BLOCK_SIZE, chain_key
 
 _NEVER = 2**62
+MOST_SCORED = 256
+"""Prompt tokens of one row that have logits at once, so that these do not grow with the prompt."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Chunk:
     blocks: list[int]
     outputs: int
     """How many of its tokens, counted from the last, need logits."""
+    scores: int = 0
+    """How many of those, counted from the first, only score the prompt's next token."""
 
     @property
     def end(self) -> int:
@@ -26,7 +30,10 @@ class Chunk:
 
 
 class Sequence:
-    def __init__(self, adapter: Adapter, prompt: list[int], group: str = "") -> None:
+    def __init__(
+        self, adapter: Adapter, prompt: list[int], group: str = "", scored: int = 0
+    ) -> None:
+        """The last `scored` tokens of the prompt need their log probabilities."""
         self.adapter = adapter
         self.group = group
         """Names the request. Requests share the batch fairly, however many rows each has."""
@@ -34,6 +41,8 @@ class Sequence:
         """How many sequences were admitted while this one did not fit."""
         self.tokens = [0] * adapter.virtual_tokens + prompt
         """Virtual tokens take positions and cache slots like any other. Their ids are not read."""
+        self.scoring = range(len(self.tokens) - 1 - scored, len(self.tokens) - 1)
+        """The positions whose logits are still to score a token."""
         self.draft: list[int] = []
         """Guesses at the tokens after the last one. The next step verifies them."""
         self.blocks: list[int] = []
@@ -53,10 +62,14 @@ class Sequence:
         # A chunk is computed in one way, so it ends where a prefix ends or an aLoRA starts.
         prefix_end = 0 if self.adapter.prefix is None else self.adapter.virtual_tokens
         end = min([end, *(edge for edge in (prefix_end, self._adapter_start) if edge > start)])
+        if self.scoring:
+            end = min(end, self.scoring.start + MOST_SCORED)
+        scores = len(range(self.scoring.start, min(end, self.scoring.stop)))
         adapter, tokens = self._adapter_at(start), self.tokens[start:end]
         if end < len(self.tokens):
-            return Chunk(adapter, tokens, start, self.blocks, outputs=0)
-        return Chunk(adapter, tokens + self.draft, start, self.blocks, 1 + len(self.draft))
+            return Chunk(adapter, tokens, start, self.blocks, scores, scores)
+        outputs = scores + 1 + len(self.draft)
+        return Chunk(adapter, tokens + self.draft, start, self.blocks, outputs, scores)
 
     def block_key(self, index: int) -> bytes:
         """The name under which the prefix cache knows this sequence's full block `index`."""

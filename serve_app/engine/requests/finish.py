@@ -13,7 +13,7 @@ from serve_app.engine.kernels.plain import Kernels
 from serve_app.engine.requests.row import Row
 from serve_app.engine.requests.sampling import Choice, choose
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Event, Failure, FinishReason, Update
+from serve_app.messages import Event, Failure, FinishReason, Start, Update
 
 logger = logging.getLogger(__name__)
 
@@ -112,8 +112,13 @@ def _append(row: Row, choice: Choice) -> Update:
     text = row.stops.push(text, last=reason is not None)
     if row.stops.stopped:
         reason = "stop_sequence"
-    update = Update(row.id, token, text, row.start if len(row.answer) == 1 else None, reason)
+    update = Update(row.id, token, text, _start(row) if len(row.answer) == 1 else None, reason)
     if row.parser:
         update = row.parser.parse(update)
     row.finished = update.finish is not None
     return update
+
+
+def _start(row: Row) -> Start:
+    given = row.start.prompt_details[: row.options.score_from]
+    return replace(row.start, prompt_details=[*given, *row.prompt_scores])

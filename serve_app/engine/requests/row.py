@@ -6,7 +6,7 @@ from typing import Protocol
 from serve_app.artifacts.adapter import Adapter
 from serve_app.engine.requests.sampling import Sampler
 from serve_app.engine.requests.text import Detokenizer, StopScanner, Vocabulary
-from serve_app.messages import Options, Start, Update
+from serve_app.messages import Options, Start, Token, Update
 
 
 class TurnParser(Protocol):
@@ -32,6 +32,7 @@ class Row:
     group: str = ""
     """The same for all rows of one request. Requests share an engine fairly."""
     answer: list[int] = field(default_factory=list)
+    prompt_scores: list[Token] = field(default_factory=list)
     finished: bool = False
     cancelled: bool = False
     """Set from another thread. The engine ends the row at its next step."""
@@ -39,3 +40,9 @@ class Row:
     @property
     def tokens_left(self) -> int:
         return (self.options.max_new_tokens or 1) - len(self.answer)
+
+    @property
+    def unscored(self) -> range:
+        """The places in the prompt whose log probabilities are still wanted."""
+        first = self.options.score_from or len(self.prompt)
+        return range(first + len(self.prompt_scores), len(self.prompt))

@@ -138,16 +138,24 @@ def choose(samplers: Sequence[Sampler], logits: Tensor, kernels: Kernels) -> lis
 
     counts = {row: n for row, s in enumerate(samplers) if (n := s.options.top_logprobs) is not None}
     if counts:
-        logprobs = logits[list(counts)].log_softmax(-1).clamp_(min=_LOWEST_LOGPROB)
-        chosen = torch.tensor(
-            [[max(choices[row].token, 0)] for row in counts], device=logits.device
-        )
-        values, ids = logprobs.topk(min(max(counts.values()), logits.shape[1]))
-        own = logprobs.gather(1, chosen)[:, 0].tolist()
-        for row, logprob, *best in zip(counts, own, ids.tolist(), values.tolist(), strict=True):
-            likeliest = list(zip(*best, strict=True))[: counts[row]]
-            choices[row] = Choice(*drawn[row], logprob, likeliest)
+        chosen = [max(choices[row].token, 0) for row in counts]
+        scored = log_probabilities(logits[list(counts)], chosen, max(counts.values()))
+        for row, (logprob, likeliest) in zip(counts, scored, strict=True):
+            choices[row] = Choice(*drawn[row], logprob, likeliest[: counts[row]])
     return choices
+
+
+def log_probabilities(
+    logits: Tensor, tokens: list[int], top: int
+) -> list[tuple[float, list[tuple[int, float]]]]:
+    """For each line, its token's log probability, and the `top` likeliest tokens with theirs."""
+    logprobs = logits.log_softmax(-1).clamp_(min=_LOWEST_LOGPROB)
+    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
+    values, ids = logprobs.topk(min(top, logits.shape[1]))
+    best = (
+        list(zip(*line, strict=True)) for line in zip(ids.tolist(), values.tolist(), strict=True)
+    )
+    return list(zip(own, best, strict=True))
 
 
 def _penalize(scores: Tensor, samplers: Sequence[Sampler]) -> None:
