@@ -46,7 +46,11 @@ def run(tmp_path_factory, adapters):
 def test_eval_gives_pefts_losses_and_paired_intervals(tmp_path, run, references):
     tokenizer, chat = references["base"].tokenizer, [{"role": "user", "content": "the river"}]
     whole = [*chat, {"role": "assistant", "content": "runs"}]
-    rows = [{"text": "the sea"}, {"prompt": "the", "completion": " river"}, {"messages": whole}]
+    rows = [
+        {"text": "the sea", "weight": math.nan},
+        {"prompt": "the", "completion": " river"},
+        {"messages": whole},
+    ]
     rows.append({"prompt": chat, "completion": whole[1:]})
     template = {"return_dict": False, "add_generation_prompt": True}
     given = len(tokenizer.apply_chat_template(chat, **template))

@@ -17,7 +17,7 @@ class Line:
 
     def parse(self) -> dict[str, Any]:
         try:
-            row = from_json(self.content, allow_inf_nan=False, cache_strings=False)
+            row = from_json(self.content, cache_strings=False)
         except ValueError as error:
             raise RequestError(f"This line is not valid JSON in UTF-8: {error}.") from None
         if not isinstance(row, dict):
