@@ -32,7 +32,7 @@ def answer_file(args: dict[str, Any], data: Path, output: Path) -> None:
         done, failed = _resume(file, lines)
         if done != total:
             with EndpointHandler(**args) as handler:
-                for row in progress(_answers(handler, lines), "Answering", total, done):
+                for row in progress(_answers(handler, lines), "Answering", total and total - done):
                     file.write(json.dumps(row).encode() + b"\n")
                     file.flush()
                     done, failed = done + 1, failed + ("error" in row)

@@ -28,10 +28,8 @@ def warn(message: str) -> None:
     err.print(Text("Warning: ", "yellow") + plain(message))
 
 
-def progress(
-    items: Iterable[_Item], description: str, total: int | None, completed: int = 0
-) -> Iterable[_Item]:
-    return track(items, description, total, completed, console=err, refresh_per_second=2)
+def progress(items: Iterable[_Item], description: str, total: int | None) -> Iterable[_Item]:
+    return track(items, description, total, console=err, refresh_per_second=2)
 
 
 class _Warnings(logging.Handler):
