@@ -11,6 +11,7 @@ from rich.table import Table
 
 from serve_app.artifacts.locate import checkpoint_names, locate
 from serve_app.artifacts.sources import open_source
+from serve_app.artifacts.weight_files import CONFIG_FILE
 from serve_app.cli.console import out, plain, progress, warn
 from serve_app.cli.jsonl import Line, read_lines
 from serve_app.endpoint_handler import EndpointHandler
@@ -63,7 +64,7 @@ def _adapters_of(run: str) -> dict[str, str]:
             folders[name] = str(locate(run, checkpoint=name, wanted="adapter").folder)
         except LoadError as error:
             warn(f"{name} is left out. {error}")
-    if not folders or "adapter_config.json" in source.files:
+    if not folders or CONFIG_FILE["adapter"] in source.files:
         locate(run, wanted="adapter")
         folders["final"] = run
     return folders

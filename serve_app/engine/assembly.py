@@ -48,6 +48,9 @@ class ContinuousOptions:
     """The part of the card's memory that this engine may count as its own."""
     has_padded_rows: bool = False
 
+    def step_tokens_on(self, device_type: str) -> int:
+        return self.step_tokens or _STEP_TOKENS[device_type]
+
 
 def build_continuous(
     base: PreTrainedModel, options: ContinuousOptions, candidates: Sequence[MakeKernels] = ()
@@ -70,7 +73,7 @@ def demand_of(
     kv_bytes_per_token: int,
     options: ContinuousOptions,
 ) -> Demand:
-    step_tokens = options.step_tokens or _STEP_TOKENS[device_type]
+    step_tokens = options.step_tokens_on(device_type)
     return Demand(
         weights_bytes,
         kv_bytes_per_token,
@@ -102,7 +105,7 @@ def assemble(model: Model, options: ContinuousOptions) -> ContinuousEngine:
     # 8-bit layers pick their outlier columns from all tokens of a step, a draft's among them.
     draft_tokens = kernels.free_tokens if options.speculation and not _is_8bit(base) else 0
     runner.warm_up(max(rows, draft_tokens))
-    step_tokens = options.step_tokens or _STEP_TOKENS[device.type]
+    step_tokens = options.step_tokens_on(device.type)
     scheduler = Scheduler(
         BlockPool(blocks), rows, step_tokens, options.prefix_cache, runner.adapters.fit
     )

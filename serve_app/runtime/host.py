@@ -122,9 +122,9 @@ class ModelHost:
                     verbose=False,
                 )
                 spans = encoded.get("offset_mapping", [])
-                spans = spans[: len(spans) - (add_special_tokens and text_config.appends_eos)][
-                    -len(ids) :
-                ]
+                if add_special_tokens and text_config.appends_eos:
+                    spans = spans[:-1]
+                spans = spans[-len(ids) :]
             else:
                 ids = self.factory.prompts.encode(request.prompt, text_config).ids
             tokens = [text_config.vocabulary.token(i) for i in ids]
@@ -139,10 +139,8 @@ class ModelHost:
 
     def tokenizer_info(self, adapter: str | None) -> TokenizerInfo:
         with self._using(adapter) as loaded:
-            tokenizer, template = (
-                loaded.text_config.vocabulary.tokenizer,
-                loaded.text_config.chat_template,
-            )
+            tokenizer = loaded.text_config.vocabulary.tokenizer
+            template = loaded.text_config.chat_template
             special = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
             return TokenizerInfo(*special, template.default if template else None)
 

@@ -98,8 +98,7 @@ def _append(row: Row, choice: Choice) -> Update:
         )
     row.sampler.accept(choice)
     row.answer.append(choice.token)
-    alternatives = [row.vocabulary.token(*pair) for pair in choice.likeliest]
-    token = row.vocabulary.token(choice.token, choice.logprob, alternatives)
+    token = row.token(choice.token, choice.logprob, choice.likeliest)
 
     reason: FinishReason | None = None
     if choice.token in row.eos_ids:

@@ -1,5 +1,6 @@
 """One prompt on its way to one answer. A row is only state: `finish` is what advances it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -46,3 +47,9 @@ class Row:
         """The places in the prompt whose log probabilities are still wanted."""
         first = self.options.score_from or len(self.prompt)
         return range(first + len(self.prompt_scores), len(self.prompt))
+
+    def token(
+        self, token_id: int, logprob: float | None, likeliest: Sequence[tuple[int, float]]
+    ) -> Token:
+        alternatives = [self.vocabulary.token(*pair) for pair in likeliest]
+        return self.vocabulary.token(token_id, logprob, alternatives)

@@ -16,5 +16,4 @@ def score(row: Row, logits: Tensor) -> None:
         raise RequestError(message, Fault.GENERATION)
     scored = log_probabilities(logits, ids, row.options.top_logprobs or 0)
     for token, (logprob, likeliest) in zip(ids, scored, strict=True):
-        alternatives = [row.vocabulary.token(*pair) for pair in likeliest]
-        row.prompt_scores.append(row.vocabulary.token(token, logprob, alternatives))
+        row.prompt_scores.append(row.token(token, logprob, likeliest))
