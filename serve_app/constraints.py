@@ -17,7 +17,7 @@ def _not_a_boolean(value: object) -> object:
     return value
 
 
-def _as_list(value: object) -> object:
+def as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
@@ -36,7 +36,7 @@ Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False), NUMBER]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _StopList = Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)]
 Stops = Annotated[
-    _StopList, BeforeValidator(_as_list, json_schema_input_type=StopString | _StopList)
+    _StopList, BeforeValidator(as_list, json_schema_input_type=StopString | _StopList)
 ]
 
 

@@ -10,8 +10,13 @@ from serve_app.errors import RequestError
 BASE_NAME = "base"
 """Asks for the base model without any adapter."""
 
-DEFAULT_NAMES = frozenset({"", "default", "tgi", "dummy"})
+DEFAULT_NAME = "default"
+DEFAULT_NAMES = frozenset({DEFAULT_NAME, "", "tgi", "dummy"})
 """What clients send when their user chose no model."""
+
+
+def plain_adapter_name(name: str | None) -> str:
+    return DEFAULT_NAME if name is None or name in DEFAULT_NAMES else name
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class Options:
     score_from: int | None = None
     """Set, to 1 or more, to get the log probabilities of the prompt's tokens from this one on."""
     task_id: int | None = None
+    add_special_tokens: bool | None = None
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
@@ -113,6 +119,14 @@ class Request:
     """The same for all rows of one HTTP request."""
     reports_compiling: bool = False
     """Whether the row is to send `Compiled`, if it has a grammar."""
+    task: Literal["generate", "classify", "either"] = "generate"
+    """`either` classifies where the deployment's `model` and the row's adapter both do."""
+    user: str | None = None
+
+    @property
+    def alias_key(self) -> str:
+        """Rows with the same key get the same side of a weighted alias."""
+        return self.user or self.group or self.id
 
 
 @dataclass(frozen=True)
@@ -134,6 +148,20 @@ class Start:
     echo: str = ""
     """The prompt, if the reply is to begin with it."""
     prompt_details: Sequence[Token] = ()
+    version: str = ""
+    """A hash of the content of `model`."""
+    is_aliased: bool = False
+
+
+Activation = Literal["softmax", "sigmoid", "none"]
+
+
+@dataclass(frozen=True)
+class Classification:
+    labels: Sequence[str]
+    logits: Sequence[float]
+    activation: Activation
+    """What turns the logits into scores, unless the request asks for another."""
 
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
@@ -141,7 +169,10 @@ FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 @dataclass(frozen=True)
 class Update:
-    """One generated token. A row's `text` pieces join to its whole answer."""
+    """One generated token. A row's `text` pieces join to its whole answer.
+
+    A classifier's row has one update, whose token is its likeliest label.
+    """
 
     request_id: str
     token: Token
@@ -150,6 +181,7 @@ class Update:
     finish: FinishReason | None = None
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
+    classification: Classification | None = None
 
 
 @dataclass(frozen=True)
@@ -158,6 +190,8 @@ class Failure:
 
     request_id: str
     error: RequestError
+    start: Start | None = None
+    """Set if the row had reached its adapter."""
 
 
 @dataclass(frozen=True)
@@ -196,6 +230,14 @@ class Result:
     def finish(self) -> FinishReason | None:
         return self.updates[-1].finish
 
+    @property
+    def classification(self) -> Classification | None:
+        return self.updates[0].classification
+
+    @property
+    def generated_tokens(self) -> int:
+        return 0 if self.classification else len(self.updates)
+
 
 @dataclass(frozen=True)
 class Tokenized:
@@ -221,6 +263,9 @@ class AdapterInfo:
     tensors_saved: int
     engine: str
     engine_reason: str
+    version: str
+    labels: Sequence[str] | None
+    """A classifier's. None for an adapter that generates."""
 
 
 @dataclass(frozen=True)
@@ -243,3 +288,10 @@ class ModelInfo:
     load: Mapping[str, int]
     broken_adapters: Mapping[str, str]
     """The folders of `adapter_dir` that cannot be served, each with its cause."""
+    base_version: str
+    expects_chat: bool
+    """Whether the default model is best asked with a chat, and not with raw text."""
+    aliases: Mapping[str, Mapping[str, float]]
+    """For each alias, the share of its requests that each adapter gets."""
+    update_error: str | None
+    """Why the latest `user_config` was refused. The one before it is then still served."""

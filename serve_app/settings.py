@@ -11,13 +11,14 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from serve_app import constraints as c
 from serve_app.errors import SettingsError, did_you_mean
-from serve_app.messages import BASE_NAME, DEFAULT_NAMES
+from serve_app.messages import BASE_NAME, DEFAULT_NAME, DEFAULT_NAMES
 
 TEMPLATE_FIELD = r"\{([A-Za-z_]\w*)\}"
 
@@ -26,9 +27,16 @@ def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _as_weights(value: object) -> object:
+    if not isinstance(value, Mapping | str | int | float):
+        raise ValueError("it should be an adapter's name, or names with weights")
+    return value if isinstance(value, Mapping) else {value: 1}
+
+
 Source = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 Resource = Annotated[float, Field(ge=0, allow_inf_nan=False), c.NUMBER]
 Period = Annotated[c.Seconds, Field(gt=0)]
+Weights = Annotated[dict[str, Annotated[Resource, Field(le=1e9)]], BeforeValidator(_as_weights)]
 
 
 class _Section(BaseModel):
@@ -182,8 +190,16 @@ class Settings(_Section):
     """More adapters of the same base, by the name that requests use."""
     adapter_dir: Source | None = None
     """A folder whose subfolders are adapters, each loaded on first use."""
+    hub_adapters: Annotated[list[str], BeforeValidator(c.as_list)] = []
+    """Patterns, such as `my-org/*`, of the hub ids that requests may name. Each is loaded on first
+    use. A request may give a revision only if the pattern has one, as `my-org/*@v*` does."""
+    aliases: dict[str, Weights] = {}
+    """More names for adapters: `{prod: support-v2}`, or `{prod: {support-v2: 9, support-v3: 1}}`
+    to split the requests. The alias `default` takes the requests that name no adapter."""
     max_cached_adapters: c.Positive = 64
-    """Most idle adapters of `adapter_dir` that a replica keeps in memory."""
+    """Most idle adapters of `adapter_dir` and `hub_adapters` that a replica keeps in memory."""
+    adapter_affinity: bool = True
+    """Send a row to a replica that already holds its adapter, unless that one is much busier."""
     handler: Source | None = None
     """A `handler.py` to run in place of the engines. Its `EndpointHandler` is given `model`."""
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
@@ -251,6 +267,28 @@ class Settings(_Section):
                 raise ValueError(f"the name {name!r} is reserved; give this adapter another")
         return adapters
 
+    @field_validator("hub_adapters")
+    @classmethod
+    def _name_an_owner(cls, patterns: list[str]) -> list[str]:
+        for pattern in patterns:
+            if "/" not in pattern.partition("@")[0]:
+                raise ValueError(f"{pattern!r} should have the form OWNER/NAME, such as my-org/*")
+        return patterns
+
+    @field_validator("aliases")
+    @classmethod
+    def _usable_aliases(cls, aliases: dict[str, Weights], info: ValidationInfo) -> object:
+        for name, weights in aliases.items():
+            if name == BASE_NAME or name in DEFAULT_NAMES - {DEFAULT_NAME}:
+                raise ValueError(f"the name {name!r} is reserved; give this alias another")
+            if name in info.data.get("adapters", ()):
+                raise ValueError(f"{name!r} is also an adapter's name; give this alias another")
+            if not any(weights.values()):
+                raise ValueError(f"{name!r} needs an adapter whose weight is above 0")
+            if chained := weights.keys() & aliases.keys() - {DEFAULT_NAME}:
+                raise ValueError(f"{name!r} names the alias {min(chained)!r}; name an adapter")
+        return aliases
+
     @field_validator("num_gpus")
     @classmethod
     def _whole_cards(cls, count: float | str) -> float | str:
@@ -273,6 +311,24 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     except ValidationError as error:
         lines = dict.fromkeys(_describe(problem) for problem in error.errors())
         raise SettingsError("The settings are wrong. " + " ".join(lines)) from None
+
+
+def with_user_config(settings: Settings, user_config: object) -> Settings:
+    """`settings`, with the `adapters` and `aliases` of Ray's `user_config` laid over by name."""
+    own: dict[str, Any] = {"adapters": settings.adapters, "aliases": settings.aliases}
+    given = {} if user_config is None else user_config
+    if not isinstance(given, Mapping):
+        raise SettingsError("`user_config` should be an object with `adapters` or `aliases`.")
+    for key, entries in given.items():
+        if key not in own:
+            raise SettingsError(
+                f"`user_config` takes only `adapters` and `aliases`, and has {key!r}."
+                f"{did_you_mean(str(key), own)} Other settings go under `args`."
+            )
+        if entries is not None:
+            own[key] = own[key] | dict(entries) if isinstance(entries, Mapping) else entries
+    checked = parse_settings({"model": settings.model, **own})
+    return settings.model_copy(update={key: getattr(checked, key) for key in own})
 
 
 def sections() -> dict[str, type[BaseModel]]:

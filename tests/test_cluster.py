@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
@@ -20,7 +21,8 @@ from ray.serve.context import _get_global_client
 from serve_app import build
 from serve_app.serving.controller import CONTROLLER_ENVIRONMENT
 from tests.support import tiny
-from tests.support.http import events, payload
+from tests.support.http import at_once, events, payload
+from tests.support.metrics import scrape
 from tests.support.ray_server import (
     BIN,
     free_port,
@@ -146,6 +148,7 @@ def test_an_unmet_gpu_is_explained_and_health_does_not_wake_the_model(site, capl
     wait_for(lambda: site.http.get("/health").status_code == 200, "its route")
     for _ in range(5):
         assert site.http.get("/health").json() == {"replicas": 0}
+        assert scrape(site.http)("replicas", deployment="Model") == [0]
     assert site.replicas(state=None) == []
 
 
@@ -171,6 +174,28 @@ def test_rows_add_one_replica_for_each_gpu_and_go_to_the_emptier(site):
     for _ in range(7):
         site.open_stream()
     assert site.rows_by_replica() == [7, 8]
+
+
+def test_metrics_cover_every_replica(site):
+    values = scrape(site.http)
+    assert (values("replicas"), sorted(values("rows_running"))) == ([2, 2], [7, 8])
+    assert (len(values("pending_rows")), sum(values("pending_rows"))) == (2, 15)
+
+
+def test_rows_go_to_the_replica_that_holds_their_adapter(site, adapters, references):
+    names = [f"copy-{index}" for index in range(6)]
+    for name in names:
+        shutil.copytree(adapters["two"], site.args["adapter_dir"] / name)
+
+    def ask(name):
+        return site.http.post("/", json=payload(PROMPT, name, 2)).json()
+
+    before = sum(scrape(site.http)("adapter_loads"))
+    for _ in range(5):
+        expected = [{"generated_text": references["two"].text(PROMPT, 2)}]
+        assert at_once(ask, names) == [expected] * len(names)
+        time.sleep(3)  # each ingress hears of the other's rows only from the replicas' reports
+    assert sum(scrape(site.http)("adapter_loads")) - before == len(names)
 
 
 def test_a_killed_replica_costs_only_the_streams_it_had_begun(site):
@@ -269,5 +294,7 @@ def test_listening_beyond_loopback_needs_a_key(site, monkeypatch, caplog, key, w
 
 
 def test_it_scales_back_to_zero(site):
+    # Prometheus never stops scraping, and that must not keep a replica up.
+    wait_for(lambda: scrape(site.http)("replicas", deployment="Model") == [0], "no replica")
     wait_for(lambda: site.replicas(state=None) == [], "the last replica to stop")
     wait_for(lambda: site.http.get("/health").json() == {"replicas": 0}, "health to be good")

@@ -35,10 +35,10 @@ def test_version():
     assert invoke("--version").output == f"peft-serve {__version__}\n"
 
 
-def test_check_proves_that_adapters_act(adapters, references):
-    result = invoke(
-        "check", adapters["one"], "--adapter", f"d={adapters['dora']}", "--json", "--prompt", "hi"
-    )
+@pytest.mark.parametrize("as_chat", [True, False])
+def test_check_proves_that_adapters_act(adapters, references, as_chat):
+    flags = ["--json", "--prompt", "hi", *([] if as_chat else ["--set=text_as_chat=false"])]
+    result = invoke("check", adapters["one"], "--adapter", f"d={adapters['dora']}", *flags)
     report = json.loads(result.stdout)
     one, dora = report["adapters"]
     assert (result.exit_code, report["kind"], report["model"]["base_model"]) == (
@@ -54,10 +54,30 @@ def test_check_proves_that_adapters_act(adapters, references):
     )
     assert (dora["method"], dora["engine"]) == ("DORA", "continuous")
     answers = [report["base_answer"], one["answer"], dora["answer"]]
-    assert answers == [references[name].text("hi", 40) for name in ("base", "one", "dora")]
-    inputs = references["base"].tokenizer("hi", return_tensors="pt")
+    tokenizer, chat = references["base"].tokenizer, [{"role": "user", "content": "hi"}]
+    inputs = tokenizer("hi", return_tensors="pt")
+    if as_chat:
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+    ids = inputs["input_ids"][0].tolist()
+    assert answers == [references[name].text(ids, 40) for name in ("base", "one", "dora")]
+    assert report["sent_as_chat"] == as_chat
     plain, adapted = (references[n].model(**inputs).logits[0, -1] for n in ("base", "one"))
     assert one["logit_difference"] == pytest.approx((plain - adapted).abs().max().item(), rel=1e-3)
+
+
+def test_check_shows_a_classifiers_label(tmp_path, base):
+    model = tiny.save_classifier(tmp_path, base)
+    [report] = json.loads(invoke("check", tmp_path, "--json", "--prompt", "hi").stdout)["adapters"]
+    assert report["labels"] == ["bad", "fine", "good"]
+    assert report["answer"] == report["labels"][tiny.class_logits(model, "hi").argmax()]
+
+
+def test_an_alias_on_the_command_line_keeps_its_name(base):
+    result = invoke("config", base, "--set=aliases.prod-1.5={base: 9, default: 1}")
+    args = yaml.safe_load(result.stdout)["applications"][0]["args"]
+    assert args["aliases"] == {"prod-1.5": {"base": 9, "default": 1}}
 
 
 def test_check_warns_of_an_untrained_adapter(tmp_path, base):
@@ -131,9 +151,13 @@ def test_run_prints_a_curl_line_that_works_and_drains_on_sigterm(tmp_path, slow_
     key = {"PEFT_SERVE_API_KEY": "sesame"}
     with running(command, port, key) as server:
         curl = wait_for(lambda: re.search(r"curl .*\n", server.log), "the curl line")[0]
-        assert "was trained on" in server.log
+        stages = "Starting Ray.*Loading the weights.*Engine: continuous.*was trained on"
+        wait_for(lambda: re.search(stages, server.log, re.DOTALL), "what it did while it started")
         assert b"generated_text" in subprocess.check_output(curl, shell=True, env=os.environ | key)
         assert httpx2.post(server.url, json=payload("hi")).status_code == 401
+        logged = r"Request \S+: ok, 'mine', version [0-9a-f]{16}, \d+ tokens"
+        wait_for(lambda: re.search(logged, server.log), "the request's line")
+        assert "ServeReplica" not in server.log
 
         body = payload("hi", count=300, ignore_eos=True)
         headers = {"authorization": "Bearer sesame"}

@@ -8,7 +8,7 @@ from ray.serve.schema import ServeDeploySchema
 from scripts.settings_reference import render
 from serve_app.errors import PeftServeError, SettingsError
 from serve_app.preflight import check_files
-from serve_app.protocols import native, openai_shapes, parameters
+from serve_app.protocols import classify, native, openai_shapes, parameters
 from serve_app.serving.controller import CONTROLLER_OPTIONS
 from serve_app.settings import Limits, parse_settings
 
@@ -27,6 +27,13 @@ ROOT = Path(__file__).parent.parent
         ({"num_gpus": 1.5}, "whole number"),
         ({"generation": 5}, "`generation`.*keys and values"),
         ({"adapters": {"base": "x"}}, "reserved"),
+        ({"aliases": {"base": "x"}}, "reserved"),
+        ({"aliases": {"a": "x"}, "adapters": {"a": "x"}}, "also an adapter's name"),
+        ({"aliases": {"a": "b", "b": "x"}}, "'a' names the alias 'b'"),
+        ({"aliases": {"a": {"x": 0}}}, "weight is above 0"),
+        ({"aliases": {"a": {"x": -1}}}, "`aliases.a.x`.*greater than or equal to 0"),
+        ({"aliases": {"a": ["x", "y"]}}, "`aliases.a`.*name, or names with weights"),
+        ({"hub_adapters": ["my-org"]}, "OWNER/NAME"),
         ({"prompt_template": "Answer:"}, "add {inputs}"),
         ({"autoscaling": {"min_replicas": 9}}, "min_replicas is above max_replicas"),
     ],
@@ -86,6 +93,11 @@ def test_the_settings_reference_is_current():
 
 def test_the_api_page_names_every_parameter():
     named = set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text()))
-    payloads = (native.Parameters, openai_shapes.CompletionRequest, openai_shapes.ChatRequest)
+    payloads = (
+        native.Parameters,
+        openai_shapes.CompletionRequest,
+        openai_shapes.ChatRequest,
+        classify.ClassifyRequest,
+    )
     taken = {name for payload in payloads for name in payload.model_fields}
     assert (taken | parameters.NOT_IMPLEMENTED.keys()) - named == set()

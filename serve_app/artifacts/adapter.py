@@ -1,9 +1,11 @@
 """An adapter as plain data. Nothing that reads it needs to know its PEFT method."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from torch import Tensor, nn
+from torch import Tensor, device, nn
+
+from serve_app.messages import Activation
 
 Layer = Callable[[Tensor], Tensor]
 """Takes and returns [1, tokens, ...], as the module that it stands in for does."""
@@ -31,6 +33,25 @@ class TokenChange:
     b: Tensor | None = None  # [vocabulary, rank]
 
 
+@dataclass(frozen=True)
+class Classifier:
+    """A head that gives a logit for each label, in place of one for each token."""
+
+    weight: Tensor  # [labels, hidden], in float32
+    bias: Tensor | None
+    labels: tuple[str, ...]
+    activation: Activation
+    pad_id: int | None
+    """transformers classifies at the last token that is not this one."""
+
+    def to(self, where: device) -> "Classifier":
+        bias = None if self.bias is None else self.bias.to(where)
+        return replace(self, weight=self.weight.to(where), bias=bias)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return nn.functional.linear(hidden.float(), self.weight, self.bias)
+
+
 @dataclass(frozen=True, eq=False)
 class Adapter:
     """What a row runs on. The base model is the adapter that changes nothing."""
@@ -45,6 +66,7 @@ class Adapter:
     """PEFT's own layers. Each is called on this adapter's tokens in place of the base's module."""
     embedding: TokenChange | None = None
     head: TokenChange | None = None
+    classifier: Classifier | None = None
     virtual_tokens: int = 0
     """How many positions come before the prompt. `prompt` or `prefix` fills them."""
     prompt: Tensor | None = None  # [virtual tokens, hidden]
@@ -63,8 +85,12 @@ class Adapter:
     def for_task(self, task_id: int | None) -> "Adapter":
         return self.tasks[task_id or 0] if self.tasks else self
 
+    def with_classifier(self, classifier: Classifier | None) -> "Adapter":
+        tasks = tuple(task.with_classifier(classifier) for task in self.tasks)
+        return replace(self, classifier=classifier, tasks=tasks)
+
     def tensors(self) -> Iterator[Tensor]:
         """Everything that is copied to the device while its rows run."""
-        for part in (*self.linears.values(), self.embedding, self.head, self):
+        for part in (*self.linears.values(), self.embedding, self.head, self.classifier, self):
             values = vars(part).values() if part else ()
             yield from (value for value in values if isinstance(value, Tensor))

@@ -14,6 +14,7 @@ import torch
 import transformers
 from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig
 
+from serve_app.artifacts.classifier import HEAD_MODULES, LABEL_KEYS, split_head
 from serve_app.artifacts.locate import Artifact
 from serve_app.artifacts.mlx import from_mlx
 from serve_app.artifacts.sources import read_json
@@ -21,7 +22,7 @@ from serve_app.artifacts.tensor_names import plain_name
 from serve_app.artifacts.weight_files import CONFIG_FILE, MLX_WEIGHTS, ZERO_3
 from serve_app.errors import LoadError, listed, summary
 
-_GENERATIVE_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
+_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS")
 # Keys that record something, or that switch nothing on when a model is served.
 _NOTES = re.compile(r".*_version|_.*|unsloth_.*|merge_weights")
 _NUMBER_OR_BOOLEAN = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?|true|false")
@@ -36,6 +37,8 @@ class SavedAdapter:
     digest: str
     """Identifies the content: two adapters with the same digest compute the same thing."""
     peft_version: str | None
+    head: dict[str, torch.Tensor] | None = None
+    """A classifier's own tensors. `config` and `tensors` then describe the rest, as a causal LM."""
 
     @property
     def method(self) -> str:
@@ -54,11 +57,28 @@ def read_adapter(artifact: Artifact) -> SavedAdapter:
     tensors = _parse_tensors(content, weight_file)
     if weight_file.name == MLX_WEIGHTS:
         values, tensors = from_mlx(values, tensors, artifact.folder)
-    config = _parse_config(values, config_file)
+    tensors, head = split_head(tensors)
+    is_classifier = bool(head) or str(values.get("task_type")).upper() == "SEQ_CLS"
+    config = _parse_config(_without_head(values) if is_classifier else values, config_file)
     version = re.match(r"\d+\.\d+", str(values.get("peft_version")))
     return SavedAdapter(
-        artifact.folder, config, tensors, digest.hexdigest(), version[0] if version else None
+        artifact.folder,
+        config,
+        tensors,
+        digest.hexdigest(),
+        version[0] if version else None,
+        head if is_classifier else None,
     )
+
+
+def _without_head(values: dict[str, Any]) -> dict[str, Any]:
+    rest = {key: value for key, value in values.items() if key not in LABEL_KEYS}
+    if isinstance(saved := rest.get("modules_to_save"), list):
+        rest["modules_to_save"] = [name for name in saved if name not in HEAD_MODULES] or None
+    # A token classifier has a head of the same name, and must go on to be refused.
+    is_served = str(values.get("task_type") or "SEQ_CLS").upper() in _TASKS
+    trained = str(values.get("auto_mapping"))
+    return rest | {"task_type": "CAUSAL_LM"} if is_served and "ForToken" not in trained else rest
 
 
 def _parse_config(values: dict[str, Any], file: Path) -> PeftConfig:
@@ -70,10 +90,10 @@ def _parse_config(values: dict[str, Any], file: Path) -> PeftConfig:
             f"{file} has the peft_type {method!r}, which the installed PEFT does not know. "
             "Upgrade PEFT, or save the adapter with PEFT's `save_pretrained`."
         )
-    if values.get("task_type") not in _GENERATIVE_TASKS:
+    if values.get("task_type") not in _TASKS:
         raise LoadError(
             f"{file} has the task_type {values['task_type']!r}. Only adapters that generate text "
-            "(CAUSAL_LM or SEQ_2_SEQ_LM) can be served."
+            "(CAUSAL_LM or SEQ_2_SEQ_LM) or classify it (SEQ_CLS) can be served."
         )
     if values.get("task_type") is None:
         _refuse_a_class_that_cannot_generate(values, file)

@@ -41,12 +41,21 @@ class Artifact:
     inner_adapters: tuple[str, ...] = ()
     """A full model's subfolders that hold an adapter."""
 
+    @property
+    def config_folders(self) -> list[Path]:
+        """Its folder, and then the run's if it is a checkpoint: some files are saved only once."""
+        is_checkpoint = self.checkpoint or _CHECKPOINT.fullmatch(self.folder.name)
+        return [self.folder, self.folder.parent] if is_checkpoint else [self.folder]
+
 
 def locate(
     spec: str, revision: str | None = None, checkpoint: str | None = None, wanted: Wanted = "auto"
 ) -> Artifact:
     """Find, and download if need be, the weights that `spec` stands for."""
-    source = open_source(spec, revision)
+    return locate_in(open_source(spec, revision), spec, checkpoint, wanted)
+
+
+def locate_in(source: Source, spec: str, checkpoint: str | None, wanted: Wanted) -> Artifact:
     if checkpoint:
         subfolder = f"checkpoint-{checkpoint}" if checkpoint.isdigit() else checkpoint.strip("/")
         if not _names_in(source, subfolder):

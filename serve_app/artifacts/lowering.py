@@ -24,6 +24,7 @@ from serve_app.messages import BASE_NAME
 
 Change = TypeVar("Change", LinearChange, TokenChange)
 
+PREFIX_METHODS = ("PREFIX_TUNING", "CARTRIDGE")
 _NEED_THE_WHOLE_MODEL = {
     "LILY": "Lily routes on the mean of all tokens in a call",
     "XLORA": "X-LoRA runs the model twice",
@@ -106,7 +107,7 @@ class _Lowering:
         if not (count := self._whole.virtual_tokens):
             return {}
         config = self._model.active_peft_config
-        if config.peft_type in ("PREFIX_TUNING", "CARTRIDGE"):
+        if config.peft_type in PREFIX_METHODS:
             saved = self._model.prompt_encoder[NAME].embedding.weight
             name, tensor = "prefix", saved.view(count, config.num_layers, 2, -1)
         else:

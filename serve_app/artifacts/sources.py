@@ -20,6 +20,10 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?")
 _LFS_POINTER = b"version https://git-lfs"
 
 
+class NotOnHubError(LoadError):
+    """The hub answered, and has no such repository or revision."""
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
@@ -49,8 +53,12 @@ def local_path(spec: str) -> Path | None:
 
 
 def open_source(spec: str, revision: str | None = None) -> Source:
-    if path := local_path(spec):
-        return _open_folder(path, spec)
+    path = local_path(spec)
+    return _open_folder(path, spec) if path else open_repository(spec, revision)
+
+
+def open_repository(spec: str, revision: str | None = None) -> Source:
+    """On the hub, even if a folder here has the same name."""
     repository, _, pinned = spec.partition("@")
     revision = revision or pinned or None
     with _explaining_hub_errors(repository, revision):
@@ -98,11 +106,11 @@ def _explaining_hub_errors(repository: str, revision: str | None) -> Iterator[No
             "and set HF_TOKEN to a token of that account."
         ) from None
     except errors.RevisionNotFoundError:
-        raise LoadError(
+        raise NotOnHubError(
             f"{repository} has no such revision: {revision!r}. Check the branch or commit."
         ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise LoadError(
+        raise NotOnHubError(
             f"{repository} is neither a folder here nor a hub repository that can be read. "
             "Check the spelling; for a private repository set HF_TOKEN."
         ) from None

@@ -71,7 +71,11 @@ def _answers(handler: EndpointHandler, lines: Iterator[Line]) -> Iterator[Row]:
                 raise results
             yield row | {"error": results.message}
         elif exchange:
-            first, *others = answers = [exchange.generated(result) for result in results]
+            first, *others = answers = [
+                {"labels": exchange.labels(one)} if one.classification else exchange.generated(one)
+                for one in results
+            ]
+            row |= {"adapter": results[0].start.model, "version": results[0].start.version}
             yield row | ({"outputs": answers} if others else dict(first))
 
 
@@ -82,7 +86,8 @@ def _job(
     try:
         payload = line.parse()
         row |= {"id": payload.pop("id")} if "id" in payload else {}
-        exchange = NativeExchange(payload | {"stream": False}, settings)
+        payload.pop("stream", None)
+        exchange = NativeExchange(payload, settings)
     except RequestError as error:
         return (row, None), error
     return (row, exchange), exchange.requests

@@ -32,7 +32,7 @@ def print_report(args: dict[str, Any], prompt: str, as_json: bool) -> None:
     else:
         out.print(_facts(report), "", _answers(report))
     for adapter in report.adapters:
-        if adapter.logit_difference < _NO_EFFECT:
+        if adapter.logit_difference < _NO_EFFECT and not adapter.labels:
             warn(f"{adapter.name!r} changes nothing. Was it saved before it was trained?")
         if adapter.lost_tokens:
             warn(
@@ -76,13 +76,17 @@ def _facts(report: "Report") -> Table:
         rows += [
             ("", ""),
             ("Adapter", f"{adapter.name}: {adapter.method}{rank}, {decimal(adapter.memory_bytes)}"),
+            ("Version", adapter.version),
+            *([("Labels", ", ".join(adapter.labels))] if adapter.labels else []),
             ("Tensors", f"{adapter.tensors_applied} applied of {adapter.tensors_saved} saved"),
             ("Engine", f"{adapter.engine}, because {adapter.engine_reason}"),
             ("Logits", f"differ from the base's by up to {adapter.logit_difference:.3g}"),
         ]
+    how = "as a user's chat message" if report.sent_as_chat else "as text"
+    rows += [("", ""), ("Prompt", report.prompt), ("Sent", how)]
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
-    for label, value in [*rows, ("", ""), ("Prompt", report.prompt)]:
+    for label, value in rows:
         table.add_row(label, plain(value))
     return table
 

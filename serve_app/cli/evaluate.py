@@ -33,7 +33,7 @@ def print_scores(
     args: dict[str, Any], data: Path, exact_match: bool, plot: Path | None, as_json: bool
 ) -> None:
     if plot and not find_spec("matplotlib"):
-        raise SettingsError("--plot needs matplotlib: pip install 'peft-serve[plot]'.")
+        raise SettingsError("--plot needs matplotlib: pip install matplotlib.")
     examples = [_example(line, data) for line in read_lines(data)]
     if not examples:
         raise SettingsError(f"{data} has no rows.")

@@ -60,8 +60,11 @@ def _assign(args: dict[str, Any], setting: str) -> None:
     key, equals, text = setting.partition("=")
     if not equals:
         raise SettingsError(f"--set takes KEY=VALUE, and got {setting!r}.")
-    section, _, name = key.replace("-", "_").rpartition(".")
-    if "adapters" in (section, name):
+    if key.startswith("aliases."):  # an alias's own name may hold dots and dashes
+        section, _, name = key.partition(".")
+    else:
+        section, _, name = key.replace("-", "_").rpartition(".")
+    if (section or name) == "adapters":
         raise SettingsError("Give each adapter as --adapter NAME=PATH.")
     target = args.setdefault(section, {}) if section else args
     if not isinstance(target, dict):

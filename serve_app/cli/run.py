@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from serve_app.artifacts.locate import locate, locate_base
-from serve_app.cli.console import err, out, plain, warn
+from serve_app.cli.console import err, out, plain
 from serve_app.errors import PeftServeError
 from serve_app.messages import ModelInfo
 from serve_app.preflight import check_files
@@ -40,29 +40,38 @@ def serve_until_stopped(
     if address is None:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # binds Ray to loopback
         _check_port(host, port)
+        _say("Finding the weights, and downloading those that are not here.")
         _download(settings)
+    _say("Starting Ray." if address is None else f"Connecting to Ray at {address}.")
+    from serve_app.serving.driver_logs import forwarding
     from serve_app.serving.launch import connected, deploy, refuse_what_is_not_here
 
     signals = _Signals()
-    with connected(address):
+    with connected(address), forwarding(name, _show):
         signals.listen()  # after Ray, which sets a handler of its own
         if address is None:
             refuse_what_is_not_here(settings)
-        with err.status("Starting Ray Serve"):
-            deployed = deploy(args, host, port, name, prefix)
+        _say("Starting Ray Serve.")
+        deployed = deploy(args, host, port, name, prefix)
         try:
-            with err.status("Loading the model"):
-                deployed.wait_until_ready(give_up=lambda: signals.count > 0)
+            _say("Waiting for a model replica.")
+            deployed.wait_until_ready(give_up=lambda: signals.count > 0)
             if signals.count == 0:
                 is_awake = not settings.handler and settings.autoscaling.min_replicas
-                _announce(
-                    deployed.url, settings, *(deployed.describe() if is_awake else (None, []))
-                )
+                _announce(deployed.url, settings, deployed.describe() if is_awake else None)
             while signals.count == 0:
                 time.sleep(0.2)
             err.print("Finishing the requests in flight. Press Ctrl-C again to stop now.")
         finally:
             deployed.remove(give_up=lambda: signals.count > 1)
+
+
+def _say(message: str) -> None:
+    _show("INFO", f"{time.strftime('%H:%M:%S')} {message}")
+
+
+def _show(level: str, line: str) -> None:
+    err.print(plain(line), style={"WARNING": "yellow", "ERROR": "red"}.get(level))
 
 
 def _check_port(host: str, port: int) -> None:
@@ -87,9 +96,7 @@ def _download(settings: Settings) -> None:
         locate(spec, wanted="adapter")
 
 
-def _announce(url: str, settings: Settings, info: ModelInfo | None, warnings: list[str]) -> None:
-    for warning in warnings:
-        warn(warning)
+def _announce(url: str, settings: Settings, info: ModelInfo | None) -> None:
     text = "Hello, my order has not arrived."
     body: dict[str, Any] = {"inputs": text, "parameters": {"max_new_tokens": 40}}
     lines = []
@@ -101,6 +108,10 @@ def _announce(url: str, settings: Settings, info: ModelInfo | None, warnings: li
         ]
         if len(info.prompt_fields) > 1:
             body["inputs"] = dict.fromkeys(info.prompt_fields, text)
+        if any(each.labels and each.name == info.model_id for each in info.adapters):
+            del body["parameters"]
+        elif info.expects_chat:
+            body["inputs"] = [{"role": "user", "content": text}]
     key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if key_digest(settings) else ""
     lines += [f"Serving at {url}/", f"  curl {url}/{key} -d {shlex.quote(json.dumps(body))}"]
     if not settings.handler:

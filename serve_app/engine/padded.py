@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from serve_app.artifacts.adapter import Adapter
+from serve_app.artifacts.adapter import Adapter, Classifier
 from serve_app.artifacts.views import make_view
 from serve_app.engine.batching.sequence import MOST_SCORED
 from serve_app.engine.interface import Stats
 from serve_app.engine.kernels.plain import Kernels
-from serve_app.engine.requests.finish import cancel, fail, finish, raise_if_fatal
+from serve_app.engine.requests.finish import cancel, classify, fail, finish, raise_if_fatal
 from serve_app.engine.requests.row import Row
 from serve_app.engine.requests.scoring import score
 from serve_app.messages import Event
@@ -158,27 +158,44 @@ class GenerateCall:
             # that a layer writes to, as PaCA's do, became the adapter's own in its first pass.
             original: Any = self.rows[0].adapter.model
             model: Any = self._idle_views.pop() if self._idle_views else make_view(original)
-            for row in self.rows:
-                while row.unscored and not row.cancelled:
-                    score(row, _scoring_logits(model, row))
-                    self._take_turns()
-            inputs = model_inputs(model, self.rows)
-            taken = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-            wanted = max(row.options.max_new_tokens or 1 for row in self.rows)
-            model.generate(
-                **inputs,
-                generation_config=GenerationConfig(
-                    max_new_tokens=min(wanted, self._room - taken), pad_token_id=_FILLER
-                ),
-                # Functions, not methods: PEFT deep-copies these for some methods.
-                logits_processor=LogitsProcessorList([lambda _, logits: self._choose(logits)]),
-                stopping_criteria=StoppingCriteriaList([lambda ids, _: self._finished(ids)]),
-            )
+            if classifier := self.rows[0].adapter.classifier:
+                self._classify(model, classifier)
+            else:
+                self._generate(model)
             self._idle_views.append(model)
         except Exception as error:
             self.error = error
         self.ended = True
         self._paused.release()
+
+    def _classify(self, model: Any, classifier: Classifier) -> None:
+        """A pass for each row, so that no padding can change it."""
+        for row in self.rows:
+            if row.cancelled:
+                self._events.append(cancel(row))
+                continue
+            hidden = _last_hidden_state(model, row)
+            self._events.append(classify(row, classifier, classifier.to(hidden.device)(hidden)))
+            if row is not self.rows[-1]:
+                self._take_turns()
+
+    def _generate(self, model: Any) -> None:
+        for row in self.rows:
+            while row.unscored and not row.cancelled:
+                score(row, _scoring_logits(model, row))
+                self._take_turns()
+        inputs = model_inputs(model, self.rows)
+        taken = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+        wanted = max(row.options.max_new_tokens or 1 for row in self.rows)
+        model.generate(
+            **inputs,
+            generation_config=GenerationConfig(
+                max_new_tokens=min(wanted, self._room - taken), pad_token_id=_FILLER
+            ),
+            # Functions, not methods: PEFT deep-copies these for some methods.
+            logits_processor=LogitsProcessorList([lambda _, logits: self._choose(logits)]),
+            stopping_criteria=StoppingCriteriaList([lambda ids, _: self._finished(ids)]),
+        )
 
     def _take_turns(self) -> None:
         self._paused.release()
@@ -228,6 +245,15 @@ def _scoring_logits(model: Any, row: Row) -> Tensor:
     keep = {"logits_to_keep": places} if model._supports_logits_to_keep() else {}
     logits: Tensor = model(**model_inputs(model, [row]), **keep).logits[0]
     return (logits if len(logits) == len(places) else logits[places]).float()
+
+
+@torch.no_grad()
+def _last_hidden_state(model: Any, row: Row) -> Tensor:
+    states: list[Tensor] = []
+    keep = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
+    with model.get_decoder().register_forward_hook(lambda _, __, out: states.append(out[0])):
+        model(**model_inputs(model, [row]), **keep)
+    return states[-1][0, -1]
 
 
 def hand_over_decoding(view: Any) -> None:

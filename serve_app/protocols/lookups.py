@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from serve_app import __version__
 from serve_app.constraints import MAX_STOP_STRINGS, Count
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import BASE_NAME, ModelInfo, Request, Tokenized
+from serve_app.messages import BASE_NAME, DEFAULT_NAME, ModelInfo, Request, Tokenized
 from serve_app.protocols.native import Item, as_prompt
 from serve_app.protocols.parameters import aliases
 from serve_app.protocols.payload import Messages, Payload
@@ -77,6 +77,11 @@ class ModelCard(TypedDict):
     owned_by: str
     parent: str | None
     max_model_len: int
+    version: str | None
+    """A hash of its content. Null for an alias with several sides, and in the list for a folder
+    that is not loaded."""
+    alias_of: dict[str, float] | None
+    """For an alias, each adapter's share of its requests."""
 
 
 class ModelList(TypedDict):
@@ -86,7 +91,15 @@ class ModelList(TypedDict):
 
 def model_list(info: ModelInfo, created: int) -> ModelList:
     """The default comes first, since tools that are given no model take the first."""
-    names = dict.fromkeys([info.model_id, info.base_model, *info.adapter_names])
+    names = dict.fromkeys([info.model_id, info.base_model, *info.adapter_names, *info.aliases])
+    versions = dict.fromkeys((BASE_NAME, info.base_model), info.base_version)
+    versions |= {adapter.name: adapter.version for adapter in info.adapters}
+    versions[DEFAULT_NAME] = versions[info.model_id]
+
+    def version(name: str) -> str | None:
+        sides = [side for side, share in info.aliases.get(name, {name: 1}).items() if share]
+        return versions.get(sides[0]) if len(sides) == 1 else None
+
     cards = [
         ModelCard(
             id=name,
@@ -95,6 +108,8 @@ def model_list(info: ModelInfo, created: int) -> ModelList:
             owned_by="peft-serve",
             parent=None if name == info.base_model else info.base_model,
             max_model_len=info.max_total_tokens,
+            version=version(name),
+            alias_of=dict(info.aliases[name]) if name in info.aliases else None,
         )
         for name in names
     ]

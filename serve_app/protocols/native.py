@@ -3,13 +3,23 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 from typing_extensions import TypedDict
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Chat, FinishReason, Prompt, Request, Result, Token, Update
+from serve_app.messages import (
+    Activation,
+    Chat,
+    FinishReason,
+    Prompt,
+    Request,
+    Result,
+    Token,
+    Update,
+)
+from serve_app.protocols.classify import LabelScore, ranked_labels
 from serve_app.protocols.dialect import Dialect
-from serve_app.protocols.parameters import Sampling, TopCount
+from serve_app.protocols.parameters import Addressed, Sampling, TopCount
 from serve_app.protocols.payload import (
     Message,
     Messages,
@@ -48,6 +58,13 @@ Item = Annotated[
 _List = Annotated[list[Item], Field(min_length=1, fail_fast=True), Tag("<list>")]
 
 
+_FOR_CLASSIFIERS = {*Addressed.model_fields, "top_k", "function_to_apply"}
+
+
+def _lower_case(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
 class Parameters(Sampling):
     return_full_text: bool | None = None
     """Put the prompt in front of the answer."""
@@ -56,6 +73,11 @@ class Parameters(Sampling):
     decoder_input_details: bool | None = None
     """Add `details`, with the prompt's tokens and their log probabilities."""
     top_n_tokens: TopCount | None = None
+    function_to_apply: Annotated[Activation, BeforeValidator(_lower_case)] | None = None
+    """What turns a classifier's logits into scores."""
+
+    def asks_for_generation(self) -> bool:
+        return bool(self.model_fields_set & type(self).model_fields.keys() - _FOR_CLASSIFIERS)
 
 
 class GenerateRequest(Payload):
@@ -136,9 +158,22 @@ class NativeExchange:
             prompt_details=parameters.decoder_input_details,
             score_from=1 if parameters.decoder_input_details else None,
         )
-        self.requests = [Request(as_prompt(i), options, parameters.adapter_name) for i in items]
+        # Clients that want text send `stream`, even when it is false.
+        generates = route != "/" or "stream" in payload or parameters.asks_for_generation()
+        self.requests = [
+            Request(
+                as_prompt(item),
+                options,
+                parameters.adapter_name,
+                task="generate" if generates else "either",
+                user=parameters.user_name,
+            )
+            for item in items
+        ]
 
     def reply(self, results: Sequence[Result]) -> object:
+        if results[0].classification:
+            return [self.labels(result) for result in results]
         generated = [self.generated(result) for result in results]
         if self._route != "/":
             return generated[0]
@@ -161,6 +196,10 @@ class NativeExchange:
 
     def closing_events(self) -> Iterator[object]:
         return iter(())
+
+    def labels(self, result: Result) -> list[LabelScore]:
+        found, parameters = result.classification, self._parameters
+        return ranked_labels(found, parameters.function_to_apply, parameters.top_k) if found else []
 
     def generated(self, result: Result) -> Generated:
         generated = Generated(generated_text=result.start.echo + result.text)

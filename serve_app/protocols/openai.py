@@ -7,6 +7,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -46,8 +47,9 @@ class _OpenAiExchange(ABC):
             raise RequestError(f"n: the prompts, times n, may hold {limit} characters.", field="n")
         options = replace(options, keep_stop_text=bool(body.include_stop_str_in_output))
         seeds = [None if body.seed is None else body.seed + i for i in range(self._copies)]
+        row = partial(Request, adapter=body.adapter_name, user=body.user_name)
         self.requests = [
-            Request(prompt, replace(options, seed=seed), body.adapter_name, self._fallback)
+            row(prompt, replace(options, seed=seed), fallback=self._fallback)
             for prompt in prompts
             for seed in seeds
         ]
@@ -115,9 +117,6 @@ class CompletionExchange(_OpenAiExchange):
         self._is_echo_only = body.max_new_tokens == 0
         if self._is_echo_only and not body.echo:
             raise RequestError("max_tokens: 0 is allowed only with echo.", field="max_tokens")
-        prompts: Any = body.prompt
-        if isinstance(prompts, str) or isinstance(prompts[0], int):
-            prompts = [prompts]
         options = body.options(top_logprobs=body.logprobs, return_full_text=bool(body.echo))
         if body.echo and body.logprobs is not None:
             options = replace(options, score_from=1)
@@ -125,7 +124,7 @@ class CompletionExchange(_OpenAiExchange):
             options = replace(options, max_new_tokens=1)
         if options.max_new_tokens is None and options.max_length is None:
             options = replace(options, max_new_tokens=_COMPLETION_TOKENS)
-        super().__init__(body, prompts, options, settings)
+        super().__init__(body, shapes.as_prompts(body.prompt), options, settings)
         self._offsets = [0] * len(self.requests)
 
     def _kind(self) -> tuple[str, Any]:

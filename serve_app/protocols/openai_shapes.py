@@ -6,6 +6,7 @@ from pydantic import Discriminator, Field, Tag
 from typing_extensions import TypedDict
 
 from serve_app import constraints as c
+from serve_app.messages import Prompt
 from serve_app.protocols.parameters import Sampling, TopCount, aliases
 from serve_app.protocols.payload import Messages, Payload, Text
 
@@ -20,6 +21,11 @@ _Text = Annotated[Text, Tag("<text>")]
 _Ids = Annotated[list[c.Count], Field(min_length=1, fail_fast=True), Tag("<ids>")]
 _Item = Annotated[_Text | _Ids, Discriminator(lambda value: _shape(value).replace("list", "ids"))]
 _List = Annotated[list[_Item], Field(min_length=1, fail_fast=True), Tag("<list>")]
+Prompts = Annotated[_Text | _Ids | _List, Discriminator(_shape)]
+
+
+def as_prompts(given: Any) -> list[Prompt]:
+    return [given] if isinstance(given, str) or isinstance(given[0], int) else given
 
 
 class StreamOptions(Payload):
@@ -39,7 +45,7 @@ class OpenAiRequest(Sampling):
 
 
 class CompletionRequest(OpenAiRequest):
-    prompt: Annotated[_Text | _Ids | _List, Discriminator(_shape)]
+    prompt: Prompts
     """Text, token ids, or a list of either."""
     max_new_tokens: c.Count | None = aliases(
         "max_tokens", "max_completion_tokens", "max_new_tokens"

@@ -13,6 +13,7 @@ from serve_app.messages import Grammar, Options
 from serve_app.protocols.payload import Payload
 
 MAX_GRAMMAR_LENGTH = 100_000
+_USER_CHARACTERS = 1000
 
 TopCount = Annotated[int, Field(ge=0, le=20), c.NUMBER]
 _Bias = Annotated[float, Field(ge=-100, le=100, allow_inf_nan=False), c.NUMBER]
@@ -90,11 +91,44 @@ class Format(Payload):
         return self.value.get("schema", self.value)  # OpenAI wraps it, beside a name
 
 
-class Sampling(Payload):
+class Addressed(Payload):
+    """What generating and classifying share: who is to answer, and on how much of the prompt."""
+
     adapter_id: str | None = aliases("adapter_id", "adapter")
-    """The adapter's name, or `base`. It wins over `model`."""
+    """The name of an adapter or an alias, or `base`. It wins over `model`."""
     model: str | None = None
     """The same as `adapter_id`."""
+    user: Any = None
+    """Requests with the same one get the same side of a weighted alias."""
+    truncate: c.Positive | None = aliases("truncate", "truncate_prompt_tokens")
+    """Keep only this many tokens of the prompt, from its end."""
+    task_id: c.Count | None = None
+    """The task of a Poly or multitask prompt adapter."""
+
+    @model_validator(mode="after")
+    def _names_no_other_adapter(self) -> Self:
+        """Ignoring such a key would answer from the wrong weights."""
+        for name, value in (self.model_extra or {}).items():
+            is_known = name in ("adapter", "adapter_id") or name in NOT_IMPLEMENTED
+            if value and not is_known and _NAMES_AN_ADAPTER.search(name):
+                name = name[:80]
+                raise RequestError(f"{name} is not a parameter. Use adapter_id.", field=name)
+        return self
+
+    @property
+    def adapter_name(self) -> str | None:
+        return self.adapter_id or self.model
+
+    @property
+    def user_name(self) -> str | None:
+        return None if self.user is None else str(self.user)[:_USER_CHARACTERS]
+
+    def options(self, **own: Any) -> Options:
+        """`own` holds what the dialect adds."""
+        return replace(Options.pick(vars(self)), **own)
+
+
+class Sampling(Addressed):
     max_new_tokens: c.Positive | None = aliases("max_new_tokens", "max_tokens")
     max_length: c.Positive | None = None
     min_new_tokens: c.Count | None = aliases("min_new_tokens", "min_tokens")
@@ -116,10 +150,6 @@ class Sampling(Payload):
     ignore_eos: bool | None = aliases("ignore_eos", "ignore_eos_token")
     skip_special_tokens: bool | None = None
     """False keeps special tokens in the text, except the EOS that ends it."""
-    truncate: c.Positive | None = aliases("truncate", "truncate_prompt_tokens")
-    """Keep only this many tokens of the prompt, from its end."""
-    task_id: c.Count | None = None
-    """The task of a Poly or multitask prompt adapter."""
     grammar: Format | None = None
     response_format: Format | None = None
 
@@ -129,24 +159,14 @@ class Sampling(Payload):
             if name in NOT_IMPLEMENTED and value not in NOT_IMPLEMENTED[name]:
                 hint = f" Use {_INSTEAD[name]}." if name in _INSTEAD else ""
                 raise RequestError(f"{name} is not supported.{hint}", field=name)
-            # Ignoring one of these would answer from the wrong weights.
-            if value and name not in ("adapter", "adapter_id") and _NAMES_AN_ADAPTER.search(name):
-                name = name[:80]
-                raise RequestError(f"{name} is not a parameter. Use adapter_id.", field=name)
         return self
 
-    @property
-    def adapter_name(self) -> str | None:
-        return self.adapter_id or self.model
-
     def options(self, **own: Any) -> Options:
-        """`own` holds what the dialect adds."""
         formats = {"grammar": self.grammar, "response_format": self.response_format}
         grammars = [g for field, spec in formats.items() if spec and (g := spec.grammar(field))]
         if len(grammars) > 1:
             raise RequestError("Give grammar or response_format, not both.", field="grammar")
-        return replace(
-            Options.pick(vars(self)),
+        return super().options(
             grammar=next(iter(grammars), None),
             logit_bias={int(key): bias for key, bias in (self.logit_bias or {}).items()} or None,
             **own,

@@ -3,7 +3,7 @@
 import queue
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from serve_app.errors import RequestError
@@ -43,7 +43,8 @@ def complete_in_order(
                     continue
                 job.updates = {request.id: [] for request in requests}
                 running |= dict.fromkeys(job.updates, job)
-                due += requests
+                # So that a job's rows all get one side of a weighted alias.
+                due += (replace(each, user=each.user or requests[0].id) for each in requests)
             if due:
                 host.submit(due, sink)
             if not held:

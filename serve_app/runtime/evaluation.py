@@ -118,7 +118,7 @@ def _requests(
 
     def encode(prompt: str | Chat) -> list[int]:
         try:
-            return [token.id for token in host.tokenize(Request(prompt, adapter=adapter)).tokens]
+            return host.encode(prompt, adapter)
         except RequestError as error:
             raise RequestError(f"Line {example.line}: {error.message}") from None
 

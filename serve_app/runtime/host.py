@@ -2,6 +2,7 @@
 
 import logging
 import queue
+import re
 import threading
 import uuid
 from collections import defaultdict
@@ -14,19 +15,21 @@ from functools import partial
 from serve_app.engine.interface import Engine
 from serve_app.engine.memory import release_freed_memory
 from serve_app.engine.requests.row import Row
-from serve_app.errors import Fault, RequestError
+from serve_app.errors import Fault, PeftServeError, RequestError, summary
 from serve_app.messages import (
     Chat,
     Compiled,
     Event,
     Failure,
     ModelInfo,
+    Prompt,
     Request,
     Result,
     Tokenized,
     TokenizerInfo,
     Update,
     is_last,
+    plain_adapter_name,
 )
 from serve_app.runtime.catalog import Catalog
 from serve_app.runtime.gpus import usable_gpus
@@ -35,7 +38,7 @@ from serve_app.runtime.loader import LoadedAdapter, Loader, on_own_thread
 from serve_app.runtime.prompts import encode_text
 from serve_app.runtime.rows import RowFactory
 from serve_app.runtime.worker import Worker
-from serve_app.settings import Settings
+from serve_app.settings import Settings, with_user_config
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +51,7 @@ _QUICK_PROMPT_CHARACTERS = 50_000
 @dataclass
 class _Ticket:
     sink: Sink
+    adapter: str | None
     loaded: LoadedAdapter | None = None
     row: Row | None = None
     cancelled: bool = False
@@ -61,10 +65,11 @@ class ModelHost:
         self.loader = on_own_thread(Loader, settings, gpus)
         self.catalog = Catalog(settings, self.loader)
         release_freed_memory()
-        self.factory = RowFactory(settings)
+        self.factory = RowFactory(settings, bool(self.catalog.default.adapter.classifier))
         self._tickets: dict[str, _Ticket] = {}
         self._lock = threading.Lock()
         self._failure: str | None = None
+        self._update_error: str | None = None
         self._quick_lane = ThreadPoolExecutor(1, "prepare")
         self._slow_lane = KeyedPool(4, "prepare-slow")
         self._loading_lane = KeyedPool(4, "prepare-adapter")
@@ -75,7 +80,7 @@ class ModelHost:
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
         """Start the requests and return. Each gets exactly one last event, whatever happens."""
         with self._lock:
-            self._tickets.update({request.id: _Ticket(sink) for request in requests})
+            self._tickets.update({each.id: _Ticket(sink, each.adapter) for each in requests})
         self._quick_lane.submit(self._sort_into_lanes, requests)
 
     def complete(self, requests: Sequence[Request]) -> list[Result]:
@@ -109,6 +114,24 @@ class ModelHost:
                 ticket.cancelled = True
                 if ticket.row:
                     ticket.row.cancelled = True
+
+    def reconfigure(self, user_config: object) -> None:
+        """Change the adapters and aliases while rows run. If it raises, the old ones stay."""
+        try:
+            self.catalog.configure(with_user_config(self._settings, user_config))
+        except Exception as error:
+            is_ours = isinstance(error, PeftServeError)
+            self._update_error = _without_paths(str(error) if is_ours else summary(error))
+            raise
+        self._update_error = None
+        release_freed_memory()
+
+    def encode(self, prompt: Prompt, adapter: str | None) -> list[int]:
+        """Text is encoded as it is given, without the prompt template."""
+        with self._using(adapter) as loaded:
+            if isinstance(prompt, str):
+                return encode_text(prompt, loaded.text_config)
+            return self.factory.prompts.encode(prompt, loaded.text_config).ids
 
     def tokenize(self, request: Request, add_special_tokens: bool = True) -> Tokenized:
         with self._using(request.adapter) as loaded:
@@ -149,13 +172,21 @@ class ModelHost:
         """Rows running and waiting."""
         return len(self._tickets)
 
+    def held_adapters(self) -> set[str]:
+        """The names that a new row would cause no load for."""
+        with self._lock:
+            coming = {plain_adapter_name(ticket.adapter) for ticket in self._tickets.values()}
+        return self.catalog.ready_names() | coming
+
     def load(self) -> dict[str, int]:
         stats = [engine.stats() for engine in self._workers]
         running = sum(each.running for each in stats)
         load = {
             "rows_running": running,
             "rows_waiting": max(0, self.rows - running),
-            "adapters_in_use": self.catalog.in_use,
+            "adapters_in_use": self.catalog.on_demand.in_use,
+            "adapter_loads": self.catalog.on_demand.loads,
+            "update_failed": int(self._update_error is not None),
             "gpus_missing": self._gpus_missing,
         }
         for each in stats:
@@ -183,6 +214,10 @@ class ModelHost:
             adapters=[loaded.info for loaded in self.catalog.loaded() if loaded.info],
             load=self.load(),
             broken_adapters=broken,
+            base_version=loader.base.version,
+            expects_chat=self.factory.prompts.expects_chat(default.text_config),
+            aliases=self.catalog.aliases,
+            update_error=self._update_error,
         )
 
     def failure(self) -> str | None:
@@ -214,7 +249,7 @@ class ModelHost:
         for request in requests:
             try:
                 start = partial(self._start, [request])
-                if not self.catalog.is_loaded(request.adapter):
+                if not self.catalog.is_loaded(request.adapter, request.alias_key):
                     self._loading_lane.submit(request.adapter, start)
                 elif _is_slow(request):
                     self._slow_lane.submit(request.group or request.id, start)
@@ -250,8 +285,9 @@ class ModelHost:
         ticket = self._tickets.get(request.id)
         if ticket is None or ticket.cancelled:
             raise RequestError("The request was cancelled.", Fault.GENERATION)
-        ticket.loaded = self.catalog.acquire(request.adapter)
+        ticket.loaded = self.catalog.acquire(request.adapter, request.alias_key)
         row = self.factory.make(request, ticket.loaded)
+        row.start = replace(row.start, is_aliased=self.catalog.is_alias(request.adapter))
         with self._lock:
             ticket.row, row.cancelled = row, ticket.cancelled
         return ticket.loaded.engine, row
@@ -283,3 +319,8 @@ def _is_slow(request: Request) -> bool:
         bool(has_tools or request.options.grammar)
         or len(str(request.prompt)) > _QUICK_PROMPT_CHARACTERS
     )
+
+
+def _without_paths(message: str) -> str:
+    """Only the last part of each, since clients can read this."""
+    return re.sub(r"(?<![\w.])/(?:[^\s/]+/)+", "", message)

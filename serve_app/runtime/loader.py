@@ -8,15 +8,22 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from serve_app.artifacts.adapter import Adapter
+from serve_app.artifacts.adapter import Adapter, Classifier
 from serve_app.artifacts.adapter_files import SavedAdapter, read_adapter
 from serve_app.artifacts.base_model import load_base
+from serve_app.artifacts.classifier import read_classifier
 from serve_app.artifacts.leftovers import warn_of_another_config, warn_of_unused_files
 from serve_app.artifacts.linears import inner_linears, is_unquantized
 from serve_app.artifacts.locate import Artifact, locate, locate_base
-from serve_app.artifacts.lowering import base_adapter, whole_model, why_never_batched
+from serve_app.artifacts.lowering import (
+    PREFIX_METHODS,
+    base_adapter,
+    whole_model,
+    why_never_batched,
+)
 from serve_app.artifacts.peft_adapter import apply_adapter
 from serve_app.artifacts.sources import read_json
+from serve_app.artifacts.versions import content_version
 from serve_app.artifacts.views import make_view
 from serve_app.artifacts.weight_files import CONFIG_FILE
 from serve_app.engine import limits
@@ -43,6 +50,7 @@ class LoadedAdapter:
     """The base or one adapter, ready to run."""
 
     name: str
+    version: str
     adapter: Adapter
     engine: Engine
     text_config: TextConfig
@@ -93,6 +101,7 @@ class Loader:
             logger.info("Serving %s of %s.", self.artifact.checkpoint, self.artifact.name)
 
         warn_of_unused_files(self.base_artifact)
+        logger.info("Loading the weights of %s.", self.base_artifact.name)
         # Only views of this model ever run, so it is safe to copy at any time.
         self.model = load_base(
             self.base_artifact,
@@ -128,8 +137,9 @@ class Loader:
         bare = base_adapter(self.model)
         if not self.continuous:
             bare = whole_model(make_view(self.model), BASE_NAME)
+        name, version = self.base_artifact.name, content_version(self.base_artifact)
         self.base = self.default = self._loaded(
-            self.base_artifact.name, bare, self.engines[0], self._text_configs.base
+            name, version, bare, self.engines[0], self._text_configs.base
         )
         if self.artifact.kind == "adapter":
             name = self.artifact.name
@@ -144,31 +154,54 @@ class Loader:
         saved, text_config = read_adapter(artifact), self._text_configs.of_adapter(artifact)
         warn_of_unused_files(artifact)
         warn_of_another_config(artifact, self.model)
+        version = content_version(artifact)
         with self._one_peft_load:
+            classifier = self._classifier(artifact, saved, text_config)
             applied = apply_adapter(saved, self.model)
             whole = whole_model(applied.model, saved.digest)
             self._try_out(name, saved, whole)
             adapter, engine, reason = self._choose_tier(whole)
             self._page_out_unpacked_weights()
+        if classifier:
+            adapter = adapter.with_classifier(classifier)
+            text_config = replace(text_config, appends_eos=False)  # its inputs had it in training
 
-        count, rank, lost = len(saved.tensors), getattr(saved.config, "r", None), applied.lost
+        count = len(saved.tensors) + len(saved.head or ())
+        rank, lost = getattr(saved.config, "r", None), applied.lost
         used = count - len(lost) - len(applied.harmless)
         engine_name = "padded" if engine is self.padded else "continuous"
-        info = AdapterInfo(name, saved.method, rank, used, count, engine_name, reason)
+        labels = classifier.labels if classifier else None
+        info = AdapterInfo(
+            name, saved.method, rank, used, count, engine_name, reason, version, labels
+        )
         logger.info(
-            "Adapter %r (%s): %d of %d tensors applied. Engine: %s, because %s.",
-            *(name, saved.method, info.tensors_applied, count, engine_name, reason),
+            "Adapter %r (%s, version %s): %d of %d tensors applied. Engine: %s, because %s.",
+            *(name, saved.method, version, used, count, engine_name, reason),
         )
         if applied.harmless:
             logger.info("Adapter %r: text does not need %s.", name, listed(applied.harmless, 3))
         if lost:
             logger.warning("Adapter %r: PEFT did not keep the values of %s.", name, listed(lost, 3))
         self._warn_of_another_base(name, saved)
-        return self._loaded(name, adapter, engine, text_config, info)
+        return self._loaded(name, version, adapter, engine, text_config, info)
+
+    def _classifier(
+        self, artifact: Artifact, saved: SavedAdapter, text_config: TextConfig
+    ) -> Classifier | None:
+        if saved.head is None:
+            return None
+        tokenizer = text_config.vocabulary.tokenizer
+        own_pad_id = tokenizer.pad_token_id if artifact.tokenizer_folder else None
+        classifier = read_classifier(artifact, saved.head, self.model, own_pad_id)
+        # With virtual embeddings PEFT passes no ids, so transformers cannot tell what is padding.
+        hides_ids = saved.config.is_prompt_learning and saved.method not in PREFIX_METHODS
+        return replace(classifier, pad_id=None) if hides_ids else classifier
 
     def _try_out(self, name: str, saved: SavedAdapter, whole: Adapter) -> None:
         tokens = sample_tokens(self.model, saved.config)
         ours = first_logits(whole.model, tokens, whole.task_count, f"The adapter in {saved.folder}")
+        if saved.head:  # which may be all that was trained
+            return
         plain = self._base_logits(tokens)
         if ours.shape == plain.shape and (ours - plain).abs().max() < NO_EFFECT:
             is_off = getattr(saved.config, "lora_alpha", None) == 0
@@ -187,6 +220,7 @@ class Loader:
     def _choose_engine(self, settings: Settings) -> tuple[ContinuousEngine | None, str]:
         if settings.engine == "padded":
             return None, "the settings ask for it"
+        logger.info("Checking the kernels against PEFT. The first start also compiles them.")
         options = continuous_options(settings, self._context_length)
         options = replace(options, has_padded_rows=self._expects_padded_rows(settings))
         try:
@@ -222,6 +256,7 @@ class Loader:
     def _loaded(
         self,
         name: str,
+        version: str,
         adapter: Adapter,
         engine: Engine,
         text_config: TextConfig,
@@ -241,7 +276,7 @@ class Loader:
         shared = _storages(self.model)
         resident = sum(size for address, size in own.items() if address not in shared)
         return LoadedAdapter(
-            name, adapter, engine, text_config, context, start, device, info, resident
+            name, version, adapter, engine, text_config, context, start, device, info, resident
         )
 
 

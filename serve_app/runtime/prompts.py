@@ -31,8 +31,8 @@ class EncodedPrompt:
 
 
 class PromptEncoder:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, expects_answer: bool = True) -> None:
+        self._settings, self._expects_answer = settings, expects_answer
         # Literal text and field names alternate. A user's text is never parsed.
         self._parts = re.split(TEMPLATE_FIELD, settings.prompt_template or "{inputs}")
         self.fields = list(dict.fromkeys(self._parts[1::2]))
@@ -40,22 +40,28 @@ class PromptEncoder:
         self._lock = threading.Lock()
 
     def encode(
-        self, prompt: Prompt, config: TextConfig, truncate: int | None = None
+        self,
+        prompt: Prompt,
+        config: TextConfig,
+        truncate: int | None = None,
+        add_special_tokens: bool = True,
     ) -> EncodedPrompt:
         """A request's `n` rows share their prompt, so the last few results are kept."""
-        key, own = (repr(prompt), config, truncate), Future[EncodedPrompt]()
+        key, own = (repr(prompt), config, truncate, add_special_tokens), Future[EncodedPrompt]()
         with self._lock:
             result = self._recent.setdefault(key, own)
             if len(self._recent) > _RECENT_PROMPTS:
                 self._recent.popitem(last=False)
         if result is own:
             try:
-                own.set_result(self._encode(prompt, config, truncate))
+                own.set_result(self._encode(prompt, config, truncate, add_special_tokens))
             except Exception as error:
                 own.set_exception(error)
         return result.result()
 
-    def _encode(self, prompt: Prompt, config: TextConfig, truncate: int | None) -> EncodedPrompt:
+    def _encode(
+        self, prompt: Prompt, config: TextConfig, truncate: int | None, add_special_tokens: bool
+    ) -> EncodedPrompt:
         """A request's own `truncate` keeps the end of the text, as in TGI."""
         limit = min(filter(None, (truncate, self._settings.max_input_tokens)), default=None)
         if isinstance(prompt, list):
@@ -65,16 +71,21 @@ class PromptEncoder:
             return self._encode_chat(prompt, config, limit)
         if self._settings.text_as_chat:
             message = {"role": "user", "content": self._render(prompt)[0]}
-            return self._encode_chat(Chat([message]), config, limit)
+            return self._encode_chat(Chat([message], self._expects_answer), config, limit)
         is_raw = self._settings.prompt_template is None
         text, spans = self._render(prompt if is_raw else self._as_text(prompt, config))
-        ids = encode_text(text, config, has_markers=not is_raw)
+        ids = encode_text(text, config, add_special_tokens, has_markers=not is_raw)
         if limit and len(ids) > limit:
             from_left = limit == truncate or self._settings.truncation_side == "left"
-            ids = _cut(
-                ids, [_token_span(text, span, ids, config) for span in spans], limit, from_left
-            )
+            own = [_token_span(text, span, ids, config, add_special_tokens) for span in spans]
+            ids = _cut(ids, own, limit, from_left)
         return EncodedPrompt(ids, text if is_raw else _MARKERS.sub("", text))
+
+    def expects_chat(self, config: TextConfig) -> bool:
+        """Whether a question is best put as a chat: the model takes one, and no setting says no."""
+        settings = self._settings
+        is_refused = "text_as_chat" in settings.model_fields_set and not settings.text_as_chat
+        return bool(config.chat_template) and not (settings.prompt_template or is_refused)
 
     def _as_text(self, value: Any, config: TextConfig) -> Any:
         """Mark the control tokens that a user's text spells, so that they are encoded as text."""
@@ -175,15 +186,19 @@ def _added_around(config: TextConfig) -> tuple[list[int], list[int]]:
     return wrapped[:start], wrapped[start + len(plain) :]
 
 
-def _token_span(text: str, span: Span, ids: list[int], config: TextConfig) -> Span:
+def _token_span(
+    text: str, span: Span, ids: list[int], config: TextConfig, has_special_tokens: bool
+) -> Span:
     """The tokens that come from `text[span]` alone. Not every tokenizer reports offsets.
 
     Its end is counted back from the end of the text, so that a long span is not encoded again.
     """
-    start = shared_length(encode_text(text[: span[0]], config, has_markers=True), ids)
+    start = shared_length(
+        encode_text(text[: span[0]], config, has_special_tokens, has_markers=True), ids
+    )
     ending = max(span[0], span[1] - _ENDING_CHARACTERS)
     own, rest = (encode_text(text[ending:at], config, False, True) for at in (span[1], None))
-    appended = len(_added_around(config)[1]) - config.appends_eos
+    appended = len(_added_around(config)[1]) - config.appends_eos if has_special_tokens else 0
     return start, max(start, len(ids) - appended - (len(rest) - shared_length(own, rest)))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers as hf
 
+from serve_app.artifacts.adapter import Classifier
 from serve_app.engine.requests.row import Row
 from serve_app.engine.requests.sampling import GREEDY_BELOW, Sampler
 from serve_app.engine.requests.text import Detokenizer, StopScanner, Vocabulary
@@ -22,11 +23,57 @@ _LAST_RESORT = Options(max_new_tokens=128, do_sample=False, top_k=50)
 
 
 class RowFactory:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, model_classifies: bool) -> None:
         self.prompts = PromptEncoder(settings)
         self._defaults = Options.pick(settings.generation.model_dump())
+        self._model_classifies = model_classifies
+        # Unless `model` classifies, the templates were written for the adapters that generate.
+        bare = {"prompt_template": None, "text_as_chat": False, "system_prompt": None}
+        own = settings if model_classifies else settings.model_copy(update=bare)
+        self._classifier_prompts = PromptEncoder(own, expects_answer=False)
 
     def make(self, request: Request, loaded: LoadedAdapter) -> Row:
+        if classifier := loaded.adapter.classifier:
+            return self._classifying_row(request, loaded, classifier)
+        return self._generating_row(request, loaded)
+
+    def _classifying_row(self, request: Request, loaded: LoadedAdapter, head: Classifier) -> Row:
+        if request.task == "generate" or (request.task == "either" and not self._model_classifies):
+            raise RequestError(
+                f"{loaded.name!r} is a classifier, and cannot generate text. Use POST /classify.",
+                field="model",
+            )
+        prompt, options, text_config = request.prompt, request.options, loaded.text_config
+        if isinstance(prompt, Chat) and request.task == "either":  # to be judged, not continued
+            prompt = replace(prompt, add_generation_prompt=False, continue_final_message=False)
+        ids = self._classifier_prompts.encode(
+            prompt, text_config, options.truncate, options.add_special_tokens is not False
+        ).ids
+        _check_prompt(ids, loaded, answer_tokens=0)
+        _check_options(options, loaded)
+        adapter, length = loaded.adapter.for_task(options.task_id), len(ids)
+        while length > 1 and ids[length - 1] == head.pad_id:
+            length -= 1
+        vocabulary = text_config.vocabulary
+        return Row(
+            request.id,
+            adapter,
+            ids[:length],
+            Options(task_id=options.task_id),
+            Start(loaded.name, len(ids), None, version=loaded.version),
+            Sampler(Options(), (), adapter.vocabulary_size, frozenset(), [], None),
+            frozenset(),
+            vocabulary,
+            Detokenizer(vocabulary, (), frozenset()),
+            StopScanner((), False),
+            group=request.group or request.id,
+        )
+
+    def _generating_row(self, request: Request, loaded: LoadedAdapter) -> Row:
+        if request.task == "classify":
+            raise RequestError(
+                f"{loaded.name!r} generates text, and is not a classifier.", field="model"
+            )
         text_config, chat = loaded.text_config, request.prompt
         tools = chat.tools if isinstance(chat, Chat) else None
         if tools and not text_config.turns.tools:
@@ -37,7 +84,7 @@ class RowFactory:
                 field="tools",
             )
         prompt = self.prompts.encode(request.prompt, text_config, request.options.truncate)
-        _check_prompt(prompt.ids, loaded)
+        _check_prompt(prompt.ids, loaded, answer_tokens=int(loaded.decoder_start is None))
         _check_options(request.options, loaded)
         options = self._resolve(request, loaded, len(prompt.ids))
 
@@ -71,6 +118,7 @@ class RowFactory:
             options.seed if options.do_sample else None,
             prompt.text if options.return_full_text and loaded.decoder_start is None else "",
             [text_config.vocabulary.token(i) for i in prompt.ids] if has_details else (),
+            loaded.version,
         )
         return Row(
             request.id,
@@ -127,10 +175,10 @@ def _with_implications(layer: Options, taken: int) -> Options:
     return layer
 
 
-def _check_prompt(ids: list[int], loaded: LoadedAdapter) -> None:
+def _check_prompt(ids: list[int], loaded: LoadedAdapter, answer_tokens: int) -> None:
     if not ids:
         raise RequestError("The prompt is empty once it is tokenized.", field="inputs")
-    if len(ids) + (loaded.decoder_start is None) > loaded.context_length:
+    if len(ids) + answer_tokens > loaded.context_length:
         raise RequestError(
             f"The prompt has {len(ids)} tokens, and the context holds {loaded.context_length}, "
             "answer included. Shorten it, or set `truncate`.",

@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from serve_app.artifacts import text_files
 from serve_app.artifacts.locate import Artifact, locate_tokenizer
+from serve_app.artifacts.versions import TOKENIZER_FILES
 from serve_app.engine.requests.text import Vocabulary
 from serve_app.errors import LoadError
 from serve_app.messages import Options
@@ -24,7 +25,6 @@ from serve_app.settings import Generation, Settings
 
 logger = logging.getLogger(__name__)
 
-_TOKENIZER_FILES = ("*token*", "vocab*", "merges.txt", "*.model", "chat_template*")
 _NOT_APPLIED = {
     "num_beams": 1,
     "num_return_sequences": 1,
@@ -153,7 +153,7 @@ class TextConfigs:
         }
 
     def _vocabulary(self, folder: Path) -> Vocabulary:
-        files = sorted({f for p in _TOKENIZER_FILES for f in folder.glob(p) if f.is_file()})
+        files = sorted({f for p in TOKENIZER_FILES for f in folder.glob(p) if f.is_file()})
         key = hashlib.sha256(b"".join(f.name.encode() + f.read_bytes() for f in files)).digest()
         if (vocabulary := self._loaded.get(key)) is None:
             tokenizer = text_files.load_tokenizer(

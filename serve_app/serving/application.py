@@ -14,7 +14,7 @@ from serve_app.serving.access import KEY_VARIABLE, key_digest
 from serve_app.serving.handler_model import HandlerModel
 from serve_app.serving.ingress import Ingress
 from serve_app.serving.model import Model
-from serve_app.serving.scaling import FewestRowsRouter, scale_on_rows
+from serve_app.serving.scaling import PlacementRouter, scale_on_rows
 from serve_app.settings import Settings, parse_settings
 
 logger = logging.getLogger(__name__)
@@ -44,8 +44,9 @@ def build(args: Mapping[str, Any]) -> Application:
             Model,
             ray_actor_options=resources,
             autoscaling_config={**autoscaling, "policy": {"policy_function": scale_on_rows}},
+            user_config={},  # so that `reconfigure` runs at start-up, and when the key is removed
             request_router_config={
-                "request_router_class": FewestRowsRouter,
+                "request_router_class": PlacementRouter,
                 "request_routing_stats_period_s": 1,
             },
             graceful_shutdown_timeout_s=drain_s,

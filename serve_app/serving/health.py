@@ -7,14 +7,15 @@ from ray import serve
 
 from serve_app.errors import Fault, RequestError
 from serve_app.serving.link import REPLICA_ERRORS
-from serve_app.serving.wire import MODEL
 
 _FRESH_S = 1.0
 _TIMEOUT_S = 5.0
+_SERVING = ("RUNNING", "UPDATING")  # the second is taking a new `user_config`
 
 
 class Health:
-    def __init__(self, may_sleep: bool) -> None:
+    def __init__(self, model: str, may_sleep: bool) -> None:
+        self._model = model
         self._application = serve.get_replica_context().app_name
         self._may_sleep = may_sleep
         self._lookup: asyncio.Future[int | None] | None = None
@@ -43,9 +44,9 @@ class Health:
 
     def _count(self) -> int | None:
         application = serve.status().applications.get(self._application)
-        model = application.deployments.get(MODEL) if application else None
+        model = application.deployments.get(self._model) if application else None
         if model is None:
             return None
-        running = sum(n for state, n in model.replica_states.items() if state == "RUNNING")
+        running = sum(n for state, n in model.replica_states.items() if state in _SERVING)
         asleep = self._may_sleep and model.status in ("HEALTHY", "UPSCALING", "DOWNSCALING")
         return running if running or asleep else None

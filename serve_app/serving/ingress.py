@@ -1,8 +1,9 @@
 """The Ingress deployment: it parses payloads, and groups concurrent rows with `@serve.batch`."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 from fastapi import FastAPI
@@ -11,14 +12,20 @@ from ray.serve.handle import DeploymentHandle
 
 from serve_app.errors import Fault, RequestError
 from serve_app.messages import Request
+from serve_app.serving import handle_calls
+from serve_app.serving.accounting import Account
 from serve_app.serving.health import Health
 from serve_app.serving.job import RETRY_AFTER_S, Job
 from serve_app.serving.link import REPLICA_ERRORS, ModelLink, fault_in_replica, replica_lost
 from serve_app.serving.logs import log_through_serve
-from serve_app.serving.metrics import RequestMetrics
+from serve_app.serving.metrics import RequestMetrics, Snapshot
+from serve_app.serving.placement import placement_of
 from serve_app.serving.routes import make_app
+from serve_app.serving.scrape import Scraper
 from serve_app.serving.wire import INGRESS
 from serve_app.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 # Ray's own limit is out of reach, so that overload gets our 429 and not a wait in its proxy.
@@ -29,10 +36,14 @@ class Ingress:
         log_through_serve()
         self.settings = settings
         self.metrics = RequestMetrics()
-        self.health = Health(may_sleep=settings.autoscaling.min_replicas == 0)
+        self.health = Health(
+            model.deployment_name, may_sleep=settings.autoscaling.min_replicas == 0
+        )
         self.pending_rows = 0
         self._model = model
         self._link = ModelLink(model)
+        self._placement = placement_of(model.app_name, model.deployment_name)
+        self._scraper = Scraper(settings, model)
         batcher: Any = self.send_group
         batcher.set_max_batch_size(settings.batching.max_batch_size)
         batcher.set_batch_wait_timeout_s(settings.batching.wait_s)
@@ -44,21 +55,46 @@ class Ingress:
     async def send_group(self, requests: list[Request]) -> list[int]:
         """Send the rows of concurrent requests to a Model replica in one call.
 
-        It does not wait for them: each row's tokens reach its own client as they come.
+        Rows whose adapters another replica already holds go there instead. It does not wait for
+        the answers: each row's tokens reach its own client as they come.
         """
-        self._link.send(requests)
-        self.metrics.group_rows.observe(len(requests))
+        parts = self._placement.split(requests, self.settings.adapter_affinity)
+        for replica, rows in parts.items():
+            self._link.send(rows, replica)
+        self.metrics.group_rows.record(len(requests))
         return [len(requests)] * len(requests)
 
     @contextmanager
-    def generate(self, name: str, requests: list[Request]) -> Iterator[Job]:
-        """Start the rows. Leaving the block frees those that have not ended."""
-        with self._admitted(len(requests)):
-            job = Job(name, requests, self._link, self.send_group, self.settings.limits.max_retries)
+    def start(self, name: str, requests: list[Request]) -> Iterator[Job]:
+        """Start the rows. Leaving the block frees those that have not ended, and logs it all."""
+        with Account(name, self.metrics) as account, self._admitted(len(requests)):
+            retries = self.settings.limits.max_retries
+            account.job = job = Job(name, requests, self._link, self.send_group, retries)
             try:
                 yield job
             finally:
                 job.close()
+
+    async def post(self, payload: Mapping[str, Any], route: str = "/") -> object:
+        """For a Serve handle: what `POST route` replies. A failure is raised as a RequestError."""
+        return await handle_calls.reply(self, payload, route)
+
+    async def stream(self, payload: Mapping[str, Any], route: str = "/") -> AsyncIterator[object]:
+        """For a Serve handle: the events of that route's stream."""
+        async with aclosing(handle_calls.events(self, payload, route)) as events:
+            async for event in events:
+                yield event
+
+    async def scrape(self) -> bytes:
+        return await self._scraper.text(await self.metrics_snapshot())
+
+    async def metrics_snapshot(self) -> Snapshot:
+        return serve.get_replica_context().replica_tag, self.metrics.collect()
+
+    async def reconfigure(self, user_config: object) -> None:
+        """Without this, a `user_config` under the wrong name would stop every ingress."""
+        if user_config:
+            logger.error("`user_config` is ignored here. Put it under the deployment `Model`.")
 
     async def ask(self, method: str, *arguments: object) -> Any:
         """Call a Model method that returns one value, or a RequestError as its value."""
@@ -98,4 +134,4 @@ class Ingress:
 
     def _count(self, change: int) -> None:
         self.pending_rows += change
-        self.metrics.pending_rows.set(self.pending_rows)
+        self.metrics.pending_rows.record(self.pending_rows)

@@ -1,4 +1,4 @@
-"""One HTTP request's rows, from admission to their last events."""
+"""One request's rows, from admission to their last events."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Chat, Compiled, Event, Request, Result, Update
+from serve_app.messages import Chat, Compiled, Event, Request, Result, Start, Update
 from serve_app.serving.link import Lost, ModelLink, replica_lost
 
 RETRY_AFTER_S = 0.5
@@ -23,6 +23,7 @@ class Job:
     ) -> None:
         self.group_size = 0
         self.first_token_at = 0.0
+        self.failed_start: Start | None = None
         self._name, self._requests, self._link, self._enqueue = name, requests, link, enqueue
         self._group = uuid.uuid4().hex
         self._compiled: set[int] = set()
@@ -100,6 +101,7 @@ class Job:
                 )
                 self._start(index, RETRY_AFTER_S)
             else:
+                self.failed_start = self.failed_start or getattr(event, "start", None)
                 self._fail(index, error)
         self._changed.set()
 

@@ -13,12 +13,12 @@ import psutil
 import ray
 from ray import serve
 from ray.serve.context import _get_global_client
-from ray.serve.schema import LoggingConfig
 
 from serve_app.errors import LoadError, PeftServeError, SettingsError, summary
 from serve_app.messages import ModelInfo
 from serve_app.serving.application import build
 from serve_app.serving.controller import CONTROLLER_ENVIRONMENT, controller_options
+from serve_app.serving.driver_logs import LOGGING, silence_ray
 from serve_app.serving.link import REPLICA_ERRORS
 from serve_app.serving.wire import INGRESS, MODEL
 from serve_app.settings import Settings
@@ -34,9 +34,10 @@ def connected(address: str | None) -> Iterator[None]:
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     own: dict[str, Any] = {} if address else {"include_dashboard": False}
     try:
-        ray.init(address or "local", log_to_driver=False, logging_level=logging.ERROR, **own)
+        ray.init(address or "local", logging_level=logging.ERROR, **own)
     except (ConnectionError, ValueError) as error:
         raise PeftServeError(f"Ray cannot be reached at {address}. {summary(error)}") from None
+    silence_ray()
     try:
         yield
     finally:
@@ -80,10 +81,10 @@ class Deployed:
                 return
             time.sleep(_POLL_S)
 
-    def describe(self) -> tuple[ModelInfo, list[str]]:
-        """The model, and the warnings that it logged while it loaded."""
+    def describe(self) -> ModelInfo:
         model: Any = serve.get_deployment_handle(MODEL, self.name)
-        return model.info.remote().result(), model.startup_warnings.remote().result()
+        info: ModelInfo = model.info.remote().result()
+        return info
 
     def remove(self, give_up: Callable[[], bool]) -> None:
         """Refuse new requests, and wait for those in flight."""
@@ -117,15 +118,14 @@ def refuse_what_is_not_here(settings: Settings) -> None:
 def deploy(args: Mapping[str, Any], host: str, port: int, name: str, prefix: str) -> Deployed:
     if name in serve.status().applications:
         raise PeftServeError(f"The cluster already runs an application named {name!r}. Set --name.")
-    quiet = LoggingConfig(enable_access_log=False)
     if _get_global_client(raise_if_no_controller_running=False) is None:
         chosen = {key: os.environ[key] for key in CONTROLLER_ENVIRONMENT if key in os.environ}
         serve.start(
             http_options={"host": host, "port": port},
-            logging_config=quiet,
+            logging_config=LOGGING,
             controller_options=controller_options(**chosen),
         )
-    target = serve.RunTarget(build(args), name=name, route_prefix=prefix, logging_config=quiet)
+    target = serve.RunTarget(build(args), name=name, route_prefix=prefix, logging_config=LOGGING)
     try:
         serve.run_many(
             [target],

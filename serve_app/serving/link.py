@@ -72,8 +72,9 @@ class ModelLink:
         """`receive` gets the row's events, and exactly one end unless the row is abandoned."""
         self._rows[request.id] = _Row(receive)
 
-    def send(self, requests: list[Request]) -> None:
-        group = Group(uuid.uuid4().hex, self._id, [r for r in requests if r.id in self._rows])
+    def send(self, requests: list[Request], replica: str | None = None) -> None:
+        wanted = [request for request in requests if request.id in self._rows]
+        group = Group(uuid.uuid4().hex, self._id, wanted, replica)
         if group.requests:
             self._assign(group, group.id)
             self._calls.add(group.id)

@@ -4,7 +4,8 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from logging.handlers import BufferingHandler
+
+from ray.serve.context import _get_serve_request_context
 
 from serve_app.errors import Fault, PeftServeError, RequestError
 from serve_app.serving.request_ids import safe_request_id
@@ -26,6 +27,11 @@ def _shorten_request_id(record: logging.LogRecord) -> bool:
     return True
 
 
+def current_request_id() -> str:
+    """A call through a handle has the id of the request that its caller is answering."""
+    return safe_request_id(_get_serve_request_context().request_id or "-")
+
+
 def outcome_of(error: RequestError) -> str:
     """A refusal's kind and reason, less whatever it may quote of the request."""
     # After a colon, a failed generation quotes a library's own words.
@@ -35,18 +41,11 @@ def outcome_of(error: RequestError) -> str:
 
 
 @contextmanager
-def starting_up() -> Iterator[list[str]]:
-    """Wraps a replica's loading. Yields a list that gets the block's warnings."""
+def starting_up() -> Iterator[None]:
+    """Wraps a replica's loading."""
     log_through_serve()
-    ours = logging.getLogger("serve_app")
-    recorder, warnings = BufferingHandler(capacity=1000), list[str]()
-    recorder.setLevel(logging.WARNING)
-    ours.addHandler(recorder)
     try:
-        yield warnings
+        yield
     except PeftServeError as error:
         # Serve shows the whole traceback of a failed start, and the message says it all.
         raise error.with_traceback(None) from None
-    finally:
-        ours.removeHandler(recorder)
-        warnings += [record.getMessage() for record in recorder.buffer]

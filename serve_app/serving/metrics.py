@@ -1,18 +1,25 @@
-"""Prometheus metrics. Ray exports each with the prefix `ray_`."""
+"""What is measured. Each figure goes to `GET /metrics`, and to Ray's exporter with `ray_` added."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
-from ray.serve.metrics import Counter, Gauge, Histogram
+import prometheus_client as prometheus
+from prometheus_client.core import GaugeMetricFamily, Metric
+from ray.serve import metrics as ray_metrics
 
-from serve_app.messages import Result
+from serve_app.messages import Result, Start
 
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_PREFIX = "peft_serve_"
 _MAX_ADAPTER_LABELS = 100
 _SECONDS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
+_WHO = ("adapter", "version")
 _LOAD = {
     "rows_running": "Rows in the running batch.",
     "rows_waiting": "Rows that wait inside a replica.",
     "adapters_in_use": "Adapters with a row in flight.",
+    "adapter_loads": "Adapters loaded on first use since the replica started.",
+    "update_failed": "1 if the replica refused the latest user_config.",
     "gpus_missing": "GPUs that Ray granted the replica, and that torch does not see.",
     "kv_tokens_used": "KV cache held by rows, in tokens.",
     "kv_tokens_total": "The KV budget, in tokens.",
@@ -21,50 +28,133 @@ _LOAD = {
     "draft_tokens": "Tokens that speculation has guessed since the replica started.",
     "draft_tokens_accepted": "How many of those were right.",
 }
+_METHODS = {"Counter": "inc", "Gauge": "set", "Histogram": "observe"}
+
+
+class _Instrument:
+    """One metric in both libraries, whose classes and methods have the same names."""
+
+    def __init__(
+        self, kind: str, name: str, text: str, labels: tuple[str, ...], buckets: Sequence[float]
+    ) -> None:
+        self._method, self._labels, name = _METHODS[kind], labels, _PREFIX + name
+        ours, rays = ({"buckets": buckets}, {"boundaries": buckets}) if buckets else ({}, {})
+        self.own = getattr(prometheus, kind)(name, text, labels, registry=None, **ours)
+        self._rays = getattr(ray_metrics, kind)(name, text, tag_keys=labels, **rays)
+
+    def record(self, value: float, *labels: str) -> None:
+        getattr(self.own.labels(*labels) if labels else self.own, self._method)(value)
+        getattr(self._rays, self._method)(value, dict(zip(self._labels, labels, strict=True)))
 
 
 class RequestMetrics:
-    """Only names that a replica has answered to become labels, and only the first hundred."""
+    """One ingress replica's. Only names that a replica has answered to become labels."""
 
     def __init__(self) -> None:
-        self._labels: set[str] = set()
-        counter: Any = Counter  # Ray annotates tag_keys as a single key
-        self._requests = counter("peft_serve_requests", "Requests.", ("adapter", "outcome"))
-        self._tokens = counter("peft_serve_tokens", "Tokens.", ("adapter", "kind"))
-        self._first_token = Histogram(
-            "peft_serve_first_token_seconds", "Time to a request's first token.", _SECONDS
+        self._all: list[_Instrument] = []
+        # Aliases have a hundred of their own, so that no crowd of adapters hides a canary.
+        self._labelled: dict[bool, set[tuple[str, str]]] = {False: set(), True: set()}
+        self._requests = self._add("Counter", "requests", "Requests.", (*_WHO, "outcome"))
+        self._tokens = self._add("Counter", "tokens", "Tokens.", (*_WHO, "kind"))
+        self._first_token, self._per_token, self._whole = (
+            self._add("Histogram", name, text, _WHO, _SECONDS)
+            for name, text in (
+                ("first_token_seconds", "Time to a request's first token."),
+                ("token_seconds", "A request's mean time for each later token."),
+                ("request_seconds", "Time to the end of a request that succeeded."),
+            )
         )
-        self._per_token = Histogram(
-            "peft_serve_token_seconds", "A request's mean time for each later token.", _SECONDS
-        )
-        self.group_rows = Histogram(
-            "peft_serve_group_rows", "Rows in a @serve.batch group.", [1, 2, 4, 8, 16, 32, 64]
-        )
-        self.pending_rows = Gauge("peft_serve_pending_rows", "Rows that an ingress has admitted.")
+        sizes = [1, 2, 4, 8, 16, 32, 64]
+        self.group_rows = self._add("Histogram", "group_rows", "Rows in a group.", (), sizes)
+        self.pending_rows = self._add("Gauge", "pending_rows", "Rows that an ingress has admitted.")
 
-    def record(self, outcome: str, results: Sequence[Result], first_s: float, all_s: float) -> None:
-        adapter = self._label(results[0].start.model) if results else "none"
-        self._requests.inc(tags={"adapter": adapter, "outcome": outcome})
+    def record(
+        self,
+        outcome: str,
+        start: Start | None = None,
+        results: Sequence[Result] = (),
+        first_s: float = 0,
+        all_s: float = 0,
+    ) -> None:
+        who = self._label(start) if start else ("none", "none")
+        self._requests.record(1, *who, outcome)
         if not results:
             return
-        lengths = [len(result.updates) for result in results]
-        prompts = sum(result.start.prompt_tokens for result in results)
-        self._tokens.inc(prompts, {"adapter": adapter, "kind": "prompt"})
-        self._tokens.inc(sum(lengths), {"adapter": adapter, "kind": "generated"})
-        self._first_token.observe(first_s)
+        lengths = [result.generated_tokens for result in results]
+        self._tokens.record(sum(result.start.prompt_tokens for result in results), *who, "prompt")
+        self._first_token.record(first_s, *who)
+        if outcome == "ok":
+            self._whole.record(all_s, *who)
+        if any(lengths):  # Ray refuses to add 0
+            self._tokens.record(sum(lengths), *who, "generated")
         if max(lengths) > 1:
-            self._per_token.observe((all_s - first_s) / (max(lengths) - 1))
+            self._per_token.record((all_s - first_s) / (max(lengths) - 1), *who)
 
-    def _label(self, name: str) -> str:
-        if len(self._labels) < _MAX_ADAPTER_LABELS:
-            self._labels.add(name)
-        return name if name in self._labels else "other"
+    def collect(self) -> list[Metric]:
+        return [family for each in self._all for family in each.own.collect()]
+
+    def _add(
+        self,
+        kind: str,
+        name: str,
+        text: str,
+        labels: tuple[str, ...] = (),
+        buckets: Sequence[float] = (),
+    ) -> _Instrument:
+        self._all.append(_Instrument(kind, name, text, labels, buckets))
+        return self._all[-1]
+
+    def _label(self, start: Start) -> tuple[str, str]:
+        who, own = (start.model, start.version), self._labelled[start.is_aliased]
+        if len(own) < _MAX_ADAPTER_LABELS:
+            own.add(who)
+        is_known = any(who in labelled for labelled in self._labelled.values())
+        return who if is_known else ("other", "other")
 
 
 class LoadMetrics:
+    """One model replica's."""
+
     def __init__(self) -> None:
-        self._gauges = {name: Gauge(f"peft_serve_{name}", text) for name, text in _LOAD.items()}
+        self._gauges = {n: _Instrument("Gauge", n, text, (), ()) for n, text in _LOAD.items()}
+        self._recorded: Iterable[str] = ()
 
     def record(self, load: Mapping[str, int]) -> None:
+        self._recorded = load.keys()
         for name, value in load.items():
-            self._gauges[name].set(value)
+            self._gauges[name].record(value)
+
+    def collect(self) -> list[Metric]:
+        return [family for name in self._recorded for family in self._gauges[name].own.collect()]
+
+
+Snapshot = tuple[str, list[Metric]]
+"""A replica's id, and its metrics."""
+
+
+def exposition(deployments: Mapping[str, Sequence[Snapshot]]) -> bytes:
+    """Prometheus' text. Replicas stay apart, since a sum would fall whenever one of them ends."""
+    counts = GaugeMetricFamily(
+        f"{_PREFIX}replicas", "Replicas that answered this scrape.", labels=["deployment"]
+    )
+    merged: dict[str, Metric] = {counts.name: counts}
+    for deployment, snapshots in deployments.items():
+        counts.add_metric([deployment], len(snapshots))
+        for replica, families in snapshots:
+            for each in families:
+                if each.name not in merged:
+                    merged[each.name] = Metric(each.name, each.documentation, each.type)
+                merged[each.name].samples += (
+                    sample._replace(labels={**sample.labels, "replica": replica})
+                    for sample in each.samples
+                    if not sample.name.endswith("_created")
+                )
+    return prometheus.generate_latest(_Collected(merged.values()))
+
+
+class _Collected:
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families

@@ -1,10 +1,9 @@
 """Write replies: errors in their dialect, and generations whole or as a stream."""
 
 import asyncio
-import logging
-import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractContextManager, asynccontextmanager
+from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -14,11 +13,7 @@ from serve_app.errors import Fault, RequestError
 from serve_app.messages import Request
 from serve_app.protocols.dialect import Dialect, Exchange, to_event, to_json
 from serve_app.serving.job import Job
-from serve_app.serving.logs import outcome_of
-from serve_app.serving.metrics import RequestMetrics
 from serve_app.serving.request_ids import safe_request_id
-
-logger = logging.getLogger(__name__)
 
 _ERROR_HEADERS = {
     Fault.OVERLOADED: {"retry-after": "1"},
@@ -50,9 +45,9 @@ def request_id(scope: Scope) -> str:
 
 
 @asynccontextmanager
-async def deadline(seconds: float) -> AsyncIterator[None]:
+async def deadline(seconds: float, spent_s: float = 0) -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout(seconds - spent_s):
             yield
     except TimeoutError:
         message = f"The request passed its deadline of {seconds:g} s."
@@ -68,70 +63,66 @@ class Generation(Response):
         dialect: Dialect,
         start: Callable[[str, list[Request]], AbstractContextManager[Job]],
         deadline_s: float,
-        metrics: RequestMetrics,
     ) -> None:
         super().__init__()
         self._exchange, self._dialect, self._start = exchange, dialect, start
-        self._deadline_s, self._metrics = deadline_s, metrics
-        self._job: Job | None = None
+        self._deadline_s = deadline_s
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        name, began, outcome = request_id(scope), time.monotonic(), "disconnected"
-        reason = None
         try:
-            async with deadline(self._deadline_s):
-                with self._start(name, self._exchange.requests) as self._job:
+            with self._start(request_id(scope), self._exchange.requests) as job:
+                async with deadline(self._deadline_s):
                     if self._exchange.stream:
-                        await self._stream(self._job, send)
+                        await self._stream(job, send)
                     else:
-                        await (await self._whole(self._job))(scope, receive, send)
-            outcome = "ok"
+                        await (await self._whole(job))(scope, receive, send)
         except RequestError as error:
-            outcome, reason = error.fault.value, outcome_of(error)
             async with asyncio.timeout(_LAST_WORD_S):  # the client may have stopped reading
                 if self._streaming:
                     await _send_events(send, [self._dialect.error_body(error)], last=True)
                 else:
                     await error_response(error, self._dialect)(scope, receive, send)
-        finally:
-            self._record(name, outcome, reason or outcome, began)
 
     async def _whole(self, job: Job) -> Response:
         await job.wait_until(job.finished)
         results = job.results()
-        headers = _describe(job) | {"x-generated-tokens": str(sum(len(r.updates) for r in results))}
+        tokens = sum(result.generated_tokens for result in results)
+        headers = _describe(job) | {"x-generated-tokens": str(tokens)}
         return json_response(self._exchange.reply(results), headers=headers)
 
     async def _stream(self, job: Job, send: Send) -> None:
-        await job.wait_until(job.started)
-        headers = Headers(_STREAM_HEADERS | _describe(job)).raw
-        start = {"type": "http.response.start", "status": 200, "headers": headers}
-        finished = False
-        while not finished:
-            await job.wait_until(job.has_news)
-            events = [e for row, news in job.take_news() for e in self._exchange.events(row, news)]
-            if finished := job.finished():
-                events += self._exchange.closing_events()
+        is_last = False
+        while not is_last:
+            events, is_last = await next_events(job, self._exchange)
             if not self._streaming:
                 self._streaming = True
-                await send(start)
-            await _send_events(send, events, last=finished)
+                headers = Headers(_STREAM_HEADERS | _describe(job)).raw
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await _send_events(send, events, is_last)
 
-    def _record(self, name: str, outcome: str, described: str, began: float) -> None:
-        results, seconds = self._job.results() if self._job else [], time.monotonic() - began
-        first = self._job.first_token_at - began if self._job else 0
-        self._metrics.record(outcome, results, first, seconds)
-        model = results[0].start.model if results else None
-        tokens = sum(len(result.updates) for result in results)
-        logger.info(
-            "Request %s: %s, %r, %d tokens, %.2f s", name, described, model, tokens, seconds
-        )
+
+async def next_events(job: Job, exchange: Exchange) -> tuple[list[object], bool]:
+    """Wait for a stream's next events. Also returns whether they are its last."""
+    await job.wait_until(lambda: job.started() and job.has_news())
+    events = [event for row, news in job.take_news() for event in exchange.events(row, news)]
+    if is_last := job.finished():
+        events += exchange.closing_events()
+    return events, is_last
 
 
 def _describe(job: Job) -> dict[str, str]:
-    prompts = sum(result.start.prompt_tokens for result in job.results())
-    return {"x-batch-size": str(job.group_size), "x-prompt-tokens": str(prompts)}
+    starts = [result.start for result in job.results()]
+    # Several only if an alias moved, or a folder changed, between two rows of one request.
+    answered = dict.fromkeys(
+        (quote(s.model, safe="/@", errors="replace"), s.version) for s in starts
+    )
+    return {
+        "x-adapter": ", ".join(name for name, _ in answered),
+        "x-adapter-version": ", ".join(version for _, version in answered),
+        "x-batch-size": str(job.group_size),
+        "x-prompt-tokens": str(sum(start.prompt_tokens for start in starts)),
+    }
 
 
 async def _send_events(send: Send, events: Iterable[object], last: bool) -> None:

@@ -2,10 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict
-from functools import partial
 from importlib.resources import files
 from typing import Any, Protocol
 
@@ -15,16 +13,17 @@ from starlette.exceptions import HTTPException
 
 from serve_app import __version__, messages
 from serve_app.errors import Fault, RequestError
-from serve_app.protocols import lookups, native, openai_shapes
+from serve_app.protocols import classify, lookups, native, openai_shapes
 from serve_app.protocols.body import parse_body
-from serve_app.protocols.dialect import Dialect, Exchange
-from serve_app.protocols.native import NATIVE, NativeExchange
-from serve_app.protocols.openai import OPENAI, ChatExchange, CompletionExchange
+from serve_app.protocols.dialect import Dialect
+from serve_app.protocols.exchanges import open_exchange
+from serve_app.protocols.native import NATIVE
+from serve_app.protocols.openai import OPENAI
 from serve_app.serving.access import check_key, key_digest
 from serve_app.serving.health import Health
 from serve_app.serving.job import Job
 from serve_app.serving.logs import outcome_of
-from serve_app.serving.metrics import RequestMetrics
+from serve_app.serving.metrics import CONTENT_TYPE, RequestMetrics
 from serve_app.serving.openapi import complete_document, documented
 from serve_app.serving.responses import (
     Generation,
@@ -51,9 +50,9 @@ class Server(Protocol):
     health: Health
     pending_rows: int
 
-    def generate(
-        self, name: str, requests: list[messages.Request]
-    ) -> AbstractContextManager[Job]: ...
+    def start(self, name: str, requests: list[messages.Request]) -> AbstractContextManager[Job]: ...
+
+    async def scrape(self) -> bytes: ...
 
     async def ask(self, method: str, *arguments: object) -> Any: ...
 
@@ -77,6 +76,15 @@ def make_app(server: Server) -> FastAPI:
         return json_response({"replicas": await server.health.replicas()})
 
     routes = _handler_routes(server) if server.settings.handler else _model_routes(server)
+
+    described = documented(NATIVE)
+    described["responses"][200]["content"] = {"text/plain": {"schema": {"type": "string"}}}
+
+    @routes.get("/metrics", **described)
+    async def metrics() -> Response:
+        """Every replica's metrics, for Prometheus. It does not wake the model."""
+        return Response(await server.scrape(), headers={"content-type": CONTENT_TYPE})
+
     app.include_router(routes, dependencies=[Depends(authorize)])
     if not server.settings.handler:
         page = files("serve_app.serving").joinpath("playground.html").read_text(encoding="utf-8")
@@ -92,55 +100,47 @@ def make_app(server: Server) -> FastAPI:
 def _model_routes(server: Server) -> APIRouter:
     routes, settings, started = APIRouter(), server.settings, int(time.time())
 
-    def generates(
-        path: str,
-        summary: str,
-        parse: Callable[[Mapping[str, Any], Settings], Exchange],
-        **docs: Any,
-    ) -> None:
+    def runs_rows(path: str, summary: str, **docs: Any) -> None:
         async def generate(request: Request) -> Response:
-            exchange = parse(await _payload(request, settings), settings)
-            deadline_s = settings.limits.deadline_s
-            return Generation(exchange, _dialect(path), server.generate, deadline_s, server.metrics)
+            exchange = open_exchange(path, await _payload(request, settings), settings)
+            return Generation(exchange, _dialect(path), server.start, settings.limits.deadline_s)
 
         routes.post(path, summary=summary, **documented(_dialect(path), **docs))(generate)
 
-    generates(
+    runs_rows(
         "/",
-        "Generate one answer for each input",
-        NativeExchange,
+        "Generate one answer for each input, or classify it if `model` is a classifier",
         body=native.GenerateRequest,
-        reply=list[native.Generated] | list[str],
+        reply=list[native.Generated] | list[str] | list[list[classify.LabelScore]],
         event=native.StreamEvent,
     )
-    generates(
+    runs_rows(
         "/generate",
         "Generate one answer",
-        partial(NativeExchange, route="/generate"),
         body=native.GenerateRequest,
         reply=native.Generated,
     )
-    generates(
+    runs_rows(
         "/generate_stream",
         "Stream one answer",
-        partial(NativeExchange, route="/generate_stream"),
         body=native.GenerateRequest,
         event=native.StreamEvent,
     )
     completion = {"reply": openai_shapes.Completion, "event": openai_shapes.Completion}
-    generates(
+    runs_rows(
         "/v1/completions",
         "Complete prompts",
-        CompletionExchange,
         body=openai_shapes.CompletionRequest,
         **completion,
     )
-    generates(
+    runs_rows(
         "/v1/chat/completions",
         "Answer a chat",
-        ChatExchange,
         body=openai_shapes.ChatRequest,
         **completion,
+    )
+    runs_rows(
+        "/classify", "Classify texts", body=classify.ClassifyRequest, reply=classify.ClassifyReply
     )
 
     tokens = list[lookups.TokenSpan] | lookups.TokenCount
@@ -164,7 +164,10 @@ def _model_routes(server: Server) -> APIRouter:
 
     @routes.get("/v1/models/{name:path}", **documented(OPENAI, lookups.ModelCard))
     async def one_model(name: str) -> Response:
-        return json_response(lookups.model_card(await _ask(server, "info"), started, name))
+        card = lookups.model_card(await _ask(server, "info"), started, name)
+        if not (card["version"] or card["alias_of"]):
+            card["version"] = await _ask(server, "folder_version", name)
+        return json_response(card)
 
     @routes.get("/v1/models", **documented(OPENAI, lookups.ModelList))
     async def models() -> Response:
@@ -185,7 +188,7 @@ def _handler_routes(server: Server) -> APIRouter:
     async def call_the_handler(request: Request) -> Response:
         answer = await _ask(server, "handle", await _payload(request, server.settings))
         logger.info("Request %s: ok", request_id(request.scope))
-        server.metrics.record("ok", (), 0, 0)
+        server.metrics.record("ok")
         return Response(answer, media_type="application/json")
 
     return routes
@@ -207,7 +210,7 @@ async def _payload(request: Request, settings: Settings) -> dict[str, Any]:
 
 
 def _dialect(path: str) -> Dialect:
-    return OPENAI if path.startswith("/v1/") else NATIVE
+    return OPENAI if path.startswith(("/v1/", "/classify")) else NATIVE
 
 
 def _own_path(request: Request) -> str:

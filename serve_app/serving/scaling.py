@@ -1,17 +1,11 @@
 """Scale and route on rows. Ray counts calls, and one call stands for any number of rows."""
 
-import random
 from typing import Any
 
 from ray.serve.config import AutoscalingContext
-from ray.serve.request_router import (
-    FIFOMixin,
-    PendingRequest,
-    ReplicaID,
-    RequestRouter,
-    RunningReplica,
-)
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
+from serve_app.serving.placement import placement_of
 from serve_app.serving.wire import ROWS, Group
 
 
@@ -24,26 +18,28 @@ def scale_on_rows(context: AutoscalingContext) -> tuple[float, dict[str, Any]]:
     return (rows + context.total_queued_requests) / context.config.target_ongoing_requests, {}
 
 
-class FewestRowsRouter(FIFOMixin, RequestRouter):
-    """A replica's load is its last report, plus the rows sent to it since."""
+class PlacementRouter(RequestRouter):
+    """Passes the replicas' reports to the Placement, and sends each call where that says."""
 
     def initialize_state(self, **kwargs: object) -> None:
-        self._loads: dict[ReplicaID, tuple[dict[str, Any], int]] = {}
+        self._placement = placement_of(self._deployment_id.app_name, self._deployment_id.name)
+
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        self._placement.update({r.replica_id.unique_id: r.routing_stats or {} for r in replicas})
+        super().update_replicas(replicas)
 
     async def choose_replicas(
         self,
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        self._loads = loads = {r.replica_id: self._load(r) for r in candidate_replicas}
-        ranked = sorted(candidate_replicas, key=lambda r: (loads[r.replica_id][1], random.random()))
-        if pending_request and ranked:
+        group = None
+        if pending_request:
             pending_request.routing_context.should_backoff = True
-            sent = sum(len(arg.requests) for arg in pending_request.args if isinstance(arg, Group))
-            report, rows = loads[ranked[0].replica_id]
-            loads[ranked[0].replica_id] = report, rows + sent
-        return [[replica] for replica in ranked]
-
-    def _load(self, replica: RunningReplica) -> tuple[dict[str, Any], int]:
-        report, known = replica.routing_stats or {}, self._loads.get(replica.replica_id)
-        return known if known and known[0] == report else (report, report.get(ROWS, 0))
+            group = next((arg for arg in pending_request.args if isinstance(arg, Group)), None)
+        ranked = self._placement.rank(*((group.replica, group.requests) if group else (None, ())))
+        places = {name: place for place, name in enumerate(ranked)}
+        replicas = sorted(
+            candidate_replicas, key=lambda r: places.get(r.replica_id.unique_id, len(places))
+        )
+        return [[replica] for replica in replicas]

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from serve_app.messages import Event, Request
 
 INGRESS, MODEL = "Ingress", "Model"
-ROWS = "rows"
-"""The key under which a replica reports its load."""
+ROWS, ADAPTERS = "rows", "adapters"
+"""The keys under which a replica reports its load, and the adapters that it holds."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Group:
     id: str
     ingress: str
     requests: list[Request]
+    replica: str | None = None
+    """Where it should go, if that replica is still there."""
 
 
 @dataclass(frozen=True)

@@ -170,7 +170,7 @@ def test_a_row_that_raises_while_sampling_leaves_its_neighbours_text(tmp_path, b
 
 def test_a_fault_while_rows_are_sorted_fails_only_its_row(host, references, monkeypatch):
     is_loaded = host.catalog.is_loaded
-    monkeypatch.setattr(host.catalog, "is_loaded", lambda name: 1 / len(name) and is_loaded(name))
+    monkeypatch.setattr(host.catalog, "is_loaded", lambda n, key: 1 / len(n) and is_loaded(n, key))
     watcher, bad, good = Watcher(host), request("hello", ""), request("hello", "one")
     watcher.submit(bad, good)
     assert watcher.outcome(good) == references["one"].tokens("hello")

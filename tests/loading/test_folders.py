@@ -130,7 +130,8 @@ BROKEN = {
     "Windows path": (config(base_model_name_or_path="C:\\models\\x"), "training machine"),
     "unknown switch": (config(use_future=True), "switches on use_future"),
     "unknown method": (config(peft_type="FUTURE"), "peft_type 'FUTURE'"),
-    "classifier": (config(task_type="SEQ_CLS"), "task_type 'SEQ_CLS'"),
+    "classifier with no head": (config(task_type="SEQ_CLS"), "needs its head's weights"),
+    "token classifier": (config(task_type="TOKEN_CLS"), "task_type 'TOKEN_CLS'"),
     "mistyped value": (config(lora_alpha="big"), "adapter"),
     "mistyped pattern": (config(target_modules="(unclosed"), "adapter"),
 }

@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 
 from serve_app.artifacts.locate import locate
-from serve_app.errors import LoadError
+from serve_app.errors import Fault, LoadError, RequestError
 from serve_app.preflight import pin_revisions
 from serve_app.settings import parse_settings
 from tests.support.folders import config
@@ -80,3 +80,47 @@ def test_a_revision_that_is_not_there_is_quoted(cached, base):
     cached("base", base, "a")
     with pytest.raises(LoadError, match="revision 'v2'"):
         locate("team/base@v2")
+
+
+def test_hub_adapters_load_on_first_use_if_a_pattern_allows_them(
+    cached, base, adapters, references, tmp_path, monkeypatch
+):
+    cached("mine", adapters["one"], "a")
+    cached("mine", adapters["two"], "b")
+    (cached("broken", adapters["one"], "c") / "adapter_model.safetensors").write_text("")
+    cached("full", base, "d")
+    # A folder that is spelled like the hub id must not be what a request gets.
+    shutil.copytree(adapters["dora"], tmp_path / "team" / "mine")
+    monkeypatch.chdir(tmp_path)
+    with hosting(base, hub_adapters=["team/*", "team/mine@a*"]) as host:
+        assert host.info().adapter_names == []
+        assert tokens(
+            host, request("one", "team/mine"), request("one", f"team/mine@{'a' * 40}")
+        ) == [references[name].tokens("one") for name in ("two", "one")]
+        tokens(host, request("one", "team/mine"))
+        assert (host.load()["adapter_loads"], len(host.info().adapter_names)) == (2, 2)
+        for name, cause in (("broken", "is empty"), ("full", "should hold an adapter")):
+            with pytest.raises(RequestError, match=cause) as caught:
+                tokens(host, request("one", f"team/{name}"))
+            assert str(tmp_path) not in caught.value.message
+        assert host.info().broken_adapters == {}
+
+
+@pytest.mark.parametrize("patterns", [[], ["team/*"], ["*/*"]])
+def test_a_request_names_no_path_and_no_other_repository(cached, base, adapters, patterns):
+    cached("mine", adapters["one"], "a")
+    names = [adapters["one"], "team/../team/mine", "team/mine/", "./team/mine", "team/mine\n"]
+    names += ["team/mine@main", "team/mine@refs/pr/1", "demo:ticket", "~/mine", "team/..", "../x"]
+    names += {0: ["team/mine"], 1: ["other/mine"] * (patterns != ["*/*"])}[len(patterns)]
+    with hosting(base, hub_adapters=patterns) as host:
+        for name in names:
+            with pytest.raises(RequestError, match="There is no adapter named"):
+                tokens(host, request("one", str(name)))
+
+
+def test_a_repository_that_the_hub_lacks_is_an_unknown_model(base, monkeypatch):
+    response = outage(404).response
+    fail_with(monkeypatch, huggingface_hub.errors.RepositoryNotFoundError("no", response=response))
+    with hosting(base, hub_adapters="team/*") as host, pytest.raises(RequestError) as caught:
+        tokens(host, request("one", "team/typo"))
+    assert caught.value.fault is Fault.UNKNOWN_MODEL

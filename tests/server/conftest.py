@@ -58,6 +58,13 @@ def replaced_handlers(tmp_path_factory, base):
     }
 
 
+@pytest.fixture(scope="session")
+def judge(tmp_path_factory, base):
+    """A classifier's folder, and its PEFT model."""
+    folder = tmp_path_factory.mktemp("classifiers") / "judge"
+    return folder, tiny.save_classifier(folder, base)
+
+
 def shipped_args(name):
     config = yaml.safe_load((ROOT / "configs" / f"{name}.yaml").read_text())
     return config["applications"][0]["args"]
@@ -74,7 +81,7 @@ def on_a_shared_machine(args):
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory, base, slow_base, adapters, replaced_handlers):
+def server(tmp_path_factory, base, slow_base, adapters, judge, replaced_handlers):
     root = tmp_path_factory.mktemp("server")
     shutil.copytree(adapters["two"], root / "adapters" / HOSTILE_NAME)
     (root / "handler.py").write_text(HANDLER)
@@ -96,6 +103,11 @@ def server(tmp_path_factory, base, slow_base, adapters, replaced_handlers):
             "limits": {"max_pending_rows": 4, "deadline_s": 8},
         },
         "tools": {"model": tiny.save_parrot(root / "tools", PIECES, TEMPLATES["hermes"])},
+        "judge": {
+            "model": judge[0],
+            "adapters": {"one": adapters["one"]},
+            "aliases": {"moderator": "judge"},
+        },
         "bridge": {"model": adapters["one"], "handler": root / "handler.py"},
     }
     for name, (weights, _, _) in replaced_handlers.items():

@@ -1,6 +1,8 @@
 """Real clients, unchanged."""
 
 import json
+import os
+import subprocess
 
 import openai
 import pytest
@@ -9,6 +11,9 @@ from langchain_huggingface import ChatHuggingFace, HuggingFaceEndpoint
 from langchain_openai import ChatOpenAI
 
 from tests.support import tiny
+from tests.support.ray_server import BIN
+from tests.support.recipes import blocks
+from tests.support.tiny import PROMPTS
 from tests.support.turns import CALLS, TOOLS
 
 PROMPT = tiny.PROMPTS[0]
@@ -171,3 +176,46 @@ def test_langchain_tools(server):
         first, *rest = model.stream("hi")
         for reply in (model.invoke("hi"), sum(rest, first)):
             assert [(call["name"], call["args"]) for call in reply.tool_calls] == CALLS
+
+
+def test_the_agent_recipe(server, capsys):
+    """This model answers everything with a real call and a made-up one, and so never ends."""
+    [code] = blocks(
+        "An agent with tools", "python", {"http://localhost:8000": f"{server.url}/tools"}
+    )
+    exec(code, variables := {})
+    results = [each["content"] for each in variables["messages"][1:] if isinstance(each, dict)]
+    assert results == ["It is sunny in Köln.", "That call is not valid: KeyError('add')"] * 4
+    assert capsys.readouterr().out == "One moment.\n"
+
+
+def test_lm_evaluation_harness_agrees_with_its_own_backend(server, base, adapters, tmp_path):
+    rows = [{"q": text, "c": ["green", "the letter", "one"], "a": 1} for text in PROMPTS]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task = {"task": "mine", "dataset_path": "json", "output_type": "multiple_choice"}
+    task |= {"dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}, "test_split": "test"}
+    task |= {"doc_to_text": "q", "doc_to_choice": "c", "doc_to_target": "a"}
+    (tmp_path / "mine.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "acc"}]}))
+    backends = {
+        "local-completions": f"model=one,base_url={server.url}/v1/completions,tokenizer_backend=remote",
+        "hf": f"pretrained={base},peft={adapters['one']},add_bos_token=False",
+    }
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")}
+    scores = []
+    for name, arguments in backends.items():
+        command = [BIN / "lm_eval", "--model", name, "--model_args", arguments, "--device", "cpu"]
+        command += [
+            "--include_path",
+            ".",
+            "--tasks",
+            "mine",
+            "--log_samples",
+            "--output_path",
+            name,
+        ]
+        subprocess.run(command, cwd=tmp_path, env=env, check=True)
+        [samples] = (tmp_path / name).rglob("samples_*.jsonl")
+        answers = (json.loads(line)["filtered_resps"] for line in samples.read_bytes().splitlines())
+        scores.append([float(score) for choices in answers for score, _ in choices])
+    assert len(set(scores[0])) == 12
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)

@@ -33,7 +33,8 @@ def test_every_route_with_data_needs_the_key(http, header):
         [method] = operations
         reply = http.request(method, f"/guarded{path}", headers=headers)
         assert reply.status_code == (200 if path == "/health" else 401), path
-        assert path == "/health" or isinstance(reply.json()["error"], dict) == ("/v1/" in path)
+        is_openai = path.startswith(("/v1/", "/classify"))
+        assert path == "/health" or isinstance(reply.json()["error"], dict) == is_openai
     assert http.get("/guarded/playground").status_code == 200
 
 
@@ -103,7 +104,7 @@ def test_a_refusal_is_logged_with_its_reason(server, http, body, reason):
     wait_for(lambda: re.search(f"Request {name}: invalid .*{reason}", server.log), "the log line")
 
 
-def test_metrics(server, http):
+def test_rays_exporter_has_the_metrics_too(server, http):
     http.post("/", json=payload("hi", "two"))
     http.post("/", json=payload("hi", "no-such-adapter"))
     token = (server.home / ".ray" / "auth_token").read_text().strip()

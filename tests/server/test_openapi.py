@@ -23,7 +23,7 @@ EXAMPLES = {
     "/tokenize": {"inputs": "hi"},
     "/detokenize": {"tokens": [5, 6]},
 }
-LOOKUPS = ["/health", "/info", "/v1/models", "/tokenizer_info"]
+LOOKUPS = ["/health", "/info", "/v1/models", "/tokenizer_info", "/metrics"]
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def schema(server):
 
 def test_the_document_is_valid_and_its_page_is_served(schema, http):
     schema.validate()
-    assert set(schema) == {*EXAMPLES, *LOOKUPS, "/v1/models/{name}"}
+    assert set(schema) == {*EXAMPLES, *LOOKUPS, "/v1/models/{name}", "/classify"}
     assert "/guarded/openapi.json" in http.get("/guarded/docs").text
 
 
@@ -48,8 +48,22 @@ def test_a_good_reply_is_as_described(schema, path):
 
 @pytest.mark.parametrize("path", EXAMPLES)
 def test_generated_requests(schema, path):
-    operation = schema[path]["POST"]
+    send_generated_requests(schema[path]["POST"])
 
+
+@pytest.mark.parametrize("path", ["/", "/classify"])
+def test_a_classifiers_requests(server, path):
+    url = f"{server.url}/judge"
+    schema = schemathesis.openapi.from_url(f"{url}/openapi.json")
+    schema.config.update(base_url=url)
+    case = schema[path]["POST"].Case(
+        body={"inputs": "hi", "input": "hi"}, media_type="application/json"
+    )
+    assert "good" in case.call_and_validate(checks=CHECKS).text
+    send_generated_requests(schema[path]["POST"])
+
+
+def send_generated_requests(operation):
     @settings(
         max_examples=25,
         derandomize=True,

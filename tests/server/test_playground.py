@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -7,6 +8,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.server.conftest import HOSTILE_NAME, KEY
+from tests.support import tiny
+from tests.support.turns import TOOLS
 
 NAMES = ("chromium-headless-shell", "chromium", "chromium-browser")
 CHROMIUM = next(filter(None, map(shutil.which, NAMES)), None)
@@ -34,6 +37,8 @@ def page(browser, server):
 def test_side_by_side_by_keyboard_with_a_curl_line_that_works(page, server, references):
     page.goto(f"{server.url}/playground")
     expect(page.get_by_label("Prompt")).to_be_focused()
+    page.get_by_label("Send as a chat").uncheck()
+    page.get_by_label("Prompt").focus()
     page.keyboard.type("it's <b>the</b> river")
     page.keyboard.press("Control+Enter")
     expect(page.locator("#answers")).to_have_attribute("aria-busy", "false")
@@ -69,3 +74,61 @@ def test_a_key_a_prefix_errors_and_stopping_on_a_narrow_screen(page, server):
     expect(page.get_by_role("button", name="Generate")).to_be_focused()
     assert page.locator("img").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+def generate(page, prompt):
+    page.get_by_label("Prompt").fill(prompt)
+    page.get_by_role("button", name="Generate").click()
+    expect(page.locator("#answers")).to_have_attribute("aria-busy", "false")
+
+
+@pytest.mark.parametrize("as_chat", [True, False])
+def test_seeds_the_length_mark_copying_and_a_phones_view(page, server, as_chat):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.goto(f"{server.url}/playground")
+    page.get_by_label("Send as a chat").set_checked(as_chat)
+    page.get_by_label("Temperature").fill("2")
+    page.get_by_label("Max new tokens").fill("9")
+    generate(page, "one")
+    expect(page.locator("article").first).to_be_in_viewport(ratio=1)
+    expect(page.locator(".cut").first).to_be_visible()
+    drawn = page.locator(".text").all_text_contents()
+    page.get_by_role("button", name="Copy").first.click()
+    expect(page.locator(".copy").first).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == drawn[0]
+
+    shown = re.search(r"seed (\d+)", page.locator(".stats").first.text_content())[1]
+    texts = []
+    for seed in (shown, str(2**64 - 1), str(2**64 - 2)):  # the last two are one JavaScript number
+        page.get_by_label("Seed").fill(seed)
+        generate(page, "one")
+        expect(page.locator(".stats").first).to_contain_text(f"seed {seed} ")
+        assert f'"seed":{seed}}}' in page.locator(".curl").first.text_content()
+        texts.append(page.locator(".text").all_text_contents())
+    assert (texts[0], texts[1] != texts[2]) == (drawn, True)
+
+
+def test_reasoning_and_tool_calls(page, server):
+    page.goto(f"{server.url}/tools/playground")
+    page.get_by_text("Tools", exact=True).click()
+    page.get_by_label("A JSON list").fill("[{")
+    page.get_by_label("Prompt").fill("hi")
+    page.get_by_role("button", name="Generate").click()
+    expect(page.locator("#problem")).to_contain_text("not valid JSON")
+    page.get_by_label("A JSON list").fill(json.dumps(TOOLS))
+    generate(page, "hi")
+    expect(page.locator(".reasoning p")).to_have_text("Hmm")
+    expect(page.locator(".text")).to_have_text("One moment.")
+    expect(page.locator(".calls pre")).to_have_text(['weather({"city": "Köln"})', 'add({"n": 2})'])
+    expect(page.locator(".cut")).to_be_hidden()
+
+
+def test_a_classifier_shows_its_labels_under_an_alias_too(page, server, judge):
+    page.goto(f"{server.url}/judge/playground")
+    page.get_by_label("moderator").check()
+    generate(page, "one")
+    best = judge[1].config.id2label[tiny.class_logits(judge[1], "one").argmax().item()]
+    for card in (page.locator("article").nth(1), page.locator("article").last):
+        expect(card.locator(".text")).to_have_text(re.compile(rf"^{best}: 0\.\d+"))
+    expect(page.locator(".stats").last).to_contain_text("judge, version")
+    assert page.locator("article .error").all_text_contents() == [""] * 4

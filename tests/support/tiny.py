@@ -162,10 +162,10 @@ def lora(**options):
     return peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear", **options})
 
 
-def trained(model, config, seed=1, strength=0.1):
+def trained(model, config, seed=1, strength=0.1, task=None):
     """Noise stands in for training, since a fresh adapter changes nothing."""
     config = copy.deepcopy(config)
-    config.task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    config.task_type = task or ("SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM")
     torch.manual_seed(seed)
     with warnings.catch_warnings(action="ignore"):
         adapted = peft.get_peft_model(model, config)
@@ -178,6 +178,27 @@ def trained(model, config, seed=1, strength=0.1):
 def save_adapter(folder, base, config=None, seed=1, strength=0.1):
     trained(load_model(base), config or lora(), seed, strength).save_pretrained(folder)
     return folder
+
+
+def load_classifier(base, labels=3, **options):
+    return hf.AutoModelForSequenceClassification.from_pretrained(
+        base, num_labels=labels, attn_implementation="eager", **options
+    )
+
+
+def save_classifier(folder, base, config=None, labels=("bad", "fine", "good"), **options):
+    """Returns the model too. Its config, which has the labels' names, is saved beside it."""
+    model = load_classifier(base, len(labels), id2label=dict(enumerate(labels)), **options)
+    adapted = trained(model, config or lora(), task="SEQ_CLS")
+    adapted.save_pretrained(folder)
+    model.config.save_pretrained(folder)
+    return adapted
+
+
+@torch.no_grad()
+def class_logits(model, prompt):
+    ids = torch.tensor([make_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt])
+    return model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0]
 
 
 class Reference:

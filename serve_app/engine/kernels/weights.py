@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from serve_app.artifacts.adapter import Layer, TokenChange
+from serve_app.artifacts.adapter import Classifier, Layer, TokenChange
 
 Product = Callable[[Tensor], Tensor]
 """[tokens, inputs] to [tokens, outputs], through a weight matrix and its bias."""
@@ -83,6 +83,7 @@ class DeviceAdapter:
     """The logits of `head.ids`."""
     prompt: Tensor | None
     prefix: Tensor | None
+    classifier: Classifier | None = None
 
 
 def address(tensor: Tensor | None) -> int:

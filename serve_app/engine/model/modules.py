@@ -106,6 +106,7 @@ class AdaptableModules:
             head_rows=self._rows_product(head) if head and len(head.ids) else None,
             prompt=None if adapter.prompt is None else adapter.prompt.to(device),
             prefix=None if adapter.prefix is None else adapter.prefix.to(device),
+            classifier=adapter.classifier and adapter.classifier.to(device),
         )
 
     def _count(self) -> int:

@@ -89,7 +89,8 @@ class Runner:
     def run(self, chunks: Sequence[Chunk]) -> Tensor:
         """The logits of each chunk's outputs, in order. Running the same chunks again is harmless.
 
-        The result is [outputs, largest vocabulary], with -inf past a row's own vocabulary.
+        The result is [outputs, largest vocabulary], with -inf past a row's own vocabulary. A
+        classifier's row begins with the logits of its labels.
         """
         kernels = self.model.kernels
         adapters = self.adapters.fetch([chunk.adapter for chunk in chunks])
@@ -126,6 +127,11 @@ class Runner:
         for segment in segments:
             if segment.adapter.vocabulary_size < logits.shape[1]:
                 logits[segment.tokens, segment.adapter.vocabulary_size :] = -torch.inf
+            if classifier := segment.adapter.classifier:
+                if (lacking := len(classifier.labels) - logits.shape[1]) > 0:
+                    logits = torch.nn.functional.pad(logits, (0, lacking), value=-torch.inf)
+                own = classifier(hidden[segment.tokens])
+                logits[segment.tokens, : own.shape[1]] = own
         return logits
 
     def _write_prefix(self, chunk: Chunk, prefix: Tensor) -> None:

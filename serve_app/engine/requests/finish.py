@@ -9,11 +9,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from serve_app.artifacts.adapter import Classifier
 from serve_app.engine.kernels.plain import Kernels
 from serve_app.engine.requests.row import Row
 from serve_app.engine.requests.sampling import Choice, choose
+from serve_app.engine.requests.scoring import NOT_FINITE
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Event, Failure, FinishReason, Start, Update
+from serve_app.messages import Classification, Event, Failure, FinishReason, Start, Token, Update
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +30,10 @@ def finish(
     """
     events: list[Event] = []
     firsts = list(accumulate((1 + len(draft) for draft in drafts), initial=0))
-    active, depth = list(range(len(rows))), 0
+    for row, first in zip(rows, firsts, strict=False):
+        if classifier := row.adapter.classifier:
+            events.append(classify(row, classifier, logits[first]))
+    active, depth = [i for i, row in enumerate(rows) if not row.finished], 0
     while active:
         lines = [firsts[i] + depth for i in active]
         own = logits if len(lines) == len(logits) else logits[lines]
@@ -44,17 +49,27 @@ def finish(
     return events
 
 
+def classify(row: Row, classifier: Classifier, logits: Tensor) -> Event:
+    values = logits[: len(classifier.labels)].tolist()
+    if not all(map(math.isfinite, values)):
+        return fail(row, RequestError(NOT_FINITE, Fault.GENERATION))
+    row.finished, top = True, values.index(max(values))
+    result = Classification(classifier.labels, values, classifier.activation)
+    label = Token(top, classifier.labels[top])
+    return Update(row.id, label, "", row.start, "eos_token", classification=result)
+
+
 def fail(row: Row, error: Exception) -> Failure:
     """End a row. Only a RequestError's own message reaches the client."""
     row.finished = True
     if isinstance(error, RequestError):
-        return Failure(row.id, error)
+        return Failure(row.id, error, row.start)
     logger.error("Row %s failed", row.id, exc_info=error)
     if is_out_of_memory(error):
         message = "The model ran out of memory on this request. Try a shorter prompt."
     else:
         message = f"Generation failed with {type(error).__name__}; the server's log has more."
-    return Failure(row.id, RequestError(message, Fault.GENERATION))
+    return Failure(row.id, RequestError(message, Fault.GENERATION), row.start)
 
 
 def cancel(row: Row) -> Failure:

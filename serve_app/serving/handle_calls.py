@@ -1,0 +1,51 @@
+"""Answer another deployment's calls as the HTTP routes would, with Python values."""
+
+import json
+import time
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from serve_app.errors import Fault, RequestError
+from serve_app.protocols.dialect import Exchange
+from serve_app.protocols.exchanges import open_exchange
+from serve_app.serving.logs import current_request_id
+from serve_app.serving.responses import deadline, next_events
+from serve_app.serving.routes import Server
+
+Body = Mapping[str, Any]
+
+
+async def reply(server: Server, payload: Body, route: str) -> object:
+    deadline_s = server.settings.limits.deadline_s
+    if server.settings.handler and route == "/":
+        async with deadline(deadline_s):
+            return json.loads(await server.ask("handle", payload))
+    exchange = _exchange(server, route, payload, streams=False)
+    with server.start(current_request_id(), exchange.requests) as job:
+        async with deadline(deadline_s):
+            await job.wait_until(job.finished)
+        return exchange.reply(job.results())
+
+
+async def events(server: Server, payload: Body, route: str) -> AsyncGenerator[object, None]:
+    asked = {**payload, "stream": True} if isinstance(payload, Mapping) else payload
+    exchange = _exchange(server, route, asked, streams=True)
+    began, is_last = time.monotonic(), False
+    with server.start(current_request_id(), exchange.requests) as job:
+        while not is_last:
+            # A timeout must not span a `yield`, where it would cancel the caller's own code.
+            async with deadline(server.settings.limits.deadline_s, time.monotonic() - began):
+                news, is_last = await next_events(job, exchange)
+            for event in news:
+                if event != "[DONE]":
+                    yield event
+
+
+def _exchange(server: Server, route: str, payload: Body, streams: bool) -> Exchange:
+    if server.settings.handler:
+        raise RequestError("A `handler` answers only `post`, on the route /.", Fault.NO_ROUTE)
+    exchange = open_exchange(route, payload, server.settings)
+    if exchange.stream != streams:
+        other = "post" if streams else "stream"
+        raise RequestError(f"stream: for this request, call `{other}`.", field="stream")
+    return exchange
