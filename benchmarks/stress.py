@@ -1,27 +1,32 @@
-"""Overload, leaks, many adapters, and growth with the work. Each run is bounded."""
+"""Overload, leaks, many adapters, routing, and growth with the work. Each run is bounded."""
 
 import argparse
 import asyncio
 import json
 import random
+import time
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import aiohttp
+import httpx2
 
 from benchmarks import clients, servers
 from benchmarks.fixtures import DEFAULT_MODEL, OUTPUT, adapter_folder, apart
 from benchmarks.workloads import WORKLOADS, Workload
+from tests.support.metrics import parse
 from tests.support.ray_server import Server, wait_for
 
 
-def _tiny_settings() -> dict[str, Any]:
+def _tiny_settings(adapters: int = 100) -> dict[str, Any]:
     """A model that costs next to nothing, so that the server around it takes the strain."""
     model = OUTPUT / "tiny"
     if not model.exists():
         apart(_save_tiny, model)
-    return servers.our_settings(str(model), adapter_folder(str(model), 100, 4), dtype="float32")
+    folder = adapter_folder(str(model), adapters, 4)
+    return servers.our_settings(str(model), folder, dtype="float32")
 
 
 def _save_tiny(folder: object) -> None:
@@ -105,6 +110,50 @@ def many_adapters() -> dict[str, Any]:
         return figures | {"adapters_loaded": len(_info(server)["adapters"])}
 
 
+def affinity() -> dict[str, Any]:
+    """Loads for 1,600 requests over 200 adapters on two replicas, and then for one hot adapter."""
+
+    def loads(server: Server) -> list[float]:
+        return parse(httpx2.get(f"{server.url}/metrics").text)("adapter_loads")
+
+    async def ask(url: str, names: list[str], tokens: int) -> None:
+        queue = iter(names)
+        async with clients.open_session(url) as session:
+
+            async def client() -> None:
+                for name in queue:
+                    body = {
+                        "inputs": "one",
+                        "model": name,
+                        "max_tokens": tokens,
+                        "ignore_eos": True,
+                    }
+                    async with session.post("/", json=body, raise_for_status=True) as reply:
+                        await reply.read()
+
+            await asyncio.gather(*(client() for _ in range(16)))
+
+    settings = _tiny_settings(201) | {"num_cpus": 1}
+    settings["autoscaling"] = {"min_replicas": 2, "max_replicas": 2}
+    names = [f"a{index}" for index in random.Random(0).choices(range(200), k=1600)]
+    figures = {}
+    for cached, is_on in product((128, 64), (True, False)):
+        with servers.peft_serve(
+            settings | {"max_cached_adapters": cached, "adapter_affinity": is_on}
+        ) as server:
+            wait_for(lambda: len(loads(server)) == 2, "both replicas")
+            began = time.perf_counter()
+            asyncio.run(ask(server.url, names, 8))
+            seconds, before = round(time.perf_counter() - began), sum(loads(server))
+            asyncio.run(ask(server.url, ["a200"] * 64, 200))
+            figures[f"{cached} cached, affinity {is_on}"] = {
+                "loads": before,
+                "seconds": seconds,
+                "replicas_with_the_hot_adapter": sum(loads(server)) - before,
+            }
+    return figures
+
+
 def growth() -> dict[str, Any]:
     """Ten times the prompt, and ten times the clients."""
     workloads = {
@@ -123,7 +172,7 @@ def growth() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    runs = {run.__name__: run for run in (overload, soak, many_adapters, growth)}
+    runs = {run.__name__: run for run in (overload, soak, many_adapters, affinity, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", default=list(runs), metavar=" | ".join(runs))
     for name in parser.parse_args().runs:

@@ -125,7 +125,8 @@ class Site:
 
     def python(self, code):
         """Run it as a driver of this Ray."""
-        address = (self.server.home / "ray" / "ray_current_cluster").read_text().strip()
+        [raylet] = self.server.replicas("raylet/raylet ")
+        address = re.search(r"--gcs-address=(\S+)", " ".join(raylet.cmdline()))[1]
         env = self.env | {"RAY_ADDRESS": address}
         run = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
         assert run.returncode == 0, run.stderr[-5000:]
@@ -253,9 +254,9 @@ from serve_app.errors import RequestError
 found = {"whole": helpdesk.answer.remote("the river").result(), "errors": []}
 found["pieces"] = list(helpdesk.options(stream=True).answer_in_pieces.remote("hi"))
 llm = serve.get_app_handle("llm")
-for call in [({"inputs": "hi", "model": "nope"},), ({}, "/nope"), ({"inputs": "hi", "stream": True},)]:
+for extra, route in [({"model": "nope"}, "/"), ({}, "/nope"), ({"stream": True}, "/")]:
     try:
-        llm.post.remote(*call).result()
+        llm.post.remote({"inputs": "hi", **extra}, route).result()
     except RequestError as error:
         found["errors"].append(error.fault.value)
 endless = {"inputs": "hi", "ignore_eos": True, "max_new_tokens": 90_000}

@@ -158,7 +158,7 @@ class NativeExchange:
             prompt_details=parameters.decoder_input_details,
             score_from=1 if parameters.decoder_input_details else None,
         )
-        # Clients that want text send `stream`, even when it is false.
+        # Only a client that wants text sends `stream`, whether true or false.
         generates = route != "/" or "stream" in payload or parameters.asks_for_generation()
         self.requests = [
             Request(

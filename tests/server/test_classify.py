@@ -41,7 +41,7 @@ def test_inference_client(server, judge):
     [top] = client.text_classification("one", top_k=1, function_to_apply="none")
     assert top.score == pytest.approx(tiny.class_logits(judge[1], "one").max().item(), abs=1e-4)
     with pytest.raises(ValidationError, match="is a classifier, and cannot generate"):
-        client.text_generation("one")
+        client.text_generation("one", max_new_tokens=5)
 
 
 def test_classifying_and_generating_at_once(http, judge, references):

@@ -196,8 +196,9 @@ def test_lm_evaluation_harness_agrees_with_its_own_backend(server, base, adapter
     task |= {"dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}, "test_split": "test"}
     task |= {"doc_to_text": "q", "doc_to_choice": "c", "doc_to_target": "a"}
     (tmp_path / "mine.yaml").write_text(json.dumps(task | {"metric_list": [{"metric": "acc"}]}))
+    url = f"{server.url}/v1/completions"
     backends = {
-        "local-completions": f"model=one,base_url={server.url}/v1/completions,tokenizer_backend=remote",
+        "local-completions": f"model=one,base_url={url},tokenizer_backend=remote",
         "hf": f"pretrained={base},peft={adapters['one']},add_bos_token=False",
     }
     env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")}

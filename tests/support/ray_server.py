@@ -19,7 +19,7 @@ from serve_app.serving.controller import CONTROLLER_OPTIONS
 from tests.support import LOOPBACK
 
 BIN = Path(sys.executable).parent
-_FAILED = re.compile("DEPLOY_FAILED|Failed to update the deployments")
+_FAILED = re.compile("DEPLOY_FAILED|Failed to update the deployments|Deploying app .* failed")
 
 
 def loopback_environment(home):

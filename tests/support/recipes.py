@@ -10,7 +10,7 @@ def blocks(title, language, replacing=None):
     """A recipe's blocks of one language. Each key of `replacing` must be in one of them."""
     section = PAGE.split(f"\n## {title}\n")[1].split("\n## ")[0]
     text = "\0".join(re.findall(rf"```{language}\n(.*?)```", section, re.DOTALL))
-    for shown, used in (replacing or {}).items():
-        assert shown in text, shown
-        text = text.replace(shown, str(used))
+    if replacing:
+        assert [shown for shown in replacing if shown not in text] == []
+        text = re.sub("|".join(map(re.escape, replacing)), lambda m: str(replacing[m[0]]), text)
     return text.split("\0")
