@@ -115,13 +115,15 @@ def batch(count: int) -> dict[str, Any]:
     """Tokens per second on `mixed`. Neither side's start-up counts."""
     adapters, workload = adapter_folder(DEFAULT_MODEL), replace(WORKLOADS["mixed"], requests=count)
     settings = servers.with_named_adapters(servers.our_settings(DEFAULT_MODEL, adapters), 8)
-    tasks, start_up = workload.tasks(0), _batch_seconds(settings, [Task(0, "warm up", 1)])
+    # The least of three, since a slow start would flatter what is left after it.
+    start_up = min(_batch_seconds(settings, [Task(0, "warm up", 1)]) for _ in range(3))
+    tasks = workload.tasks(0)
     seconds = _batch_seconds(settings, tasks) - start_up
     figures = {"start-up, s": start_up, "batch": sum(t.new_tokens for t in tasks) / seconds}
     with servers.peft_serve(settings) as server:
-        for count in (16, 64):
-            measured = clients.over_http(server.url, replace(workload, clients=count), count)
-            figures[f"server, {count} clients"] = measured["tokens_per_s"]
+        for many in (16, 64):
+            measured = clients.over_http(server.url, replace(workload, clients=many), many)
+            figures[f"server, {many} clients"] = measured["tokens_per_s"]
     return {name: round(value, 1) for name, value in figures.items()}
 
 

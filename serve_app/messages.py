@@ -61,6 +61,8 @@ class Options:
     """Set, to 1 or more, to get the log probabilities of the prompt's tokens from this one on."""
     task_id: int | None = None
     add_special_tokens: bool | None = None
+    fit_prompt: bool | None = None
+    """Cut a classifier's prompt to `max_length`, or to the context."""
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:

@@ -55,7 +55,7 @@ class _Section(BaseModel):
 class Generation(_Section):
     max_new_tokens: c.Positive | None = None
     """Most tokens in an answer. Unset everywhere, it is 128, but a chat on `/v1` runs until it
-    ends or the context is full."""
+    ends or the context is full. `/v1/completions` ignores it, and makes 16 unless asked."""
     max_length: c.Positive | None = None
     """Most tokens in prompt and answer together; `max_new_tokens` wins over it."""
     min_new_tokens: c.Count | None = None
@@ -96,17 +96,17 @@ class Batching(_Section):
     wait_s: c.Seconds = 0.01
     """How long a row waits for others to join its group."""
     stream_interval_s: c.Seconds = 0.1
-    """Tokens that come faster than this travel together. A first or last token never waits."""
+    """A stream sends its tokens in bundles this far apart. Its first and last are not held back."""
     max_stream_slowdown: Annotated[Resource, Field(ge=1)] = 4
-    """That interval grows by the square root of the rows with tokens to send, up to this.
-    It is 1 if only `stream_interval_s` is set."""
+    """Under load that interval is multiplied by the square root of the number of streams, or by
+    this if it is less. It is 1 if only `stream_interval_s` is set."""
     max_running_rows: c.Positive = 64
     """Most rows in the continuous engine's running batch."""
     max_running_adapters: c.Positive = 16
     """Most different adapters that generate at once, in each engine."""
     max_adapter_bytes: Annotated[int, Field(ge=1), c.NUMBER] | None = None
     """The continuous engine's budget for adapters on the device. Unset, it is a fifth of the
-    memory that the weights leave. One adapter may always run."""
+    memory that weights and activations leave. One adapter may always run."""
     max_step_tokens: c.Positive | None = None
     """Prompt tokens prefilled in one step. Unset, it is 256 on a CPU and 2048 on a GPU."""
 

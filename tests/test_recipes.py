@@ -17,6 +17,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from serve_app import EndpointHandler
 from serve_app.artifacts.locate import locate
 from serve_app.artifacts.versions import content_version
 from serve_app.cli import app
@@ -262,16 +263,19 @@ for extra, route in [({"model": "nope"}, "/"), ({}, "/nope"), ({"stream": True},
 endless = {"inputs": "hi", "ignore_eos": True, "max_new_tokens": 90_000}
 stream = llm.options(stream=True).stream.remote(endless)
 found["first"] = next(stream)["index"]
+found["who"] = llm.post.remote({"inputs": "hi", "model": "prod", "max_tokens": 1}).result()[0]
 stream.cancel()
 serve.delete("helpdesk")
 print(json.dumps(found))
 """
 
 
-def test_another_deployment_calls_through_a_handle(site, answers):
+def test_another_deployment_calls_through_a_handle(site, work, answers):
     [code] = blocks("Call it from another deployment", "python")
     found = json.loads(site.python(code + CALLS).splitlines()[-1])
     assert found["whole"] == answers["support-v3"].text(PROMPT, 128)
+    who = found["who"]
+    assert (who["adapter"], who["version"]) == ("support-v3", version(work / "support-v3"))
     assert len(found["pieces"]) > 1
     assert all(isinstance(piece, str) for piece in found["pieces"])
     assert (found["errors"], found["first"]) == (["unknown_model", "no_route", "invalid"], 1)
@@ -288,3 +292,32 @@ def test_ray_data_answers_every_row_and_a_bad_one_fails_alone(site, work, answer
     expected = [(answers["support-v3"].text(text, 64), "") for text in tiny.PROMPTS]
     assert [(row["answer"], row["error"]) for row in good] == expected
     assert ("has 601 tokens" in long["error"], "inputs" in empty["error"]) == (True, True)
+
+
+def test_a_user_config_that_is_left_empty_undoes_everything(site):
+    site.seen = len(site.server.log)
+    site.deploy(None)
+    site.wait_for_both_replicas("`user_config` is applied")
+    assert site.ask().status_code == 422
+    assert site.http.get("/info").json()["adapter_names"] == []
+
+
+@pytest.mark.parametrize("keeps_head", [{"task_type": "SEQ_CLS"}, {"modules_to_save": ["score"]}])
+def test_trls_reward_model_scores_as_it_did_in_training(tmp_path, base, keeps_head):
+    import datasets  # here, so that only one worker pays for them
+    import trl
+
+    turns = [
+        [{"role": "user", "content": "hi"}, {"role": "assistant", "content": text}]
+        for text in tiny.PROMPTS
+    ]
+    pairs = datasets.Dataset.from_dict({"chosen": turns[:2], "rejected": turns[2:]})
+    options = trl.RewardConfig(str(tmp_path), learning_rate=0.01, bf16=False, num_train_epochs=3)
+    trainer = trl.RewardTrainer(
+        str(base), options, train_dataset=pairs, peft_config=tiny.lora(**keeps_head)
+    )
+    trainer.train()
+    expected = tiny.class_logits(trainer.model.eval(), list(trainer.train_dataset[0]["chosen_ids"]))
+    with EndpointHandler(tmp_path, num_gpus=0) as handler:
+        [[reward]] = handler({"inputs": turns[0], "function_to_apply": "none"})
+    assert reward["score"] == pytest.approx(expected.item(), abs=1e-3)

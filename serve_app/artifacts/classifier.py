@@ -80,8 +80,11 @@ def _saved_config(artifact: Artifact) -> dict[str, Any]:
 
 
 def _labels(config: Mapping[str, Any], count: int, where: str) -> tuple[str, ...]:
-    named = config.get("id2label") or {index: f"LABEL_{index}" for index in range(count)}
+    named = config.get("id2label") or {}
     by_id = {str(key): name for key, name in named.items()} if isinstance(named, dict) else {}
+    # transformers' placeholders say nothing, and a config of the base has two of them.
+    if isinstance(named, dict) and all(name == f"LABEL_{key}" for key, name in by_id.items()):
+        return tuple(f"LABEL_{index}" for index in range(count))
     if by_id.keys() != set(map(str, range(count))):
         raise LoadError(
             f"{where} has {count} classes, so the id2label that was saved with it should name "

@@ -29,6 +29,7 @@ _NOT_THE_ARITHMETIC = re.compile(
     r"_.*|.*_token_ids?|.*dropout.*|.*pdrop|dtype|architectures|auto_map|use_cache|vocab_size"
     r"|quantization_config|transformers_version|initializer_range|tie_word_embeddings"
     r"|max_position_embeddings|id2label|label2id|output_.*|return_dict|router_aux_loss_coef"
+    r"|problem_type"
 )
 
 

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 Wanted = Literal["auto", "adapter", "full"]
 
-_SIDE_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm")
+SIDE_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm")
 _SET_BASE = "Set `base_model` to the hub id or folder of the model that it was trained on."
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
@@ -127,7 +127,7 @@ def locate_tokenizer(spec: str) -> Path:
     names = _names_in(source, "")
     if not _has_tokenizer(names):
         raise LoadError(f"{spec} holds no tokenizer files.")
-    return source.fetch([name for name in names if name.endswith(_SIDE_FILES)])
+    return source.fetch([name for name in names if name.endswith(SIDE_FILES)])
 
 
 class _AmbiguousError(LoadError):
@@ -169,7 +169,7 @@ def _artifact(source: Source, spec: str, subfolder: str, wanted: Wanted) -> Arti
     side_files = [
         file
         for file in source.files
-        if file.endswith(_SIDE_FILES) and _parent(file) in ("", subfolder)
+        if file.endswith(SIDE_FILES) and _parent(file) in ("", subfolder)
     ]
     root = source.fetch(side_files)
     folder = root / subfolder

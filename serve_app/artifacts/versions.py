@@ -4,7 +4,7 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from serve_app.artifacts.locate import Artifact
+from serve_app.artifacts.locate import SIDE_FILES, Artifact
 from serve_app.artifacts.weight_files import CONFIG_FILE
 
 TOKENIZER_FILES = ("*token*", "vocab*", "merges.txt", "*.model", "chat_template*")
@@ -20,7 +20,7 @@ def content_version(artifact: Artifact) -> str:
         for folder in reversed(artifact.config_folders)
         for pattern in patterns
         for file in folder.glob(pattern)
-        if file.is_file()
+        if file.suffix in SIDE_FILES and file.is_file()
     }
     files |= {file.name: file for file in artifact.weight_files}
     names = sorted(files)

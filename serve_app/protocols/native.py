@@ -76,8 +76,14 @@ class Parameters(Sampling):
     function_to_apply: Annotated[Activation, BeforeValidator(_lower_case)] | None = None
     """What turns a classifier's logits into scores."""
 
+    @property
+    def fits_prompt(self) -> bool:
+        """The classification pipeline's `truncation`, with which `max_length` is the prompt's."""
+        return (self.model_extra or {}).get("truncation") not in (None, False, "do_not_truncate")
+
     def asks_for_generation(self) -> bool:
-        return bool(self.model_fields_set & type(self).model_fields.keys() - _FOR_CLASSIFIERS)
+        own = _FOR_CLASSIFIERS | {"max_length"} if self.fits_prompt else _FOR_CLASSIFIERS
+        return bool(self.model_fields_set & type(self).model_fields.keys() - own)
 
 
 class GenerateRequest(Payload):
@@ -154,6 +160,7 @@ class NativeExchange:
         check_row_count(len(items), "inputs", settings)
         options = parameters.options(
             keep_stop_text=True,
+            fit_prompt=parameters.fits_prompt or None,
             top_logprobs=parameters.top_n_tokens or (0 if self._details else None),
             prompt_details=parameters.decoder_input_details,
             score_from=1 if parameters.decoder_input_details else None,

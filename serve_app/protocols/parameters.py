@@ -106,11 +106,13 @@ class Addressed(Payload):
     """The task of a Poly or multitask prompt adapter."""
 
     @model_validator(mode="after")
-    def _names_no_other_adapter(self) -> Self:
-        """Ignoring such a key would answer from the wrong weights."""
+    def _asks_for_nothing_else(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            is_known = name in ("adapter", "adapter_id") or name in NOT_IMPLEMENTED
-            if value and not is_known and _NAMES_AN_ADAPTER.search(name):
+            if name in NOT_IMPLEMENTED and value not in NOT_IMPLEMENTED[name]:
+                hint = f" Use {_INSTEAD[name]}." if name in _INSTEAD else ""
+                raise RequestError(f"{name} is not supported.{hint}", field=name)
+            # Ignoring one of these would answer from the wrong weights.
+            if value and name not in ("adapter", "adapter_id") and _NAMES_AN_ADAPTER.search(name):
                 name = name[:80]
                 raise RequestError(f"{name} is not a parameter. Use adapter_id.", field=name)
         return self
@@ -152,14 +154,6 @@ class Sampling(Addressed):
     """False keeps special tokens in the text, except the EOS that ends it."""
     grammar: Format | None = None
     response_format: Format | None = None
-
-    @model_validator(mode="after")
-    def _asks_for_nothing_else(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if name in NOT_IMPLEMENTED and value not in NOT_IMPLEMENTED[name]:
-                hint = f" Use {_INSTEAD[name]}." if name in _INSTEAD else ""
-                raise RequestError(f"{name} is not supported.{hint}", field=name)
-        return self
 
     def options(self, **own: Any) -> Options:
         formats = {"grammar": self.grammar, "response_format": self.response_format}

@@ -1,7 +1,8 @@
 """Which adapter a name stands for: an alias's side, a configured adapter, or one on demand."""
 
 import logging
-from collections.abc import Mapping
+import threading
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -32,7 +33,10 @@ class _Names:
 
 
 class Catalog:
-    """Every `acquire` needs its `release`. `key` picks the side of a weighted alias."""
+    """It serves once configured. Every `acquire` needs its `release`.
+
+    `key` picks the side of a weighted alias.
+    """
 
     def __init__(self, settings: Settings, loader: Loader) -> None:
         self.default = loader.default
@@ -40,13 +44,23 @@ class Catalog:
         self._loader = loader
         self._names = _Names()
         self._shadowed: set[str] = set()
-        self.configure(settings)
+        self._coming: Set[str] = set()
+        self._updating = threading.Lock()
 
     def configure(self, settings: Settings) -> None:
         """Load all that `adapters` and `aliases` name, and only then switch to them.
 
         If it raises, nothing has changed. Rows in flight keep the adapters that they began on.
         """
+        with self._updating:
+            self._coming = {*settings.adapters, *settings.aliases} - self.ready_names()
+            try:
+                self._names = self._load_names(settings)
+            finally:
+                self._coming = set()
+        self._folder_names(self._names)
+
+    def _load_names(self, settings: Settings) -> _Names:
         base, old = self._loader.base, self._names
         loaded = {BASE_NAME: base, base.name: base}
         loaded[self.default.name] = loaded[DEFAULT_NAME] = self.default
@@ -66,8 +80,7 @@ class Catalog:
                     self.release(self._acquire(names, plain_adapter_name(side)))
                 except RequestError as error:
                     raise SettingsError(f"`aliases.{alias}`: {error.message}") from None
-        self._names = names
-        self._folder_names(names)
+        return names
 
     @property
     def aliases(self) -> dict[str, dict[str, float]]:
@@ -75,6 +88,9 @@ class Catalog:
 
     def is_alias(self, name: str | None) -> bool:
         return plain_adapter_name(name) in self._names.aliases
+
+    def resolve(self, name: str | None, key: str) -> str:
+        return self._names.resolve(name, key)
 
     def loaded(self) -> list[LoadedAdapter]:
         return [*self._configured(self._names), *self.on_demand.loaded()]
@@ -97,10 +113,13 @@ class Catalog:
 
     def is_loaded(self, name: str | None, key: str = "") -> bool:
         """Whether `acquire` is likely to return at once."""
-        name = self._names.resolve(name, key)
+        name = self.resolve(name, key)
         return name in self._names.loaded or self.on_demand.is_loaded(name)
 
     def acquire(self, name: str | None, key: str = "") -> LoadedAdapter:
+        if name in self._coming:
+            with self._updating:  # wait for it, and do not call it unknown
+                pass
         names = self._names
         return self._acquire(names, names.resolve(name, key))
 

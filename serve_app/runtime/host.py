@@ -25,6 +25,7 @@ from serve_app.messages import (
     Prompt,
     Request,
     Result,
+    Start,
     Tokenized,
     TokenizerInfo,
     Update,
@@ -58,12 +59,17 @@ class _Ticket:
 
 
 class ModelHost:
-    def __init__(self, settings: Settings, granted_gpus: int) -> None:
+    def __init__(
+        self, settings: Settings, granted_gpus: int, awaits_user_config: bool = False
+    ) -> None:
+        """If it awaits one, it is ready only after `reconfigure`, which may replace adapters."""
         self._settings = settings
         gpus = usable_gpus(granted_gpus, settings.require_gpu)
         self._gpus_missing = granted_gpus - gpus
         self.loader = on_own_thread(Loader, settings, gpus)
         self.catalog = Catalog(settings, self.loader)
+        if not awaits_user_config:
+            self.catalog.configure(settings)
         release_freed_memory()
         self.factory = RowFactory(settings, bool(self.catalog.default.adapter.classifier))
         self._tickets: dict[str, _Ticket] = {}
@@ -264,7 +270,12 @@ class ModelHost:
             logger.error("Row %s could not be prepared", request.id, exc_info=error)
             message = "The request could not be prepared; the server's log has the cause."
             error = RequestError(message, Fault.GENERATION)
-        self._deliver([Failure(request.id, error)])
+        start = None
+        if error.fault is Fault.GENERATION and self.catalog.is_alias(request.adapter):
+            # So that the metrics blame a canary that cannot load.
+            side = self.catalog.resolve(request.adapter, request.alias_key)
+            start = Start(side, 0, None, version="none", is_aliased=True)
+        self._deliver([Failure(request.id, error, start)])
 
     def _start(self, requests: Sequence[Request]) -> None:
         rows: defaultdict[Engine, list[Row]] = defaultdict(list)
@@ -323,4 +334,4 @@ def _is_slow(request: Request) -> bool:
 
 def _without_paths(message: str) -> str:
     """Only the last part of each, since clients can read this."""
-    return re.sub(r"(?<![\w.])/(?:[^\s/]+/)+", "", message)
+    return re.sub(r"(?<![\w./])/(?:[^\s/]+/)+", "", message)

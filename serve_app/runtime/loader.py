@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -190,6 +191,11 @@ class Loader:
     ) -> Classifier | None:
         if saved.head is None:
             return None
+        if getattr(saved.config, "alora_invocation_tokens", None):
+            raise LoadError(
+                f"The classifier in {saved.folder} is an aLoRA, which PEFT applies only to models "
+                "that generate. Train it without alora_invocation_tokens."
+            )
         tokenizer = text_config.vocabulary.tokenizer
         own_pad_id = tokenizer.pad_token_id if artifact.tokenizer_folder else None
         classifier = read_classifier(artifact, saved.head, self.model, own_pad_id)
@@ -234,8 +240,10 @@ class Loader:
             return None, str(error)
 
     def _expects_padded_rows(self, settings: Settings) -> bool:
-        named = (locate(spec, wanted="adapter") for spec in settings.adapters.values())
-        folders = (each.folder for each in (self.artifact, *named) if each.kind == "adapter")
+        folders = [self.artifact.folder] if self.artifact.kind == "adapter" else []
+        for spec in settings.adapters.values():
+            with suppress(LoadError):  # loading it says why, unless `user_config` replaces it
+                folders.append(locate(spec, wanted="adapter").folder)
         return any(why_never_batched(read_json(each / CONFIG_FILE["adapter"])) for each in folders)
 
     def _page_out_unpacked_weights(self) -> None:

@@ -45,25 +45,37 @@ class PromptEncoder:
         config: TextConfig,
         truncate: int | None = None,
         add_special_tokens: bool = True,
+        longest: int | None = None,
     ) -> EncodedPrompt:
-        """A request's `n` rows share their prompt, so the last few results are kept."""
-        key, own = (repr(prompt), config, truncate, add_special_tokens), Future[EncodedPrompt]()
+        """A request's `n` rows share their prompt, so the last few results are kept.
+
+        `longest` lowers `max_input_tokens`.
+        """
+        how = (config, truncate, add_special_tokens, longest)
+        key, own = (repr(prompt), how), Future[EncodedPrompt]()
         with self._lock:
             result = self._recent.setdefault(key, own)
             if len(self._recent) > _RECENT_PROMPTS:
                 self._recent.popitem(last=False)
         if result is own:
             try:
-                own.set_result(self._encode(prompt, config, truncate, add_special_tokens))
+                own.set_result(self._encode(prompt, *how))
             except Exception as error:
                 own.set_exception(error)
         return result.result()
 
     def _encode(
-        self, prompt: Prompt, config: TextConfig, truncate: int | None, add_special_tokens: bool
+        self,
+        prompt: Prompt,
+        config: TextConfig,
+        truncate: int | None,
+        add_special_tokens: bool,
+        longest: int | None,
     ) -> EncodedPrompt:
         """A request's own `truncate` keeps the end of the text, as in TGI."""
-        limit = min(filter(None, (truncate, self._settings.max_input_tokens)), default=None)
+        limit = min(
+            filter(None, (truncate, longest, self._settings.max_input_tokens)), default=None
+        )
         if isinstance(prompt, list):
             ids = prompt[-limit:] if limit else prompt
             return EncodedPrompt(ids, config.vocabulary.decode(prompt))

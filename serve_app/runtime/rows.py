@@ -46,8 +46,13 @@ class RowFactory:
         prompt, options, text_config = request.prompt, request.options, loaded.text_config
         if isinstance(prompt, Chat) and request.task == "either":  # to be judged, not continued
             prompt = replace(prompt, add_generation_prompt=False, continue_final_message=False)
+        longest = min(options.max_length or loaded.context_length, loaded.context_length)
         ids = self._classifier_prompts.encode(
-            prompt, text_config, options.truncate, options.add_special_tokens is not False
+            prompt,
+            text_config,
+            options.truncate,
+            options.add_special_tokens is not False,
+            longest if options.fit_prompt else None,
         ).ids
         _check_prompt(ids, loaded, answer_tokens=0)
         _check_options(options, loaded)

@@ -44,7 +44,7 @@ def build(args: Mapping[str, Any]) -> Application:
             Model,
             ray_actor_options=resources,
             autoscaling_config={**autoscaling, "policy": {"policy_function": scale_on_rows}},
-            user_config={},  # so that `reconfigure` runs at start-up, and when the key is removed
+            user_config={},  # the replica loads its adapters in `reconfigure`
             request_router_config={
                 "request_router_class": PlacementRouter,
                 "request_routing_stats_period_s": 1,

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from serve_app.errors import Fault, RequestError
+from serve_app.messages import Start
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.exchanges import open_exchange
 from serve_app.serving.logs import current_request_id
@@ -24,7 +25,11 @@ async def reply(server: Server, payload: Body, route: str) -> object:
     with server.start(current_request_id(), exchange.requests) as job:
         async with deadline(deadline_s):
             await job.wait_until(job.finished)
-        return exchange.reply(job.results())
+        results = job.results()
+        answer = exchange.reply(results)
+    if isinstance(answer, list):
+        return [_signed(each, result.start) for each, result in zip(answer, results, strict=True)]
+    return _signed(answer, results[0].start)
 
 
 async def events(server: Server, payload: Body, route: str) -> AsyncGenerator[object, None]:
@@ -36,9 +41,16 @@ async def events(server: Server, payload: Body, route: str) -> AsyncGenerator[ob
             # A timeout must not span a `yield`, where it would cancel the caller's own code.
             async with deadline(server.settings.limits.deadline_s, time.monotonic() - began):
                 news, is_last = await next_events(job, exchange)
+            start = job.results()[0].start
             for event in news:
                 if event != "[DONE]":
-                    yield event
+                    yield _signed(event, start)
+
+
+def _signed(value: object, start: Start) -> object:
+    """With what the HTTP headers would say."""
+    who = {"adapter": start.model, "version": start.version}
+    return value | who if isinstance(value, dict) else value
 
 
 def _exchange(server: Server, route: str, payload: Body, streams: bool) -> Exchange:

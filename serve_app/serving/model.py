@@ -27,7 +27,7 @@ _Found = TypeVar("_Found")
 
 _AVOID_THIS_REPLICA = 10**9
 _PATIENCE_S = 45  # Serve gives up on a silent replica after 30 s
-_UPDATE_WAIT_S = 10
+_UPDATE_WAIT_S = 1
 
 
 @serve.deployment(name=MODEL, max_ongoing_requests=1000, health_check_period_s=2)
@@ -41,7 +41,7 @@ class Model:
 
             gc.freeze()  # later collections pause the engine, and need not walk these modules
             gc.enable()
-            self._host = ModelHost(settings, math.ceil(num_gpus))
+            self._host = ModelHost(settings, math.ceil(num_gpus), awaits_user_config=True)
         batching = settings.batching
         self._streams = EventStreams(
             self._host, batching.stream_interval_s, batching.max_stream_slowdown
@@ -52,15 +52,18 @@ class Model:
         self._updates = ThreadPoolExecutor(1, "update")
         self._has_started = False
 
-    async def reconfigure(self, user_config: object) -> None:
-        """Serve calls this once at start-up, and then whenever `user_config` changes."""
+    async def reconfigure(self, user_config: object, rank: object) -> None:
+        """Serve calls this once at start-up, and then whenever `user_config` changes.
+
+        It would skip a `user_config` of null, if this did not also take `rank`.
+        """
         if not self._has_started:
             # A new replica has no earlier aliases to fall back on, so it must not serve at all.
             with starting_up():
                 await asyncio.to_thread(self._host.reconfigure, user_config)
             self._has_started = True
             return
-        # Serve may route around a replica until this returns, so a long download goes on behind.
+        # Serve sends a replica no requests until this returns, so slow loads go on behind it.
         update = asyncio.wrap_future(self._updates.submit(self._update, user_config))
         await asyncio.wait([update], timeout=_UPDATE_WAIT_S)
 

@@ -127,6 +127,10 @@ def test_post_gives_what_the_pipeline_gives(folder, base, labels, problem_type):
             ours = handler({"inputs": tiny.PROMPTS, "parameters": parameters})
             theirs = pipeline(tiny.PROMPTS, **{"top_k": None, **parameters})
             assert ours == [[pytest.approx(each, abs=2e-4) for each in row] for row in theirs]
+        for cut in ({"truncation": True, "max_length": 9}, {"truncation": True}):
+            [ours] = handler({"inputs": "the river " * 400, "parameters": cut})
+            theirs = pipeline("the river " * 400, top_k=None, **{"max_length": 512, **cut})
+            assert ours == [pytest.approx(each, abs=2e-4) for each in theirs]
         for asks_for_text in ({"max_new_tokens": 5}, {"stream": False}):
             with pytest.raises(RequestError, match="cannot generate"):
                 handler({"inputs": "one", **asks_for_text})
@@ -171,6 +175,8 @@ def test_where_the_labels_names_come_from(tmp_path, base):
     assert labels() == ["bad", "fine", "good"]
     (tmp_path / "config.json").unlink()
     assert labels() == ["LABEL_0", "LABEL_1", "LABEL_2"]
+    (tmp_path / "config.json").write_text('{"id2label": {"0": "LABEL_0", "1": "LABEL_1"}}')
+    assert labels() == ["LABEL_0", "LABEL_1", "LABEL_2"]
     config(id2label={"2": "ü", "0": "a", "1": "b"}, task_type=None)(checkpoint)
     assert labels() == ["a", "b", "ü"]
 
@@ -185,6 +191,7 @@ BROKEN = {
         tensors(lambda t: t | {"base_model.model.score.lora_A.weight": torch.ones(3, 7)}),
         "without the head among its target_modules",
     ),
+    "alora": (config(alora_invocation_tokens=[5]), "is an aLoRA"),
     "token classifier": (config(task_type="TOKEN_CLS"), "TOKEN_CLS"),
 }
 

@@ -1,7 +1,10 @@
 """Versions, aliases, and changing both while rows run."""
 
 import shutil
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -12,6 +15,8 @@ from serve_app.artifacts.versions import content_version
 from serve_app.errors import LoadError, SettingsError
 from serve_app.protocols.lookups import model_list
 from serve_app.runtime.aliases import choose_side
+from serve_app.runtime.host import ModelHost
+from serve_app.settings import parse_settings
 from tests.support import tiny
 from tests.support.folders import WEIGHTS, config
 from tests.support.hosting import Watcher, hosting, request, tokens
@@ -40,7 +45,7 @@ CHANGES = {
 def test_a_version_follows_what_decides_the_answers(tmp_path, adapters, change):
     folder = shutil.copytree(adapters["one"], tmp_path / "renamed")
     shutil.copytree(adapters["two"], tmp_path / "other")
-    for name in ("README.md", "trainer_state.json", "optimizer.pt"):
+    for name in ("README.md", "trainer_state.json", "optimizer.pt", "tokenized.arrow"):
         (folder / name).write_text("{}")
     assert version(folder) == version(adapters["one"])
     CHANGES[change](folder)
@@ -140,3 +145,39 @@ def test_a_bad_update_changes_nothing_and_says_why(tmp_path, base, adapters, upd
         host.reconfigure({"aliases": {"prod": "v2"}})
         assert (host.info().update_error, host.load()["adapter_loads"]) == (None, 1)
         assert answered_by(host, "prod") == "v2"
+
+
+def test_a_new_replica_needs_nothing_that_user_config_has_replaced(base, adapters):
+    gone = {"adapters": {"mine": "/no/such/place"}, "aliases": {"prod": "gone"}}
+    settings = parse_settings({"model": base, **gone})
+    with closing(ModelHost(settings, 0, awaits_user_config=True)) as host:
+        host.reconfigure({"adapters": {"mine": str(adapters["one"])}, "aliases": {"prod": "mine"}})
+        assert answered_by(host, "prod") == "mine"
+
+
+def test_while_an_update_loads_old_names_answer_and_new_ones_wait(base, adapters, monkeypatch):
+    began, may_end = threading.Event(), threading.Event()
+    with hosting(base, aliases={"prod": "base"}) as host, ThreadPoolExecutor() as pool:
+        load = host.loader.load_adapter
+        monkeypatch.setattr(
+            host.loader, "load_adapter", lambda *a: began.set() or (may_end.wait(60) and load(*a))
+        )
+        update = {"adapters": {"new": str(adapters["one"])}, "aliases": {"prod": "new"}}
+        pool.submit(host.reconfigure, update)
+        assert began.wait(60)
+        watcher, waits = Watcher(host), request("one", "new", 1)
+        watcher.submit(waits)
+        assert answered_by(host, "prod") == "tiny-llama"
+        may_end.set()
+        watcher.wait_for_start(waits)
+        assert (watcher.of(waits)[0].start.model, answered_by(host, "prod")) == ("new", "new")
+
+
+def test_a_side_that_fails_to_load_is_named(tmp_path, base, adapters):
+    folder = shutil.copytree(adapters["one"], tmp_path / "canary")
+    with hosting(base, adapter_dir=tmp_path, aliases={"prod": "canary"}) as host:
+        (folder / WEIGHTS).write_text("")
+        watcher, row = Watcher(host), request("one", "prod")
+        watcher.submit(row)
+        assert "cannot be loaded" in watcher.outcome(row).message
+        assert watcher.of(row)[0].start.model == "canary"

@@ -61,6 +61,7 @@ def test_classifying_and_generating_at_once(http, judge, references):
         ("/judge/classify", {"input": "hi", "model": "nope"}, 404, "no adapter named"),
         ("/judge/classify", {"inputs": "hi"}, 400, "input or messages"),
         ("/judge/classify", {"input": ["hi", "Z" * 600]}, 400, "601 tokens"),
+        ("/judge/classify", {"input": "hi", "merged_adapters": ["x"]}, 400, "not supported"),
         ("/judge/classify", {"input": "hi", "lora_name": "x"}, 400, "Use adapter_id"),
     ],
 )

@@ -132,3 +132,12 @@ def test_a_classifier_shows_its_labels_under_an_alias_too(page, server, judge):
         expect(card.locator(".text")).to_have_text(re.compile(rf"^{best}: 0\.\d+"))
     expect(page.locator(".stats").last).to_contain_text("judge, version")
     assert page.locator("article .error").all_text_contents() == [""] * 4
+
+
+def test_a_model_without_a_chat_template_is_sent_text(page, server):
+    refusal = {"error": {"message": "messages: this model has no chat template."}}
+    page.route("**/chat/completions", lambda route: route.fulfill(status=400, json=refusal))
+    page.goto(f"{server.url}/playground")
+    generate(page, "one")
+    assert page.locator("article .error").all_text_contents() == [""] * 3
+    expect(page.locator(".curl").first).to_contain_text('"inputs":"one"')
