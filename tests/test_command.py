@@ -180,4 +180,5 @@ def exit_code(server):
     )
     assert seen
     assert server.processes() == []
+    assert len(list(server.home.glob("ray/session_2*"))) == 1, "it started a second Ray"
     return server.process.returncode

@@ -118,7 +118,7 @@ def _requests(
 
     def encode(prompt: str | Chat) -> list[int]:
         try:
-            return host.encode(prompt, adapter)
+            return host.tokenizers.encode(prompt, adapter)
         except RequestError as error:
             raise RequestError(f"Line {example.line}: {error.message}") from None
 

@@ -6,9 +6,8 @@ import re
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
@@ -22,12 +21,9 @@ from serve_app.messages import (
     Event,
     Failure,
     ModelInfo,
-    Prompt,
     Request,
     Result,
     Start,
-    Tokenized,
-    TokenizerInfo,
     Update,
     is_last,
     plain_adapter_name,
@@ -36,8 +32,8 @@ from serve_app.runtime.catalog import Catalog
 from serve_app.runtime.gpus import usable_gpus
 from serve_app.runtime.keyed_pool import KeyedPool
 from serve_app.runtime.loader import LoadedAdapter, Loader, on_own_thread
-from serve_app.runtime.prompts import encode_text
 from serve_app.runtime.rows import RowFactory
+from serve_app.runtime.tokenizers import Tokenizers
 from serve_app.runtime.worker import Worker
 from serve_app.settings import Settings, with_user_config
 
@@ -72,6 +68,7 @@ class ModelHost:
             self.catalog.configure(settings)
         release_freed_memory()
         self.factory = RowFactory(settings, bool(self.catalog.default.adapter.classifier))
+        self.tokenizers = Tokenizers(self.catalog, self.factory.prompts)
         self._tickets: dict[str, _Ticket] = {}
         self._lock = threading.Lock()
         self._failure: str | None = None
@@ -131,47 +128,6 @@ class ModelHost:
             raise
         self._update_error = None
         release_freed_memory()
-
-    def encode(self, prompt: Prompt, adapter: str | None) -> list[int]:
-        """Text is encoded as it is given, without the prompt template."""
-        with self._using(adapter) as loaded:
-            if isinstance(prompt, str):
-                return encode_text(prompt, loaded.text_config)
-            return self.factory.prompts.encode(prompt, loaded.text_config).ids
-
-    def tokenize(self, request: Request, add_special_tokens: bool = True) -> Tokenized:
-        with self._using(request.adapter) as loaded:
-            text_config, spans = loaded.text_config, []
-            if isinstance(request.prompt, str):
-                ids = encode_text(request.prompt, text_config, add_special_tokens)
-                encoded = text_config.vocabulary.tokenizer(
-                    request.prompt,
-                    add_special_tokens=add_special_tokens,
-                    return_offsets_mapping=True,
-                    verbose=False,
-                )
-                spans = encoded.get("offset_mapping", [])
-                if add_special_tokens and text_config.appends_eos:
-                    spans = spans[:-1]
-                spans = spans[-len(ids) :]
-            else:
-                ids = self.factory.prompts.encode(request.prompt, text_config).ids
-            tokens = [text_config.vocabulary.token(i) for i in ids]
-            return Tokenized(tokens, spans or [(0, 0)] * len(ids), loaded.context_length)
-
-    def detokenize(self, ids: Sequence[int], adapter: str | None) -> str:
-        with self._using(adapter) as loaded:
-            vocabulary = loaded.text_config.vocabulary
-            if (largest := max(ids, default=0)) >= loaded.adapter.vocabulary_size:
-                raise RequestError(f"tokens: {largest} is not a token id.", field="tokens")
-            return vocabulary.decode(ids, keep=vocabulary.special_ids)
-
-    def tokenizer_info(self, adapter: str | None) -> TokenizerInfo:
-        with self._using(adapter) as loaded:
-            tokenizer = loaded.text_config.vocabulary.tokenizer
-            template = loaded.text_config.chat_template
-            special = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
-            return TokenizerInfo(*special, template.default if template else None)
 
     @property
     def rows(self) -> int:
@@ -240,14 +196,6 @@ class ModelHost:
         self._loading_lane.shutdown()
         for worker in self._workers.values():
             worker.stop()
-
-    @contextmanager
-    def _using(self, adapter: str | None) -> Iterator[LoadedAdapter]:
-        loaded = self.catalog.acquire(adapter)
-        try:
-            yield loaded
-        finally:
-            self.catalog.release(loaded)
 
     def _sort_into_lanes(self, requests: Sequence[Request]) -> None:
         """An adapter to load, a grammar or a huge prompt must not hold up the rest of a group."""

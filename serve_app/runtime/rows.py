@@ -40,7 +40,8 @@ class RowFactory:
     def _classifying_row(self, request: Request, loaded: LoadedAdapter, head: Classifier) -> Row:
         if request.task == "generate" or (request.task == "either" and not self._model_classifies):
             raise RequestError(
-                f"{loaded.name!r} is a classifier, and cannot generate text. Use POST /classify.",
+                "This adapter is a classifier, and cannot generate text. "
+                f"Use POST /classify for {loaded.name!r}.",
                 field="model",
             )
         prompt, options, text_config = request.prompt, request.options, loaded.text_config
@@ -77,7 +78,7 @@ class RowFactory:
     def _generating_row(self, request: Request, loaded: LoadedAdapter) -> Row:
         if request.task == "classify":
             raise RequestError(
-                f"{loaded.name!r} generates text, and is not a classifier.", field="model"
+                f"This adapter is not a classifier. {loaded.name!r} generates text.", field="model"
             )
         text_config, chat = loaded.text_config, request.prompt
         tools = chat.tools if isinstance(chat, Chat) else None

@@ -47,6 +47,10 @@ def connected(address: str | None) -> Iterator[None]:
 def _shut_down() -> None:
     """End Ray, and return only once every process that it started is gone."""
     children = psutil.Process(os.getpid()).children(recursive=True)
+    # A handle's thread would outlive Ray, and its next report would start a new one.
+    with suppress(*REPLICA_ERRORS):
+        if client := _get_global_client(raise_if_no_controller_running=False):
+            client.shutdown_cached_handles()
     ray.shutdown()
     survivors = psutil.wait_procs(children, timeout=2)[1]
     for child in survivors:

@@ -92,13 +92,13 @@ class Model:
     async def tokenize(
         self, request: Request, add_special_tokens: bool
     ) -> Tokenized | RequestError:
-        return await _look_up(self._host.tokenize, request, add_special_tokens)
+        return await _look_up(self._host.tokenizers.tokenize, request, add_special_tokens)
 
     async def detokenize(self, ids: list[int], adapter: str | None) -> str | RequestError:
-        return await _look_up(self._host.detokenize, ids, adapter)
+        return await _look_up(self._host.tokenizers.detokenize, ids, adapter)
 
     async def tokenizer_info(self, adapter: str | None) -> TokenizerInfo | RequestError:
-        return await _look_up(self._host.tokenizer_info, adapter)
+        return await _look_up(self._host.tokenizers.info, adapter)
 
     async def info(self) -> ModelInfo:
         return await asyncio.to_thread(self._host.info)

@@ -207,7 +207,7 @@ def test_the_keys_of_tools_and_arguments_stay_text(hermes):
         "messages": [*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO],
         "tools": [tool],
     }
-    tokens = hermes.host.tokenize(ChatExchange(payload, SETTINGS).requests[0]).tokens
+    tokens = hermes.host.tokenizers.tokenize(ChatExchange(payload, SETTINGS).requests[0]).tokens
     assert "".join(token.text for token in tokens).count("</s>") == 2
     assert 2 not in [token.id for token in tokens]
 

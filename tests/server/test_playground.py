@@ -91,6 +91,7 @@ def test_seeds_the_length_mark_copying_and_a_phones_view(page, server, as_chat):
     page.get_by_label("Max new tokens").fill("9")
     generate(page, "one")
     expect(page.locator("article").first).to_be_in_viewport(ratio=1)
+    assert page.locator("article").first.bounding_box()["y"] < 20
     expect(page.locator(".cut").first).to_be_visible()
     drawn = page.locator(".text").all_text_contents()
     page.get_by_role("button", name="Copy").first.click()
