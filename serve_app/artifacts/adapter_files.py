@@ -125,7 +125,9 @@ def _refuse_a_class_that_cannot_generate(values: dict[str, Any], file: Path) -> 
 
 
 def _as_typed(value: Any, annotation: str) -> Any:
-    """Hand edits and sweep tools write numbers as text."""
+    """Hand edits and sweep tools write numbers as text, and whole numbers with a point."""
+    if isinstance(value, float) and value.is_integer() and "int" in annotation:
+        return int(value)
     if isinstance(value, dict) and "dict" in annotation.lower():
         return {key: _as_typed(each, "int") for key, each in value.items()}
     if isinstance(value, list) and "int" in annotation:

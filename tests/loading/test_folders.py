@@ -79,6 +79,7 @@ USABLE = {
     "newer keys": config(use_future=False, future_size=16, other_config=None, patterns={}),
     "older keys": config(enable_lora=None, merge_weights=False, rank_pattern=None),
     "numbers as text": config(r="4", lora_alpha="8.0", use_dora="False", lora_dropout="0.1"),
+    "whole numbers with a point": config(r=4.0),
     "lower case": config(peft_type="lora", task_type="causal_lm"),
     "the first PEFT": config(merge_weights=True),
     "MLX": saved_by_mlx,
