@@ -40,6 +40,11 @@ def compare_with_plain_kernels(architecture, make_kernels, device="cpu", count=3
     base = models["base"]
     engine, _ = build_continuous(base, OPTIONS, [make_kernels])
     plain = assemble(Model(base, plain_kernels(base)), OPTIONS)
+    # Unwritten slots may hold anything, and no kernel may let that reach an answer.
+    with torch.inference_mode():
+        for layer in [*engine.runner.cache.layers, *plain.runner.cache.layers]:
+            layer.keys.fill_(torch.nan)
+            layer.values.fill_(torch.nan)
     run, steps = engine.runner.run, []
 
     def run_both(chunks):
