@@ -1,17 +1,14 @@
 """How much of the host's memory is free, and hints that give unused memory back on Linux."""
 
 import ctypes
-import mmap
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from torch import Tensor
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
-_MADV_PAGEOUT = 21
 # For cgroups of version 2 and 1: the folder, the limit, the usage, and the usage's file cache.
 _CGROUP_FILES = {
     "": ("", "memory.max", "memory.current", "inactive_file"),
@@ -44,12 +41,3 @@ def release_freed_memory() -> None:
     """glibc keeps what loading has freed, in an arena for each thread that did some of it."""
     if trim := getattr(_LIBC, "malloc_trim", None):
         trim(0)
-
-
-def page_out(tensors: Iterable[Tensor]) -> None:
-    """Weights that are mapped from their file leave memory, and come back if they are read."""
-    if _LIBC is None:
-        return
-    for tensor in tensors:
-        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
-        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), _MADV_PAGEOUT)

@@ -14,7 +14,6 @@ from serve_app.artifacts.adapter_files import SavedAdapter, read_adapter
 from serve_app.artifacts.base_model import load_base
 from serve_app.artifacts.classifier import read_classifier
 from serve_app.artifacts.leftovers import warn_of_another_config, warn_of_unused_files
-from serve_app.artifacts.linears import inner_linears, is_unquantized
 from serve_app.artifacts.locate import Artifact, locate, locate_base
 from serve_app.artifacts.lowering import (
     PREFIX_METHODS,
@@ -31,7 +30,6 @@ from serve_app.engine import limits
 from serve_app.engine.assembly import ContinuousOptions, build_continuous
 from serve_app.engine.continuous import ContinuousEngine
 from serve_app.engine.interface import Engine
-from serve_app.engine.memory import page_out
 from serve_app.engine.padded import PaddedEngine, hand_over_decoding
 from serve_app.engine.padding import longest_padded_row
 from serve_app.engine.probe import lower_and_check
@@ -146,7 +144,6 @@ class Loader:
             name = self.artifact.name
             is_taken = name in (BASE_NAME, self.base.name, *settings.adapters)
             self.default = self.load_adapter("default" if is_taken else name, self.artifact)
-        self._page_out_unpacked_weights()
 
     def load_adapter(self, name: str, artifact: Artifact) -> LoadedAdapter:
         return on_own_thread(self._load_adapter, name, artifact)
@@ -162,7 +159,6 @@ class Loader:
             whole = whole_model(applied.model, saved.digest)
             self._try_out(name, saved, whole)
             adapter, engine, reason = self._choose_tier(whole)
-            self._page_out_unpacked_weights()
         if classifier:
             adapter = adapter.with_classifier(classifier)
             text_config = replace(text_config, appends_eos=False)  # its inputs had it in training
@@ -245,12 +241,6 @@ class Loader:
             with suppress(LoadError):  # loading it says why, unless `user_config` replaces it
                 folders.append(locate(spec, wanted="adapter").folder)
         return any(why_never_batched(read_json(each / CONFIG_FILE["adapter"])) for each in folders)
-
-    def _page_out_unpacked_weights(self) -> None:
-        """Loading reads them through PEFT, but a step reads only the kernels' own copy."""
-        if self.continuous and self.continuous.model.kernels.packs:
-            linears = inner_linears(self.model).values()
-            page_out(m.get_parameter("weight") for m in linears if is_unquantized(m))
 
     def _warn_of_another_base(self, name: str, saved: SavedAdapter) -> None:
         named = (saved.config.base_model_name_or_path or "").replace("\\", "/").rstrip("/")
