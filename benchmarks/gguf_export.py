@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
 
-from serve_app.artifacts.locate import locate
+from serve_app.files.locate import locate
 
 
 def export(model: str, adapters: Path) -> None:

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig, MistralConfig
 from benchmarks.fixtures import eight_methods
 from benchmarks.machine import best_seconds, read_bytes_per_s
 from benchmarks.workloads import SAMPLING
-from serve_app.artifacts.views import CopyOnWrite, make_view
+from serve_app.base.views import CopyOnWrite, make_view
 from serve_app.engine.assembly import ContinuousOptions, build_continuous
 from tests.support import tiny
 from tests.support.bare import adapter_of, make_row

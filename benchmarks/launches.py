@@ -17,17 +17,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, MistralConfig
 
-from serve_app.artifacts.adapter import Adapter
-from serve_app.artifacts.views import make_view
+from serve_app.adapters.adapter import Adapter
+from serve_app.base.views import make_view
 from serve_app.engine.assembly import ContinuousOptions, assemble, gpu_kernels
-from serve_app.engine.batching.blocks import blocks_for
-from serve_app.engine.batching.sequence import Chunk
-from serve_app.engine.continuous import ContinuousEngine
-from serve_app.engine.kernels.batch import Batch
+from serve_app.engine.cache.blocks import blocks_for
+from serve_app.engine.cache.tables import BlockTables
+from serve_app.engine.continuous.engine import ContinuousEngine
+from serve_app.engine.continuous.sequence import Chunk
 from serve_app.engine.kernels.gpu import attention, layers, sampling
-from serve_app.engine.kernels.tables import BlockTables
+from serve_app.engine.model.batch import Batch
 from serve_app.engine.model.runner import Model
-from serve_app.engine.requests.sampling import choose
+from serve_app.engine.tasks.sampling import choose
 from tests.support import tiny
 from tests.support.bare import adapter_of, make_row
 

@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks import clients, servers
 from benchmarks.fixtures import DEFAULT_MODEL, OUTPUT, adapter_folder, apart
 from benchmarks.workloads import WORKLOADS, Task
-from serve_app.artifacts.sources import DEMO_FOLDER
+from serve_app.files.sources import DEMO_FOLDER
 from tests.support.ray_server import BIN
 
 _CHECKPOINTS = [f"checkpoint-{step}" for step in range(1, 9)]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.fixtures import apart
-from serve_app.serving.controller import controller_options
+from serve_app.serving.driver.controller import controller_options
 from tests.support.ray_server import Server, application, free_port, running, serve_run
 
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import jinja2
 
-from serve_app.artifacts.locate import base_spec, locate, locate_base
-from serve_app.artifacts.revisions import base_of, pinned
-from serve_app.artifacts.sources import local_path
 from serve_app.errors import SettingsError
+from serve_app.files.locate import base_spec, locate, locate_base
+from serve_app.files.revisions import base_of, pinned
+from serve_app.files.sources import local_path
 from serve_app.settings import Settings
 
 

@@ -19,7 +19,7 @@ from ray.cluster_utils import Cluster
 from ray.serve.context import _get_global_client
 
 from serve_app import build
-from serve_app.serving.controller import CONTROLLER_ENVIRONMENT
+from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
 from tests.support import tiny
 from tests.support.http import at_once, events, payload
 from tests.support.metrics import scrape

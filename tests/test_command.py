@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from serve_app import __version__
 from serve_app.cli import app
-from serve_app.serving.controller import CONTROLLER_OPTIONS
+from serve_app.serving.driver.controller import CONTROLLER_OPTIONS
 from serve_app.settings import parse_settings
 from tests.support import tiny
 from tests.support.http import events, payload

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from serve_app.serving.controller import CONTROLLER_ENVIRONMENT
+from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
 from tests.support.ray_server import BIN, free_port, running
 
 ROOT = Path(__file__).parent.parent

@@ -18,9 +18,9 @@ import yaml
 from typer.testing import CliRunner
 
 from serve_app import EndpointHandler
-from serve_app.artifacts.locate import locate
-from serve_app.artifacts.versions import content_version
 from serve_app.cli import app
+from serve_app.files.locate import locate
+from serve_app.files.versions import content_version
 from tests.support import tiny
 from tests.support.http import events, payload
 from tests.support.metrics import scrape

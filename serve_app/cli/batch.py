@@ -12,8 +12,8 @@ from serve_app.cli.jsonl import Line, read_lines
 from serve_app.endpoint_handler import EndpointHandler
 from serve_app.errors import Fault, RequestError, SettingsError
 from serve_app.messages import Request
+from serve_app.offline.bulk import complete_in_order
 from serve_app.protocols.native import NativeExchange
-from serve_app.runtime.bulk import complete_in_order
 from serve_app.settings import Settings
 
 Row = dict[str, Any]

@@ -13,7 +13,7 @@ from serve_app.preflight import check_files
 from serve_app.settings import parse_settings
 
 if TYPE_CHECKING:
-    from serve_app.runtime.inspection import Report
+    from serve_app.offline.inspection import Report
 
 _NEW_TOKENS = 40
 _NO_EFFECT = 1e-5
@@ -24,7 +24,7 @@ def print_report(args: dict[str, Any], prompt: str, as_json: bool) -> None:
     if settings.handler:
         raise SettingsError("`handler` loads its own model, so there is nothing to check.")
     check_files(settings)  # before torch's slow import
-    from serve_app.runtime.inspection import inspect
+    from serve_app.offline.inspection import inspect
 
     report = inspect(settings, prompt, _NEW_TOKENS)
     if as_json:
@@ -44,7 +44,7 @@ def print_report(args: dict[str, Any], prompt: str, as_json: bool) -> None:
 
 def print_fit(args: dict[str, Any], card_gb: float, as_json: bool) -> bool:
     settings = parse_settings(args)
-    from serve_app.runtime.sizing import plan_for_card
+    from serve_app.offline.sizing import plan_for_card
 
     plan = plan_for_card(settings, int(card_gb * 2**30))  # a "24 GB" card has 24 GiB
     if as_json:

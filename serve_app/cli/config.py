@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from serve_app.preflight import check_files
-from serve_app.serving.controller import CONTROLLER_OPTIONS
+from serve_app.serving.driver.controller import CONTROLLER_OPTIONS
 from serve_app.settings import parse_settings, sections
 
 _ALWAYS_SHOWN = """model dtype quantization num_gpus generation.max_new_tokens

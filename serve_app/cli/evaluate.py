@@ -9,16 +9,16 @@ from typing import Any
 
 from rich.table import Table
 
-from serve_app.artifacts.locate import checkpoint_names, locate
-from serve_app.artifacts.sources import open_source
-from serve_app.artifacts.weight_files import CONFIG_FILE
 from serve_app.cli.console import out, plain, progress, warn
 from serve_app.cli.jsonl import Line, read_lines
 from serve_app.endpoint_handler import EndpointHandler
 from serve_app.errors import LoadError, RequestError, SettingsError
+from serve_app.files.locate import checkpoint_names, locate
+from serve_app.files.sources import open_source
+from serve_app.files.weight_files import CONFIG_FILE
 from serve_app.messages import BASE_NAME, Chat, Tools
+from serve_app.offline.evaluation import Example, Score, evaluate
 from serve_app.protocols.payload import Messages, Payload, Text
-from serve_app.runtime.evaluation import Example, Score, evaluate
 
 
 class _Row(Payload):

@@ -8,12 +8,12 @@ import socket
 import time
 from typing import Any
 
-from serve_app.artifacts.locate import locate, locate_base
 from serve_app.cli.console import err, out, plain
 from serve_app.errors import PeftServeError
+from serve_app.files.locate import locate, locate_base
 from serve_app.messages import ModelInfo
 from serve_app.preflight import check_files
-from serve_app.serving.access import KEY_VARIABLE, key_digest
+from serve_app.serving.http.access import KEY_VARIABLE, key_digest
 from serve_app.settings import Settings, parse_settings
 
 
@@ -43,8 +43,8 @@ def serve_until_stopped(
         _say("Finding the weights, and downloading those that are not here.")
         _download(settings)
     _say("Starting Ray." if address is None else f"Connecting to Ray at {address}.")
-    from serve_app.serving.driver_logs import forwarding
-    from serve_app.serving.launch import connected, deploy, refuse_what_is_not_here
+    from serve_app.serving.driver.launch import connected, deploy, refuse_what_is_not_here
+    from serve_app.serving.driver.logs import forwarding
 
     signals = _Signals()
     with connected(address), forwarding(name, _show):

@@ -10,20 +10,20 @@ from functools import partial
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from serve_app.artifacts.adapter import LinearChange
-from serve_app.artifacts.linears import inner_linears, linear_shape
-from serve_app.artifacts.lowering import base_adapter
-from serve_app.engine.batching.blocks import BLOCK_SIZE, BlockPool, blocks_for
-from serve_app.engine.batching.scheduler import Scheduler
-from serve_app.engine.batching.sequence import Chunk
-from serve_app.engine.continuous import ContinuousEngine
-from serve_app.engine.kernels.plain import Kernels
-from serve_app.engine.limits import positions_depend_on_batch
+from serve_app.adapters.adapter import LinearChange
+from serve_app.adapters.peft.lowering import base_adapter
+from serve_app.base.limits import positions_depend_on_batch
+from serve_app.base.linears import inner_linears, linear_shape
+from serve_app.engine.cache.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from serve_app.engine.continuous.engine import ContinuousEngine
+from serve_app.engine.continuous.scheduler import Scheduler
+from serve_app.engine.continuous.sequence import Chunk
+from serve_app.engine.continuous.speculation import Speculation
+from serve_app.engine.kernels.plain.kernels import Kernels
 from serve_app.engine.memory import available_bytes
 from serve_app.engine.memory_plan import Demand, activation_bytes, plan_memory
 from serve_app.engine.model.runner import Model, Runner, RunnerLimits
 from serve_app.engine.probe import StartupProbe, reason_for
-from serve_app.engine.speculation import Speculation
 from serve_app.errors import LoadError, UnsupportedError
 
 logger = logging.getLogger(__name__)

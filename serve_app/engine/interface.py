@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from serve_app.engine.requests.row import Row
+from serve_app.engine.tasks.row import Row
 from serve_app.messages import Event
 
 

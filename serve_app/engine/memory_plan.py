@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedConfig
 
-from serve_app.engine.batching.blocks import BLOCK_SIZE
+from serve_app.engine.cache.blocks import BLOCK_SIZE
 
 _ADAPTER_SHARE = 0.2
 _CPU_KV_TOKENS = 8192

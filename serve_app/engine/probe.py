@@ -11,14 +11,14 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from serve_app.artifacts.adapter import Adapter, LinearChange
-from serve_app.artifacts.linears import inner_linears, linear_shape
-from serve_app.artifacts.lowering import base_adapter, lower, why_never_batched
-from serve_app.artifacts.views import CopyOnWrite, make_view
-from serve_app.engine.batching import sequence as batching
-from serve_app.engine.batching.blocks import BLOCK_SIZE, blocks_for
+from serve_app.adapters.adapter import Adapter, LinearChange
+from serve_app.adapters.peft.lowering import base_adapter, lower, why_never_batched
+from serve_app.base.linears import inner_linears, linear_shape
+from serve_app.base.views import CopyOnWrite, make_view
+from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
+from serve_app.engine.continuous import sequence as batching
 from serve_app.engine.model.runner import Model, Runner, RunnerLimits
-from serve_app.engine.requests.finish import raise_if_fatal
+from serve_app.engine.tasks.generate import raise_if_fatal
 from serve_app.errors import UnsupportedError, summary
 
 # The error allowed, as a share of the logits' spread. A wrong mask or adapter gives about 1.

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from serve_app.artifacts.views import make_view
-from serve_app.engine.padding import next_logits
-from serve_app.engine.requests.finish import raise_if_fatal
+from serve_app.base.views import make_view
+from serve_app.engine.padded.padding import next_logits
+from serve_app.engine.tasks.generate import raise_if_fatal
 from serve_app.errors import LoadError, summary
 
 NO_EFFECT = 1e-5

@@ -13,7 +13,7 @@ from functools import partial
 
 from serve_app.engine.interface import Engine
 from serve_app.engine.memory import release_freed_memory
-from serve_app.engine.requests.row import Row
+from serve_app.engine.tasks.row import Row
 from serve_app.errors import Fault, PeftServeError, RequestError, summary
 from serve_app.messages import (
     Chat,
@@ -28,10 +28,10 @@ from serve_app.messages import (
     is_last,
     plain_adapter_name,
 )
-from serve_app.runtime.catalog import Catalog
+from serve_app.runtime.catalog.names import Catalog
 from serve_app.runtime.gpus import usable_gpus
-from serve_app.runtime.keyed_pool import KeyedPool
-from serve_app.runtime.loader import LoadedAdapter, Loader, on_own_thread
+from serve_app.runtime.lanes import KeyedPool
+from serve_app.runtime.loaders import LoadedAdapter, Loader, on_own_thread
 from serve_app.runtime.rows import RowFactory
 from serve_app.runtime.tokenizers import Tokenizers
 from serve_app.runtime.worker import Worker

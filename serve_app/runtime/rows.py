@@ -6,18 +6,18 @@ from typing import Any
 
 import transformers as hf
 
-from serve_app.artifacts.adapter import Classifier
-from serve_app.engine.requests.row import Row
-from serve_app.engine.requests.sampling import GREEDY_BELOW, Sampler
-from serve_app.engine.requests.text import Detokenizer, StopScanner, Vocabulary
+from serve_app.adapters.adapter import Classifier
+from serve_app.engine.tasks.detokenize import Detokenizer, StopScanner, Vocabulary
+from serve_app.engine.tasks.row import Row
+from serve_app.engine.tasks.sampling import GREEDY_BELOW, Sampler
 from serve_app.errors import RequestError
 from serve_app.messages import Chat, Options, Request, Start
-from serve_app.runtime.grammar import GrammarConstraint
-from serve_app.runtime.loader import LoadedAdapter
-from serve_app.runtime.prompts import PromptEncoder
-from serve_app.runtime.turn_grammar import turn_grammar
-from serve_app.runtime.turn_parser import ChatTurnParser
+from serve_app.runtime.loaders import LoadedAdapter
 from serve_app.settings import Settings
+from serve_app.text.grammar import GrammarConstraint
+from serve_app.text.prompts import PromptEncoder
+from serve_app.text.turns.grammar import turn_grammar
+from serve_app.text.turns.parser import ChatTurnParser
 
 _LAST_RESORT = Options(max_new_tokens=128, do_sample=False, top_k=50)
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from serve_app.errors import RequestError
 from serve_app.messages import Prompt, Request, Tokenized, TokenizerInfo
-from serve_app.runtime.catalog import Catalog
-from serve_app.runtime.loader import LoadedAdapter
-from serve_app.runtime.prompts import PromptEncoder, encode_text
+from serve_app.runtime.catalog.names import Catalog
+from serve_app.runtime.loaders import LoadedAdapter
+from serve_app.text.prompts import PromptEncoder, encode_text
 
 
 class Tokenizers:

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from serve_app.artifacts.sources import local_path, open_source
 from serve_app.errors import Fault, LoadError, RequestError, summary
+from serve_app.files.sources import local_path, open_source
 
 logger = logging.getLogger(__name__)
 

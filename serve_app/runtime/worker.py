@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from serve_app.engine.interface import Engine
-from serve_app.engine.requests.row import Row
+from serve_app.engine.tasks.row import Row
 from serve_app.messages import Event
 
 logger = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ from ray.serve import Application, Deployment
 from ray.serve.context import _get_global_client
 
 from serve_app.preflight import check_files, pin_revisions
-from serve_app.serving.access import KEY_VARIABLE, key_digest
-from serve_app.serving.handler_model import HandlerModel
+from serve_app.serving.http.access import KEY_VARIABLE, key_digest
 from serve_app.serving.ingress import Ingress
-from serve_app.serving.model import Model
+from serve_app.serving.replica.handler_model import HandlerModel
+from serve_app.serving.replica.model import Model
 from serve_app.serving.scaling import PlacementRouter, scale_on_rows
 from serve_app.settings import Settings, parse_settings
 

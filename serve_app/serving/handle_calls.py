@@ -9,9 +9,9 @@ from serve_app.errors import Fault, RequestError
 from serve_app.messages import Start
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.exchanges import open_exchange
-from serve_app.serving.logs import current_request_id
-from serve_app.serving.responses import deadline, next_events
-from serve_app.serving.routes import Server
+from serve_app.serving.http.responses import deadline, next_events
+from serve_app.serving.http.routes import Server
+from serve_app.serving.observe.logs import current_request_id
 
 Body = Mapping[str, Any]
 

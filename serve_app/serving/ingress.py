@@ -13,16 +13,16 @@ from ray.serve.handle import DeploymentHandle
 from serve_app.errors import Fault, RequestError
 from serve_app.messages import Request
 from serve_app.serving import handle_calls
-from serve_app.serving.accounting import Account
-from serve_app.serving.health import Health
-from serve_app.serving.job import RETRY_AFTER_S, Job
-from serve_app.serving.link import REPLICA_ERRORS, ModelLink, fault_in_replica, replica_lost
-from serve_app.serving.logs import log_through_serve
-from serve_app.serving.metrics import RequestMetrics, Snapshot
-from serve_app.serving.placement import placement_of
-from serve_app.serving.routes import make_app
-from serve_app.serving.scrape import Scraper
-from serve_app.serving.wire import INGRESS
+from serve_app.serving.http.routes import make_app
+from serve_app.serving.observe.accounting import Account
+from serve_app.serving.observe.health import Health
+from serve_app.serving.observe.logs import log_through_serve
+from serve_app.serving.observe.metrics import RequestMetrics, Snapshot
+from serve_app.serving.observe.scrape import Scraper
+from serve_app.serving.wire.job import RETRY_AFTER_S, Job
+from serve_app.serving.wire.link import REPLICA_ERRORS, ModelLink, fault_in_replica, replica_lost
+from serve_app.serving.wire.messages import INGRESS
+from serve_app.serving.wire.placement import placement_of
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)

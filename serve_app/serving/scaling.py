@@ -5,8 +5,8 @@ from typing import Any
 from ray.serve.config import AutoscalingContext
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-from serve_app.serving.placement import placement_of
-from serve_app.serving.wire import ROWS, Group
+from serve_app.serving.wire.messages import ROWS, Group
+from serve_app.serving.wire.placement import placement_of
 
 
 def scale_on_rows(context: AutoscalingContext) -> tuple[float, dict[str, Any]]:

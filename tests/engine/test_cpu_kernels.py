@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import BitsAndBytesConfig
 
-from serve_app.artifacts.linears import inner_linears, weight_matrix
+from serve_app.base.linears import inner_linears, weight_matrix
 from serve_app.engine.assembly import assemble, build_continuous, cpu_kernels
 from serve_app.engine.kernels.cpu import target
 from serve_app.engine.kernels.cpu.kernels import CpuKernels

@@ -2,10 +2,10 @@
 
 import pytest
 
-from serve_app.artifacts.lowering import whole_model
+from serve_app.adapters.peft.lowering import whole_model
 from serve_app.engine.assembly import ContinuousOptions, assemble, plain_kernels
 from serve_app.engine.model.runner import Model
-from serve_app.engine.padded import PaddedEngine, hand_over_decoding
+from serve_app.engine.padded.engine import PaddedEngine, hand_over_decoding
 from tests.support import tiny
 from tests.support.bare import adapter_of, make_row
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from serve_app.engine import continuous
+from serve_app.engine.continuous import engine as continuous
 from serve_app.errors import Fault
 from tests.support import tiny
 from tests.support.hosting import Watcher, hosting, request, tokens

@@ -7,7 +7,7 @@ import pytest
 from serve_app.engine.memory import available_bytes
 from serve_app.errors import Fault, RequestError
 from serve_app.messages import Grammar
-from serve_app.runtime.grammar_limits import MAX_DEPTH, MAX_OPERATORS
+from serve_app.text.grammar_limits import MAX_DEPTH, MAX_OPERATORS
 from tests.support.hosting import hosting, request
 
 

@@ -8,12 +8,13 @@ import torch
 import transformers as hf
 from typer.testing import CliRunner
 
-from serve_app.artifacts import base_model
-from serve_app.artifacts.locate import locate
+from serve_app.base import load as base_model
 from serve_app.cli import app
 from serve_app.engine.memory_plan import Demand, plan_memory
 from serve_app.errors import LoadError
-from serve_app.runtime import gpus, loader
+from serve_app.files.locate import locate
+from serve_app.runtime import gpus
+from serve_app.runtime import loaders as loader
 from serve_app.runtime.host import ModelHost
 from serve_app.settings import parse_settings
 from tests.support import tiny

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from serve_app.artifacts.linears import inner_linears
-from serve_app.artifacts.sources import DEMO_FOLDER
+from serve_app.base.linears import inner_linears
 from serve_app.errors import LoadError
+from serve_app.files.sources import DEMO_FOLDER
 from tests.support import tiny
 from tests.support.hosting import Watcher, hosting, request, tokens
 

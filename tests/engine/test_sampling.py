@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 from serve_app.engine.assembly import cpu_kernels, plain_kernels
-from serve_app.engine.requests.sampling import Sampler, choose
+from serve_app.engine.tasks.sampling import Sampler, choose
 from serve_app.errors import RequestError
 from serve_app.messages import Grammar, Options
 from tests.support import tiny

@@ -2,10 +2,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve_app.artifacts.adapter import Adapter
-from serve_app.engine.batching.blocks import BLOCK_SIZE, BlockPool
-from serve_app.engine.batching.scheduler import Scheduler
-from serve_app.engine.batching.sequence import Sequence
+from serve_app.adapters.adapter import Adapter
+from serve_app.engine.cache.blocks import BLOCK_SIZE, BlockPool
+from serve_app.engine.continuous.scheduler import Scheduler
+from serve_app.engine.continuous.sequence import Sequence
 
 BASE = Adapter("base", 9)
 ADAPTERS = [

@@ -6,7 +6,7 @@ import peft
 import pytest
 
 from serve_app import EndpointHandler
-from serve_app.engine.batching.sequence import MOST_SCORED
+from serve_app.engine.continuous.sequence import MOST_SCORED
 from serve_app.errors import RequestError
 from serve_app.protocols.openai import CompletionExchange
 from tests.support import tiny

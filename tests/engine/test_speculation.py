@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from serve_app.engine.batching.drafts import AnswerHistory, Drafter
+from serve_app.engine.continuous.drafts import AnswerHistory, Drafter
 from serve_app.messages import Grammar
 from tests.support import tiny
 from tests.support.hosting import hosting, request, tokens

@@ -22,7 +22,7 @@ from benchmarks import launches
 from serve_app.engine import assembly
 from serve_app.engine.assembly import assemble, build_continuous, gpu_kernels, plain_kernels
 from serve_app.engine.kernels.gpu import kernels
-from serve_app.engine.kernels.plain import Draw, Kernels
+from serve_app.engine.kernels.plain.kernels import Draw, Kernels
 from serve_app.engine.model.runner import Model
 from tests.support import tiny
 from tests.support.bare import adapter_of, finish, make_row

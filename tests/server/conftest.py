@@ -9,7 +9,7 @@ import httpx2
 import pytest
 import yaml
 
-from serve_app.serving.controller import CONTROLLER_ENVIRONMENT
+from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
 from tests.support import tiny
 from tests.support.ray_server import application, free_port, serve_run
 from tests.support.turns import PIECES, TEMPLATES

@@ -10,8 +10,8 @@ from urllib.parse import quote, unquote
 import pytest
 import yaml
 
-from serve_app.artifacts.locate import locate
-from serve_app.artifacts.versions import content_version
+from serve_app.files.locate import locate
+from serve_app.files.versions import content_version
 from tests.server.conftest import HOSTILE_NAME, ROOT
 from tests.support.http import payload
 from tests.support.metrics import scrape

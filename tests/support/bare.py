@@ -3,10 +3,10 @@
 import uuid
 from functools import cache
 
-from serve_app.artifacts.lowering import base_adapter, lower, whole_model
-from serve_app.engine.requests.row import Row
-from serve_app.engine.requests.sampling import Sampler
-from serve_app.engine.requests.text import Detokenizer, StopScanner, Vocabulary
+from serve_app.adapters.peft.lowering import base_adapter, lower, whole_model
+from serve_app.engine.tasks.detokenize import Detokenizer, StopScanner, Vocabulary
+from serve_app.engine.tasks.row import Row
+from serve_app.engine.tasks.sampling import Sampler
 from serve_app.messages import Failure, Options, Start
 from tests.support import tiny
 

@@ -3,7 +3,7 @@
 import peft
 import torch
 
-from serve_app.artifacts.linears import inner_linears
+from serve_app.base.linears import inner_linears
 from serve_app.engine.assembly import ContinuousOptions, assemble, build_continuous, plain_kernels
 from serve_app.engine.model.runner import Model
 from tests.support import tiny

@@ -15,7 +15,7 @@ import httpx2
 import psutil
 import yaml
 
-from serve_app.serving.controller import CONTROLLER_OPTIONS
+from serve_app.serving.driver.controller import CONTROLLER_OPTIONS
 from tests.support import LOOPBACK
 
 BIN = Path(sys.executable).parent

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from serve_app.artifacts.adapter import Classifier, Layer, TokenChange
+from serve_app.adapters.adapter import Classifier, Layer, TokenChange
 
 Product = Callable[[Tensor], Tensor]
 """[tokens, inputs] to [tokens, outputs], through a weight matrix and its bias."""

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from weakref import WeakKeyDictionary
 
-from serve_app.artifacts.adapter import Adapter
+from serve_app.adapters.adapter import Adapter
 from serve_app.engine.kernels.weights import DeviceAdapter
 from serve_app.messages import BASE_NAME
 

@@ -8,12 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from serve_app.artifacts.adapter import Adapter
-from serve_app.engine.batching.sequence import Chunk
-from serve_app.engine.kernels.batch import Batch
-from serve_app.engine.kernels.plain import Kernels, Pass
-from serve_app.engine.kernels.tables import BlockTables
+from serve_app.adapters.adapter import Adapter
+from serve_app.engine.cache.tables import BlockTables
+from serve_app.engine.continuous.sequence import Chunk
+from serve_app.engine.kernels.plain.kernels import Kernels, Pass
 from serve_app.engine.kernels.weights import MAX_PARTS, DeviceAdapter
+from serve_app.engine.model.batch import Batch
 
 logger = logging.getLogger(__name__)
 

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from serve_app.artifacts.adapter import Adapter, Layer, LinearChange, TokenChange
-from serve_app.artifacts.linears import is_unquantized, linear_shape
-from serve_app.artifacts.views import make_view
-from serve_app.engine.kernels.batch import Batch
-from serve_app.engine.kernels.plain import Kernels
+from serve_app.adapters.adapter import Adapter, Layer, LinearChange, TokenChange
+from serve_app.base.linears import is_unquantized, linear_shape
+from serve_app.base.views import make_view
+from serve_app.engine.kernels.plain.kernels import Kernels
 from serve_app.engine.kernels.weights import (
     COLUMNS,
     DeviceAdapter,
@@ -22,6 +21,7 @@ from serve_app.engine.kernels.weights import (
     Term,
     with_slack,
 )
+from serve_app.engine.model.batch import Batch
 
 
 class AdaptableModules:

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from serve_app.artifacts.lowering import base_adapter
-from serve_app.engine.batching.blocks import BLOCK_SIZE, blocks_for
-from serve_app.engine.batching.sequence import Chunk
-from serve_app.engine.kernels.batch import Batch, Segment, segments_of
-from serve_app.engine.kernels.cache import AttentionSpec, PagedCache
-from serve_app.engine.kernels.plain import Draw, Kernels
-from serve_app.engine.kernels.tables import BlockTables, upload
+from serve_app.adapters.peft.lowering import base_adapter
+from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
+from serve_app.engine.cache.specs import AttentionSpec, PagedCache
+from serve_app.engine.cache.tables import BlockTables, upload
+from serve_app.engine.continuous.sequence import Chunk
+from serve_app.engine.decoders.llama import LlamaDecoder, is_llama_family
+from serve_app.engine.decoders.transformers import TransformersDecoder
+from serve_app.engine.kernels.plain.kernels import Draw, Kernels
 from serve_app.engine.kernels.weights import DeviceAdapter
 from serve_app.engine.model.adapter_cache import AdapterCache
+from serve_app.engine.model.batch import Batch, Segment, segments_of
+from serve_app.engine.model.ends import Embedding
 from serve_app.engine.model.graphs import DecodeGraphs
-from serve_app.engine.model.llama import LlamaDecoder, is_llama_family
 from serve_app.engine.model.modules import AdaptableModules
-from serve_app.engine.model.transformers_decoder import TransformersDecoder
-from serve_app.engine.model.vocabulary import Embedding
 
 
 class Decoder(Protocol):

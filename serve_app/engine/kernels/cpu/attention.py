@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from serve_app.engine.batching.blocks import BLOCK_SIZE
+from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.kernels.cpu.scalars import (
     Pointer,
     exp,

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from serve_app.artifacts.linears import linear_shape
-from serve_app.engine.kernels.batch import Batch
-from serve_app.engine.kernels.cache import LayerCache
+from serve_app.base.linears import linear_shape
+from serve_app.engine.cache.specs import LayerCache
 from serve_app.engine.kernels.cpu import attention, elementwise, product, sampling, target
 from serve_app.engine.kernels.cpu.launches import float_argument, queue
 from serve_app.engine.kernels.cpu.packing import KINDS, Panels, pack
-from serve_app.engine.kernels.plain import Draw, Kernels, Recorder, Rotary
+from serve_app.engine.kernels.plain.kernels import Draw, Kernels, Recorder, Rotary
 from serve_app.engine.kernels.weights import MAX_PARTS, Linear, Norm, Product, address
+from serve_app.engine.model.batch import Batch
 
 _WORTH_AMX = 64
 _LARGEST_GRAPH = 32  # with more tokens, Python's share of a step is small

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from serve_app.engine.kernels.cpu.team import COUNTERS, HEADER, run_launches
-from serve_app.engine.kernels.plain import Pass
+from serve_app.engine.kernels.plain.kernels import Pass
 
 _MOST_HELD_BYTES = 2**21  # queued kernels keep their tensors alive, which should stay in the cache
 

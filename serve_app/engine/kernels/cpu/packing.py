@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from serve_app.artifacts.linears import four_bit_weight, is_unquantized, linear_shape, weight_matrix
+from serve_app.base.linears import four_bit_weight, is_unquantized, linear_shape, weight_matrix
 from serve_app.engine.kernels.cpu import target
 from serve_app.engine.kernels.cpu.target import LANES, PAIRS, PANEL
 from serve_app.engine.kernels.weights import address

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.nn.functional import linear as matrix_product
 from triton import cdiv, next_power_of_2
 
-from serve_app.engine.batching.blocks import BLOCK_SIZE
-from serve_app.engine.kernels.batch import Batch
-from serve_app.engine.kernels.cache import LayerCache
+from serve_app.engine.cache.blocks import BLOCK_SIZE
+from serve_app.engine.cache.specs import LayerCache
+from serve_app.engine.cache.tables import upload
 from serve_app.engine.kernels.gpu import attention, layers, sampling
 from serve_app.engine.kernels.gpu.recorder import CudaRecorder
-from serve_app.engine.kernels.plain import Draw, Kernels, Recorder, Rotary
-from serve_app.engine.kernels.tables import upload
+from serve_app.engine.kernels.plain.kernels import Draw, Kernels, Recorder, Rotary
 from serve_app.engine.kernels.weights import MAX_PARTS, Linear, Norm, Product
+from serve_app.engine.model.batch import Batch
 
 _SMALLEST_DOT = 16
 _RANK_TILE = 16

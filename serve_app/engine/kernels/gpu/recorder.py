@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serve_app.engine.kernels.plain import Pass
+from serve_app.engine.kernels.plain.kernels import Pass
 
 _has_recorded = threading.Event()
 

@@ -1,0 +1,1 @@
+"""From an adapter's files to the tensors that the kernels read."""

@@ -1,0 +1,1 @@
+"""Load an adapter with PEFT itself, and describe what it changed."""

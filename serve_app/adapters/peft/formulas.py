@@ -1,0 +1,92 @@
+"""The PEFT layers that the batched kernels can compute, each as a LinearChange.
+
+A method needs a formula here only if calling PEFT's own layer is too slow or unsafe.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from peft.tuners.adalora.layer import AdaLoraLayer
+from peft.tuners.ia3.layer import IA3Layer
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
+from peft.tuners.lora.variants import ALoraLinearVariant, DoraLinearVariant
+from peft.tuners.paca.layer import PacaLayer
+from peft.tuners.vera.layer import VeraLayer
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from serve_app.adapters.adapter import LinearChange
+from serve_app.base.linears import linear_shape, weight_matrix
+
+NAME = "default"
+"""What PEFT calls a model's only adapter."""
+
+
+def linear_change(layer: Any) -> LinearChange | None:
+    """What `layer` does on top of its own base layer, or None if there is no formula for it."""
+    if isinstance(layer, AdaLoraLayer):
+        scale = layer.scaling[NAME] / (layer.ranknum[NAME] + 1e-5)
+        a = layer.lora_A[NAME].float() * layer.lora_E[NAME]
+        return LinearChange(a, layer.lora_B[NAME].float() * scale)
+    if isinstance(layer, LoraLayer):
+        return _lora(layer)
+    if isinstance(layer, IA3Layer):
+        scale = layer.ia3_l[NAME].float().flatten()
+        return LinearChange(**{"scale_in" if layer.is_feedforward else "scale_out": scale})
+    if isinstance(layer, VeraLayer):
+        inputs, outputs = linear_shape(layer.get_base_layer())
+        a = layer.vera_lambda_d[NAME].float()[:, None] * layer.vera_A[NAME][:, :inputs]
+        b = layer.vera_lambda_b[NAME].float()[:, None] * layer.vera_B[NAME][:outputs]
+        return LinearChange(a, b)
+    if isinstance(layer, PacaLayer):  # PEFT's layer writes into the shared weight at each call
+        picks = one_hot(layer.paca_indices[NAME].long(), linear_shape(layer.get_base_layer())[0])
+        return LinearChange(picks.float(), layer.paca_delta[NAME].float() * layer.scaling[NAME])
+    return None
+
+
+def _lora(layer: Any) -> LinearChange | None:
+    variant = type(layer.lora_variant[NAME]) if NAME in layer.lora_variant else None
+    if variant not in (None, ALoraLinearVariant, DoraLinearVariant):
+        return None
+    if isinstance(layer, ParamWrapper) and layer.base_layer is not layer.get_base_layer():
+        return None  # several parameters of one module are targeted
+    down, up, scale = layer.lora_A[NAME], layer.lora_B[NAME], layer.scaling[NAME]
+    a, b = down.weight.float(), up.weight.float() * scale
+    if variant is not DoraLinearVariant:
+        return LinearChange(a, b, shift=None if up.bias is None else up.bias.float() * scale)
+    base = layer.get_base_layer()
+    lengths = (weight_matrix(base) + b @ a).norm(dim=1)
+    scale_out = layer.lora_magnitude_vector[NAME].weight.float() / lengths
+    # DoRA does not scale the bias, so the shift takes that back.
+    shift = None if base.bias is None else (1 - scale_out) * base.bias
+    return LinearChange(a, b, scale_out=scale_out, shift=shift)
+
+
+def with_bias(change: LinearChange, difference: Tensor) -> LinearChange:
+    """`change`, for a base layer whose bias is larger by `difference`."""
+    shift = difference if change.scale_out is None else difference * change.scale_out
+    return replace(change, shift=shift if change.shift is None else change.shift + shift)
+
+
+def with_weight(change: LinearChange, original: Tensor, loaded: Tensor) -> LinearChange | None:
+    """`change`, for a base layer whose weight was rewritten from `original` to `loaded`.
+
+    PiSSA and OLoRA subtract a term of the adapter's own rank, which is appended to the adapter's.
+    Returns None if the rewrite is of any other kind.
+    """
+    if change.a is None or change.b is None:
+        return None
+    difference, rank = loaded.float() - original.float(), len(change.a)
+    # A randomized SVD. torch.svd_lowrank draws from the global generator, so replicas would differ.
+    sketch = torch.randn(difference.shape[1], rank + 8, generator=torch.Generator().manual_seed(0))
+    basis = torch.linalg.qr(difference @ sketch.to(difference.device)).Q
+    basis = torch.linalg.qr(difference @ torch.linalg.qr(difference.T @ basis).Q).Q
+    left, values, right = torch.linalg.svd(basis.T @ difference, full_matrices=False)
+    a, b = right[:rank], basis @ left[:, :rank] * values[:rank]
+    rounding = max(torch.finfo(loaded.dtype).eps, 1e-5) * original.float().norm()
+    if not (difference - b @ a).norm() <= rounding:
+        return None
+    # The two terms are large and nearly cancel. That must happen now, and not in 16 bits.
+    basis, mixing = torch.linalg.qr(torch.cat([change.b, b], dim=1))
+    return replace(change, a=mixing @ torch.cat([change.a, a]), b=basis)

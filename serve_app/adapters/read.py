@@ -1,0 +1,182 @@
+"""Read an adapter's config and tensors, in whichever form training left them."""
+
+import dataclasses
+import hashlib
+import json
+import pickle
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig
+
+from serve_app.adapters.heads import HEAD_MODULES, LABEL_KEYS, split_head
+from serve_app.adapters.mlx import from_mlx
+from serve_app.adapters.tensor_names import plain_name
+from serve_app.errors import LoadError, listed, summary
+from serve_app.files.locate import Artifact
+from serve_app.files.sources import read_json
+from serve_app.files.weight_files import CONFIG_FILE, MLX_WEIGHTS, ZERO_3
+
+_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS")
+# Keys that record something, or that switch nothing on when a model is served.
+_NOTES = re.compile(r".*_version|_.*|unsloth_.*|merge_weights")
+_NUMBER_OR_BOOLEAN = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?|true|false")
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    folder: Path
+    config: PeftConfig
+    tensors: dict[str, torch.Tensor]
+    """On the CPU, by name, less what torch.compile, DDP and FSDP add."""
+    digest: str
+    """Identifies the content: two adapters with the same digest compute the same thing."""
+    peft_version: str | None
+    head: dict[str, torch.Tensor] | None = None
+    """A classifier's own tensors. `config` and `tensors` then describe the rest, as a causal LM."""
+
+    @property
+    def method(self) -> str:
+        if getattr(self.config, "use_dora", False):
+            return "DORA"
+        return str(getattr(self.config.peft_type, "value", self.config.peft_type))
+
+
+def read_adapter(artifact: Artifact) -> SavedAdapter:
+    config_file, weight_file = artifact.folder / CONFIG_FILE["adapter"], artifact.weight_files[0]
+    values = read_json(config_file)
+    # Read, not mapped: the file may be overwritten while requests still run on these weights.
+    content = weight_file.read_bytes()
+    digest = hashlib.sha256(content)
+    digest.update(repr(values).encode())
+    tensors = _parse_tensors(content, weight_file)
+    if weight_file.name == MLX_WEIGHTS:
+        values, tensors = from_mlx(values, tensors, artifact.folder)
+    tensors, head = split_head(tensors)
+    is_classifier = bool(head) or str(values.get("task_type")).upper() == "SEQ_CLS"
+    config = _parse_config(_without_head(values) if is_classifier else values, config_file)
+    version = re.match(r"\d+\.\d+", str(values.get("peft_version")))
+    return SavedAdapter(
+        artifact.folder,
+        config,
+        tensors,
+        digest.hexdigest(),
+        version[0] if version else None,
+        head if is_classifier else None,
+    )
+
+
+def _without_head(values: dict[str, Any]) -> dict[str, Any]:
+    rest = {key: value for key, value in values.items() if key not in LABEL_KEYS}
+    if isinstance(saved := rest.get("modules_to_save"), list):
+        rest["modules_to_save"] = [name for name in saved if name not in HEAD_MODULES] or None
+    # A token classifier has a head of the same name, and must go on to be refused.
+    is_served = str(values.get("task_type") or "SEQ_CLS").upper() in _TASKS
+    trained = str(values.get("auto_mapping"))
+    return rest | {"task_type": "CAUSAL_LM"} if is_served and "ForToken" not in trained else rest
+
+
+def _parse_config(values: dict[str, Any], file: Path) -> PeftConfig:
+    names = ("peft_type", "task_type")
+    values = values | {k: values[k].upper() for k in names if isinstance(values.get(k), str)}
+    method = values.get("peft_type")
+    if not isinstance(method, str) or method not in PEFT_TYPE_TO_CONFIG_MAPPING:
+        raise LoadError(
+            f"{file} has the peft_type {method!r}, which the installed PEFT does not know. "
+            "Upgrade PEFT, or save the adapter with PEFT's `save_pretrained`."
+        )
+    if values.get("task_type") not in _TASKS:
+        raise LoadError(
+            f"{file} has the task_type {values['task_type']!r}. Only adapters that generate text "
+            "(CAUSAL_LM or SEQ_2_SEQ_LM) or classify it (SEQ_CLS) can be served."
+        )
+    if values.get("task_type") is None:
+        _refuse_a_class_that_cannot_generate(values, file)
+    config_class = PEFT_TYPE_TO_CONFIG_MAPPING[method]
+    known = {each.name: str(each.type) for each in dataclasses.fields(config_class) if each.init}
+    if switched_on := _unknown_switches(values, config_class):
+        raise LoadError(
+            f"{file} switches on {listed(switched_on)}, which the installed PEFT does not know; "
+            "ignoring it could change the answers. Upgrade PEFT to the version that trained it."
+        )
+    kept = {k: _as_typed(v, known[k]) for k, v in values.items() if k in known and v is not None}
+    try:
+        config: PeftConfig = config_class(**{**kept, "inference_mode": True})
+    except (TypeError, ValueError, ImportError) as error:
+        raise LoadError(f"PEFT refuses {file}: {summary(error)}") from None
+    return config
+
+
+def _refuse_a_class_that_cannot_generate(values: dict[str, Any], file: Path) -> None:
+    """With no task_type, PEFT records the class that was trained."""
+    mapping = values.get("auto_mapping")
+    name = mapping.get("base_model_class") if isinstance(mapping, dict) else None
+    trained: Any = getattr(transformers, str(name), None)
+    if hasattr(trained, "can_generate") and not trained.can_generate():
+        raise LoadError(
+            f"{file} says that it was trained on a {name}, which does not generate text. If it "
+            'should all the same, set "task_type": "CAUSAL_LM" there.'
+        )
+
+
+def _as_typed(value: Any, annotation: str) -> Any:
+    """Hand edits and sweep tools write numbers as text, and whole numbers with a point."""
+    if isinstance(value, float) and value.is_integer() and "int" in annotation:
+        return int(value)
+    if isinstance(value, dict) and "dict" in annotation.lower():
+        return {key: _as_typed(each, "int") for key, each in value.items()}
+    if isinstance(value, list) and "int" in annotation:
+        return [_as_typed(each, annotation) for each in value]
+    is_scalar = re.search(r"\b(int|float|bool)\b", annotation)
+    if isinstance(value, str) and is_scalar and _NUMBER_OR_BOOLEAN.fullmatch(value.strip().lower()):
+        return json.loads(value.lower())
+    return value
+
+
+def _unknown_switches(values: dict[str, Any], config_class: type[PeftConfig]) -> list[str]:
+    known = {field.name for field in dataclasses.fields(config_class)}
+    unknown = {k: v for k, v in values.items() if k not in known and not _NOTES.fullmatch(k)}
+    # PEFT always writes a feature's parameters, as it does qalora_group_size beside use_qalora.
+    unused = tuple(f"{k[4:]}_" for k, v in unknown.items() if k.startswith("use_") and not v)
+    return [k for k, v in unknown.items() if v and v != "none" and not k.startswith(unused)]
+
+
+def _parse_tensors(content: bytes, file: Path) -> dict[str, torch.Tensor]:
+    try:
+        if file.suffix == ".safetensors":
+            saved = safetensors.torch.load(content)
+        else:
+            saved = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise LoadError(
+            f"{file} is damaged, or holds Python objects besides tensors, which are never "
+            "loaded. Save the adapter again with `save_pretrained`."
+        ) from None
+    except Exception as error:
+        raise LoadError(f"{file} is damaged ({summary(error)}). Copy or save it again.") from None
+    if not isinstance(saved, dict) or not all(map(torch.is_tensor, saved.values())):
+        raise LoadError(f"{file} is not a set of named tensors. Save it with `save_pretrained`.")
+
+    # AdaLoRA may prune a module to rank 0, but never leaves a tensor of one dimension empty.
+    empty = [name for name, tensor in saved.items() if tensor.shape == (0,)]
+    if empty or not saved:
+        which = f" for {listed(empty, 3)}" if empty else ""
+        raise LoadError(f"{file} holds no values{which}. {ZERO_3}")
+    if broken := [
+        name for name, tensor in saved.items() if not tensor.sum(dtype=torch.float32).isfinite()
+    ]:
+        raise LoadError(
+            f"{file} has NaN or infinite values in {listed(broken, 3)}: training diverged. "
+            "Serve an earlier checkpoint."
+        )
+    tensors: dict[str, torch.Tensor] = {}
+    for name, tensor in saved.items():
+        # PEFT itself saves a resized embedding under two names.
+        if not tensors.setdefault(plain_name(name), tensor).equal(tensor):
+            raise LoadError(f"{file} holds two different values for {name}. Save it again.")
+    return tensors

@@ -1,0 +1,1 @@
+"""The full model that adapters sit on: loading it, and sharing its weights."""

@@ -1,1 +1,0 @@
-"""Which tokens of which rows run in each step. There are no tensors here."""

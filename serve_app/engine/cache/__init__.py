@@ -1,0 +1,1 @@
+"""The KV cache: what each layer keeps in it, and who owns each block."""

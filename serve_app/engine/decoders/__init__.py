@@ -1,0 +1,1 @@
+"""The model's layers, written once for every device against the kernels."""

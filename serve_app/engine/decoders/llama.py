@@ -1,0 +1,99 @@
+"""The decoder of the Llama family, written once for every device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from serve_app.engine.cache.specs import AttentionSpec, PagedCache
+from serve_app.engine.kernels.weights import Linear, Norm
+from serve_app.engine.model.batch import Batch, Segment
+from serve_app.engine.model.ends import Head
+from serve_app.engine.model.modules import AdaptableModules
+
+_FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+
+
+def is_llama_family(model: PreTrainedModel) -> bool:
+    is_stock = type(model).__module__.startswith("transformers.models.")
+    return is_stock and type(model).__name__ in _FAMILY and model.config.hidden_act == "silu"
+
+
+@dataclass(frozen=True)
+class _Layer:
+    attention_norm: Norm
+    query_key_value: Linear
+    head_norms: Sequence[Norm]
+    """Qwen3's norms of each query head and each key head."""
+    output: Linear
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
+
+
+class LlamaDecoder:
+    def __init__(self, modules: AdaptableModules) -> None:
+        self._modules = modules
+        model: Any = modules.model
+        self._frequencies = model.model.rotary_emb.inv_freq.float()
+        self._rotary_scale = model.model.rotary_emb.attention_scaling
+        self._layers = [self._add_layer(index) for index in range(len(model.model.layers))]
+        self._final_norm = modules.add_norm("model.norm")
+        self._head = Head(modules)
+        self.attention_specs = [_spec(layer.self_attn) for layer in model.model.layers]
+
+    def hidden_states(self, embeddings: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
+        kernels, norm, project = self._modules.kernels, self._modules.norm, self._modules.project
+        # Each norm first adds the last block's output to the residual stream, in place.
+        residual, update = embeddings, None
+        with kernels.queued():
+            rotary = kernels.rotary(self._frequencies, self._rotary_scale, batch)
+            for layer, kv in zip(self._layers, cache.layers, strict=True):
+                x = norm(residual, layer.attention_norm, batch, add=update)
+                qkv = project(x, layer.query_key_value, batch)
+                if layer.head_norms:
+                    self._normalize_heads(qkv, layer, batch)
+                update = project(kernels.attend(qkv, kv, batch, rotary), layer.output, batch)
+                x = norm(residual, layer.mlp_norm, batch, add=update)
+                gated = kernels.swiglu(project(x, layer.gate_up, batch))
+                update = project(gated, layer.down, batch)
+            return norm(residual, self._final_norm, batch, add=update)
+
+    def logits(self, hidden: Tensor, segments: Sequence[Segment]) -> Tensor:
+        return self._head(hidden, segments)
+
+    def _normalize_heads(self, qkv: Tensor, layer: _Layer, batch: Batch) -> None:
+        for norm, columns in zip(layer.head_norms, layer.query_key_value.columns(), strict=False):
+            self._modules.kernels.synchronize()
+            normalized = self._modules.norm(qkv[:, columns].contiguous(), norm, batch)
+            self._modules.kernels.synchronize()
+            qkv[:, columns] = normalized
+
+    def _add_layer(self, index: int) -> _Layer:
+        add_linear, add_norm = self._modules.add_linear, self._modules.add_norm
+        layer = f"model.layers.{index}"
+        attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        has_head_norms = hasattr(self._modules.model.get_submodule(attention), "q_norm")
+        return _Layer(
+            add_norm(f"{layer}.input_layernorm"),
+            add_linear(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj"),
+            [add_norm(f"{attention}.{side}_norm") for side in "qk" if has_head_norms],
+            add_linear(f"{attention}.o_proj"),
+            add_norm(f"{layer}.post_attention_layernorm"),
+            add_linear(f"{mlp}.gate_proj", f"{mlp}.up_proj"),
+            add_linear(f"{mlp}.down_proj"),
+        )
+
+
+def _spec(attention: Any) -> AttentionSpec:
+    config = attention.config
+    window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+    return AttentionSpec(
+        config.num_attention_heads,
+        config.num_key_value_heads,
+        attention.head_dim,
+        attention.scaling,
+        None if config.model_type == "llama" else window,
+    )

@@ -1,0 +1,53 @@
+"""Which rows may share a padded call. Left padding changes the answers of some models."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+
+from serve_app.base.limits import context_length, positions_depend_on_batch
+from serve_app.base.views import CopyOnWrite, make_view
+from serve_app.engine.probe import logits_agree
+
+_IGNORE_THE_MASK = ("rwkv", "xlstm", "recurrent_gemma")  # in 16 bits, too faintly for the probe
+# Config keys for a count of cache slots, padding included, from which attention works otherwise.
+_THRESHOLD = re.compile(
+    r"floor_scale|attention_chunk_size|keep_window_size|index_topk|attention_window"
+    r"|(sparse|attention|moba)_(block|chunk)_(size|length)"
+)
+_PROBE_PADDING = 160
+
+
+def longest_padded_row(base: PreTrainedModel, probe: bool) -> int:
+    """Rows of different lengths may share a call while it stays within this many tokens."""
+    config = base.config.get_text_config()
+    if config.model_type in _IGNORE_THE_MASK or positions_depend_on_batch(base.config):
+        return 0
+    limits = [v for k, v in config.to_dict().items() if _THRESHOLD.fullmatch(k) and type(v) is int]
+    limit = min([context_length(base.config), *limits])
+    if probe and not base.config.is_encoder_decoder:
+        return limit if _ignores_padding(base, min(_PROBE_PADDING, limit - 8)) else 0
+    return limit
+
+
+def next_logits(model: Any, ids: list[int], padding: int = 0, **inputs: Tensor) -> Tensor:
+    """The first token's logits, from `generate` as the padded engine calls it."""
+    input_ids = torch.tensor([[0] * padding + ids], device=model.device)
+    mask = torch.tensor([[0] * padding + [1] * len(ids)], device=model.device)
+    config = GenerationConfig(
+        max_new_tokens=1, output_logits=True, return_dict_in_generate=True, pad_token_id=0
+    )
+    with CopyOnWrite(model):  # PaCA's layers write into weights that a running engine reads
+        output = model.generate(
+            input_ids=input_ids, attention_mask=mask, generation_config=config, **inputs
+        )
+    logits: Tensor = output.logits[0][0].float()
+    return logits
+
+
+def _ignores_padding(base: PreTrainedModel, padding: int) -> bool:
+    view, ids = make_view(base), [5, 6, 7, 8]
+    padded, alone = next_logits(view, ids, max(padding, 1)), next_logits(view, ids)
+    return logits_agree(padded[None], alone[None], base)[0]

@@ -1,1 +1,0 @@
-"""One row: its state, how its next token is chosen, and how that token becomes text."""

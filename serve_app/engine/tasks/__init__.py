@@ -1,0 +1,1 @@
+"""What a row does with the model's hidden states: generate, score or classify."""

@@ -1,0 +1,194 @@
+"""Choose the next token of a batch of rows, as transformers' processors would for each alone."""
+
+from array import array
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import transformers as hf
+from torch import Tensor
+
+from serve_app.engine.cache.tables import upload
+from serve_app.engine.kernels.plain.kernels import Draw, Kernels
+from serve_app.messages import Options
+
+GREEDY_BELOW = 1e-5
+"""Lower temperatures would overflow, and choose the likeliest token anyway."""
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no -inf
+
+
+class Constraint(Protocol):
+    def mask(self, scores: Tensor) -> Tensor:
+        """`scores`, with -inf for every token that may not come next."""
+
+    def accept(self, token_id: int) -> None: ...
+
+    def forced_tokens(self) -> list[int]:
+        """The usual spelling of whatever text must come next."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    token: int
+    """-1 if no token has a finite score."""
+    random_state: Tensor | None
+    logprob: float | None = None
+    likeliest: Sequence[tuple[int, float]] = ()
+
+
+class Sampler:
+    """What a row's next choice depends on. Only `accept` changes it."""
+
+    def __init__(
+        self,
+        options: Options,
+        history: Sequence[int],
+        vocabulary_size: int,
+        eos_ids: Collection[int] = (),
+        rules: Sequence[hf.LogitsProcessor] = (),
+        constraint: Constraint | None = None,
+    ) -> None:
+        """`history` is what the decoder has seen. `rules` come from the generation config."""
+        self.options, self.constraint = options, constraint
+        self._history, self._generated = array("q", history), 0
+        self._size, self._eos_ids = vocabulary_size, sorted(eos_ids)
+        self._random_state: Tensor | None = None
+        self._rules = list(rules)
+        if options.no_repeat_ngram_size:
+            self._rules.append(hf.NoRepeatNGramLogitsProcessor(options.no_repeat_ngram_size))
+
+        self.repetition_penalty = options.repetition_penalty or 1
+        self.has_penalties = bool(
+            self.repetition_penalty != 1 or options.frequency_penalty or options.presence_penalty
+        )
+        distinct = dict.fromkeys(history if self.has_penalties else ())
+        self.seen = array("q", distinct)
+        """Each token of the history, once."""
+        self.deductions = array("f", [0] * len(distinct))
+        """For each of those, what the frequency and presence penalties take off."""
+        self._places = {token: place for place, token in enumerate(distinct)}
+        self._in_answer: set[int] = set()
+
+        # typical_p has to sort, so such rows go through transformers' own filters.
+        self._filters = (
+            _filters(options) if options.do_sample and (options.typical_p or 1) < 1 else []
+        )
+        self.top_k = 0 if self._filters or not options.do_sample else max(options.top_k or 0, 0)
+        self.has_masks = bool(self._rules or constraint or options.min_new_tokens or self._filters)
+
+    def accept(self, choice: Choice) -> None:
+        token, options = choice.token, self.options
+        if self.constraint:
+            self.constraint.accept(token)
+        self._history.append(token)
+        self._generated += 1
+        self._random_state = choice.random_state
+        if not self.has_penalties:
+            return
+        if token not in self._places:
+            self._places[token] = len(self.seen)
+            self.seen.append(token)
+            self.deductions.append(0)
+        presence = 0 if token in self._in_answer else options.presence_penalty or 0
+        self.deductions[self._places[token]] += presence + (options.frequency_penalty or 0)
+        self._in_answer.add(token)
+
+    def apply_masks(self, scores: Tensor) -> None:
+        """Rule tokens out of this row's [vocabulary] scores, in place."""
+        own = scores[None, : self._size]
+        if self._rules:
+            history = upload(self._history, scores.device)[None]
+            for rule in self._rules:
+                own = rule(history, own)
+        if self.constraint:
+            own = self.constraint.mask(own)
+        elif self._generated < (self.options.min_new_tokens or 0):
+            own[0, self._eos_ids] = -torch.inf
+        for warper in self._filters:
+            own = warper(None, own)
+        scores[: self._size] = own[0]
+
+    def draw(self) -> Draw:
+        options = self.options
+        if not options.do_sample:
+            return Draw(self._size)
+        settings = (options.temperature or 1, options.top_p or 1, options.min_p or 0)
+        temperature, top_p, min_p = (1, 1, 0) if self._filters else settings
+        random = (options.seed or 0, self._generated, self._random_state)
+        return Draw(self._size, temperature, top_p, min_p, *random)
+
+
+def choose(samplers: Sequence[Sampler], logits: Tensor, kernels: Kernels) -> list[Choice]:
+    """A choice for each row of the float32 `logits`. It changes neither them nor the samplers."""
+    scores = logits
+    if any(s.options.logit_bias or s.has_penalties or s.has_masks or s.top_k for s in samplers):
+        scores = logits.clone()
+        for row, sampler in enumerate(samplers):
+            if bias := sampler.options.logit_bias:
+                scores[row, list(bias)] += scores.new_tensor(list(bias.values()))
+        _penalize(scores, samplers)
+        for row, sampler in enumerate(samplers):
+            if sampler.has_masks:
+                sampler.apply_masks(scores[row])
+        _keep_top_k(scores, samplers)
+    drawn = kernels.sample(scores, [sampler.draw() for sampler in samplers])
+    choices = [Choice(token, state) for token, state in drawn]
+
+    counts = {row: n for row, s in enumerate(samplers) if (n := s.options.top_logprobs) is not None}
+    if counts:
+        chosen = [max(choices[row].token, 0) for row in counts]
+        scored = log_probabilities(logits[list(counts)], chosen, max(counts.values()))
+        for row, (logprob, likeliest) in zip(counts, scored, strict=True):
+            choices[row] = Choice(*drawn[row], logprob, likeliest[: counts[row]])
+    return choices
+
+
+def log_probabilities(
+    logits: Tensor, tokens: list[int], top: int
+) -> list[tuple[float, list[tuple[int, float]]]]:
+    """For each line, its token's log probability, and the `top` likeliest tokens with theirs."""
+    logprobs = logits.log_softmax(-1).clamp_(min=_LOWEST_LOGPROB)
+    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
+    values, ids = logprobs.topk(min(top, logits.shape[1]))
+    best = (
+        list(zip(*line, strict=True)) for line in zip(ids.tolist(), values.tolist(), strict=True)
+    )
+    return list(zip(own, best, strict=True))
+
+
+def _penalize(scores: Tensor, samplers: Sequence[Sampler]) -> None:
+    """Every row's repetition, frequency and presence penalties, in one gather and one scatter."""
+    rows, ids, factors, deductions = array("q"), array("q"), array("f"), array("f")
+    for row, sampler in enumerate(samplers):
+        rows += array("q", [row]) * len(sampler.seen)
+        factors += array("f", [sampler.repetition_penalty]) * len(sampler.seen)
+        ids += sampler.seen
+        deductions += sampler.deductions
+    if not ids:
+        return
+    row_of, id_of = upload(rows + ids, scores.device).view(2, -1)
+    amounts = upload(factors + deductions, scores.device)
+    (factor, deduction), own = amounts.view(2, -1), scores[row_of, id_of]
+    scores[row_of, id_of] = torch.where(own < 0, own * factor, own / factor) - deduction
+
+
+def _keep_top_k(scores: Tensor, samplers: Sequence[Sampler]) -> None:
+    """Ties with the k-th score are kept, as in transformers."""
+    counts = [sampler.top_k if sampler.top_k < scores.shape[1] else 0 for sampler in samplers]
+    if any(counts):
+        places = upload(array("q", counts), scores.device)[:, None] - 1
+        floors = scores.topk(max(counts)).values.gather(1, places.clamp(min=0))
+        scores.masked_fill_(scores < floors.masked_fill_(places < 0, -torch.inf), -torch.inf)
+
+
+def _filters(options: Options) -> list[hf.LogitsProcessor]:
+    filters = [hf.TemperatureLogitsWarper(float(options.temperature or 1))]
+    if (options.top_k or 0) > 0:
+        filters.append(hf.TopKLogitsWarper(options.top_k))
+    if (options.top_p or 1) < 1:
+        filters.append(hf.TopPLogitsWarper(options.top_p))
+    if options.min_p:
+        filters.append(hf.MinPLogitsWarper(options.min_p))
+    return [*filters, hf.TypicalLogitsWarper(options.typical_p)]

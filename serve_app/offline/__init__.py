@@ -1,0 +1,1 @@
+"""Work that needs the model and no server: `check`, `eval` and `batch`."""

@@ -1,0 +1,1 @@
+"""Which adapter a name stands for, and keeping that adapter loaded."""

@@ -1,0 +1,156 @@
+"""Which adapter a name stands for: an alias's side, a configured adapter, or one on demand."""
+
+import logging
+import threading
+from collections.abc import Mapping, Set
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from serve_app.errors import Fault, LoadError, RequestError, SettingsError, did_you_mean, listed
+from serve_app.files.locate import locate
+from serve_app.files.versions import content_version
+from serve_app.messages import BASE_NAME, DEFAULT_NAME, DEFAULT_NAMES, plain_adapter_name
+from serve_app.runtime.catalog.aliases import choose_side, shares
+from serve_app.runtime.catalog.on_demand import OnDemandAdapters
+from serve_app.runtime.loaders import LoadedAdapter, Loader
+from serve_app.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Names:
+    """Replaced whole, so that a request sees all of an update or none of it."""
+
+    specs: Mapping[str, str] = field(default_factory=dict)
+    loaded: Mapping[str, LoadedAdapter] = field(default_factory=dict)
+    aliases: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+
+    def resolve(self, name: str | None, key: str) -> str:
+        name = plain_adapter_name(name)
+        weights = self.aliases.get(name)
+        return plain_adapter_name(choose_side(name, weights, key)) if weights else name
+
+
+class Catalog:
+    """It serves once configured. Every `acquire` needs its `release`.
+
+    `key` picks the side of a weighted alias.
+    """
+
+    def __init__(self, settings: Settings, loader: Loader) -> None:
+        self.default = loader.default
+        self.on_demand = OnDemandAdapters(settings, loader)
+        self._loader = loader
+        self._names = _Names()
+        self._shadowed: set[str] = set()
+        self._coming: Set[str] = set()
+        self._updating = threading.Lock()
+
+    def configure(self, settings: Settings) -> None:
+        """Load all that `adapters` and `aliases` name, and only then switch to them.
+
+        If it raises, nothing has changed. Rows in flight keep the adapters that they began on.
+        """
+        with self._updating:
+            self._coming = {*settings.adapters, *settings.aliases} - self.ready_names()
+            try:
+                self._names = self._load_names(settings)
+            finally:
+                self._coming = set()
+        self._folder_names(self._names)
+
+    def _load_names(self, settings: Settings) -> _Names:
+        base, old = self._loader.base, self._names
+        loaded = {BASE_NAME: base, base.name: base}
+        loaded[self.default.name] = loaded[DEFAULT_NAME] = self.default
+        if self.default.info and self.default.name in settings.adapters:
+            raise SettingsError(f"`adapters`: {self.default.name!r} is the name of `model`.")
+        if taken := settings.aliases.keys() & loaded.keys() - {DEFAULT_NAME}:
+            raise SettingsError(f"`aliases`: {min(taken)!r} is the name of `model` or its base.")
+        for name, spec in settings.adapters.items():
+            if old.specs.get(name) == spec:
+                loaded[name] = old.loaded[name]
+            else:
+                loaded[name] = self._loader.load_adapter(name, locate(spec, wanted="adapter"))
+        names = _Names(settings.adapters, loaded, settings.aliases)
+        for alias, weights in settings.aliases.items():
+            for side in filter(weights.get, weights):
+                try:
+                    self.release(self._acquire(names, plain_adapter_name(side)))
+                except RequestError as error:
+                    raise SettingsError(f"`aliases.{alias}`: {error.message}") from None
+        return names
+
+    @property
+    def aliases(self) -> dict[str, dict[str, float]]:
+        return {alias: shares(weights) for alias, weights in self._names.aliases.items()}
+
+    def is_alias(self, name: str | None) -> bool:
+        return plain_adapter_name(name) in self._names.aliases
+
+    def resolve(self, name: str | None, key: str) -> str:
+        return self._names.resolve(name, key)
+
+    def loaded(self) -> list[LoadedAdapter]:
+        return [*self._configured(self._names), *self.on_demand.loaded()]
+
+    def ready_names(self) -> set[str]:
+        """The names that need no load."""
+        cached = (loaded.name for loaded in self.on_demand.loaded())
+        return {*self._names.loaded, *self._names.aliases, *cached}
+
+    def survey(self) -> tuple[list[str], dict[str, str]]:
+        """The adapters that can be asked for, and the broken folders with their causes."""
+        whole, broken = self.on_demand.survey(self._folder_names(self._names))
+        return [*(each.name for each in self._configured(self._names)), *whole], broken
+
+    def folder_version(self, name: str) -> str | None:
+        """That of a folder in `adapter_dir`, which is read but not loaded."""
+        with suppress(LoadError, OSError):
+            return content_version(self.on_demand.folders.locate(name))
+        return None
+
+    def is_loaded(self, name: str | None, key: str = "") -> bool:
+        """Whether `acquire` is likely to return at once."""
+        name = self.resolve(name, key)
+        return name in self._names.loaded or self.on_demand.is_loaded(name)
+
+    def acquire(self, name: str | None, key: str = "") -> LoadedAdapter:
+        if name in self._coming:
+            with self._updating:  # wait for it, and do not call it unknown
+                pass
+        names = self._names
+        return self._acquire(names, names.resolve(name, key))
+
+    def release(self, loaded: LoadedAdapter) -> None:
+        self.on_demand.release(loaded)
+
+    def _acquire(self, names: _Names, name: str) -> LoadedAdapter:
+        if name in names.loaded:
+            return self.on_demand.hold(names.loaded[name])
+        if loaded := self.on_demand.acquire(name):
+            return loaded
+        configured = (each.name for each in self._configured(names))
+        aliases = names.aliases.keys() - DEFAULT_NAMES
+        known = [BASE_NAME, *configured, *aliases, *self._folder_names(names)]
+        raise RequestError(
+            f"There is no adapter named {name[:100]!r}.{did_you_mean(name, known)} "
+            f"The choices are {listed(known, 10)}.",
+            Fault.UNKNOWN_MODEL,
+            "model",
+        )
+
+    def _configured(self, names: _Names) -> list[LoadedAdapter]:
+        return [each for each in dict.fromkeys(names.loaded.values()) if each.info]
+
+    def _folder_names(self, names: _Names) -> list[str]:
+        found, taken = self.on_demand.folders.names(), names.loaded.keys() | names.aliases.keys()
+        for name in (found & taken) - self._shadowed:
+            self._shadowed.add(name)
+            logger.warning(
+                "The folder %r in `adapter_dir` is not served, because the settings give that "
+                "name to other weights.",
+                name,
+            )
+        return sorted(found - taken)

@@ -1,0 +1,135 @@
+"""The Model deployment: it holds the PEFT model on its GPUs, and runs the groups sent to it."""
+
+import asyncio
+import gc
+import logging
+import math
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from typing import TypeVar
+
+from ray import serve
+
+from serve_app.errors import PeftServeError, RequestError
+from serve_app.messages import ModelInfo, Request, Tokenized, TokenizerInfo
+from serve_app.serving.observe.logs import starting_up
+from serve_app.serving.observe.metrics import LoadMetrics, Snapshot
+from serve_app.serving.replica.watchdog import start_watchdog
+from serve_app.serving.wire.messages import ADAPTERS, MODEL, ROWS, Group, Reply
+from serve_app.serving.wire.placement import adapter_key
+from serve_app.serving.wire.streams import EventStreams
+from serve_app.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_Found = TypeVar("_Found")
+
+_AVOID_THIS_REPLICA = 10**9
+_PATIENCE_S = 45  # Serve gives up on a silent replica after 30 s
+_UPDATE_WAIT_S = 1
+
+
+@serve.deployment(name=MODEL, max_ongoing_requests=1000, health_check_period_s=2)
+class Model:
+    def __init__(self, settings: Settings, num_gpus: float) -> None:
+        with starting_up():
+            logger.info("Importing torch, transformers and PEFT.")
+            # Imported here, so that only the replicas pay for torch.
+            gc.disable()  # collecting takes an eighth of the import's time, and finds little
+            from serve_app.runtime.host import ModelHost
+
+            gc.freeze()  # later collections pause the engine, and need not walk these modules
+            gc.enable()
+            self._host = ModelHost(settings, math.ceil(num_gpus), awaits_user_config=True)
+        batching = settings.batching
+        self._streams = EventStreams(
+            self._host, batching.stream_interval_s, batching.max_stream_slowdown
+        )
+        start_watchdog(min(settings.limits.stuck_after_s, _PATIENCE_S))
+        self._metrics = LoadMetrics()
+        self._received = self._received_when_sampled = 0
+        self._updates = ThreadPoolExecutor(1, "update")
+        self._has_started = False
+
+    async def reconfigure(self, user_config: object, rank: object) -> None:
+        """Serve calls this once at start-up, and then whenever `user_config` changes.
+
+        It would skip a `user_config` of null, if this did not also take `rank`.
+        """
+        if not self._has_started:
+            # A new replica has no earlier aliases to fall back on, so it must not serve at all.
+            with starting_up():
+                await asyncio.to_thread(self._host.reconfigure, user_config)
+            self._has_started = True
+            return
+        # Serve sends a replica no requests until this returns, so slow loads go on behind it.
+        update = asyncio.wrap_future(self._updates.submit(self._update, user_config))
+        await asyncio.wait([update], timeout=_UPDATE_WAIT_S)
+
+    def _update(self, user_config: object) -> None:
+        """Raising would make Serve kill the replica, and with it every row in flight."""
+        try:
+            self._host.reconfigure(user_config)
+        except Exception as error:
+            logger.error(
+                "`user_config` is refused, and the one before it is still served. %s",
+                error,
+                exc_info=not isinstance(error, PeftServeError),
+            )
+        else:
+            logger.info("`user_config` is applied. Aliases: %s", self._host.catalog.aliases)
+
+    async def generate(self, group: Group) -> AsyncIterator[Reply]:
+        self._received += len(group.requests)
+        async with aclosing(self._streams.run(group)) as replies:
+            async for reply in replies:
+                yield reply
+
+    async def cancel(self, request_ids: list[str]) -> None:
+        self._host.cancel(request_ids)
+
+    async def tokenize(
+        self, request: Request, add_special_tokens: bool
+    ) -> Tokenized | RequestError:
+        return await _look_up(self._host.tokenizers.tokenize, request, add_special_tokens)
+
+    async def detokenize(self, ids: list[int], adapter: str | None) -> str | RequestError:
+        return await _look_up(self._host.tokenizers.detokenize, ids, adapter)
+
+    async def tokenizer_info(self, adapter: str | None) -> TokenizerInfo | RequestError:
+        return await _look_up(self._host.tokenizers.info, adapter)
+
+    async def info(self) -> ModelInfo:
+        return await asyncio.to_thread(self._host.info)
+
+    async def folder_version(self, name: str) -> str | None:
+        return await asyncio.to_thread(self._host.catalog.folder_version, name)
+
+    async def metrics_snapshot(self) -> Snapshot:
+        self._metrics.record(self._host.load())
+        return serve.get_replica_context().replica_tag, self._metrics.collect()
+
+    async def check_health(self) -> None:
+        self._metrics.record(self._host.load())
+        if failure := self._host.failure():
+            raise RuntimeError(failure)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        # Rows that came and went between two samples still keep the last replica up.
+        was_used = self._received > self._received_when_sampled
+        self._received_when_sampled = self._received
+        return {ROWS: max(self._host.rows, int(was_used))}
+
+    async def record_routing_stats(self) -> dict[str, object]:
+        """`received` tells the router that a report is new, even if the load is the same."""
+        rows = _AVOID_THIS_REPLICA if self._host.failure() else self._host.rows
+        held = sorted(map(adapter_key, self._host.held_adapters()))
+        return {ROWS: rows, ADAPTERS: held, "received": self._received}
+
+
+async def _look_up(find: Callable[..., _Found], *arguments: object) -> _Found | RequestError:
+    try:
+        return await asyncio.to_thread(find, *arguments)
+    except RequestError as error:
+        return error

@@ -1,0 +1,1 @@
+"""How rows travel from the ingress to a replica, and their events back."""

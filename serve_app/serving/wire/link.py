@@ -1,0 +1,166 @@
+"""The ingress's end of the wire: send groups, deliver their events, and notice lost rows."""
+
+import asyncio
+import contextvars
+import logging
+import uuid
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from ray.exceptions import RayError, RayTaskError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from serve_app.errors import Fault, RequestError
+from serve_app.messages import Event, Failure, Request, is_last
+from serve_app.serving.wire.messages import Accepted, Group
+
+logger = logging.getLogger(__name__)
+
+REPLICA_ERRORS = (RayError, RayServeException)
+_GATHER_CANCELS_S = 0.02
+_REMEMBERED_WITHDRAWALS = 10_000
+
+
+def replica_lost() -> RequestError:
+    return RequestError("The model replica that ran this request was lost.", Fault.UNAVAILABLE)
+
+
+def fault_in_replica(error: Exception) -> RequestError | None:
+    """The error for a call that raised in a replica that is still there, or else None."""
+    gone = (*REPLICA_ERRORS, asyncio.CancelledError)
+    if not isinstance(error, RayTaskError) or isinstance(error.cause, gone):
+        return None
+    logger.error("A call to the model raised.", exc_info=error)
+    message = f"The model raised {type(error.cause).__name__}; the server's log has more."
+    return RequestError(message, Fault.GENERATION)
+
+
+class Lost(Enum):
+    """A row's end when no more of its events can come."""
+
+    BEFORE_IT_RAN = auto()
+    WHILE_IT_RAN = auto()
+    WITH_A_WITHDRAWN_CALL = auto()
+    """It had joined a call that this ingress was cancelling. Nothing is wrong with the replica."""
+
+
+@dataclass
+class _Row:
+    receive: Callable[[Event | Lost], None]
+    call: str | None = None
+    """The call that is to bring its events."""
+
+
+class ModelLink:
+    def __init__(self, model: DeploymentHandle[Any]) -> None:
+        self._model = model
+        self._streaming = model.options(method_name="generate", stream=True)
+        self._id = uuid.uuid4().hex
+        self._rows: dict[str, _Row] = {}
+        self._calls: set[str] = set()
+        self._unanswered: dict[str, asyncio.Task[None]] = {}
+        self._withdrawn = deque[str](maxlen=_REMEMBERED_WITHDRAWALS)
+        self._to_cancel: set[str] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def expect(self, request: Request, receive: Callable[[Event | Lost], None]) -> None:
+        """`receive` gets the row's events, and exactly one end unless the row is abandoned."""
+        self._rows[request.id] = _Row(receive)
+
+    def send(self, requests: list[Request], replica: str | None = None) -> None:
+        wanted = [request for request in requests if request.id in self._rows]
+        group = Group(uuid.uuid4().hex, self._id, wanted, replica)
+        if group.requests:
+            self._assign(group, group.id)
+            self._calls.add(group.id)
+            self._unanswered[group.id] = self.spawn(self._call(group))
+
+    def abandon(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            row = self._rows.pop(request_id, None)
+            if row is None or row.call is None:
+                continue
+            self._cancel(request_id)
+            # Or calls would pile up in Ray's queue for as long as there is no replica.
+            if row.call in self._unanswered and not self._rows_of(row.call):
+                self._unanswered.pop(row.call).cancel()
+                self._calls.discard(row.call)
+                self._withdrawn.append(row.call)
+                self._id = uuid.uuid4().hex  # so that later groups cannot join that call
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run `work` to its end, whatever becomes of the request that started it."""
+        # Ray cancels the calls that are made in a cancelled request's context.
+        task = asyncio.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _call(self, group: Group) -> None:
+        replies: Any = None
+        end: Lost | RequestError = Lost.BEFORE_IT_RAN
+        try:
+            replies = self._streaming.remote(group)
+            async for reply in replies:
+                if not isinstance(reply, Accepted):
+                    if self._deliver(reply) and not (self._unanswered or self._rows_of(group.id)):
+                        # Only abandoned rows are left, and no broadcast reaches a draining replica.
+                        self._id = uuid.uuid4().hex
+                        replies.cancel()
+                        break
+                    continue
+                self._unanswered.pop(group.id, None)
+                end = Lost.WHILE_IT_RAN
+                if reply.carrier in self._calls:
+                    self._assign(group, reply.carrier)
+                elif reply.carrier in self._withdrawn:
+                    end = Lost.WITH_A_WITHDRAWN_CALL
+        except REPLICA_ERRORS as error:
+            logger.warning("A call to the model ended with %s.", type(error).__name__)
+            end = fault_in_replica(error) or end
+        except asyncio.CancelledError:
+            replies.cancel()
+            raise
+        finally:
+            self._unanswered.pop(group.id, None)
+            self._calls.discard(group.id)
+            for request_id in self._rows_of(group.id):
+                last = Failure(request_id, end) if isinstance(end, RequestError) else end
+                if row := self._rows.pop(request_id, None):
+                    row.receive(last)
+
+    def _assign(self, group: Group, call: str) -> None:
+        for request in group.requests:
+            if row := self._rows.get(request.id):
+                row.call = call
+
+    def _rows_of(self, call: str) -> list[str]:
+        return [request_id for request_id, row in self._rows.items() if row.call == call]
+
+    def _deliver(self, events: list[Event]) -> bool:
+        """Returns whether the replica still runs a row that nobody waits for."""
+        has_strays = False
+        for event in events:
+            find = self._rows.pop if is_last(event) else self._rows.get
+            if row := find(event.request_id, None):
+                row.receive(event)
+            elif not is_last(event):  # its cancellation overtook it
+                self._cancel(event.request_id)
+                has_strays = True
+        return has_strays
+
+    def _cancel(self, request_id: str) -> None:
+        if not self._to_cancel:
+            self.spawn(self._send_cancels())
+        self._to_cancel.add(request_id)
+
+    async def _send_cancels(self) -> None:
+        await asyncio.sleep(_GATHER_CANCELS_S)
+        request_ids, self._to_cancel = list(self._to_cancel), set()
+        with suppress(*REPLICA_ERRORS):  # a replica that is gone has no rows to free
+            await self._model.broadcast("cancel", request_ids).results_async()

@@ -1,0 +1,102 @@
+"""Choose each row's replica: one that holds its adapter, unless that one is much busier."""
+
+import random
+import threading
+import time
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from serve_app.messages import Request, plain_adapter_name
+from serve_app.serving.wire.messages import ADAPTERS, ROWS
+
+_SLACK_ROWS = 8  # a batch this small runs about as fast as one row, and a load takes seconds
+_UNTIL_REPORTED_S = 5
+
+
+def adapter_key(name: str | None) -> int:
+    """Short, whatever a client sent. A collision costs at most one load."""
+    return zlib.crc32(plain_adapter_name(name).encode(errors="replace"))
+
+
+@dataclass
+class _Replica:
+    """Its last report, and what has been sent to it since."""
+
+    report: Mapping[str, Any] = field(default_factory=dict)
+    rows: int = 0
+    adapters: frozenset[int] = frozenset()
+    sent_at: OrderedDict[int, float] = field(default_factory=OrderedDict)  # oldest first
+
+    def holds(self, key: int) -> bool:
+        return key in self.adapters or key in self.sent_at
+
+    def add(self, key: int, now: float) -> None:
+        self.rows += 1
+        self.sent_at[key] = now
+        self.sent_at.move_to_end(key)
+
+    def forget_before(self, moment: float) -> None:
+        while self.sent_at and next(iter(self.sent_at.values())) < moment:
+            self.sent_at.popitem(last=False)
+
+
+class Placement:
+    """The ingress splits groups with it, and Serve's router, on its own thread, feeds it."""
+
+    def __init__(self) -> None:
+        self._replicas: dict[str, _Replica] = {}
+        self._lock = threading.Lock()
+
+    def update(self, reports: Mapping[str, Mapping[str, Any]]) -> None:
+        with self._lock:
+            self._replicas = {name: self._replicas.get(name) or _Replica() for name in reports}
+            for name, report in reports.items():
+                if (replica := self._replicas[name]).report != report:
+                    replica.report, replica.rows = report, report.get(ROWS, 0)
+                    replica.adapters = frozenset(report.get(ADAPTERS, ()))
+
+    def split(self, requests: list[Request], by_adapter: bool) -> dict[str | None, list[Request]]:
+        """The rows for each replica, or for None while there is none.
+
+        A group stays whole, on the emptiest replica, but for rows whose adapters are elsewhere.
+        """
+        parts: dict[str | None, list[Request]] = {}
+        with self._lock:
+            if not (ranked := self._emptiest_first()):
+                return {None: requests}
+            now, rows = time.monotonic(), {name: r.rows for name, r in self._replicas.items()}
+            for replica in self._replicas.values():
+                replica.forget_before(now - _UNTIL_REPORTED_S)
+            for request in requests:
+                key, chosen = adapter_key(request.adapter), ranked[0]
+                holder = next((name for name in ranked if self._replicas[name].holds(key)), chosen)
+                if by_adapter and rows[holder] < 2 * rows[chosen] + _SLACK_ROWS:
+                    chosen = holder
+                rows[chosen] += 1
+                self._replicas[chosen].add(key, now)
+                parts.setdefault(chosen, []).append(request)
+        return parts
+
+    def rank(self, preferred: str | None, requests: Iterable[Request]) -> list[str]:
+        """All replicas, the best first. Rows whose replica is not there count towards that one."""
+        with self._lock:
+            ranked = self._emptiest_first()
+            if preferred in self._replicas:
+                return sorted(ranked, key=lambda name: name != preferred)
+            for request in requests if ranked else ():
+                self._replicas[ranked[0]].add(adapter_key(request.adapter), time.monotonic())
+        return ranked
+
+    def _emptiest_first(self) -> list[str]:
+        loads = {n: (r.rows, len(r.adapters), random.random()) for n, r in self._replicas.items()}
+        return sorted(loads, key=loads.__getitem__)
+
+
+@cache
+def placement_of(application: str, deployment: str) -> Placement:
+    """Serve makes the router itself, so this is where it and the ingress meet."""
+    return Placement()

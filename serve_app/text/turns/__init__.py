@@ -1,0 +1,1 @@
+"""A chat turn's reasoning and tool calls."""

@@ -1,0 +1,126 @@
+"""The hub's cache, and commits."""
+
+import shutil
+
+import httpx2
+import huggingface_hub
+import pytest
+
+from serve_app.errors import Fault, LoadError, RequestError
+from serve_app.files.locate import locate
+from serve_app.preflight import pin_revisions
+from serve_app.settings import parse_settings
+from tests.support.folders import config
+from tests.support.hosting import hosting, request, tokens
+
+GPT2 = "distilbert/distilgpt2"
+
+
+def fail_with(monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", fail)
+
+
+def outage(status):
+    response = httpx2.Response(status, request=httpx2.Request("GET", "http://127.0.0.1"))
+    return huggingface_hub.errors.HfHubHTTPError("down", response=response)
+
+
+@pytest.mark.parametrize("error", [None, httpx2.ConnectError("down"), outage(503)], ids=str)
+def test_a_hub_id_that_was_served_once_needs_no_hub(tmp_path, monkeypatch, error):
+    online = locate(GPT2)
+    assert not (online.folder / "tf_model.h5").exists()
+    if error:
+        fail_with(monkeypatch, error)
+    else:
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    pinned = pin_revisions(parse_settings({"model": GPT2})).model
+    assert pinned == f"{GPT2}@{online.folder.name}"
+    assert locate(pinned).weight_files == locate(GPT2).weight_files == online.weight_files
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch, base, adapters):
+    """Offline, with a function that moves a repository's main branch to a folder's content."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+
+    def push(name, folder, commit):
+        repository = tmp_path / f"models--team--{name}"
+        (repository / "refs").mkdir(parents=True, exist_ok=True)
+        (repository / "refs" / "main").write_text(commit * 40)
+        return shutil.copytree(folder, repository / "snapshots" / (commit * 40))
+
+    return push
+
+
+def test_a_later_replica_loads_the_commits_of_the_first(cached, base, adapters, references):
+    cached("base", base, "a")
+    config(base_model_name_or_path="team/base", revision="unsloth")(
+        cached("mine", adapters["one"], "b")
+    )
+    cached("extra", adapters["two"], "c")
+    settings = pin_revisions(
+        parse_settings({"model": "team/mine", "adapters": {"x": "team/extra"}})
+    )
+    for name in ("base", "mine", "extra"):
+        cached(name, adapters["dora"], "d")
+    with hosting(
+        settings.model, base_model=settings.base_model, adapters=settings.adapters
+    ) as host:
+        assert tokens(host, request("one"), request("one", "x")) == [
+            references[name].tokens("one") for name in ("one", "two")
+        ]
+        assert host.info().model_id == "team/mine"
+
+
+def test_a_revision_that_is_not_there_is_quoted(cached, base):
+    cached("base", base, "a")
+    with pytest.raises(LoadError, match="revision 'v2'"):
+        locate("team/base@v2")
+
+
+def test_hub_adapters_load_on_first_use_if_a_pattern_allows_them(
+    cached, base, adapters, references, tmp_path, monkeypatch
+):
+    cached("mine", adapters["one"], "a")
+    cached("mine", adapters["two"], "b")
+    (cached("broken", adapters["one"], "c") / "adapter_model.safetensors").write_text("")
+    cached("full", base, "d")
+    # A folder that is spelled like the hub id must not be what a request gets.
+    shutil.copytree(adapters["dora"], tmp_path / "team" / "mine")
+    monkeypatch.chdir(tmp_path)
+    with hosting(base, hub_adapters=["team/*", "team/mine@a*"]) as host:
+        assert host.info().adapter_names == []
+        assert tokens(
+            host, request("one", "team/mine"), request("one", f"team/mine@{'a' * 40}")
+        ) == [references[name].tokens("one") for name in ("two", "one")]
+        tokens(host, request("one", "team/mine"))
+        assert (host.load()["adapter_loads"], len(host.info().adapter_names)) == (2, 2)
+        for name, cause in (("broken", "is empty"), ("full", "should hold an adapter")):
+            with pytest.raises(RequestError, match=cause) as caught:
+                tokens(host, request("one", f"team/{name}"))
+            assert str(tmp_path) not in caught.value.message
+        assert host.info().broken_adapters == {}
+
+
+@pytest.mark.parametrize("patterns", [[], ["team/*"], ["*/*"]])
+def test_a_request_names_no_path_and_no_other_repository(cached, base, adapters, patterns):
+    cached("mine", adapters["one"], "a")
+    names = [adapters["one"], "team/../team/mine", "team/mine/", "./team/mine", "team/mine\n"]
+    names += ["team/mine@main", "team/mine@refs/pr/1", "demo:ticket", "~/mine", "team/..", "../x"]
+    names += {0: ["team/mine"], 1: ["other/mine"] * (patterns != ["*/*"])}[len(patterns)]
+    with hosting(base, hub_adapters=patterns) as host:
+        for name in names:
+            with pytest.raises(RequestError, match="There is no adapter named"):
+                tokens(host, request("one", str(name)))
+
+
+def test_a_repository_that_the_hub_lacks_is_an_unknown_model(base, monkeypatch):
+    response = outage(404).response
+    fail_with(monkeypatch, huggingface_hub.errors.RepositoryNotFoundError("no", response=response))
+    with hosting(base, hub_adapters="team/*") as host, pytest.raises(RequestError) as caught:
+        tokens(host, request("one", "team/typo"))
+    assert caught.value.fault is Fault.UNKNOWN_MODEL

@@ -1,0 +1,109 @@
+"""Each format's turn comes apart in the same way, however it is split into pieces."""
+
+import json
+import random
+from itertools import pairwise
+
+import pytest
+
+from serve_app.messages import Token, Tools, Update
+from serve_app.text.turns.formats import turn_format
+from serve_app.text.turns.parser import ChatTurnParser
+from tests.support.turns import CALLS, PIECES, TEMPLATES, TOOLS
+
+WEATHER, ADD = (json.dumps({"name": name, "arguments": each}) for name, each in CALLS)
+XML = "<tool_call>\n<function={}>\n<parameter={}>\n{}\n</parameter>\n</function>\n</tool_call>"
+OWN_TEMPLATE = {
+    "start_anchor": "[assistant]",
+    "fields": {
+        "thinking": {"open": "<r>", "close": "</r>"},
+        "tool_calls": {"open": "<c>", "close": "</c>", "repeats": True, "content": "json"},
+        "content": {"close": "<end>"},
+    },
+}
+
+
+def parse(kind, text, finish="eos_token", prompt="", parallel=True):
+    """(reasoning, content, calls), checked to be the same for several splits."""
+    own = OWN_TEMPLATE if kind == "own" else None
+    turns = turn_format(own, TEMPLATES.get(kind, "") + "<think>", {}, None, None)
+    results = []
+    for pieces in (0, 3, 9, len(text)):
+        cuts = sorted(random.Random(pieces).sample(range(len(text)), min(pieces, len(text))))
+        parser, updates = ChatTurnParser(turns, Tools(TOOLS, parallel=parallel), prompt), []
+        for start, end in pairwise([0, *cuts, len(text)]):
+            last = finish if end == len(text) else None
+            updates.append(parser.parse(Update("", Token(0, ""), text[start:end], finish=last)))
+            if updates[-1].finish:
+                break
+        calls = [(c.name, json.loads(c.arguments)) for u in updates for c in u.tool_calls]
+        results.append(
+            ("".join(u.reasoning for u in updates), "".join(u.text for u in updates), calls)
+        )
+    assert results == results[:1] * len(results)
+    return results[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "expected"),
+    [
+        ("hermes", "".join(PIECES), ("Hmm", "One moment.", CALLS)),
+        ("hermes", f"a <tool_call>{ADD}</tool_call> b", ("", "a  b", CALLS[1:])),
+        ("hermes", f"<tool_call>{ADD}", ("", "", CALLS[1:])),
+        ("hermes", "  only text <b> \n", ("", "  only text <b> \n", [])),
+        ("hermes", "Use <think> tags.", ("", "Use <think> tags.", [])),
+        ("hermes", "\n<think>a</think>b", ("a", "b", [])),
+        ("hermes", "<think>never closed", ("never closed", "", [])),
+        ("hermes", f"<think><tool_call>{ADD}</think>no", (f"<tool_call>{ADD}", "no", [])),
+        (
+            "qwen_xml",
+            XML.format("weather", "city", "Köln") + "\n" + XML.format("add", "n", 2),
+            ("", "", CALLS),
+        ),
+        ("llama3", WEATHER.replace("arguments", "parameters"), ("", "", CALLS[:1])),
+        ("llama3", f"<|python_tag|>{WEATHER}; {ADD}", ("", "", CALLS)),
+        ("llama3", 'It is {"name": "Ana"}.', ("", 'It is {"name": "Ana"}.', [])),
+        ("mistral", f"So[TOOL_CALLS] [{WEATHER}, {ADD}]", ("", "So", CALLS)),
+        (
+            "mistral_args",
+            '[TOOL_CALLS]weather[ARGS]{"city": "Köln"}[TOOL_CALLS]add[ARGS]{"n": 2}',
+            ("", "", CALLS),
+        ),
+        ("own", f"<r>why</r>Yes<c>{WEATHER}</c><c>{ADD}</c><end>", ("why", "Yes", CALLS)),
+    ],
+)
+def test_a_turn(kind, text, expected):
+    assert parse(kind, text) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("hermes", '<tool_call>{"name": "add", "argu'),
+        ("hermes", "<tool_call>[1]</tool_call> and on"),
+        ("hermes", '<tool_call>{"name": "add", "arguments": {"n": NaN}}</tool_call> and on'),
+        ("mistral", '[TOOL_CALLS][{"name"'),
+        ("own", '<c>{"name": "add", "argu'),
+        ("own", "<c>nonsense</c> and on"),
+    ],
+)
+def test_what_is_no_call_stays_text(kind, text):
+    assert parse(kind, text, "length") == ("", text, [])
+
+
+def test_half_a_call_in_xml_is_no_call():
+    _, content, calls = parse("qwen_xml", XML.format("add", "n", 2)[:-30], "length")
+    assert ("<parameter=n>" in content, calls) == (True, [])
+
+
+def test_the_template_may_open_the_reasoning():
+    assert parse("hermes", "why\n</think>\n\nYes", prompt="[assistant]<think>\n") == (
+        "why",
+        "Yes",
+        [],
+    )
+    assert parse("hermes", "Yes", prompt="[user]<think> <tool_call>[assistant]") == ("", "Yes", [])
+
+
+def test_without_parallel_calls_the_first_ends_the_turn():
+    assert parse("hermes", "".join(PIECES), parallel=False) == ("Hmm", "One moment.", CALLS[:1])
