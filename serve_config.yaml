@@ -11,6 +11,7 @@ controller_options: # by default Serve wakes ten times a second, which slows a m
     env_vars:
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "120" # on a busy machine, 5 kills a starting proxy
       # Without this, Ray's proxy answers 500 to an x-request-id that is not UTF-8.
       RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.serving.request_ids.proxy_middlewares
 
@@ -30,5 +31,5 @@ applications:
         wait_s: 0.01
       autoscaling:
         min_replicas: 1
-        max_replicas: 4
+        max_replicas: null # as many as the cluster holds now, up to 4
         target_ongoing_requests: 16 # rows per replica

@@ -67,7 +67,7 @@ def over_http(
 
 def in_process(host: Any, workload: Workload, seed: int) -> dict[str, float]:
     """The engine alone: no Ray and no HTTP."""
-    from serve_app.messages import Failure, Options, Request, is_last
+    from serve_app.messages import Failure, Options, RowSpec, is_last
 
     async def send(task: Task) -> float:
         loop = asyncio.get_running_loop()
@@ -80,7 +80,7 @@ def in_process(host: Any, workload: Workload, seed: int) -> dict[str, float]:
 
         how = {"do_sample": False} if task.seed is None else SAMPLING
         options = Options(max_new_tokens=task.new_tokens, ignore_eos=True, seed=task.seed, **how)
-        host.submit([Request(task.prompt, options, f"a{task.adapter}")], sink)
+        host.submit([RowSpec(task.prompt, options, f"a{task.adapter}")], sink)
         if isinstance(last := await ended, Failure):
             raise last.error
         return times[0]

@@ -20,7 +20,7 @@ from benchmarks.fixtures import eight_methods
 from benchmarks.machine import best_seconds, read_bytes_per_s
 from benchmarks.workloads import SAMPLING
 from serve_app.base.views import CopyOnWrite, make_view
-from serve_app.engine.assembly import ContinuousOptions, build_continuous
+from serve_app.engine.assembly import EngineOptions, build_continuous
 from tests.support import tiny
 from tests.support.bare import adapter_of, make_row
 
@@ -42,7 +42,7 @@ def _step_seconds(generate: Callable[[int], object]) -> float:
 
 
 def time_engine(model: Any, prompts: torch.Tensor, report: Report) -> None:
-    options = ContinuousOptions(512, max_rows=ROWS, kv_tokens=512 * ROWS, speculation=False)
+    options = EngineOptions(512, max_rows=ROWS, kv_tokens=512 * ROWS, speculation=False)
     engine, reason = build_continuous(model, options)
     print(f"Continuous engine: {reason}. Memory {engine.memory_plan}.", flush=True)
 

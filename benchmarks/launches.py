@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, MistralConfig
 
 from serve_app.adapters.adapter import Adapter
 from serve_app.base.views import make_view
-from serve_app.engine.assembly import ContinuousOptions, assemble, gpu_kernels
+from serve_app.engine.assembly import EngineOptions, assemble, gpu_kernels
 from serve_app.engine.cache.blocks import blocks_for
 from serve_app.engine.cache.tables import BlockTables
 from serve_app.engine.continuous.engine import ContinuousEngine
@@ -85,7 +85,7 @@ def make_engine(
     """Mistral-7B's layers, with six LoRAs, a DoRA and an IA3."""
     config = MistralConfig(num_hidden_layers=layers, **_SMALL if small else {"vocab_size": 320})
     base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    options = ContinuousOptions(context_length=512, kv_tokens=2048, speculation=False)
+    options = EngineOptions(context_length=512, kv_tokens=2048, speculation=False)
     configs = [*[tiny.lora(r=16)] * 6, tiny.lora(r=16, use_dora=True), peft.IA3Config()]
     adapters = [
         adapter_of(tiny.trained(make_view(base), each), base) for each in configs if with_adapters

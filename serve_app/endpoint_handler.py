@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any, Self
 
 from serve_app.errors import RequestError, SettingsError
-from serve_app.preflight import check_files
+from serve_app.messages import Update
 from serve_app.protocols.native import NativeExchange, StreamEvent
 from serve_app.runtime.gpus import local_gpus
 from serve_app.runtime.host import ModelHost
@@ -21,10 +21,9 @@ class EndpointHandler:
     """
 
     def __init__(self, path: str | os.PathLike[str] = "", **settings: Any) -> None:
-        self.settings = parse_settings({"model": path or ".", **settings})
+        self.settings = parse_settings({"model": path or ".", **settings}).for_one_user()
         if self.settings.handler:
             raise SettingsError("`handler` needs the server. Here, import that file yourself.")
-        check_files(self.settings)
         self.host = ModelHost(self.settings, local_gpus(self.settings))
 
     def __call__(self, payload: Mapping[str, Any]) -> Any:
@@ -36,9 +35,10 @@ class EndpointHandler:
     def stream(self, payload: Mapping[str, Any]) -> Iterator[StreamEvent]:
         """The events of `POST /generate_stream`. Closing the iterator stops the answer."""
         exchange = NativeExchange(payload, self.settings, "/generate_stream")
-        with closing(self.host.stream(exchange.requests)) as updates:
-            for update in updates:
-                yield from exchange.events(0, update)
+        with closing(self.host.stream(exchange.requests)) as outputs:
+            for output in outputs:
+                if isinstance(output, Update):
+                    yield from exchange.events(0, output)
 
     def close(self) -> None:
         """Stop the engine's threads."""

@@ -1,6 +1,8 @@
 """The errors that users see. Each message names the cause and, where there is one, the cure."""
 
 import difflib
+import re
+import traceback
 from collections.abc import Iterable
 from enum import Enum
 
@@ -30,6 +32,7 @@ class Fault(Enum):
     WRONG_METHOD = "wrong_method"
     TOO_LARGE = "too_large"
     UNAUTHORIZED = "unauthorized"
+    FORBIDDEN = "forbidden"
     OVERLOADED = "overloaded"
     GENERATION = "generation"
     UNAVAILABLE = "unavailable"
@@ -65,3 +68,14 @@ def listed(names: Iterable[str], limit: int = 5) -> str:
 def summary(error: BaseException, limit: int = 400) -> str:
     """A library's exception on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:limit]}"
+
+
+def without_paths(message: str) -> str:
+    """Only the last part of each absolute path, for a message that clients can read."""
+    return re.sub(r"(?<![\w./:])/(?:[^\s/]+/)+", "", message)
+
+
+def for_the_log(error: BaseException) -> str:
+    """An exception's type and frames. Its message is left out, since that may quote a prompt."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    return f"{type(error).__name__}, raised at:\n{frames.rstrip()}"

@@ -1,4 +1,4 @@
-"""The one request and the one result that every dialect translates to and from."""
+"""The one row and the one result that every dialect translates to and from."""
 
 import uuid
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
 from serve_app.errors import RequestError
+from serve_app.findings import Finding
 
 BASE_NAME = "base"
 """Asks for the base model without any adapter."""
@@ -108,8 +109,17 @@ Prompt = str | dict[str, str] | list[int] | Chat
 
 
 @dataclass(frozen=True)
-class Request:
-    """One row: a prompt that gets one answer."""
+class Caller:
+    """What a request says of who sent it."""
+
+    cache_salt: str | None = None
+    cache_key: str | None = None
+    user: str | None = None
+
+
+@dataclass(frozen=True)
+class RowSpec:
+    """One prompt that is to get one answer. A request has one such row, or several."""
 
     prompt: Prompt
     options: Options = Options()
@@ -117,18 +127,18 @@ class Request:
     fallback: Options = Options()
     """The dialect's defaults, which rank below the deployment's and the model's."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    group: str | None = None
-    """The same for all rows of one HTTP request."""
+    request_id: str | None = None
+    """The same for all rows of one request. It is ours, and no client can choose it."""
     reports_compiling: bool = False
     """Whether the row is to send `Compiled`, if it has a grammar."""
     task: Literal["generate", "classify", "either"] = "generate"
     """`either` classifies where the deployment's `model` and the row's adapter both do."""
-    user: str | None = None
+    caller: Caller = Caller()
 
     @property
     def alias_key(self) -> str:
         """Rows with the same key get the same side of a weighted alias."""
-        return self.user or self.group or self.id
+        return self.caller.user or self.caller.cache_key or self.request_id or self.id
 
 
 @dataclass(frozen=True)
@@ -160,10 +170,18 @@ Activation = Literal["softmax", "sigmoid", "none"]
 
 @dataclass(frozen=True)
 class Classification:
+    """A classifier's answer, and so its row's only event."""
+
+    row_id: str
+    start: Start
     labels: Sequence[str]
     logits: Sequence[float]
     activation: Activation
     """What turns the logits into scores, unless the request asks for another."""
+
+    @property
+    def label(self) -> str:
+        return self.labels[self.logits.index(max(self.logits))]
 
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
@@ -171,26 +189,22 @@ FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 @dataclass(frozen=True)
 class Update:
-    """One generated token. A row's `text` pieces join to its whole answer.
+    """One generated token. A row's `text` pieces join to its whole answer."""
 
-    A classifier's row has one update, whose token is its likeliest label.
-    """
-
-    request_id: str
+    row_id: str
     token: Token
     text: str
     start: Start | None = None
     finish: FinishReason | None = None
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
-    classification: Classification | None = None
 
 
 @dataclass(frozen=True)
 class Failure:
     """The end of one row, as a value, so that it cannot take the others with it."""
 
-    request_id: str
+    row_id: str
     error: RequestError
     start: Start | None = None
     """Set if the row had reached its adapter."""
@@ -200,29 +214,35 @@ class Failure:
 class Compiled:
     """A row's grammar is ready, so it is not what brings its replica down, if anything does."""
 
-    request_id: str
+    row_id: str
 
 
-Event = Update | Failure | Compiled
+Output = Update | Classification
+Event = Output | Failure | Compiled
 
 
 def is_last(event: Event) -> bool:
-    return isinstance(event, Failure) or (isinstance(event, Update) and event.finish is not None)
+    if isinstance(event, Update):
+        return event.finish is not None
+    return not isinstance(event, Compiled)
 
 
 @dataclass
 class Result:
-    """A row's updates so far."""
+    """A row's output so far."""
 
     start: Start
     updates: list[Update] = field(default_factory=list)
+    classification: Classification | None = None
 
     @classmethod
-    def of(cls, updates: list[Update]) -> Self:
-        start = updates[0].start
-        if start is None:
+    def of(cls, outputs: Sequence[Output]) -> Self:
+        first = outputs[0]
+        if isinstance(first, Classification):
+            return cls(first.start, classification=first)
+        if first.start is None:
             raise ValueError("a result must begin with its row's first update")
-        return cls(start, updates)
+        return cls(first.start, [each for each in outputs if isinstance(each, Update)])
 
     @property
     def text(self) -> str:
@@ -230,15 +250,7 @@ class Result:
 
     @property
     def finish(self) -> FinishReason | None:
-        return self.updates[-1].finish
-
-    @property
-    def classification(self) -> Classification | None:
-        return self.updates[0].classification
-
-    @property
-    def generated_tokens(self) -> int:
-        return 0 if self.classification else len(self.updates)
+        return self.updates[-1].finish if self.updates else None
 
 
 @dataclass(frozen=True)
@@ -264,6 +276,7 @@ class AdapterInfo:
     tensors_applied: int
     tensors_saved: int
     engine: str
+    tier: str
     engine_reason: str
     version: str
     labels: Sequence[str] | None
@@ -297,3 +310,5 @@ class ModelInfo:
     """For each alias, the share of its requests that each adapter gets."""
     update_error: str | None
     """Why the latest `user_config` was refused. The one before it is then still served."""
+    findings: Sequence[Finding]
+    """What loading found in the base and in the adapters that are loaded now."""

@@ -1,11 +1,13 @@
 """The `args` of a Serve config. docs/settings.md is generated from the descriptions here."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -17,7 +19,8 @@ from pydantic import (
 )
 
 from serve_app import constraints as c
-from serve_app.errors import SettingsError, did_you_mean
+from serve_app.errors import SettingsError, did_you_mean, listed
+from serve_app.findings import Code
 from serve_app.messages import BASE_NAME, DEFAULT_NAME, DEFAULT_NAMES
 
 TEMPLATE_FIELD = r"\{([A-Za-z_]\w*)\}"
@@ -27,6 +30,14 @@ def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _as_origin(value: str) -> str:
+    """As a browser sends it."""
+    origin = value.rstrip("/").lower()
+    if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/\s*]+", origin):
+        raise ValueError("it should be a scheme and a host, such as https://app.example.com")
+    return origin
+
+
 def _as_weights(value: object) -> object:
     if not isinstance(value, Mapping | str | int | float):
         raise ValueError("it should be an adapter's name, or names with weights")
@@ -34,6 +45,7 @@ def _as_weights(value: object) -> object:
 
 
 Source = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+Origin = Annotated[str, AfterValidator(_as_origin)]
 Resource = Annotated[float, Field(ge=0, allow_inf_nan=False), c.NUMBER]
 Period = Annotated[c.Seconds, Field(gt=0)]
 Weights = Annotated[dict[str, Annotated[Resource, Field(le=1e9)]], BeforeValidator(_as_weights)]
@@ -52,10 +64,10 @@ class _Section(BaseModel):
         return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
 
 
-class Generation(_Section):
+class GenerationDefaults(_Section):
     max_new_tokens: c.Positive | None = None
     """Most tokens in an answer. Unset everywhere, it is 128, but a chat on `/v1` runs until it
-    ends or the context is full. `/v1/completions` ignores it, and makes 16 unless asked."""
+    ends or the context is full, and `/v1/completions` makes 16."""
     max_length: c.Positive | None = None
     """Most tokens in prompt and answer together; `max_new_tokens` wins over it."""
     min_new_tokens: c.Count | None = None
@@ -85,7 +97,8 @@ class Generation(_Section):
     seed: c.Seed | None = None
     """Makes sampling repeatable."""
     skip_special_tokens: bool | None = None
-    """False keeps special tokens in the answer's text, except the EOS that ends it."""
+    """Unset, only control tokens are hidden. True hides every special token, and false only the
+    EOS that ends the answer."""
     return_full_text: bool | None = None
     """Put the prompt in front of the answer, on the native routes."""
 
@@ -99,7 +112,7 @@ class Batching(_Section):
     """A stream sends its tokens in bundles this far apart. Its first and last are not held back."""
     max_stream_slowdown: Annotated[Resource, Field(ge=1)] = 4
     """Under load that interval is multiplied by the square root of the number of streams, or by
-    this if it is less. It is 1 if only `stream_interval_s` is set."""
+    this if it is less."""
     max_running_rows: c.Positive = 64
     """Most rows in the continuous engine's running batch."""
     max_running_adapters: c.Positive = 16
@@ -110,20 +123,12 @@ class Batching(_Section):
     max_step_tokens: c.Positive | None = None
     """Prompt tokens prefilled in one step. Unset, it is 256 on a CPU and 2048 on a GPU."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _a_chosen_interval_holds(cls, values: Any) -> Any:
-        if isinstance(values, Mapping) and values.get("stream_interval_s") is not None:
-            slowdown = values.get("max_stream_slowdown")
-            return {**values, "max_stream_slowdown": 1 if slowdown is None else slowdown}
-        return values
-
 
 class Autoscaling(_Section):
     min_replicas: c.Count = 1
     """0 lets the model scale to zero."""
-    max_replicas: c.Positive = 4
-    """Most replicas of the model."""
+    max_replicas: c.Positive | None = None
+    """Most replicas of the model. Unset, it is as many as the cluster holds now, up to 4."""
     initial_replicas: c.Count | None = None
     """Replicas at start-up, if not `min_replicas`."""
     target_ongoing_requests: Annotated[Resource, Field(gt=0)] = 16
@@ -147,10 +152,11 @@ class Autoscaling(_Section):
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
-        if self.min_replicas > self.max_replicas:
+        most = self.max_replicas or math.inf
+        if self.min_replicas > most:
             raise ValueError("min_replicas is above max_replicas")
         initial = self.initial_replicas
-        if initial is not None and not self.min_replicas <= initial <= self.max_replicas:
+        if initial is not None and not self.min_replicas <= initial <= most:
             raise ValueError("initial_replicas must lie between min_replicas and max_replicas")
         if self.look_back_period_s <= self.metrics_interval_s:
             raise ValueError("look_back_period_s must be longer than metrics_interval_s")
@@ -172,7 +178,9 @@ class Limits(_Section):
     """A replica whose engine spends this long on one step is replaced."""
 
 
-class Settings(_Section):
+class ModelSettings(_Section):
+    """Which weights are meant, and how they are loaded."""
+
     model: Source
     """An adapter, a full model or a Trainer output: a folder, or a hub id such as `org/name` or
     `org/name@revision`. It answers requests that name no adapter."""
@@ -183,9 +191,25 @@ class Settings(_Section):
     weights: Literal["auto", "adapter", "full"] = "auto"
     """Which to serve when `model` holds both an adapter and a full model."""
     base_model: Source | None = None
-    """Overrides the base that the adapter in `model` names."""
+    """Overrides the base that the adapter in `model` names. Adapters that name it are accepted."""
     tokenizer: Source | None = None
     """Overrides the tokenizer. Unset, it is the adapter's own, else the base's."""
+    allow: Annotated[list[Code], BeforeValidator(c.as_list)] = []
+    """The codes of the findings to accept. Each refusal names its own."""
+    handler: Source | None = None
+    """A `handler.py` to run in place of the engines. Its `EndpointHandler` is given `model`."""
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    """On a CPU, `auto` is bfloat16 for weights saved in it, else float32. On a GPU it is
+    bfloat16, unless the weights are saved in float16 or the card lacks bfloat16."""
+    quantization: Literal["8bit", "4bit"] | None = None
+    """Quantizes the base with bitsandbytes while loading. 4-bit is NF4."""
+    trust_remote_code: bool = False
+    """Allows Python code that comes with the model to run."""
+
+
+class CatalogSettings(_Section):
+    """The adapters that requests can name."""
+
     adapters: dict[str, Source] = {}
     """More adapters of the same base, by the name that requests use."""
     adapter_dir: Source | None = None
@@ -198,66 +222,6 @@ class Settings(_Section):
     to split the requests. The alias `default` takes the requests that name no adapter."""
     max_cached_adapters: c.Positive = 64
     """Most idle adapters of `adapter_dir` and `hub_adapters` that a replica keeps in memory."""
-    adapter_affinity: bool = True
-    """Send a row to a replica that already holds its adapter, unless that one is much busier."""
-    handler: Source | None = None
-    """A `handler.py` to run in place of the engines. Its `EndpointHandler` is given `model`."""
-    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    """On a CPU, `auto` is bfloat16 for weights saved in it, else float32. On a GPU it is
-    bfloat16, unless the weights are saved in float16 or the card lacks bfloat16."""
-    quantization: Literal["8bit", "4bit"] | None = None
-    """Quantizes the base with bitsandbytes while loading. 4-bit is NF4."""
-    trust_remote_code: bool = False
-    """Allows Python code that comes with the model to run."""
-    engine: Literal["auto", "continuous", "padded"] = "auto"
-    """`auto` is `continuous` where a start-up probe matches transformers + PEFT."""
-    tuning: bool = True
-    """Compiled kernels on a CPU; Triton kernels and CUDA graphs on a GPU."""
-    compile: bool = True
-    """Accepted, and has no effect. `tuning` covers all that is compiled."""
-    speculation: bool = True
-    """While few rows run, guess their next tokens and verify them in the same step."""
-    prefix_cache: bool = True
-    """Share across requests: the KV of a prompt's start, and earlier answers as guesses."""
-    kv_cache_tokens: Annotated[c.Positive, Field(ge=64)] | None = None
-    """The continuous engine's KV budget. Unset, it follows free memory."""
-    max_total_tokens: Annotated[c.Positive, Field(ge=2)] | None = None
-    """Lowers the context length: prompt and answer together."""
-    num_gpus: Resource | Literal["auto"] = "auto"
-    """GPUs per replica. `auto` is 1 if the cluster has a GPU, else 0."""
-    require_gpu: bool = False
-    """Refuse to start without every GPU that was asked for. Otherwise the CPU takes over."""
-    num_cpus: Resource | Literal["auto"] = "auto"
-    """CPUs, and so threads, per replica. `auto` is 1 beside a GPU, else one node's, up to 16."""
-    ingress_replicas: c.Positive = 1
-    """Replicas of the `Ingress` deployment."""
-    prompt_template: str | None = None
-    """Wraps text prompts. `{inputs}` is the text; with several `{fields}`, `inputs` is an object.
-    Other braces are plain text."""
-    max_input_tokens: c.Positive | None = None
-    """Cuts longer prompts to this. The template is kept whole; a chat loses its start."""
-    truncation_side: Literal["right", "left"] = "right"
-    """The end of the user's text that `max_input_tokens` cuts off."""
-    text_as_chat: bool = False
-    """Treat a text prompt as a user's chat message."""
-    system_prompt: str | None = None
-    """Opens every chat that has no system message."""
-    chat_template: str | None = None
-    """A Jinja chat template, or the file that holds one. It overrides the model's."""
-    tool_format: Literal["hermes", "qwen_xml", "llama3", "mistral"] | None = None
-    """How tool calls are written, for models whose tokenizer and chat template do not show it."""
-    reasoning_tags: tuple[c.StopString, c.StopString] | None = None
-    """What opens and closes reasoning, likewise. For example, `["<think>", "</think>"]`."""
-    allow_control_tokens: bool = False
-    """Lets a template's control tokens act as such when a message or a field spells them."""
-    reply_format: Literal["objects", "strings"] = "objects"
-    """`strings` makes `POST /` return a list of bare strings."""
-    api_key_sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
-    """The SHA-256 of the API key, for clusters where `PEFT_SERVE_API_KEY` cannot be set."""
-    generation: Generation = Generation()
-    batching: Batching = Batching()
-    autoscaling: Autoscaling = Autoscaling()
-    limits: Limits = Limits()
 
     @field_validator("adapters")
     @classmethod
@@ -289,6 +253,29 @@ class Settings(_Section):
                 raise ValueError(f"{name!r} names the alias {min(chained)!r}; name an adapter")
         return aliases
 
+
+class EngineSettings(_Section):
+    """How rows run."""
+
+    engine: Literal["auto", "continuous", "padded"] = "auto"
+    """`auto` is `continuous` where a start-up probe matches transformers + PEFT."""
+    tuning: bool = True
+    """Compiled kernels on a CPU; Triton kernels and CUDA graphs on a GPU."""
+    speculation: bool = True
+    """While few rows run, guess their next tokens and verify them in the same step."""
+    prefix_cache: bool | Literal["scoped"] = "scoped"
+    """Who shares the KV of a prompt's start, and earlier answers as guesses: requests of one
+    scope, all requests (`true`), or none."""
+    kv_cache_tokens: Annotated[c.Positive, Field(ge=64)] | None = None
+    """The continuous engine's KV budget. Unset, it follows free memory."""
+    max_total_tokens: Annotated[c.Positive, Field(ge=2)] | None = None
+    """Lowers the context length: prompt and answer together."""
+    num_gpus: Resource | Literal["auto"] = "auto"
+    """GPUs per replica. `auto` is 1 if the cluster has a GPU, else 0."""
+    require_gpu: bool = False
+    """Refuse to start without every GPU that was asked for. Otherwise the CPU takes over."""
+    batching: Batching = Batching()
+
     @field_validator("num_gpus")
     @classmethod
     def _whole_cards(cls, count: float | str) -> float | str:
@@ -296,12 +283,90 @@ class Settings(_Section):
             raise ValueError("above 1 it must be a whole number")
         return count
 
+
+class TextSettings(_Section):
+    """How a request becomes tokens, and how its answer is read."""
+
+    prompt_template: str | None = None
+    """Wraps text prompts. `{inputs}` is the text; with several `{fields}`, `inputs` is an object.
+    Other braces are plain text."""
+    max_input_tokens: c.Positive | None = None
+    """Cuts longer prompts to this. The template is kept whole; a chat loses its start."""
+    truncation_side: Literal["right", "left"] = "right"
+    """The end of the user's text that `max_input_tokens` cuts off."""
+    text_as_chat: bool = False
+    """Treat a text prompt as a user's chat message."""
+    system_prompt: str | None = None
+    """Opens every chat that has no system message."""
+    chat_template: str | None = None
+    """A Jinja chat template, or the file that holds one. It overrides the model's."""
+    tool_format: Literal["hermes", "qwen_xml", "llama3", "mistral"] | None = None
+    """How tool calls are written, for models whose tokenizer and chat template do not show it."""
+    reasoning_tags: tuple[c.StopString, c.StopString] | None = None
+    """What opens and closes reasoning, likewise. For example, `["<think>", "</think>"]`."""
+    allow_control_tokens: bool = False
+    """Lets a template's control tokens act as such when a message or a field spells them."""
+    generation: GenerationDefaults = GenerationDefaults()
+
     @field_validator("prompt_template")
     @classmethod
     def _has_a_field(cls, template: str) -> str:
         if not re.search(TEMPLATE_FIELD, template):
             raise ValueError("it has no field, so it would drop the user's text; add {inputs}")
         return template
+
+
+class ServerSettings(_Section):
+    """The deployments, and who may call them."""
+
+    num_cpus: Resource | Literal["auto"] = "auto"
+    """CPUs, and so threads, per replica. `auto` is 1 beside a GPU, else one node's, up to 16."""
+    ingress_replicas: c.Positive = 1
+    """Replicas of the `Ingress` deployment."""
+    adapter_affinity: bool = True
+    """Send a row to a replica that already holds its adapter, unless that one is much busier."""
+    reply_format: Literal["objects", "strings"] = "objects"
+    """`strings` makes `POST /` return a list of bare strings."""
+    auth: Literal["key", "none"] = "key"
+    """`none` serves any address without an API key. Otherwise only loopback can do without."""
+    api_key_sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+    """The SHA-256 of the API key, for clusters where `PEFT_SERVE_API_KEY` cannot be set."""
+    allowed_origins: Annotated[list[Origin], BeforeValidator(c.as_list)] = []
+    """Web pages that may call the server, such as `https://app.example.com`. `*` is any."""
+    autoscaling: Autoscaling = Autoscaling()
+    limits: Limits = Limits()
+
+
+class Settings(ServerSettings, TextSettings, EngineSettings, CatalogSettings, ModelSettings):
+    """All keys. A layer that needs only one group of them takes that group's type."""
+
+    @model_validator(mode="after")
+    def _nothing_that_a_handler_ignores(self) -> Self:
+        if not self.handler:
+            return self
+        ignored = [
+            name
+            for name in _NOT_FOR_A_HANDLER
+            if getattr(self, name) != Settings.model_fields[name].default
+        ]
+        if ignored:
+            raise ValueError(
+                f"`handler` loads and runs the model itself, so {listed(ignored)} would do "
+                "nothing. Remove them, or remove `handler`"
+            )
+        return self
+
+    def for_one_user(self) -> Self:
+        """Where all requests come from the same person, they may share all prefixes."""
+        if "prefix_cache" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"prefix_cache": True})
+
+
+_NOT_FOR_A_HANDLER = (
+    {*ModelSettings.model_fields, *CatalogSettings.model_fields, *TextSettings.model_fields}
+    | {"max_total_tokens", "reply_format"}
+) - {"model", "revision", "handler", "allow"}
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
@@ -315,20 +380,20 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
 
 def with_user_config(settings: Settings, user_config: object) -> Settings:
     """`settings`, with the `adapters` and `aliases` of Ray's `user_config` laid over by name."""
-    own: dict[str, Any] = {"adapters": settings.adapters, "aliases": settings.aliases}
+    named: dict[str, Any] = {"adapters": settings.adapters, "aliases": settings.aliases}
     given = {} if user_config is None else user_config
     if not isinstance(given, Mapping):
         raise SettingsError("`user_config` should be an object with `adapters` or `aliases`.")
     for key, entries in given.items():
-        if key not in own:
+        if key not in named:
             raise SettingsError(
                 f"`user_config` takes only `adapters` and `aliases`, and has {key!r}."
-                f"{did_you_mean(str(key), own)} Other settings go under `args`."
+                f"{did_you_mean(str(key), named)} Other settings go under `args`."
             )
         if entries is not None:
-            own[key] = own[key] | dict(entries) if isinstance(entries, Mapping) else entries
-    checked = parse_settings({"model": settings.model, **own})
-    return settings.model_copy(update={key: getattr(checked, key) for key in own})
+            named[key] = named[key] | dict(entries) if isinstance(entries, Mapping) else entries
+    checked = parse_settings({"model": settings.model, **named})
+    return settings.model_copy(update={key: getattr(checked, key) for key in named})
 
 
 def sections() -> dict[str, type[BaseModel]]:
@@ -345,6 +410,10 @@ def _describe(problem: Mapping[str, Any]) -> str:
     key = c.location(problem)
     if key.startswith(("num_gpus", "num_cpus")) and problem["type"] != "value_error":
         return f"`{problem['loc'][0]}`: Input should be `auto` or a number from 0 up."
+    if key.startswith("prefix_cache"):
+        return "`prefix_cache`: Input should be `scoped`, `true` or `false`."
+    if not key:
+        return f"{c.cause(problem)}."
     if problem["type"] != "extra_forbidden":
         return f"`{key}`: {c.cause(problem)}."
     known = [prefix + name for prefix, model in sections().items() for name in model.model_fields]

@@ -7,7 +7,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from scripts.settings_reference import render
 from serve_app.errors import PeftServeError, SettingsError
-from serve_app.preflight import check_files
+from serve_app.files.preflight import check_files
 from serve_app.protocols import classify, native, openai_shapes, parameters
 from serve_app.serving.driver.controller import CONTROLLER_OPTIONS
 from serve_app.settings import Limits, parse_settings

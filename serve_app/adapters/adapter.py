@@ -1,14 +1,24 @@
-"""An adapter as plain data. Nothing that reads it needs to know its PEFT method."""
+"""What a row runs on. Nothing that reads these types needs to know the PEFT method."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from enum import Enum
 
-from torch import Tensor, device, nn
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from serve_app.messages import Activation
+from serve_app.messages import BASE_NAME
 
 Layer = Callable[[Tensor], Tensor]
 """Takes and returns [1, tokens, ...], as the module that it stands in for does."""
+
+
+class Tier(Enum):
+    """How an adapter runs, the fastest way first."""
+
+    LOWERED = "lowered"
+    BY_SEGMENT = "by segment"
+    PADDED = "padded"
 
 
 @dataclass(frozen=True)
@@ -33,64 +43,78 @@ class TokenChange:
     b: Tensor | None = None  # [vocabulary, rank]
 
 
-@dataclass(frozen=True)
-class Classifier:
-    """A head that gives a logit for each label, in place of one for each token."""
-
-    weight: Tensor  # [labels, hidden], in float32
-    bias: Tensor | None
-    labels: tuple[str, ...]
-    activation: Activation
-    pad_id: int | None
-    """transformers classifies at the last token that is not this one."""
-
-    def to(self, where: device) -> "Classifier":
-        bias = None if self.bias is None else self.bias.to(where)
-        return replace(self, weight=self.weight.to(where), bias=bias)
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return nn.functional.linear(hidden.float(), self.weight, self.bias)
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Adapter:
-    """What a row runs on. The base model is the adapter that changes nothing."""
+    """What every tier has. The base model is the adapter that changes nothing."""
 
     digest: str
     """Two adapters with the same digest compute the same thing."""
     vocabulary_size: int
+    virtual_tokens: int = 0
+    """How many positions come before the prompt."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds besides the base's."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LoweredAdapter(Adapter):
+    """Tensors alone, on the host. The batched kernels compute all of it."""
+
     linears: Mapping[str, LinearChange] = field(default_factory=dict)
-    norms: Mapping[str, nn.Module] = field(default_factory=dict)
-    """Its own copies of norms, which differ from the base's only in their weights."""
-    layers: Mapping[str, Layer] = field(default_factory=dict)
-    """PEFT's own layers. Each is called on this adapter's tokens in place of the base's module."""
+    norms: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
+    """For each norm that it trained, the parameters by name."""
     embedding: TokenChange | None = None
     head: TokenChange | None = None
-    classifier: Classifier | None = None
-    virtual_tokens: int = 0
-    """How many positions come before the prompt. `prompt` or `prefix` fills them."""
     prompt: Tensor | None = None  # [virtual tokens, hidden]
     prefix: Tensor | None = None  # [virtual tokens, layers, key and value, kv heads * head size]
     invocation: tuple[int, ...] = ()
     """aLoRA acts from the last place where the prompt holds these tokens."""
-    inactive: "Adapter | None" = None
+    inactive: "LoweredAdapter | None" = None
     """What the tokens before `invocation` run on."""
-    task_count: int = 0
-    """Poly and multitask prompt tuning have tasks, of which a request's `task_id` picks one."""
-    tasks: tuple["Adapter", ...] = ()
-    """Once lowered, each task is an adapter of its own."""
-    model: nn.Module | None = None
-    """The whole model, for the padded engine."""
 
-    def for_task(self, task_id: int | None) -> "Adapter":
-        return self.tasks[task_id or 0] if self.tasks else self
-
-    def with_classifier(self, classifier: Classifier | None) -> "Adapter":
-        tasks = tuple(task.with_classifier(classifier) for task in self.tasks)
-        return replace(self, classifier=classifier, tasks=tasks)
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors())
 
     def tensors(self) -> Iterator[Tensor]:
-        """Everything that is copied to the device while its rows run."""
-        for part in (*self.linears.values(), self.embedding, self.head, self.classifier, self):
-            values = vars(part).values() if part else ()
-            yield from (value for value in values if isinstance(value, Tensor))
+        for change in (*self.linears.values(), self.embedding, self.head):
+            if change:
+                yield from (part for part in vars(change).values() if part is not None)
+        for parameters in self.norms.values():
+            yield from parameters.values()
+        yield from (tensor for tensor in (self.prompt, self.prefix) if tensor is not None)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SegmentedAdapter(LoweredAdapter):
+    """Lowered where there is a formula. Elsewhere PEFT's own layers run on its tokens."""
+
+    layers: Mapping[str, Layer] = field(default_factory=dict)
+    """Each is called in place of the base's module of that name."""
+    layer_bytes: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.layer_bytes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PeftAdapter(Adapter):
+    """A whole model, which the padded engine runs as it is."""
+
+    model: nn.Module
+    model_bytes: int = 0
+    task_count: int = 0
+    """Poly and multitask prompt tuning have tasks, of which a request's `task_id` picks one."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.model_bytes
+
+
+def base_adapter(base: PreTrainedModel) -> LoweredAdapter:
+    vocabulary_size = base.config.get_text_config().vocab_size
+    return LoweredAdapter(digest=BASE_NAME, vocabulary_size=vocabulary_size)

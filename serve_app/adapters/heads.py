@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedModel
 
-from serve_app.adapters.adapter import Classifier
 from serve_app.errors import LoadError, listed
 from serve_app.files.locate import Artifact
 from serve_app.files.sources import optional_json
@@ -22,6 +22,21 @@ LABEL_KEYS = ("id2label", "label2id", "num_labels", "problem_type")
 _HEAD = re.compile(r"(?:base_model\.|model\.)*score\.(.*)")
 
 
+@dataclass(frozen=True)
+class Classifier:
+    """A head that gives a logit for each label, in place of one for each token."""
+
+    weight: Tensor  # [labels, hidden], in float32, on the model's device
+    bias: Tensor | None
+    labels: tuple[str, ...]
+    activation: Activation
+    pad_id: int | None
+    """transformers classifies at the last token that is not this one."""
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return torch.nn.functional.linear(hidden.to(self.weight), self.weight, self.bias)
+
+
 def split_head(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The other tensors, and the head's under their names within it."""
     head = {found[1]: t for name, t in tensors.items() if (found := _HEAD.fullmatch(name))}
@@ -29,38 +44,46 @@ def split_head(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[s
 
 
 def read_classifier(
-    artifact: Artifact, head: Mapping[str, Tensor], base: PreTrainedModel, own_pad_id: int | None
+    artifact: Artifact,
+    head: Mapping[str, Tensor],
+    base: PreTrainedModel,
+    tokenizer_pad_id: int | None,
 ) -> Classifier:
-    """`own_pad_id` is that of a tokenizer which was saved with the adapter."""
-    where, inputs = f"The classifier in {artifact.folder}", _head_inputs(base, artifact.folder)
+    """`tokenizer_pad_id` is that of a tokenizer which was saved with the adapter."""
+    where = f"The classifier in {artifact.folder}"
+    inputs = _head_inputs(base, artifact.folder)
     if "weight" not in head or head.keys() - {"weight", "bias"}:
         holds = f"only {listed(f'score.{name}' for name in head)}" if head else "none"
         raise LoadError(
             f"{where} needs its head's weights, score.weight, and has {holds}. Train it with "
             'task_type="SEQ_CLS", and without the head among its target_modules.'
         )
-    weight, bias = head["weight"].float(), head.get("bias")
+    weight = head["weight"].to(base.device, torch.float32)
+    bias = head.get("bias")
     if weight.shape[1:] != (inputs,) or (bias is not None and bias.shape != weight.shape[:1]):
         raise LoadError(
             f"{where} has a head of {list(weight.shape)}, and the base gives it {inputs} inputs. "
             "It was probably trained on another base: set `base_model` to the right one."
         )
-    # PEFT saves nothing of the model's config, so the base's is all that some adapters have.
-    inherited = base.config.to_dict() if base.config.num_labels == len(weight) else {}
-    config = inherited | _saved_config(artifact)
-    pad_ids = (config.get("pad_token_id"), base.config.get_text_config().pad_token_id, own_pad_id)
+    saved = _saved_config(artifact)
+    inherited = _flattened(base.config.to_dict())
+    # Trainer copies its tokenizer's pad token into the model's config, which PEFT does not save.
+    pad_ids = (saved.get("pad_token_id"), tokenizer_pad_id, inherited.get("pad_token_id"))
+    if len(inherited.get("id2label", ())) != len(weight):
+        inherited = {}
     return Classifier(
-        weight,
-        None if bias is None else bias.float(),
-        _labels(config, len(weight), where),
-        _activation(config.get("problem_type"), len(weight)),
-        next((each for each in pad_ids if isinstance(each, int)), None),
+        weight=weight,
+        bias=None if bias is None else bias.to(weight),
+        labels=_labels([saved, inherited], len(weight), where),
+        activation=_activation((inherited | saved).get("problem_type"), len(weight)),
+        pad_id=next((each for each in pad_ids if isinstance(each, int)), None),
     )
 
 
 def _head_inputs(base: PreTrainedModel, folder: Path) -> int:
     """Refuses a base whose classifiers are more than a linear layer on the last token."""
-    kind, head = type(base.config), None
+    kind = type(base.config)
+    head = None
     if kind in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         with torch.device("meta"):
             config = kind.from_dict(base.config.to_dict())
@@ -74,23 +97,58 @@ def _head_inputs(base: PreTrainedModel, folder: Path) -> int:
 
 
 def _saved_config(artifact: Artifact) -> dict[str, Any]:
+    """A checkpoint's files win over its run's, and the adapter's config over the model's."""
     files = [folder / "config.json" for folder in reversed(artifact.config_folders)]
-    configs = map(optional_json, [*files, artifact.folder / "adapter_config.json"])
-    return {key: value for each in configs for key, value in each.items() if value is not None}
+    config: dict[str, Any] = {}
+    for file in (*files, artifact.folder / "adapter_config.json"):
+        config |= _flattened(optional_json(file))
+    return config
 
 
-def _labels(config: Mapping[str, Any], count: int, where: str) -> tuple[str, ...]:
-    named = config.get("id2label") or {}
-    by_id = {str(key): name for key, name in named.items()} if isinstance(named, dict) else {}
-    # transformers' placeholders say nothing, and a config of the base has two of them.
-    if isinstance(named, dict) and all(name == f"LABEL_{key}" for key, name in by_id.items()):
-        return tuple(f"LABEL_{index}" for index in range(count))
+def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that a head reads. A multimodal model may have them at the top or in text_config."""
+    text = config.get("text_config") or {}
+    found = {}
+    for key in ("pad_token_id", *LABEL_KEYS):
+        # transformers takes the pad token from the text model, and the labels from the top.
+        values = [config.get(key), text.get(key)]
+        if key == "pad_token_id":
+            values.reverse()
+        chosen = [value for value in values if value is not None]
+        chosen.sort(key=_is_placeholder)
+        if chosen:
+            found[key] = chosen[0]
+    return found
+
+
+def _is_placeholder(labels: object) -> bool:
+    """transformers names labels LABEL_0, LABEL_1 and so on, where nobody else has."""
+    if not isinstance(labels, dict):
+        return False
+    return all(f"LABEL_{a}" == b or f"LABEL_{b}" == a for a, b in labels.items())
+
+
+def _labels(configs: list[dict[str, Any]], count: int, where: str) -> tuple[str, ...]:
+    """From the first config that names them, in either direction."""
+    for config in configs:
+        for key in ("id2label", "label2id"):
+            named = config.get(key, {})
+            if not _is_placeholder(named):
+                return _in_order(named, key, count, where)
+    return tuple(f"LABEL_{index}" for index in range(count))
+
+
+def _in_order(named: object, key: str, count: int, where: str) -> tuple[str, ...]:
+    pairs = named.items() if isinstance(named, dict) else ()
+    by_id = {str(label_id): str(name) for label_id, name in pairs}
+    if key == "label2id":
+        by_id = {label_id: name for name, label_id in by_id.items()}
     if by_id.keys() != set(map(str, range(count))):
         raise LoadError(
-            f"{where} has {count} classes, so the id2label that was saved with it should name "
+            f"{where} has {count} classes, so the {key} that was saved with it should name "
             f"the ids 0 to {count - 1}. It has {listed(by_id) or 'no ids'}."
         )
-    return tuple(str(by_id[str(index)]) for index in range(count))
+    return tuple(by_id[str(index)] for index in range(count))
 
 
 def _activation(problem_type: object, count: int) -> Activation:

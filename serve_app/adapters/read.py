@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import io
 import json
 import pickle
 import re
@@ -18,9 +19,11 @@ from serve_app.adapters.heads import HEAD_MODULES, LABEL_KEYS, split_head
 from serve_app.adapters.mlx import from_mlx
 from serve_app.adapters.tensor_names import plain_name
 from serve_app.errors import LoadError, listed, summary
+from serve_app.files.damage import ZERO_3, check_weights
 from serve_app.files.locate import Artifact
-from serve_app.files.sources import read_json
-from serve_app.files.weight_files import CONFIG_FILE, MLX_WEIGHTS, ZERO_3
+from serve_app.files.sources import parse_json
+from serve_app.files.versions import combined_digest, deciding_files, digests_of, version_of
+from serve_app.files.weight_files import CONFIG_FILE, MLX_WEIGHTS
 
 _TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS")
 # Keys that record something, or that switch nothing on when a model is served.
@@ -34,10 +37,16 @@ class SavedAdapter:
     config: PeftConfig
     tensors: dict[str, torch.Tensor]
     """On the CPU, by name, less what torch.compile, DDP and FSDP add."""
+    largest_value: float
+    """The largest magnitude in `tensors`."""
     digest: str
-    """Identifies the content: two adapters with the same digest compute the same thing."""
+    """Two adapters with the same digest compute the same thing."""
+    version: str
+    """Covers its tokenizer and its templates too."""
+    side_digests: dict[str, str]
+    """The hash of each file that is neither its weights nor its config."""
     peft_version: str | None
-    head: dict[str, torch.Tensor] | None = None
+    head: dict[str, torch.Tensor] | None
     """A classifier's own tensors. `config` and `tensors` then describe the rest, as a causal LM."""
 
     @property
@@ -48,32 +57,41 @@ class SavedAdapter:
 
 
 def read_adapter(artifact: Artifact) -> SavedAdapter:
-    config_file, weight_file = artifact.folder / CONFIG_FILE["adapter"], artifact.weight_files[0]
-    values = read_json(config_file)
-    # Read, not mapped: the file may be overwritten while requests still run on these weights.
-    content = weight_file.read_bytes()
-    digest = hashlib.sha256(content)
-    digest.update(repr(values).encode())
-    tensors = _parse_tensors(content, weight_file)
+    """The weights and the config are read once. Those same bytes are checked, hashed and parsed."""
+    config_file = artifact.folder / CONFIG_FILE["adapter"]
+    [weight_file] = artifact.weight_files
+    contents = {file.name: file.read_bytes() for file in (config_file, weight_file)}
+    check_weights(io.BytesIO(contents[weight_file.name]), weight_file, "adapter")
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+    side_files = {n: file for n, file in deciding_files(artifact).items() if n not in contents}
+    side_digests = digests_of(side_files)
+    expert_digests = {name: each for name, each in side_digests.items() if "/adapter_" in name}
+
+    values = parse_json(contents[config_file.name], config_file)
+    tensors = _parse_tensors(contents[weight_file.name], weight_file)
+    largest_value = _largest_value(tensors, weight_file)
     if weight_file.name == MLX_WEIGHTS:
         values, tensors = from_mlx(values, tensors, artifact.folder)
     tensors, head = split_head(tensors)
     is_classifier = bool(head) or str(values.get("task_type")).upper() == "SEQ_CLS"
-    config = _parse_config(_without_head(values) if is_classifier else values, config_file)
-    version = re.match(r"\d+\.\d+", str(values.get("peft_version")))
+    peft_version = re.match(r"\d+\.\d+", str(values.get("peft_version")))
     return SavedAdapter(
-        artifact.folder,
-        config,
-        tensors,
-        digest.hexdigest(),
-        version[0] if version else None,
-        head if is_classifier else None,
+        folder=artifact.folder,
+        config=_parse_config(_without_head(values) if is_classifier else values, config_file),
+        tensors=tensors,
+        largest_value=largest_value,
+        digest=combined_digest(digests | expert_digests),
+        version=version_of(digests | side_digests),
+        side_digests=side_digests,
+        peft_version=peft_version[0] if peft_version else None,
+        head=head if is_classifier else None,
     )
 
 
 def _without_head(values: dict[str, Any]) -> dict[str, Any]:
     rest = {key: value for key, value in values.items() if key not in LABEL_KEYS}
-    if isinstance(saved := rest.get("modules_to_save"), list):
+    saved = rest.get("modules_to_save")
+    if isinstance(saved, list):
         rest["modules_to_save"] = [name for name in saved if name not in HEAD_MODULES] or None
     # A token classifier has a head of the same name, and must go on to be refused.
     is_served = str(values.get("task_type") or "SEQ_CLS").upper() in _TASKS
@@ -99,7 +117,8 @@ def _parse_config(values: dict[str, Any], file: Path) -> PeftConfig:
         _refuse_a_class_that_cannot_generate(values, file)
     config_class = PEFT_TYPE_TO_CONFIG_MAPPING[method]
     known = {each.name: str(each.type) for each in dataclasses.fields(config_class) if each.init}
-    if switched_on := _unknown_switches(values, config_class):
+    switched_on = _unknown_switches(values, config_class)
+    if switched_on:
         raise LoadError(
             f"{file} switches on {listed(switched_on)}, which the installed PEFT does not know; "
             "ignoring it could change the answers. Upgrade PEFT to the version that trained it."
@@ -151,7 +170,7 @@ def _parse_tensors(content: bytes, file: Path) -> dict[str, torch.Tensor]:
         if file.suffix == ".safetensors":
             saved = safetensors.torch.load(content)
         else:
-            saved = torch.load(file, map_location="cpu", weights_only=True)
+            saved = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise LoadError(
             f"{file} is damaged, or holds Python objects besides tensors, which are never "
@@ -167,16 +186,26 @@ def _parse_tensors(content: bytes, file: Path) -> dict[str, torch.Tensor]:
     if empty or not saved:
         which = f" for {listed(empty, 3)}" if empty else ""
         raise LoadError(f"{file} holds no values{which}. {ZERO_3}")
-    if broken := [
-        name for name, tensor in saved.items() if not tensor.sum(dtype=torch.float32).isfinite()
-    ]:
+    tensors: dict[str, torch.Tensor] = {}
+    for name, tensor in saved.items():
+        # PEFT itself saves a resized embedding under two names.
+        first = tensors.setdefault(plain_name(name), tensor)
+        if first is not tensor and not first.equal(tensor):
+            raise LoadError(f"{file} holds two different values for {name}. Save it again.")
+    return tensors
+
+
+def _largest_value(tensors: dict[str, torch.Tensor], file: Path) -> float:
+    """Raises LoadError unless every value is finite."""
+    floats = {n: t for n, t in tensors.items() if t.is_floating_point() and t.numel()}
+    if not floats:
+        return 0
+    extremes = torch.stack([end for tensor in floats.values() for end in tensor.aminmax()])
+    largest = extremes.abs().view(-1, 2).amax(1)
+    if not largest.isfinite().all():
+        broken = [name for name, value in zip(floats, largest, strict=True) if not value.isfinite()]
         raise LoadError(
             f"{file} has NaN or infinite values in {listed(broken, 3)}: training diverged. "
             "Serve an earlier checkpoint."
         )
-    tensors: dict[str, torch.Tensor] = {}
-    for name, tensor in saved.items():
-        # PEFT itself saves a resized embedding under two names.
-        if not tensors.setdefault(plain_name(name), tensor).equal(tensor):
-            raise LoadError(f"{file} holds two different values for {name}. Save it again.")
-    return tensors
+    return float(largest.max())

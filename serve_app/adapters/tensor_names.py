@@ -25,7 +25,7 @@ def plain_name(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Placement:
+class TensorMap:
     names: dict[str, str]
     """For each saved tensor that is needed, its name from the root of the base."""
     modules: dict[str, str]
@@ -33,29 +33,33 @@ class Placement:
     unplaced: list[str]
     """Those of `names` that are in no module of the base. PEFT may still know them."""
     harmless: list[str]
-    """Saved tensors that cannot change the answer to a text."""
+    """Saved tensors of parts that text does not use, such as a vision tower."""
+    untrained: list[str]
+    """Saved tensors of layers that the base lacks, which still add nothing."""
 
 
-def place(tensors: Mapping[str, Tensor], model: PreTrainedModel) -> Placement:
+def map_tensors(tensors: Mapping[str, Tensor], model: PreTrainedModel) -> TensorMap:
     finder = _Finder(model)
-    names, modules, unplaced, harmless = {}, {}, [], []
+    found = TensorMap(names={}, modules={}, unplaced=[], harmless=[], untrained=[])
     has_wrapper = any("language_model." in name for name in tensors)
     for saved in tensors:
         bare = re.sub(rf"^({re.escape(PEFT_PREFIX)})+", "", saved)
         name = finder.current_name(bare)
-        if module := finder.module_of(name):
-            modules[bare.removesuffix(name.removeprefix(module))] = module
-        elif (
-            finder.is_unused_by_text(bare, name)
-            or (has_wrapper and "language_model." not in bare and not finder.is_inside(name))
-            or _was_never_trained(saved, tensors, finder.is_inside(name))
+        module = finder.module_of(name)
+        if module:
+            found.modules[bare.removesuffix(name.removeprefix(module))] = module
+        elif finder.is_unused_by_text(bare, name) or (
+            has_wrapper and "language_model." not in bare and not finder.is_inside(name)
         ):
-            harmless.append(saved)
+            found.harmless.append(saved)
+            continue
+        elif _was_never_trained(saved, tensors, finder.is_inside(name)):
+            found.untrained.append(saved)
             continue
         else:
-            unplaced.append(saved)
-        names[saved] = name
-    return Placement(names, modules, unplaced, harmless)
+            found.unplaced.append(saved)
+        found.names[saved] = name
+    return found
 
 
 def _was_never_trained(name: str, tensors: Mapping[str, Tensor], is_inside: bool) -> bool:
@@ -68,7 +72,8 @@ def _was_never_trained(name: str, tensors: Mapping[str, Tensor], is_inside: bool
 class _Finder:
     def __init__(self, model: PreTrainedModel) -> None:
         modules = dict(model.named_modules(remove_duplicate=False))
-        self._modules, self._towers = modules, removed_towers(model)
+        self._modules = modules
+        self._towers = removed_towers(model)
         self._ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
         conversions = get_model_conversion_mapping(model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]

@@ -1,32 +1,36 @@
 """Load a full model onto its device, in its dtype, with every weight accounted for."""
 
-import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import (
-    AutoConfig,
-    BitsAndBytesConfig,
-    Mxfp4Config,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoConfig, PreTrainedModel
 
-from serve_app.base.leftovers import check_loading_report, saved_tensor_names
+from serve_app.base import quantization as quantizing
 from serve_app.base.linears import settle_quantized_layers
+from serve_app.base.report import check_loading_report, refuse_misfits
 from serve_app.base.towers import auto_class, remove_towers
 from serve_app.errors import LoadError, listed, summary
 from serve_app.files.locate import Artifact
 from serve_app.files.sources import read_json
+from serve_app.files.versions import digests_of, unchanged, version_of
 from serve_app.files.weight_files import WEIGHT_SUFFIXES
-
-logger = logging.getLogger(__name__)
+from serve_app.findings import Finding
 
 _WRAPPER_PREFIXES = {r"^(module\.|_orig_mod\.)+": ""}
+
+
+@dataclass(frozen=True, eq=False)
+class Base:
+    artifact: Artifact
+    version: str
+    model: PreTrainedModel
+    """Only views of it ever run, so it is safe to copy at any time."""
+    findings: tuple[Finding, ...]
 
 
 def load_base(
@@ -35,13 +39,25 @@ def load_base(
     dtype: str = "auto",
     quantization: str | None = None,
     trust_remote_code: bool = False,
-) -> PreTrainedModel:
+) -> Base:
     """With `gpus` above 1, accelerate spreads the layers over the visible cards."""
+    with unchanged(artifact) as files:
+        model, findings = _load_model(artifact, gpus, dtype, quantization, trust_remote_code)
+        _copy_out_of_the_files(model)
+        version = version_of(digests_of(files))
+    model.config.get_text_config().use_cache = True
+    model.generation_config.use_cache = True
+    return Base(artifact, version, model.requires_grad_(False), tuple(findings))
+
+
+def _load_model(
+    artifact: Artifact, gpus: int, dtype: str, quantization: str | None, trust_remote_code: bool
+) -> tuple[PreTrainedModel, list[Finding]]:
     with _without_other_weights(artifact) as folder, explaining_errors(artifact.folder):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         torch_dtype = choose_dtype(dtype, config.dtype, on_gpu=gpus > 0)
-        _drop_a_stale_quantization_mark(config, artifact)
-        unpacks = _unpacks_experts(config, gpus)
+        findings = list(quantizing.drop_a_stale_mark(config, artifact))
+        unpacks_experts = quantizing.unpacks_experts(config, gpus)
         model, report = auto_class(config).from_pretrained(
             folder,
             config=config,
@@ -52,21 +68,38 @@ def load_base(
             key_mapping=_WRAPPER_PREFIXES,
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
-            **_quantization_arguments(quantization, config, torch_dtype, gpus),
+            **quantizing.quantization_arguments(quantization, config, torch_dtype, gpus),
         )
-        _refuse_misfits(report, artifact.folder)
+        refuse_misfits(report, artifact.folder)
         if gpus > 1:
             _refuse_offloading(model)
         settle_quantized_layers(model)
+        quantizing.set_compute_dtype(model, torch_dtype)
         remove_towers(model.eval())
-    check_loading_report(report, model, artifact)
+    findings += check_loading_report(report, model, artifact)
     if quantization:
-        _warn_of_unquantized_experts(model)
-    if unpacks:
+        findings += quantizing.unquantized_experts(model)
+    if unpacks_experts:
         model.to(torch_dtype)  # MXFP4 is unpacked to bfloat16, whichever dtype was asked for
-    model.config.get_text_config().use_cache = model.generation_config.use_cache = True
-    loaded: PreTrainedModel = model.requires_grad_(False)
-    return loaded
+    return model, findings
+
+
+def _copy_out_of_the_files(model: PreTrainedModel) -> None:
+    """transformers leaves tensors mapped, and they would change when their file is overwritten."""
+    tensors = list(chain(model.parameters(), model.buffers()))
+    # bitsandbytes keeps scales on a weight, in its quant_state, and in its layer's state.
+    holders: list[object] = [*tensors, *(vars(module).get("state") for module in model.modules())]
+    while holders:
+        attributes = getattr(holders.pop(), "__dict__", {})
+        tensors += (value for value in attributes.values() if isinstance(value, torch.Tensor))
+        holders += (attributes[name] for name in ("quant_state", "state2") if name in attributes)
+    copies: dict[object, torch.Tensor] = {}
+    for tensor in dict.fromkeys(tensors):
+        if tensor.device.type == "cpu" and tensor.data_ptr():
+            key = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            if key not in copies:  # so that tensors which shared their memory still do
+                copies[key] = tensor.data.clone(memory_format=torch.contiguous_format)
+            tensor.data = copies[key]
 
 
 def choose_dtype(wanted: str, saved: torch.dtype | None, on_gpu: bool) -> torch.dtype:
@@ -79,77 +112,14 @@ def choose_dtype(wanted: str, saved: torch.dtype | None, on_gpu: bool) -> torch.
     return torch.bfloat16 if saved != torch.float16 and native else torch.float16
 
 
-def _saved_quantization(config: PreTrainedConfig) -> dict[str, Any]:
-    saved = getattr(config, "quantization_config", None)
-    return saved if isinstance(saved, dict) else {}
-
-
-def _unpacks_experts(config: PreTrainedConfig, gpus: int) -> bool:
-    """On a CPU, packed MXFP4 experts would need a kernel from the hub, and take no adapter."""
-    return not gpus and _saved_quantization(config).get("quant_method") == "mxfp4"
-
-
-def _drop_a_stale_quantization_mark(config: PreTrainedConfig, artifact: Artifact) -> None:
-    saved = _saved_quantization(config)
-    if "group_size" in (getattr(config, "quantization", None) or ()):
-        raise LoadError(
-            f"{artifact.folder} is quantized in MLX's format, which transformers cannot read. Use "
-            "the unquantized model, or save one with `mlx_lm.fuse --dequantize`."
-        )
-    if not (saved.get("load_in_4bit") or saved.get("load_in_8bit")):
-        return
-    if not any(name.endswith(("absmax", "SCB")) for name in saved_tensor_names(artifact)):
-        logger.warning(
-            "%s has a quantization_config, but its weights are whole. It is served as they are.",
-            artifact.folder,
-        )
-        del config.quantization_config
-
-
-def _quantization_arguments(
-    quantization: str | None, config: PreTrainedConfig, dtype: torch.dtype, gpus: int
-) -> dict[str, Any]:
-    if _unpacks_experts(config, gpus):
-        return {"quantization_config": Mxfp4Config(dequantize=True)}
-    if quantization is None or getattr(config, "quantization_config", None):
-        return {}  # weights that were saved quantized say how themselves
-    if quantization == "8bit":
-        return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
-    four_bit = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-    )
-    return {"quantization_config": four_bit}
-
-
 def _refuse_offloading(model: PreTrainedModel) -> None:
     """PEFT leaves an adapter's tensors empty on an offloaded layer, which gives NaN."""
     places = getattr(model, "hf_device_map", None) or {}
-    if offloaded := [name or "all" for name, place in places.items() if place in ("cpu", "disk")]:
+    offloaded = [name or "all" for name, place in places.items() if place in ("cpu", "disk")]
+    if offloaded:
         raise LoadError(
             f"The model does not fit its GPUs: {listed(offloaded, 3)} would be offloaded. Set "
             "`quantization: 4bit`, or raise `num_gpus`."
-        )
-
-
-def _warn_of_unquantized_experts(model: PreTrainedModel) -> None:
-    experts = sum(
-        p.nbytes for name, p in model.named_parameters() if p.ndim == 3 and "experts" in name
-    )
-    if experts:
-        logger.warning(
-            "bitsandbytes does not quantize stacked experts, so %.0f%% of this model's bytes stay "
-            "as they are.",
-            100 * experts / model.get_memory_footprint(),
-        )
-
-
-def _refuse_misfits(report: dict[str, Any], folder: Path) -> None:
-    if misfits := report["mismatched_keys"]:
-        shapes = [f"{name} is {list(saved)}, not {list(built)}" for name, saved, built in misfits]
-        raise LoadError(
-            f"The weights in {folder} do not fit its config.json: {listed(shapes, 2)}. Empty "
-            "tensors come from DeepSpeed ZeRO-3: rebuild the weights with zero_to_fp32.py. "
-            "Otherwise use the config.json that was saved with them."
         )
 
 

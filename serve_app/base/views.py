@@ -6,7 +6,7 @@ a view keeps adapters from changing each other, at the cost of only the tensors 
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -78,3 +78,14 @@ def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ite
             for item in value if isinstance(value, list | tuple) else (value,):
                 if isinstance(item, torch.Tensor) and item.layout == torch.strided:
                     yield item
+
+
+def private_bytes(modules: Iterable[nn.Module], base: nn.Module) -> int:
+    """The memory of `modules` that is not shared with `base`."""
+    shared = _storages([base])
+    return sum(size for address, size in _storages(modules).items() if address not in shared)
+
+
+def _storages(modules: Iterable[nn.Module]) -> dict[int, int]:
+    tensors = (t for module in modules for t in chain(module.parameters(), module.buffers()))
+    return {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}

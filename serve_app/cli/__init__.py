@@ -54,6 +54,19 @@ def run(
 
 
 @app.command()
+def status(
+    address: Annotated[str, typer.Option(help="The Ray cluster: `auto` or HOST:PORT.")] = "auto",
+    name: Annotated[str | None, typer.Option(help="The application, if there are several.")] = None,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for Serve.")] = 900,
+) -> None:
+    """After `serve deploy`, wait until every replica serves the config. Exit 1 if any refuses."""
+    with explaining_failures():
+        from serve_app.cli.status import await_release
+
+        await_release(address, name, timeout)
+
+
+@app.command()
 def check(
     model: o.Model,
     adapter: o.Adapters = None,
@@ -138,4 +151,5 @@ def batch(
         from serve_app.cli.batch import answer_file
 
         args = o.gather(model, adapter, setting, base_model, dtype, quantization)
-        answer_file(args, data, output)
+        failed = answer_file(args, data, output)
+    raise typer.Exit(1 if failed else 0)

@@ -6,52 +6,46 @@ from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 from rich.table import Table
+from rich.text import Text
 
-from serve_app.cli.console import out, plain, warn
-from serve_app.errors import SettingsError, listed
-from serve_app.preflight import check_files
+from serve_app.cli.console import out, plain
+from serve_app.errors import SettingsError
+from serve_app.files.resolve import resolve
 from serve_app.settings import parse_settings
 
 if TYPE_CHECKING:
     from serve_app.offline.inspection import Report
 
 _NEW_TOKENS = 40
-_NO_EFFECT = 1e-5
 
 
 def print_report(args: dict[str, Any], prompt: str, as_json: bool) -> None:
     settings = parse_settings(args)
     if settings.handler:
         raise SettingsError("`handler` loads its own model, so there is nothing to check.")
-    check_files(settings)  # before torch's slow import
+    resolved = resolve(settings)  # before torch's slow import
     from serve_app.offline.inspection import inspect
 
-    report = inspect(settings, prompt, _NEW_TOKENS)
+    report = inspect(settings, resolved, prompt, _NEW_TOKENS)
     if as_json:
         print(json.dumps({"ok": True, **asdict(report)}, indent=2))
     else:
         out.print(_facts(report), "", _answers(report))
-    for adapter in report.adapters:
-        if adapter.logit_difference < _NO_EFFECT and not adapter.labels:
-            warn(f"{adapter.name!r} changes nothing. Was it saved before it was trained?")
-        if adapter.lost_tokens:
-            warn(
-                f"The answer of {adapter.name!r} loses the special tokens "
-                f"{listed(adapter.lost_tokens)}. To keep them, set `skip_special_tokens: false` "
-                "under `generation` or in the request."
-            )
 
 
 def print_fit(args: dict[str, Any], card_gb: float, as_json: bool) -> bool:
     settings = parse_settings(args)
     from serve_app.offline.sizing import plan_for_card
 
-    plan = plan_for_card(settings, int(card_gb * 2**30))  # a "24 GB" card has 24 GiB
+    engine, plan = plan_for_card(settings, int(card_gb * 2**30))  # a "24 GB" card has 24 GiB
     if as_json:
-        print(json.dumps({"ok": True, "fits": plan.fits, "memory_plan": asdict(plan)}, indent=2))
+        report = {"ok": True, "fits": plan.fits, "engine": engine, "memory_plan": asdict(plan)}
+        print(json.dumps(report, indent=2))
     else:
         verdict = "It fits" if plan.fits else "It does not fit"
-        out.print(plain(f"{verdict} a card of {card_gb:g} GB. Memory {plan}."))
+        out.print(
+            plain(f"{verdict} a card of {card_gb:g} GB, in the {engine} engine. Memory {plan}.")
+        )
     return plan.fits
 
 
@@ -82,8 +76,9 @@ def _facts(report: "Report") -> Table:
             ("Engine", f"{adapter.engine}, because {adapter.engine_reason}"),
             ("Logits", f"differ from the base's by up to {adapter.logit_difference:.3g}"),
         ]
+    rows += [("Finding", str(finding)) for finding in report.findings]
     how = "as a user's chat message" if report.sent_as_chat else "as text"
-    rows += [("", ""), ("Prompt", report.prompt), ("Sent", how)]
+    rows += [("", ""), ("Prompt", report.prompt), ("Sent", f"{how}, as the server sends it")]
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     for label, value in rows:
@@ -92,9 +87,22 @@ def _facts(report: "Report") -> Table:
 
 
 def _answers(report: "Report") -> Table:
-    answers = {"base": report.base_answer} | {each.name: each.answer for each in report.adapters}
-    table = Table(expand=True)
-    for name in answers:
+    table = Table(expand=True, show_lines=True)
+    table.add_column("sent")
+    for name in ("base", *(adapter.name for adapter in report.adapters)):
         table.add_column(plain(name), ratio=1, overflow="fold")
-    table.add_row(*(plain(answer or "(it ends at once)") for answer in answers.values()))
+    served = [report.base_answer, *(adapter.answer for adapter in report.adapters)]
+    others = [report.base_other_answer, *(adapter.other_answer for adapter in report.adapters)]
+    forms = ["as a chat", "as text"] if report.sent_as_chat else ["as text", "as a chat"]
+    table.add_row(forms[0], *map(_cell, served))
+    if any(answer is not None for answer in others):
+        table.add_row(forms[1], *map(_cell, others))
+        switch = str(not report.sent_as_chat).lower()
+        table.caption = (
+            f"The server gives the first row. For the second, set text_as_chat={switch}."
+        )
     return table
+
+
+def _cell(answer: str | None) -> Text:
+    return plain("" if answer is None else answer or "(it ends at once)")

@@ -2,11 +2,13 @@
 
 import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import yaml
 
-from serve_app.preflight import check_files
+from serve_app.files.hub import HubError
+from serve_app.files.resolve import resolve
 from serve_app.serving.driver.controller import CONTROLLER_OPTIONS
 from serve_app.settings import parse_settings, sections
 
@@ -36,8 +38,9 @@ applications:
 
 def serve_config(args: dict[str, Any], host: str, port: int) -> str:
     settings = parse_settings(args)
-    check_files(settings)
-    lines = "".join(_section("", settings.model_dump(), args))
+    with suppress(HubError):  # the cluster may reach what this machine cannot
+        resolve(settings)
+    lines = "".join(_section("", settings.model_dump(mode="json"), args))
     controller = yaml.safe_dump({"controller_options": CONTROLLER_OPTIONS})
     frame = _FRAME.format(host=host, port=port, controller=controller)
     return frame + textwrap.indent(lines, " " * 6)
@@ -46,7 +49,8 @@ def serve_config(args: dict[str, Any], host: str, port: int) -> str:
 def _section(prefix: str, values: dict[str, Any], given: dict[str, Any]) -> Iterator[str]:
     for key, field in sections()[prefix].model_fields.items():
         if f"{key}." in sections():
-            if inner := "".join(_section(f"{key}.", values[key], given.get(key) or {})):
+            inner = "".join(_section(f"{key}.", values[key], given.get(key) or {}))
+            if inner:
                 yield f"{key}:\n" + textwrap.indent(inner, "  ")
         elif key in given or prefix + key in _ALWAYS_SHOWN:
             yield from (f"# {line}\n" for line in textwrap.wrap(field.description or "", 88))

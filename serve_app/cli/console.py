@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import TypeVar
 
 import typer
@@ -12,6 +13,7 @@ from rich.progress import track
 from rich.text import Text
 
 from serve_app.errors import PeftServeError
+from serve_app.findings import RefusedError
 
 _Item = TypeVar("_Item")
 
@@ -39,13 +41,17 @@ class _Warnings(logging.Handler):
 
 @contextmanager
 def explaining_failures(as_json: bool = False) -> Iterator[None]:
-    logger, handler = logging.getLogger("serve_app"), _Warnings(logging.WARNING)
+    logger = logging.getLogger("serve_app")
+    handler = _Warnings(logging.WARNING)
     logger.addHandler(handler)
     try:
         yield
     except (PeftServeError, OSError) as error:
         if as_json:
-            print(json.dumps({"ok": False, "error": str(error)}))
+            report: dict[str, object] = {"ok": False, "error": str(error)}
+            if isinstance(error, RefusedError):
+                report["findings"] = [asdict(finding) for finding in error.findings]
+            print(json.dumps(report))
         else:
             err.print(Text("Error: ", "red") + plain(error))
             if "et `" in str(error):

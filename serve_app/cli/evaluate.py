@@ -9,24 +9,18 @@ from typing import Any
 
 from rich.table import Table
 
-from serve_app.cli.console import out, plain, progress, warn
-from serve_app.cli.jsonl import Line, read_lines
+from serve_app.cli.console import out, plain, progress
 from serve_app.endpoint_handler import EndpointHandler
 from serve_app.errors import LoadError, RequestError, SettingsError
-from serve_app.files.locate import checkpoint_names, locate
+from serve_app.files.locate import broken_checkpoint, checkpoint_names, choose, fetch
 from serve_app.files.sources import open_source
 from serve_app.files.weight_files import CONFIG_FILE
-from serve_app.messages import BASE_NAME, Chat, Tools
-from serve_app.offline.evaluation import Example, Score, evaluate
-from serve_app.protocols.payload import Messages, Payload, Text
-
-
-class _Row(Payload):
-    text: Text | None = None
-    prompt: Text | Messages | None = None
-    completion: str | Messages | None = None
-    messages: Messages | None = None
-    tools: list[dict[str, Any]] | None = None
+from serve_app.findings import Code, enforce
+from serve_app.messages import BASE_NAME
+from serve_app.offline.data_files import Record, read_records
+from serve_app.offline.evaluation import Score, evaluate
+from serve_app.offline.examples import Example, read_example
+from serve_app.settings import ModelSettings, parse_settings
 
 
 def print_scores(
@@ -34,16 +28,25 @@ def print_scores(
 ) -> None:
     if plot and not find_spec("matplotlib"):
         raise SettingsError("--plot needs matplotlib: pip install matplotlib.")
-    examples = [_example(line, data) for line in read_lines(data)]
+    examples = [_example(record, data) for record in read_records(data)]
     if not examples:
         raise SettingsError(f"{data} has no rows.")
     if exact_match and all(example.answer is None for example in examples):
         raise SettingsError("--exact-match needs rows with `completion` or `messages`.")
 
-    (first, folder), *others = _adapters_of(args["model"]).items()
-    named = dict(others) | args.get("adapters", {})
+    settings = parse_settings(args)
+    (first, folder), *others = _adapters_of(settings).items()
+    named = dict(others) | settings.adapters
     models = {BASE_NAME: BASE_NAME, first: None} | {name: name for name in named}
-    with EndpointHandler(**args | {"model": folder, "adapters": named}) as handler:
+    allow = [*settings.allow, Code.NO_EFFECT]  # its score shows that
+    chosen: dict[str, Any] = {
+        "model": folder,
+        "revision": None,
+        "checkpoint": None,
+        "adapters": named,
+        "allow": allow,
+    }
+    with EndpointHandler(**args | chosen) as handler:
         track = partial(progress, description="Scoring", total=len(models) * len(examples))
         batch_rows = handler.settings.batching.max_running_rows
         scores = evaluate(handler.host, models, examples, exact_match, batch_rows, track)
@@ -56,40 +59,36 @@ def print_scores(
         _draw(scores, plot)
 
 
-def _adapters_of(run: str) -> dict[str, str]:
-    """The run's checkpoints, oldest first, and then what it saved at its end."""
-    folders, source = {}, open_source(run, None)
-    for name in reversed(checkpoint_names(source)):
+def _adapters_of(settings: ModelSettings) -> dict[str, str]:
+    """The run's checkpoints, oldest first, and then what it saved at its end. All of one commit."""
+    source = open_source(settings.model, settings.revision)
+    checkpoints = [settings.checkpoint] if settings.checkpoint else checkpoint_names(source)[::-1]
+    folders = {}
+    findings = []
+    for name in checkpoints:
         try:
-            folders[name] = str(locate(run, checkpoint=name, wanted="adapter").folder)
+            pin = choose(source, settings.model, name, "adapter")
+            folders[pin.subfolder] = str(fetch(pin, source).folder)
         except LoadError as error:
-            warn(f"{name} is left out. {error}")
-    if not folders or CONFIG_FILE["adapter"] in source.files:
-        locate(run, wanted="adapter")
-        folders["final"] = run
+            if settings.checkpoint:
+                raise
+            findings.append(broken_checkpoint(name, error, "It might have been the best."))
+    has_final = CONFIG_FILE["adapter"] in source.files and not settings.checkpoint
+    if has_final or not folders:
+        final = fetch(choose(source, settings.model, None, "adapter"), source)
+        if final.checkpoint:
+            findings += final.findings
+        else:
+            folders["final"] = str(final.folder)
+    enforce(findings, settings.allow)
     return folders
 
 
-def _example(line: Line, data: Path) -> Example:
+def _example(record: Record, data: Path) -> Example:
     try:
-        row = _Row.parse(line.parse())
-        if isinstance(row.prompt, str) and isinstance(row.completion, str):
-            return Example(line.number, row.prompt + row.completion, row.prompt, row.completion)
-        if isinstance(row.prompt, list) and isinstance(row.completion, list):
-            row.messages = row.prompt + row.completion
-        if row.messages:
-            *given, last = messages = [message.plain() for message in row.messages]
-            if not given or last["role"] != "assistant":
-                raise RequestError("A chat should have a question, and end with the assistant.")
-            tools = Tools(row.tools) if row.tools else None
-            whole = Chat(messages, add_generation_prompt=False, tools=tools)
-            answer = None if "tool_calls" in last else "".join(last["content"])
-            return Example(line.number, whole, Chat(given, tools=tools), answer)
-        if row.text:
-            return Example(line.number, row.text)
-        raise RequestError("A row needs `text`, `messages`, or `prompt` with `completion`.")
+        return read_example(record)
     except RequestError as error:
-        raise SettingsError(f"{data}, line {line.number}: {error.message}") from None
+        raise SettingsError(f"{data}, {record.place}: {error.message}") from None
 
 
 def _table(scores: list[Score]) -> Table:

@@ -1,12 +1,13 @@
 """The options that the subcommands share, and the settings that they stand for."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 import yaml
 
-from serve_app.errors import SettingsError
+from serve_app.errors import SettingsError, summary
 
 Model = Annotated[
     str,
@@ -25,12 +26,13 @@ Settings = Annotated[
         "--set", metavar="KEY=VALUE", help="Any other setting, such as generation.temperature=0.7"
     ),
 ]
-Data = Annotated[Path, typer.Option(help="A JSON Lines file.")]
+Data = Annotated[Path, typer.Option(help="A JSON Lines, JSON or CSV file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, errors too.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=1, max=65535)]
 
 _PATHS = ("model", "base_model", "tokenizer", "adapter_dir", "handler", "chat_template")
+_ESCAPE = re.compile(r"\\\\n|\\n")  # a line break, and the way to spell those two characters
 
 
 def gather(
@@ -69,19 +71,28 @@ def _assign(args: dict[str, Any], setting: str) -> None:
     target = args.setdefault(section, {}) if section else args
     if not isinstance(target, dict):
         raise SettingsError(f"--set {key}: `{section}` has no keys inside it.")
+    if name in target:
+        raise SettingsError(f"--set {key}: `{name}` is given twice.")
     target[name] = _value(name, text)
 
 
 def _value(name: str, text: str) -> object:
-    """Numbers, booleans and lists are read as YAML. Text is not, or `#` would start a comment."""
-    if name in ("prompt_template", "system_prompt") or (name == "stop" and text[:1] != "["):
-        return text.replace("\\n", "\n")
-    if name in (*_PATHS, "revision", "api_key_sha256"):
+    """Text stays text, and the setting's own type reads it. Only lists and maps are parsed."""
+    is_list = text.startswith("[") and text.endswith("]")
+    if name in ("prompt_template", "system_prompt") or (name == "stop" and not is_list):
+        return _ESCAPE.sub(lambda found: "\n" if found[0] == "\\n" else "\\n", text)
+    if name in _PATHS:
+        return text
+    if text == "null":
+        return None
+    if not is_list and not text.startswith("{"):
         return text
     try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError:
-        return text
+        return yaml.load(text, yaml.BaseLoader)  # whose scalars are all text
+    except yaml.YAMLError as error:
+        raise SettingsError(
+            f"--set {name}: this is no list or map. {summary(error, 200)}"
+        ) from None
 
 
 def _absolute(spec: str) -> str:

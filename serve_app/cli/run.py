@@ -10,10 +10,12 @@ from typing import Any
 
 from serve_app.cli.console import err, out, plain
 from serve_app.errors import PeftServeError
-from serve_app.files.locate import locate, locate_base
+from serve_app.files.locate import fetch
+from serve_app.files.preflight import check_files
+from serve_app.files.resolve import resolve
+from serve_app.findings import refuse_unless_allowed
 from serve_app.messages import ModelInfo
-from serve_app.preflight import check_files
-from serve_app.serving.http.access import KEY_VARIABLE, key_digest
+from serve_app.serving.http.access import KEY_VARIABLE, key_digest, refuse_if_exposed
 from serve_app.settings import Settings, parse_settings
 
 
@@ -39,6 +41,7 @@ def serve_until_stopped(
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address is None:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # binds Ray to loopback
+        refuse_if_exposed(host, settings)
         _check_port(host, port)
         _say("Finding the weights, and downloading those that are not here.")
         _download(settings)
@@ -87,13 +90,11 @@ def _check_port(host: str, port: int) -> None:
 
 def _download(settings: Settings) -> None:
     """Here, where the hub's progress bars can be seen. The replica then finds it all cached."""
+    resolved = resolve(settings)
     if settings.handler:
         return
-    model = locate(settings.model, settings.revision, settings.checkpoint, settings.weights)
-    if model.kind == "adapter":
-        locate_base(model, settings.base_model)
-    for spec in settings.adapters.values():
-        locate(spec, wanted="adapter")
+    for pin in dict.fromkeys((resolved.model, resolved.base, *resolved.adapters.values())):
+        refuse_unless_allowed(fetch(pin).findings, settings.allow)
 
 
 def _announce(url: str, settings: Settings, info: ModelInfo | None) -> None:

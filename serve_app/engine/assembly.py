@@ -1,121 +1,114 @@
-"""Build the continuous engine on the fastest kernels that pass the probe."""
+"""Build the engines: the padded one, and the continuous one on the fastest kernels that match."""
 
-import gc
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from serve_app.adapters.adapter import LinearChange
-from serve_app.adapters.peft.lowering import base_adapter
-from serve_app.base.limits import positions_depend_on_batch
+from serve_app.adapters.adapter import LinearChange, PeftAdapter, base_adapter
+from serve_app.adapters.peft.lowering import whole_model
 from serve_app.base.linears import inner_linears, linear_shape
-from serve_app.engine.cache.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from serve_app.base.views import make_view
+from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.continuous.engine import ContinuousEngine
-from serve_app.engine.continuous.scheduler import Scheduler
 from serve_app.engine.continuous.sequence import Chunk
-from serve_app.engine.continuous.speculation import Speculation
-from serve_app.engine.kernels.plain.kernels import Kernels
+from serve_app.engine.decoders.choice import cache_specs
+from serve_app.engine.faults import is_out_of_memory
+from serve_app.engine.interface import Admission, Engine
+from serve_app.engine.kernels.contract import Kernels
+from serve_app.engine.kernels.plain.kernels import PlainKernels
 from serve_app.engine.memory import available_bytes
-from serve_app.engine.memory_plan import Demand, activation_bytes, plan_memory
-from serve_app.engine.model.runner import Model, Runner, RunnerLimits
+from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
+from serve_app.engine.options import EngineOptions
+from serve_app.engine.padded.call import hand_over_decoding
+from serve_app.engine.padded.engine import PaddedEngine
+from serve_app.engine.padded.padding import longest_padded_row
 from serve_app.engine.probe import StartupProbe, reason_for
+from serve_app.engine.process import release_freed_memory
 from serve_app.errors import LoadError, UnsupportedError
+from serve_app.messages import BASE_NAME
 
 logger = logging.getLogger(__name__)
 
 MakeKernels = Callable[[PreTrainedModel], Kernels]
-
-_STEP_TOKENS = {"cpu": 256, "cuda": 2048}
-
-
-@dataclass(frozen=True)
-class ContinuousOptions:
-    context_length: int
-    max_rows: int = 64
-    max_adapters: int = 16
-    adapter_bytes: int | None = None
-    step_tokens: int | None = None
-    kv_tokens: int | None = None
-    prefix_cache: bool = True
-    speculation: bool = True
-    tuning: bool = True
-    gpu_share: float = 1.0
-    """The part of the card's memory that this engine may count as its own."""
-    has_padded_rows: bool = False
-
-    def step_tokens_on(self, device_type: str) -> int:
-        return self.step_tokens or _STEP_TOKENS[device_type]
+Wanted = Literal["auto", "continuous", "padded"]
 
 
-def build_continuous(
-    base: PreTrainedModel, options: ContinuousOptions, candidates: Sequence[MakeKernels] = ()
-) -> tuple[ContinuousEngine, str]:
-    """The engine and why it is trusted. Raises UnsupportedError if no kernels match PEFT."""
-    _refuse_by_config(base)
-    model, error = _first_that_matches(base, candidates or _candidates(base, options))
-    if _lacks_tensor_cores(base.device) and type(model.kernels) is not Kernels:
-        plain = _first_that_matches(base, [plain_kernels])
-        model, error = min((model, error), plain, key=lambda pair: _step_seconds(pair[0]))
-    reason = f"its logits match transformers + PEFT to {error:.1g} ({model.kernels.name})"
-    return assemble(model, options), reason
+class Engines:
+    """The engines of one base. They run rows once they are started."""
+
+    def __init__(self, base: PreTrainedModel, options: EngineOptions, wanted: Wanted) -> None:
+        hand_over_decoding(base)
+        self._base = base
+        self._continuous: ContinuousEngine | None = None
+        try:
+            if wanted == "padded":
+                raise UnsupportedError("the settings ask for it")
+            logger.info("Checking the kernels against PEFT. The first start also compiles them.")
+            self._continuous = continuous_engine(base, options)
+            why_padded = "PEFT itself must run it"
+        except UnsupportedError as error:
+            if wanted == "continuous":
+                raise LoadError(
+                    f"The continuous engine cannot serve this model, because {error}. "
+                    "Set `engine: auto`."
+                ) from None
+            why_padded = str(error)
+        # A model that has passed the continuous engine's probe has no trouble with padding.
+        longest_row = longest_padded_row(base, probe=self._continuous is None)
+        self._padded = PaddedEngine(options, longest_row, why_padded)
+        self.default: Engine = self._continuous or self._padded
+        """The one that runs the base."""
+        self.all: list[Engine] = [each for each in (self._continuous, self._padded) if each]
+
+    def admit_base(self) -> Admission:
+        if self._continuous:
+            return self._continuous.admit(base_adapter(self._base), self._base)
+        return self._padded.admit(whole_model(make_view(self._base), BASE_NAME), self._base)
+
+    def admit(self, adapter: PeftAdapter, base: PreTrainedModel) -> tuple[Engine, Admission]:
+        """The fastest engine that gives PEFT's answers. `base` is the view that PEFT wrapped."""
+        try:
+            return self.default, self.default.admit(adapter, base)
+        except UnsupportedError as error:
+            reason = str(error)
+        return self._padded, replace(self._padded.admit(adapter, base), reason=reason)
+
+    def start(self, expects_padded_rows: bool) -> None:
+        if self._continuous:
+            self._continuous.model.modules.take_over_weights()
+        release_freed_memory()
+        for engine in self.all:
+            engine.start(expects_padded_rows)
+        logger.info("Engine: %s, because %s.", self.default.name, self.default.reason)
 
 
-def demand_of(
-    config: PreTrainedConfig,
-    dtype: torch.dtype,
-    device_type: str,
-    weights_bytes: int,
-    kv_bytes_per_token: int,
-    options: ContinuousOptions,
-) -> Demand:
-    step_tokens = options.step_tokens_on(device_type)
-    return Demand(
-        weights_bytes,
-        kv_bytes_per_token,
-        activation_bytes(config, dtype, step_tokens, options.max_rows),
-        options.context_length,
-        options.max_rows,
-        options.adapter_bytes,
-        options.kv_tokens,
-        options.has_padded_rows,
-    )
-
-
-def assemble(model: Model, options: ContinuousOptions) -> ContinuousEngine:
-    base, kernels, device = model.modules.model, model.kernels, model.kernels.device
-    weights = base.get_memory_footprint()
-    demand = demand_of(
-        base.config, kernels.dtype, device.type, weights, model.kv_bytes_per_token, options
-    )
-    plan = plan_memory(weights + _free_bytes(device, options.gpu_share), device.type, demand)
-    if plan.kv_bytes > plan.total_bytes - weights and device.type == "cuda":
-        raise LoadError(
-            f"The KV cache does not fit the card. Memory {plan}. Lower `kv_cache_tokens`."
-        )
-    blocks, rows = blocks_for(plan.kv_tokens), options.max_rows
-    limits = RunnerLimits(
-        blocks, rows, options.context_length, options.max_adapters, plan.adapter_bytes
-    )
-    runner = Runner(model, limits)
-    # 8-bit layers pick their outlier columns from all tokens of a step, a draft's among them.
-    draft_tokens = kernels.free_tokens if options.speculation and not _is_8bit(base) else 0
-    runner.warm_up(max(rows, draft_tokens))
-    step_tokens = options.step_tokens_on(device.type)
-    scheduler = Scheduler(
-        BlockPool(blocks), rows, step_tokens, options.prefix_cache, runner.adapters.fit
-    )
-    return ContinuousEngine(
-        runner, scheduler, Speculation(draft_tokens, share_answers=options.prefix_cache), plan
-    )
+def continuous_engine(
+    base: PreTrainedModel, options: EngineOptions, candidates: Sequence[MakeKernels] = ()
+) -> ContinuousEngine:
+    """Raises UnsupportedError if no kernels match PEFT."""
+    try:
+        cache_specs(base)
+        probe = StartupProbe(base)
+    except Exception as error:
+        raise UnsupportedError(reason_for(error)) from None
+    model, error_size = _first_that_matches(base, probe, candidates or _candidates(base, options))
+    if _lacks_tensor_cores(base.device) and type(model.kernels) is not PlainKernels:
+        plain, plain_error_size = _first_that_matches(base, probe, [plain_kernels])
+        if _step_seconds(plain) < _step_seconds(model):
+            model = plain
+            error_size = plain_error_size
+    reason = f"its logits match transformers + PEFT to {error_size:.1g} ({model.kernels.name})"
+    return ContinuousEngine(model, options, reason)
 
 
 def plain_kernels(base: PreTrainedModel) -> Kernels:
-    return Kernels(base.dtype, base.device)
+    return PlainKernels(base.dtype, base.device)
 
 
 def cpu_kernels(base: PreTrainedModel) -> Kernels:
@@ -131,35 +124,53 @@ def gpu_kernels(base: PreTrainedModel, graphs: bool = False) -> Kernels:
     return GpuKernels(base.dtype, base.device, graphs)
 
 
-def _candidates(base: PreTrainedModel, options: ContinuousOptions) -> list[MakeKernels]:
+def _candidates(base: PreTrainedModel, options: EngineOptions) -> list[MakeKernels]:
     """The fastest first."""
     if not options.tuning:
         return [plain_kernels]
     if base.device.type == "cpu":
         return [cpu_kernels, plain_kernels]
-    if _is_8bit(base):  # its product waits for the card, which a graph cannot do
+    if getattr(base, "is_loaded_in_8bit", False):  # its product waits, which a graph cannot do
         return [gpu_kernels, plain_kernels]
     return [partial(gpu_kernels, graphs=True), gpu_kernels, plain_kernels]
 
 
 def _first_that_matches(
-    base: PreTrainedModel, candidates: Sequence[MakeKernels]
-) -> tuple[Model, float]:
-    probe, reason = None, ""
+    base: PreTrainedModel, probe: StartupProbe, candidates: Sequence[MakeKernels]
+) -> tuple[BatchedModel, float]:
+    reason = ""
     for make_kernels in candidates:
-        name = "its tuned kernels"
         try:
-            probe = probe or StartupProbe(base)
-            if base.device.type == "cuda":
-                gc.collect()  # old views of the base would keep weights that the kernels move
-            kernels = make_kernels(base)
-            name = kernels.name
-            model = Model(base, kernels)
-            return model, probe.check(model)
+            return _try_twice_for_memory(base, probe, make_kernels)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise LoadError(
+                    "The model leaves too little memory to run it. Set `quantization: 4bit`, or "
+                    "give it more memory."
+                ) from error
             reason = reason_for(error)
+        name = "plain PyTorch" if make_kernels is plain_kernels else "its tuned kernels"
         logger.warning("The continuous engine will not use %s, because %s.", name, reason)
+        release_freed_memory()  # the failed candidate's
     raise UnsupportedError(reason)
+
+
+def _try_twice_for_memory(
+    base: PreTrainedModel, probe: StartupProbe, make_kernels: MakeKernels
+) -> tuple[BatchedModel, float]:
+    def attempt() -> tuple[BatchedModel, float]:
+        model = BatchedModel(base, make_kernels(base))
+        return model, probe.check(model)
+
+    if base.device.type == "cuda":
+        release_freed_memory()  # old views of the base would keep weights that the kernels move
+    try:
+        return attempt()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    release_freed_memory()
+    return attempt()
 
 
 def _lacks_tensor_cores(device: torch.device) -> bool:
@@ -167,44 +178,22 @@ def _lacks_tensor_cores(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
-def _step_seconds(model: Model) -> float:
+def _step_seconds(model: BatchedModel) -> float:
     """The time for a prompt and then for decoding, with a few rows that have a LoRA."""
-    base, blocks = model.modules.model, list(range(8))
-    shapes = {name: linear_shape(module) for name, module in inner_linears(base).items()}
-    terms = {
-        n: LinearChange(torch.zeros(16, i), torch.zeros(o, 16)) for n, (i, o) in shapes.items()
-    }
-    lora = replace(base_adapter(base), digest="timed", linears=terms)
-    runner = Runner(model, RunnerLimits(len(blocks), 8, len(blocks) * BLOCK_SIZE, 1, 2**62))
+    base = model.modules.model
+    linears = {}
+    for name, module in inner_linears(base).items():
+        inputs, outputs = linear_shape(module)
+        linears[name] = LinearChange(torch.zeros(16, inputs), torch.zeros(outputs, 16))
+    lora = replace(base_adapter(base), digest="timed", linears=linears)
+    runner = Runner(
+        model, RunnerLimits(blocks=8, slots=1, context_length=8 * BLOCK_SIZE, adapters=1)
+    )
     runner.warm_up(8)
-    steps = [[Chunk(lora, [0] * 128, 0, blocks, 1)], *[[Chunk(lora, [0], 128, blocks, 1)] * 8] * 16]
-    runner.run(steps[0]).cpu()
+    prompt = Chunk(adapter=lora, tokens=[0] * 128, start=0, slot=0, blocks=[*range(8)], outputs=1)
+    decoding = [replace(prompt, tokens=[0], start=128)] * 8
+    runner.run([prompt]).cpu()
     began = time.perf_counter()
-    for chunks in steps:
+    for chunks in [[prompt], *[decoding] * 16]:
         runner.run(chunks).cpu()
     return time.perf_counter() - began
-
-
-def _refuse_by_config(base: PreTrainedModel) -> None:
-    config = base.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if base.config.is_encoder_decoder:
-        raise UnsupportedError("it is an encoder-decoder model")
-    if positions_depend_on_batch(base.config):
-        raise UnsupportedError("its rotary scaling depends on the longest row of a batch")
-    if others := kinds - {"full_attention", "sliding_attention"}:
-        raise UnsupportedError(f"it has {min(others)} layers")
-    if len({parameter.device for parameter in base.parameters()}) > 1:
-        raise UnsupportedError("it is spread over several devices")
-
-
-def _is_8bit(base: PreTrainedModel) -> bool:
-    return getattr(base, "is_loaded_in_8bit", False)
-
-
-def _free_bytes(device: torch.device, gpu_share: float) -> int:
-    if device.type == "cpu":
-        return available_bytes()
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    return min(free, int(total * gpu_share) - torch.cuda.memory_reserved(device))

@@ -3,8 +3,34 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from transformers import PreTrainedModel
+
+from serve_app.adapters.adapter import Adapter, Tier
+from serve_app.engine.memory_plan import MemoryPlan
 from serve_app.engine.tasks.row import Row
 from serve_app.messages import Event
+
+
+@dataclass(frozen=True)
+class Admission:
+    """An adapter in the form in which its rows run."""
+
+    variants: tuple[Adapter, ...]
+    """One for each of PEFT's task ids. Most methods have a single one."""
+    tier: Tier
+    reason: str
+    """Why it has that tier, as a phrase that can follow 'because'."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(variant.nbytes for variant in set(self.variants))
+
+
+@dataclass(frozen=True)
+class Limits:
+    context_length: int
+    memory_plan: MemoryPlan | None = None
+    """None until the engine has started, and for one that sets no memory aside."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +53,26 @@ class Stats:
 
 
 class Engine(Protocol):
+    """`add` and `step` belong to one thread. Any thread may use the rest."""
+
+    name: str
+    reason: str
+    """Why this engine is used, as a phrase that can follow 'because'."""
+    limits: Limits
+
+    def admit(self, adapter: Adapter, base: PreTrainedModel) -> Admission:
+        """Make an adapter of `base` ready to run. Raises UnsupportedError if it cannot run here."""
+
+    def forget(self, adapter: Adapter) -> None:
+        """Free what is kept for it. Its rows, if it still has any, go on."""
+
+    def start(self, expects_padded_rows: bool) -> None:
+        """Take the memory that is left, once the first adapters are admitted."""
+
     def add(self, row: Row) -> None:
         """Queue a row. Some later step reports its last event, even if it is cancelled."""
 
     def step(self) -> list[Event]:
         """Advance the running rows."""
 
-    def stats(self) -> Stats:
-        """Safe to call from any thread."""
+    def stats(self) -> Stats: ...

@@ -1,14 +1,12 @@
-"""How much of the host's memory is free, and hints that give unused memory back on Linux."""
+"""How much memory is free, on the host or on a card."""
 
-import ctypes
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
-_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 # For cgroups of version 2 and 1: the folder, the limit, the usage, and the usage's file cache.
 _CGROUP_FILES = {
     "": ("", "memory.max", "memory.current", "inactive_file"),
@@ -29,7 +27,8 @@ def _room_in_cgroups(root: Path) -> Iterator[int]:
             continue
         mount, limit, usage, cache = _CGROUP_FILES[controller]
         # Any ancestor may set the limit, and a container may see its own group as the root.
-        for group in (own := Path(path.lstrip("/")), *own.parents):
+        innermost = Path(path.lstrip("/"))
+        for group in (innermost, *innermost.parents):
             folder = root / "sys/fs/cgroup" / mount / group
             with suppress(OSError, ValueError):  # there is no such group, or its limit is "max"
                 stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
@@ -37,7 +36,16 @@ def _room_in_cgroups(root: Path) -> Iterator[int]:
                 yield max(0, int((folder / limit).read_text()) - used)
 
 
-def release_freed_memory() -> None:
-    """glibc keeps what loading has freed, in an arena for each thread that did some of it."""
-    if trim := getattr(_LIBC, "malloc_trim", None):
-        trim(0)
+def free_bytes(device: torch.device, gpu_share: float) -> int:
+    if device.type == "cpu":
+        return available_bytes()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free, int(total * gpu_share) - torch.cuda.memory_reserved(device))
+
+
+def stranded_bytes(device: torch.device) -> int:
+    """What torch's allocator holds on a card, and neither uses nor can give back."""
+    if device.type == "cpu":
+        return 0
+    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -1,35 +1,89 @@
 """Name an adapter or a model by its content, wherever it lies and whatever it is called."""
 
 import hashlib
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from serve_app.files.locate import SIDE_FILES, Artifact
+from serve_app.errors import LoadError
+from serve_app.files.locate import NAMED_TEMPLATES, SIDE_FILES, Artifact
+from serve_app.files.sources import optional_json
 from serve_app.files.weight_files import CONFIG_FILE
 
 TOKENIZER_FILES = ("*token*", "vocab*", "merges.txt", "*.model", "chat_template*")
-_CONFIG_FILES = (*CONFIG_FILE.values(), "generation_config.json")
+_SIDE_PATTERNS = (*CONFIG_FILE.values(), "generation_config.json", *TOKENIZER_FILES)
 _DIGITS = 16
+_HASHING_THREADS = 8  # a large model has many shards
+
+
+class FilesChangedError(LoadError):
+    """Something wrote to the files while they were read."""
 
 
 def content_version(artifact: Artifact) -> str:
-    """A hash of the files that decide its answers. A model card or a trainer's state does not."""
-    patterns = (*_CONFIG_FILES, *TOKENIZER_FILES)
-    files = {
-        file.name: file
-        for folder in reversed(artifact.config_folders)
-        for pattern in patterns
-        for file in folder.glob(pattern)
-        if file.suffix in SIDE_FILES and file.is_file()
-    }
+    return version_of(digests_of(deciding_files(artifact)))
+
+
+def deciding_files(artifact: Artifact) -> dict[str, Path]:
+    """The files that decide its answers, by name. A model card or a trainer's state does not."""
+    files = {}
+    for folder in reversed(artifact.config_folders):
+        for file in folder.iterdir():
+            is_named = any(fnmatchcase(file.name, pattern) for pattern in _SIDE_PATTERNS)
+            if is_named and file.suffix in SIDE_FILES and file.is_file():
+                files[file.name] = file
     files |= {file.name: file for file in artifact.weight_files}
-    names = sorted(files)
-    with ThreadPoolExecutor(8, "hash") as threads:  # a large model has many shards
-        digests = threads.map(_digest, [files[name] for name in names])
-    listing = "".join(f"{digest}  {name}\n" for digest, name in zip(digests, names, strict=True))
-    return hashlib.sha256(listing.encode(errors="replace")).hexdigest()[:_DIGITS]
+    return files | {f"{file.parent.name}/{file.name}": file for file in _inner_files(artifact)}
 
 
-def _digest(file: Path) -> str:
+def digests_of(files: Mapping[str, Path]) -> dict[str, str]:
+    with ThreadPoolExecutor(_HASHING_THREADS, "hash") as threads:
+        return dict(zip(files, threads.map(_file_digest, files.values()), strict=True))
+
+
+def version_of(digests: Mapping[str, str]) -> str:
+    """The folder's own files give the version. Those in subfolders add a second part to it."""
+    top_level = {name: digest for name, digest in digests.items() if "/" not in name}
+    version = combined_digest(top_level)[:_DIGITS]
+    if len(top_level) == len(digests):
+        return version
+    return f"{version}-{combined_digest(digests)[:_DIGITS]}"
+
+
+def combined_digest(digests: Mapping[str, str]) -> str:
+    listing = "".join(f"{digests[name]}  {name}\n" for name in sorted(digests))
+    return hashlib.sha256(listing.encode(errors="replace")).hexdigest()
+
+
+@contextmanager
+def unchanged(artifact: Artifact) -> Iterator[dict[str, Path]]:
+    """Gives the deciding files, and raises if any is written to before the block ends."""
+    files = deciding_files(artifact)
+    before = [file_signature(file) for file in files.values()]
+    yield files
+    if before != [file_signature(file) for file in files.values()]:
+        raise FilesChangedError(f"The files of {artifact.name} changed while they were read.")
+
+
+def file_signature(file: Path) -> tuple[int, int, int]:
+    """The change time catches copies that keep the old mtime."""
+    stat = file.stat()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def _inner_files(artifact: Artifact) -> list[Path]:
+    """A tokenizer's named templates, and the experts of an X-LoRA."""
+    files = list((artifact.tokenizer_folder or artifact.folder).glob(f"{NAMED_TEMPLATES}/*.jinja"))
+    if artifact.kind == "adapter":
+        config = optional_json(artifact.folder / CONFIG_FILE["adapter"])
+        if str(config.get("peft_type")).upper() == "XLORA":
+            for expert in config.get("adapters") or ():
+                files += (artifact.folder / expert).glob("adapter_*")
+    return files
+
+
+def _file_digest(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

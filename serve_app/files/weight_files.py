@@ -1,51 +1,43 @@
-"""Tell which files of a folder are weights, and whether they are whole. Needs no torch."""
+"""Tell which files of a folder are weights, and what the others may hold."""
 
-import json
-import logging
-import mmap
 import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from safetensors import SafetensorError, safe_open
-
 from serve_app.errors import LoadError, listed
-from serve_app.files.sources import read_json, refuse_placeholder
-
-logger = logging.getLogger(__name__)
+from serve_app.files.sources import optional_json, read_json
+from serve_app.findings import Code, Finding
 
 Kind = Literal["adapter", "full"]
 
 CONFIG_FILE: dict[Kind, str] = {"adapter": "adapter_config.json", "full": "config.json"}
 MLX_WEIGHTS = "adapters.safetensors"
-_INDEX_FILES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
-ZERO_3 = (
-    "DeepSpeed ZeRO-3 and FSDP save such files unless the weights are gathered first: set "
-    "stage3_gather_16bit_weights_on_model_save, or rebuild them with zero_to_fp32.py."
+INDEX_FILES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz")
+IS_A_REWARD_MODEL = (
+    "A value head scores text, and is not served. If this was trained as a reward model, what it "
+    "generates means nothing: train it with task_type SEQ_CLS to serve its scores."
 )
 _SHARD = r".*-\d+-of-\d+"
 _PATTERNS: dict[Kind, tuple[str, ...]] = {  # the preferred first
     "adapter": (r"adapter_model\.safetensors", r"adapter_model\.bin", re.escape(MLX_WEIGHTS)),
     "full": (rf"(model|{_SHARD})\.safetensors", rf"(pytorch_model|{_SHARD})\.bin"),
 }
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz")
 # A trainer's own state, and other programs' copies of the same weights.
 _HARMLESS = re.compile(
-    r"(optimizer|scheduler|scaler|rng_state|random_states|sampler|training_args|recipe_state"
-    r"|consolidated|openvino_|tokenizer|\d+_adapters|\.).*"
+    r"(optimizer|scheduler|scaler|rng_state|random_states|sampler|dl_state_dict|training_args"
+    r"|recipe_state|pytorch_model_fsdp|consolidated|openvino_|tokenizer|\d+_adapters|\.).*"
 )
-
-
-class EmptyWeightsError(LoadError):
-    """A weight file that holds no tensors."""
 
 
 def weights_by_kind(names: list[str]) -> dict[Kind, list[str]]:
     found: dict[Kind, list[str]] = {}
     for kind, patterns in _PATTERNS.items():
         for pattern in patterns:
-            if matches := [name for name in names if re.fullmatch(pattern, name)]:
+            matches = [name for name in names if re.fullmatch(pattern, name)]
+            if matches:
                 found.setdefault(kind, matches)
     return found
 
@@ -56,93 +48,64 @@ def indexed_shards(folder: Path, names: list[str]) -> list[str]:
     Saving one file deletes older shards, but saving shards leaves an older single file. So where
     there are both, the shards are the model.
     """
-    if not any(re.match(_SHARD, name) for name in names):
-        return names
-    index = folder / _INDEX_FILES[names[0].endswith(".bin")]
     single = [name for name in names if not re.match(_SHARD, name)]
+    if single == names:
+        return names
+    index = folder / INDEX_FILES[names[0].endswith(".bin")]
     if not index.is_file():
         if single:
             return single
         raise LoadError(f"{folder} has weight shards but no {index.name}. Copy it again.")
     shards = set(read_json(index).get("weight_map", {}).values())
-    if missing := shards - set(names):
-        if single:
-            return single
-        raise LoadError(f"{folder} lacks the shards {listed(missing)}. Copy it again.")
+    missing = shards - set(names)
+    if missing and single:
+        return single
+    if missing:
+        raise LoadError(
+            f"{folder} lacks the shards {listed(missing)}, which its {index.name} names. "
+            "Copy it again."
+        )
     return sorted(shards) or names
 
 
-def unused_weight_files(names: list[str], used: list[str]) -> list[str]:
-    """The weight files among `names` that may hold something that `used` does not."""
+def unused_file_findings(
+    folder: Path, shown_as: str, names: list[str], used: list[str]
+) -> Iterator[Finding]:
+    """For each weight file among `names` that may hold something that `used` does not."""
+    used_stems = {_stem(name) for name in used}
+    for name in names:
+        if not name.endswith(WEIGHT_SUFFIXES) or name in used or _HARMLESS.fullmatch(name):
+            continue
+        has = f"{shown_as} has {name}, which is not loaded."
+        if name == "model.safetensors" and _stem(name) in used_stems:
+            yield Finding(Code.STALE_FILE, f"{has} Its shards are newer, and are served.")
+        elif _stem(name) in used_stems or is_trainer_state(folder / name):
+            continue
+        elif not re.search("v_head|value_head", name):
+            remedy = (
+                "If training changed what it holds, merge it into the model; else move it away."
+            )
+            yield Finding(Code.UNUSED_WEIGHTS, f"{has} {remedy}")
+        elif not _was_trained_on_rewards(folder):
+            yield Finding(Code.VALUE_HEAD, f"{has} {IS_A_REWARD_MODEL}")
 
-    def stem(name: str) -> str:
-        return re.sub(r"^pytorch_|(\.safetensors)?(-\d+-of-\d+)?\.\w+$", "", name)
 
-    twins = {stem(name) for name in used if name.endswith(".safetensors")}
-    return [
-        name
-        for name in names
-        if name.endswith(WEIGHT_SUFFIXES)
-        and name not in used
-        and not _HARMLESS.fullmatch(name)
-        and not (stem(name) in twins and not name.endswith(".safetensors"))
-    ]
+def _stem(name: str) -> str:
+    """The same for a model's shards, its other formats and its other precisions."""
+    return re.sub(r"^pytorch_|(\.(fp16|bf16|fp32|safetensors))?(-\d+-of-\d+)?\.\w+$", "", name)
 
 
-def holds_only_a_value_head(file: Path) -> bool:
-    """TRL's PPO saves its value head beside an adapter, under the name of a full model."""
-    if not zipfile.is_zipfile(file):
+def is_trainer_state(file: Path) -> bool:
+    """TRL's PPO saves its critic as pytorch_model.bin, and an old Trainer the whole PEFT model."""
+    if file.name != "pytorch_model.bin" or not zipfile.is_zipfile(file):
         return False
     with zipfile.ZipFile(file) as archive:
         listing = b"".join(archive.read(n) for n in archive.namelist() if n.endswith("data.pkl"))
     names = re.findall(rb"[\w.]+\.weight", listing)
-    return bool(names) and all(b"v_head" in name for name in names)
+    return bool(names) and all(b"v_head." in name or b"base_model." in name for name in names)
 
 
-def check_weight_file(file: Path, kind: Kind) -> None:
-    """Catch damaged files from their headers and their ends, without reading the tensors."""
-    refuse_placeholder(file)
-    damaged = LoadError(f"{file} is damaged or only partly copied. Copy or save it again.")
-    if file.suffix == ".safetensors":
-        try:
-            with safe_open(file, "numpy") as opened:
-                is_empty = not opened.keys()
-        except SafetensorError:
-            raise damaged from None
-    elif zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            is_empty = not any("/data/" in name for name in archive.namelist())
-    else:
-        with file.open("rb") as stream:
-            if stream.read(2) == b"PK":
-                raise damaged
-        return
-    if is_empty:
-        raise EmptyWeightsError(f"{file} holds no values. {ZERO_3}")
-    if file.suffix == ".safetensors":
-        _check_the_end(file, kind)
-
-
-def _check_the_end(file: Path, kind: Kind) -> None:
-    """A copy that set the file's size first, and was then cut off, leaves zeros at its end."""
-    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        start = 8 + int.from_bytes(data[:8], "little")
-        header, end = json.loads(data[8:start]), len(data)
-        while end > start and not (piece := data[max(start, end - 2**16) : end]).rstrip(b"\0"):
-            end -= len(piece)
-        end -= len(piece) - len(piece.rstrip(b"\0")) if end > start else 0
-        share = (len(data) - end) / max(1, len(data) - start)
-    header.pop("__metadata__", None)
-    zeroed = [
-        name
-        for name, entry in header.items()
-        if len(entry["shape"]) > 1
-        and end - start <= entry["data_offsets"][0] < entry["data_offsets"][1]
-    ]
-    message = f"The last {share:.0%} of {file} is zeros, as if it was only partly copied."
-    # An adapter may rightly hold zeros, but LoRA's A never starts there.
-    is_cut = share >= 0.25 or len(zeroed) > 2
-    if any(".lora_A." in name for name in zeroed) or (kind == "full" and is_cut):
-        raise LoadError(f"{message} Copy or save it again.")
-    if is_cut and share < 1:
-        logger.warning("%s", message)
+def _was_trained_on_rewards(folder: Path) -> bool:
+    """LLaMA-Factory saves a value head for a policy too. Only a policy's log has rewards in it."""
+    history = optional_json(folder / "trainer_state.json").get("log_history") or ()
+    return any("reward" in entry for entry in history)

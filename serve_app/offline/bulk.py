@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from serve_app.errors import RequestError
-from serve_app.messages import Event, Failure, Request, Result, Update, is_last
+from serve_app.messages import Compiled, Event, Failure, Output, Result, RowSpec, is_last
 from serve_app.runtime.host import ModelHost
 
 Tag = TypeVar("Tag")
@@ -18,46 +18,49 @@ _LOOKAHEAD = 16  # batches that may finish behind one long answer before the bat
 @dataclass
 class _Job(Generic[Tag]):
     tag: Tag
-    updates: dict[str, list[Update]] = field(default_factory=dict)
+    outputs: dict[str, list[Output]] = field(default_factory=dict)
     error: RequestError | None = None
 
 
 def complete_in_order(
-    host: ModelHost, jobs: Iterable[tuple[Tag, Sequence[Request] | RequestError]], batch_rows: int
+    host: ModelHost, jobs: Iterable[tuple[Tag, Sequence[RowSpec] | RequestError]], batch_rows: int
 ) -> Iterator[tuple[Tag, list[Result] | RequestError]]:
     """Each job's tag, with its results or its first error. A job may be an error already."""
     inbox: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
     held: deque[_Job[Tag]] = deque()
     running: dict[str, _Job[Tag]] = {}
-    ahead, sink = iter(jobs), inbox.put
+    ahead = iter(jobs)
     try:
         while True:
-            due: list[Request] = []
+            due: list[RowSpec] = []
             while len(running) < batch_rows and len(held) < _LOOKAHEAD * batch_rows:
-                if (entry := next(ahead, None)) is None:
+                entry = next(ahead, None)
+                if entry is None:
                     break
-                tag, requests = entry
-                held.append(job := _Job(tag))
-                if isinstance(requests, RequestError):
-                    job.error = requests
+                tag, specs = entry
+                job = _Job(tag)
+                held.append(job)
+                if isinstance(specs, RequestError):
+                    job.error = specs
                     continue
-                job.updates = {request.id: [] for request in requests}
-                running |= dict.fromkeys(job.updates, job)
-                # So that a job's rows all get one side of a weighted alias.
-                due += (replace(each, user=each.user or requests[0].id) for each in requests)
+                job.outputs = {spec.id: [] for spec in specs}
+                running |= dict.fromkeys(job.outputs, job)
+                due += (replace(spec, request_id=specs[0].id) for spec in specs)
             if due:
-                host.submit(due, sink)
+                host.submit(due, inbox.put)
             if not held:
                 return
-            if running.keys().isdisjoint(held[0].updates):
+            if running.keys().isdisjoint(held[0].outputs):
                 job = held.popleft()
-                yield job.tag, job.error or [Result.of(each) for each in job.updates.values()]
+                yield job.tag, job.error or [Result.of(each) for each in job.outputs.values()]
                 continue
             for event in inbox.get():
-                job = (running.pop if is_last(event) else running.__getitem__)(event.request_id)
+                job = running[event.row_id]
+                if is_last(event):
+                    del running[event.row_id]
                 if isinstance(event, Failure):
                     job.error = job.error or event.error
-                elif isinstance(event, Update):
-                    job.updates[event.request_id].append(event)
+                elif not isinstance(event, Compiled):
+                    job.outputs[event.row_id].append(event)
     finally:
         host.cancel(running)

@@ -2,26 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from serve_app.errors import RequestError
-from serve_app.messages import Chat, Options, Request, Result
+from serve_app.messages import Chat, Options, Result, RowSpec
 from serve_app.offline.bulk import complete_in_order
+from serve_app.offline.examples import Example
 from serve_app.runtime.host import ModelHost
-from serve_app.text.prompts import shared_length
+from serve_app.text.truncation import shared_length
 
 _Z_95 = 1.96
 _SPARE_TOKENS = 8  # an answer may be spelled in more tokens than the tokenizer would use
-
-
-@dataclass(frozen=True)
-class Example:
-    line: int
-    whole: str | Chat
-    prompt: str | Chat | None = None
-    """The part of `whole` that is given and not scored."""
-    answer: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,13 +48,15 @@ class _Mean:
 
     def margin(self, other: "_Mean") -> float | None:
         """Paired by example, since one that is hard for one model is hard for all."""
-        if (size := len(self.counts)) < 2:
+        size = len(self.counts)
+        if size < 2:
             return None
         spread = math.dist(self._residuals(), other._residuals())
         return _Z_95 * spread * math.sqrt(size / (size - 1))
 
     def _residuals(self) -> list[float]:
-        mean, size = self.value, sum(self.counts)
+        mean = self.value
+        size = sum(self.counts)
         return [(t - mean * n) / size for t, n in zip(self.totals, self.counts, strict=True)]
 
 
@@ -75,21 +69,24 @@ def evaluate(
     track: Callable[[Iterable[Any]], Iterable[Any]] = iter,
 ) -> list[Score]:
     """`models` gives each name's adapter. `track` sees one item for each model and example."""
-    losses, matches = ({name: _Mean() for name in models} for _ in range(2))
+    losses = {name: _Mean() for name in models}
+    matches = {name: _Mean() for name in models}
     jobs = (
-        ((name, example), list(_requests(host, adapter, example, exact_match)))
+        ((name, example), list(_rows(host, adapter, example, exact_match)))
         for name, adapter in models.items()
         for example in examples
     )
     results: list[Result] | RequestError
     for (name, example), results in track(complete_in_order(host, jobs, batch_rows)):
         if isinstance(results, RequestError):
-            raise RequestError(f"Line {example.line}, on {name}: {results.message}")
+            raise RequestError(f"{example.place.capitalize()}, on {name}: {results.message}")
         scored, *generated = results
         logprobs = [t.logprob for t in scored.start.prompt_details if t.logprob is not None]
         losses[name].add(-sum(logprobs), len(logprobs))
         for result in generated:
-            matches[name].add(result.text.strip() == example.answer.strip(), 1)
+            answer = host.tokenizers.without_reasoning(example.answer, models[name])
+            said = host.tokenizers.without_reasoning(result.text, models[name])
+            matches[name].add(said.strip() == answer.strip(), 1)
     if not all(sum(loss.counts) for loss in losses.values()):
         raise RequestError("No example has a token to score.")
 
@@ -111,22 +108,26 @@ def evaluate(
     ]
 
 
-def _requests(
+def _rows(
     host: ModelHost, adapter: str | None, example: Example, exact_match: bool
-) -> Iterator[Request]:
+) -> Iterator[RowSpec]:
     """Each model tokenizes for itself, since an adapter may bring tokens and a template."""
 
     def encode(prompt: str | Chat) -> list[int]:
         try:
             return host.tokenizers.encode(prompt, adapter)
         except RequestError as error:
-            raise RequestError(f"Line {example.line}: {error.message}") from None
+            raise RequestError(f"{example.place.capitalize()}: {error.message}") from None
 
-    whole, prompt = encode(example.whole), encode(example.prompt) if example.prompt else []
+    whole = encode(example.whole)
+    prompt = encode(example.prompt) if example.prompt else []
     # A token that spans the end of the prompt counts as the answer's.
     first = max(1, shared_length(prompt, whole))
-    yield Request(whole, Options(max_new_tokens=1, do_sample=False, score_from=first), adapter)
+    yield RowSpec(whole, Options(max_new_tokens=1, do_sample=False, score_from=first), adapter)
     if exact_match and example.prompt and example.answer is not None:
         length = len(whole) - first + _SPARE_TOKENS
         greedy = Options(max_new_tokens=length, do_sample=False, return_full_text=False)
-        yield Request(prompt, greedy, adapter)
+        if isinstance(example.prompt, Chat):
+            yield RowSpec(replace(example.prompt, is_parsed=True), greedy, adapter)
+        else:
+            yield RowSpec(prompt, greedy, adapter)

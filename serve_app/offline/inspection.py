@@ -1,17 +1,25 @@
 """Load a model as the server would, and report what it is and what its adapters do."""
 
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 from serve_app.adapters.peft.apply import apply_adapter
-from serve_app.adapters.read import read_adapter
+from serve_app.adapters.peft.lowering import whole_model
+from serve_app.adapters.peft.rewrites import unpark
+from serve_app.adapters.read import SavedAdapter, read_adapter
+from serve_app.base.packed import with_weights
 from serve_app.engine.memory_plan import MemoryPlan
-from serve_app.files.locate import Artifact, locate
-from serve_app.messages import BASE_NAME, AdapterInfo, Chat, ModelInfo, Options, Prompt, Request
+from serve_app.files.locate import Artifact, fetch
+from serve_app.files.resolve import Resolved
+from serve_app.findings import Finding
+from serve_app.messages import BASE_NAME, AdapterInfo, Chat, ModelInfo, Options, Prompt, RowSpec
 from serve_app.runtime.first_pass import first_logits
 from serve_app.runtime.gpus import local_gpus
 from serve_app.runtime.host import ModelHost
-from serve_app.runtime.loaders import LoadedAdapter
+from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.settings import Settings
+from serve_app.text.encoding import encode_text
 
 
 @dataclass(frozen=True)
@@ -19,10 +27,10 @@ class AdapterReport(AdapterInfo):
     memory_bytes: int
     answer: str
     """A classifier's is its likeliest label."""
+    other_answer: str | None
+    """To the prompt in its other form, a chat or text. None if it has only one."""
     logit_difference: float
     """The largest change that it makes to a logit of the first token, in plain PEFT."""
-    lost_tokens: list[str]
-    """Special tokens that it generated, and that its answer's text leaves out."""
 
 
 @dataclass(frozen=True)
@@ -30,77 +38,94 @@ class Report:
     kind: str
     checkpoint: str | None
     model: ModelInfo
+    findings: Sequence[Finding]
     weights_bytes: int
     kv_bytes_per_token: int | None
     memory_plan: MemoryPlan | None
     prompt: str
     sent_as_chat: bool
-    """For the default model. Each adapter with a chat template gets a chat."""
     base_answer: str
+    base_other_answer: str | None
     adapters: list[AdapterReport]
 
 
-def inspect(settings: Settings, prompt: str, new_tokens: int) -> Report:
-    host = ModelHost(settings, local_gpus(settings))
-    try:
+def inspect(settings: Settings, resolved: Resolved, prompt: str, new_tokens: int) -> Report:
+    with closing(ModelHost(settings, local_gpus(settings), resolved)) as host:
         host.catalog.configure(settings.model_copy(update={"aliases": {}}))  # once they are checked
-        loader = host.loader
-        for_base = _question(host, loader.base, prompt)
-        artifacts = {n: locate(spec, wanted="adapter") for n, spec in settings.adapters.items()}
-        if loader.artifact.kind == "adapter":
-            artifacts = {host.catalog.default.name: loader.artifact, **artifacts}
+        model = host.model
+        artifacts = {name: fetch(pin) for name, pin in resolved.adapters.items()}
+        if model.artifact.kind == "adapter":
+            artifacts = {model.default.name: model.artifact, **artifacts}
+        trial = _Trial(host, settings, prompt, new_tokens)
+        info = host.info()
+        plan = model.engines.default.limits.memory_plan
         return Report(
-            loader.artifact.kind,
-            loader.artifact.checkpoint,
-            host.info(),
-            loader.model.get_memory_footprint(),
-            loader.continuous.model.kv_bytes_per_token if loader.continuous else None,
-            loader.memory_plan,
-            prompt,
-            settings.text_as_chat or isinstance(_question(host, loader.default, prompt), Chat),
-            host.complete([Request(for_base, _greedy(new_tokens), BASE_NAME)])[0].text,
-            [_try_adapter(host, *named, prompt, new_tokens) for named in artifacts.items()],
+            kind=model.artifact.kind,
+            checkpoint=model.artifact.checkpoint,
+            model=info,
+            findings=info.findings,
+            weights_bytes=model.base.model.get_memory_footprint(),
+            kv_bytes_per_token=plan.kv_bytes // plan.kv_tokens if plan else None,
+            memory_plan=plan,
+            prompt=prompt,
+            sent_as_chat=settings.text_as_chat,
+            base_answer=trial.answer(trial.as_served(BASE_NAME, model.bare)),
+            base_other_answer=trial.other_answer(BASE_NAME, model.bare),
+            adapters=[trial.report(name, artifact) for name, artifact in artifacts.items()],
         )
-    finally:
-        host.close()
 
 
-def _greedy(new_tokens: int, task_id: int | None = None) -> Options:
-    return Options(max_new_tokens=new_tokens, do_sample=False, task_id=task_id)
+@dataclass(frozen=True)
+class _Trial:
+    """Puts one prompt to the base and to each adapter."""
 
+    host: ModelHost
+    settings: Settings
+    text: str
+    new_tokens: int
 
-def _question(host: ModelHost, loaded: LoadedAdapter, text: str) -> Prompt:
-    """A chat model that is sent raw text continues it, which shows little of its adapter."""
-    prompts = host.factory.prompts
-    if loaded.adapter.classifier and not host.catalog.default.adapter.classifier:
-        return text
-    if prompts.expects_chat(loaded.text_config) and not loaded.adapter.classifier:
-        return Chat([{"role": "user", "content": text}])
-    return dict.fromkeys(prompts.fields, text)
+    def report(self, name: str, artifact: Artifact) -> AdapterReport:
+        loaded = self.host.catalog.acquire(name)
+        saved = read_adapter(artifact)
+        spec = self.as_served(name, loaded)
+        prompt_ids = self.host.factory.make(spec, loaded).prompt
+        return AdapterReport(
+            **vars(loaded.info),
+            memory_bytes=sum(tensor.nbytes for tensor in saved.tensors.values()),
+            answer=self.answer(spec),
+            other_answer=self.other_answer(name, loaded),
+            logit_difference=self._logit_difference(saved, prompt_ids),
+        )
 
+    def as_served(self, name: str, loaded: LoadedAdapter) -> RowSpec:
+        """As `POST /` would put the text."""
+        if loaded.classifier and not self.host.model.default.classifier:
+            return self._spec(self.text, name, loaded)
+        return self._spec(dict.fromkeys(self.host.factory.prompts.fields, self.text), name, loaded)
 
-def _try_adapter(
-    host: ModelHost, name: str, artifact: Artifact, text: str, new_tokens: int
-) -> AdapterReport:
-    loaded, saved, base = host.catalog.acquire(name), read_adapter(artifact), host.loader.model
-    adapted = loaded.adapter.model or apply_adapter(saved, base).model
-    tasks = loaded.adapter.task_count
-    request = Request(
-        _question(host, loaded, text),
-        _greedy(new_tokens, 0 if tasks else None),
-        name,
-        task="classify" if loaded.adapter.classifier else "generate",
-    )
-    row = host.factory.make(request, loaded)
-    ours = first_logits(adapted, tuple(row.prompt), tasks)
-    size = host.loader.base.adapter.vocabulary_size  # an adapter may add tokens
-    plain = first_logits(base, tuple(min(token, size - 1) for token in row.prompt))
-    shared, [result] = min(len(ours), len(plain)), host.complete([request])
-    hidden = [u.token for u in result.updates if u.token.special and u.token.id not in row.eos_ids]
-    return AdapterReport(
-        **vars(loaded.info),
-        memory_bytes=sum(tensor.nbytes for tensor in saved.tensors.values()),
-        answer=result.updates[0].token.text if result.classification else result.text,
-        logit_difference=float((ours[:shared] - plain[:shared]).abs().max()),
-        lost_tokens=sorted({token.text for token in hidden if token.text not in result.text}),
-    )
+    def answer(self, spec: RowSpec) -> str:
+        [result] = self.host.complete([spec])
+        return result.classification.label if result.classification else result.text
+
+    def other_answer(self, name: str, loaded: LoadedAdapter) -> str | None:
+        config = loaded.text_config
+        if loaded.classifier or self.settings.prompt_template or not config.chat_template:
+            return None
+        prompt: Prompt = Chat([{"role": "user", "content": self.text}])
+        if self.settings.text_as_chat:
+            prompt = encode_text(self.text, config)
+        return self.answer(self._spec(prompt, name, loaded))
+
+    def _spec(self, prompt: Prompt, name: str, loaded: LoadedAdapter) -> RowSpec:
+        options = Options(max_new_tokens=self.new_tokens, do_sample=False, task_id=0)
+        return RowSpec(prompt, options, name, task="classify" if loaded.classifier else "generate")
+
+    def _logit_difference(self, saved: SavedAdapter, ids: list[int]) -> float:
+        base = with_weights(self.host.model.base.model)
+        whole = whole_model(apply_adapter(saved, base).model, saved.digest)
+        unpark(whole.model)
+        adapted = first_logits(whole.model, tuple(ids), whole.task_count)
+        size = self.host.model.bare.adapter.vocabulary_size  # an adapter may add tokens
+        plain = first_logits(base, tuple(min(token, size - 1) for token in ids))
+        shared = min(len(adapted), len(plain))
+        return float((adapted[:shared] - plain[:shared]).abs().max())

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from typing_extensions import TypedDict
 
 from serve_app.errors import RequestError
-from serve_app.messages import Activation, Chat, Classification, Prompt, Request, Result, Update
+from serve_app.messages import Activation, Chat, Classification, Prompt, Result, RowSpec, Update
 from serve_app.protocols.openai_shapes import Prompts, Usage, as_prompts
 from serve_app.protocols.parameters import Addressed
 from serve_app.protocols.payload import Messages, check_row_count
@@ -22,7 +22,6 @@ class ClassifyRequest(Addressed):
     messages: Messages | None = None
     """A chat to judge, in place of `input`."""
     add_generation_prompt: bool | None = None
-    add_special_tokens: bool | None = None
     use_activation: bool | None = None
     """False gives the logits, as a reward model's score usually is."""
 
@@ -64,9 +63,9 @@ class ClassifyExchange:
         else:
             raise RequestError("Give either input or messages.", field="input")
         check_row_count(len(prompts), "input", settings)
-        options = body.options(add_special_tokens=body.add_special_tokens)
+        options = body.options()
         self.requests = [
-            Request(prompt, options, body.adapter_name, task="classify", user=body.user_name)
+            RowSpec(prompt, options, body.adapter_name, task="classify", caller=body.caller)
             for prompt in prompts
         ]
         self._activation: Activation | None = "none" if body.use_activation is False else None
@@ -76,13 +75,13 @@ class ClassifyExchange:
         data = [
             Classified(
                 index=index,
-                label=result.updates[0].token.text,
+                label=found.label,
                 probs=_scores(found, self._activation),
                 num_classes=len(found.labels),
                 labels=list(found.labels),
             )
-            for index, result in enumerate(results)
-            if (found := result.classification)
+            for index, found in enumerate(result.classification for result in results)
+            if found
         ]
         return ClassifyReply(
             id=f"classify-{uuid.uuid4().hex}",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Request, Result, Update
+from serve_app.messages import Result, RowSpec, Update
 
 _STATUS = {
     Fault.INVALID: 422,
@@ -15,6 +15,7 @@ _STATUS = {
     Fault.WRONG_METHOD: 405,
     Fault.TOO_LARGE: 413,
     Fault.UNAUTHORIZED: 401,
+    Fault.FORBIDDEN: 403,
     Fault.OVERLOADED: 429,
     Fault.GENERATION: 424,
     Fault.UNAVAILABLE: 503,
@@ -25,7 +26,7 @@ _STATUS = {
 class Exchange(Protocol):
     """One HTTP request, already validated, and the way back from its rows to its reply."""
 
-    requests: list[Request]
+    requests: list[RowSpec]
     stream: bool
 
     def reply(self, results: Sequence[Result]) -> object:
@@ -43,10 +44,10 @@ class Dialect:
     describe: Callable[[RequestError, int], object]
     """An error and its status, as a body or a stream event."""
     error_shape: type
-    own_statuses: Mapping[Fault, int]
+    special_statuses: Mapping[Fault, int]
 
     def status(self, fault: Fault) -> int:
-        return self.own_statuses.get(fault, _STATUS[fault])
+        return self.special_statuses.get(fault, _STATUS[fault])
 
     def statuses(self) -> list[int]:
         return sorted({self.status(fault) for fault in Fault})
@@ -58,8 +59,3 @@ class Dialect:
 def to_json(value: object) -> str:
     # ASCII only: some clients split a stream at U+2028 and its kin.
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
-
-
-def to_event(value: object) -> str:
-    """A server-sent event. A string is sent bare, as `[DONE]` must be."""
-    return f"data: {value if isinstance(value, str) else to_json(value)}\n\n"

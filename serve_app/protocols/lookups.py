@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from serve_app import __version__
 from serve_app.constraints import MAX_STOP_STRINGS, Count
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import BASE_NAME, DEFAULT_NAME, ModelInfo, Request, Tokenized
+from serve_app.messages import BASE_NAME, DEFAULT_NAME, ModelInfo, RowSpec, Tokenized
 from serve_app.protocols.native import Item, as_prompt
 from serve_app.protocols.parameters import aliases
 from serve_app.protocols.payload import Messages, Payload
@@ -48,7 +48,7 @@ class TokenizeExchange:
         prompt = body.inputs or body.messages or body.prompt
         if prompt is None:
             raise RequestError("Give inputs, prompt or messages.", field="inputs")
-        self.request = Request(as_prompt(prompt), adapter=body.model)
+        self.request = RowSpec(as_prompt(prompt), adapter=body.model)
         self.add_special_tokens = body.add_special_tokens is not False
 
     def reply(self, result: Tokenized) -> list[TokenSpan] | TokenCount:

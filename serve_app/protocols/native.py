@@ -12,8 +12,8 @@ from serve_app.messages import (
     Chat,
     FinishReason,
     Prompt,
-    Request,
     Result,
+    RowSpec,
     Token,
     Update,
 )
@@ -66,6 +66,8 @@ def _lower_case(value: object) -> object:
 
 
 class Parameters(Sampling):
+    outer_keys = ("inputs", "parameters", "stream", "generate_kwargs", "generation_parameters")
+
     return_full_text: bool | None = None
     """Put the prompt in front of the answer."""
     details: bool | None = None
@@ -82,8 +84,8 @@ class Parameters(Sampling):
         return (self.model_extra or {}).get("truncation") not in (None, False, "do_not_truncate")
 
     def asks_for_generation(self) -> bool:
-        own = _FOR_CLASSIFIERS | {"max_length"} if self.fits_prompt else _FOR_CLASSIFIERS
-        return bool(self.model_fields_set & type(self).model_fields.keys() - own)
+        neutral = _FOR_CLASSIFIERS | {"max_length"} if self.fits_prompt else _FOR_CLASSIFIERS
+        return bool(self.model_fields_set & type(self).model_fields.keys() - neutral)
 
 
 class GenerateRequest(Payload):
@@ -98,8 +100,8 @@ class GenerateRequest(Payload):
         """Parameters are also put beside `inputs`, and nested as the pipeline takes them."""
         if not isinstance(values, Mapping):
             return values
-        given = values.get("parameters")
-        if not isinstance(given := {} if given is None else given, Mapping):
+        given = without_nulls(values).get("parameters", {})
+        if not isinstance(given, Mapping):
             return values
         gathered = {key: value for key, value in values.items() if key not in cls.model_fields}
         for layer in (given.get("generate_kwargs"), given.get("generation_parameters"), given):
@@ -147,7 +149,8 @@ class NativeExchange:
     def __init__(self, payload: Mapping[str, Any], settings: Settings, route: Route = "/") -> None:
         body = GenerateRequest.parse(payload)
         self._parameters = parameters = body.parameters or Parameters()
-        self._route, self._bare = route, settings.reply_format == "strings"
+        self._route = route
+        self._bare = settings.reply_format == "strings"
         self._details = bool(parameters.details or parameters.decoder_input_details)
         self._streamed: list[Update] = []
         self.stream = route == "/generate_stream" or (route == "/" and bool(body.stream))
@@ -168,12 +171,12 @@ class NativeExchange:
         # Only a client that wants text sends `stream`, whether true or false.
         generates = route != "/" or "stream" in payload or parameters.asks_for_generation()
         self.requests = [
-            Request(
+            RowSpec(
                 as_prompt(item),
                 options,
                 parameters.adapter_name,
                 task="generate" if generates else "either",
-                user=parameters.user_name,
+                caller=parameters.caller,
             )
             for item in items
         ]
@@ -205,7 +208,8 @@ class NativeExchange:
         return iter(())
 
     def labels(self, result: Result) -> list[LabelScore]:
-        found, parameters = result.classification, self._parameters
+        found = result.classification
+        parameters = self._parameters
         return ranked_labels(found, parameters.function_to_apply, parameters.top_k) if found else []
 
     def generated(self, result: Result) -> Generated:
@@ -243,13 +247,14 @@ def _token(token: Token) -> NativeToken:
 
 def _piece(update: Update) -> NativeToken:
     """Clients skip special tokens, so one that releases held text is not marked as such."""
-    token, text = update.token, update.text
-    special = token.special and not text
-    return NativeToken(id=token.id, text=text, logprob=token.logprob, special=special)
+    token = update.token
+    special = token.special and not update.text
+    return NativeToken(id=token.id, text=update.text, logprob=token.logprob, special=special)
 
 
 _ERROR_TYPES = {
     Fault.UNAUTHORIZED: "unauthorized",
+    Fault.FORBIDDEN: "forbidden",
     Fault.OVERLOADED: "overloaded",
     Fault.GENERATION: "generation",
     Fault.UNAVAILABLE: "incomplete_generation",

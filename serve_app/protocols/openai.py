@@ -8,30 +8,25 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 from serve_app import __version__
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Chat, Options, Prompt, Request, Result, Start, Token, Tools, Update
+from serve_app.messages import Chat, Options, Prompt, Result, RowSpec, Start, Token, Tools, Update
 from serve_app.protocols import openai_shapes as shapes
 from serve_app.protocols.dialect import Dialect
-from serve_app.protocols.payload import check_row_count, without_nulls
+from serve_app.protocols.payload import check_row_count, check_template_arguments, without_nulls
 from serve_app.settings import Settings
 
 _FALLBACK = Options(do_sample=True, temperature=1, top_k=0)
 _CHAT_FALLBACK = replace(_FALLBACK, max_new_tokens=2**31)  # which is cut to the context
-_COMPLETION_TOKENS = 16
+_COMPLETION_FALLBACK = replace(_FALLBACK, max_new_tokens=16)
 MAX_TOOLS_LENGTH = 500_000
-# These are arguments of transformers' own, and would never reach the template.
-_NOT_FOR_THE_TEMPLATE = frozenset(
-    """conversation messages chat_template tools tokenize sanitize_control_tokens
-    return_assistant_tokens_mask add_generation_prompt continue_final_message""".split()
-)
+_FRAGMENT = "\ufffd"  # stands for a part of a character
 
 
 class _OpenAiExchange(ABC):
-    _fallback = _FALLBACK
+    _fallback: Options
 
     def __init__(
         self,
@@ -47,7 +42,7 @@ class _OpenAiExchange(ABC):
             raise RequestError(f"n: the prompts, times n, may hold {limit} characters.", field="n")
         options = replace(options, keep_stop_text=bool(body.include_stop_str_in_output))
         seeds = [None if body.seed is None else body.seed + i for i in range(self._copies)]
-        row = partial(Request, adapter=body.adapter_name, user=body.user_name)
+        row = partial(RowSpec, adapter=body.adapter_name, caller=body.caller)
         self.requests = [
             row(prompt, replace(options, seed=seed), fallback=self._fallback)
             for prompt in prompts
@@ -56,7 +51,8 @@ class _OpenAiExchange(ABC):
         self.stream = bool(body.stream)
         self._stream_options = body.stream_options or shapes.StreamOptions()
         self._wants_logprobs = options.top_logprobs is not None
-        self._id, self._created = uuid.uuid4().hex, int(time.time())
+        self._id = uuid.uuid4().hex
+        self._created = int(time.time())
         self._model = ""
         self._prompt_tokens = self._completion_tokens = 0
 
@@ -82,12 +78,14 @@ class _OpenAiExchange(ABC):
         """The id's prefix, and `object`."""
 
     def _account(self, index: int, updates: list[Update]) -> shapes.Choice:
-        if start := updates[0].start:
+        start = updates[0].start
+        if start:
             self._model = start.model
             self._prompt_tokens += 0 if index % self._copies else start.prompt_tokens
         self._completion_tokens += len(updates)
         choice = shapes.Choice(index=index, logprobs=None, finish_reason=None)
-        if finish := updates[-1].finish:
+        finish = updates[-1].finish
+        if finish:
             choice["finish_reason"] = "length" if finish == "length" else "stop"
         self._fill(choice, updates, start)
         return choice
@@ -112,6 +110,8 @@ class _OpenAiExchange(ABC):
 
 
 class CompletionExchange(_OpenAiExchange):
+    _fallback = _COMPLETION_FALLBACK
+
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
         body = shapes.CompletionRequest.parse(payload)
         self._is_echo_only = body.max_new_tokens == 0
@@ -122,8 +122,6 @@ class CompletionExchange(_OpenAiExchange):
             options = replace(options, score_from=1)
         if self._is_echo_only:  # a row's first token carries its prompt's scores
             options = replace(options, max_new_tokens=1)
-        if options.max_new_tokens is None and options.max_length is None:
-            options = replace(options, max_new_tokens=_COMPLETION_TOKENS)
         super().__init__(body, shapes.as_prompts(body.prompt), options, settings)
         self._offsets = [0] * len(self.requests)
 
@@ -132,14 +130,25 @@ class CompletionExchange(_OpenAiExchange):
 
     def _fill(self, choice: shapes.Choice, updates: list[Update], start: Start | None) -> None:
         if self._is_echo_only:
-            self._completion_tokens, choice["finish_reason"], updates = 0, "length", []
+            self._completion_tokens = 0
+            choice["finish_reason"] = "length"
+            updates = []
         choice["text"] = (start.echo if start else "") + "".join(u.text for u in updates)
         if not self._wants_logprobs:
             return
-        echoed = start.prompt_details if start else ()
-        tokens, index = [*echoed, *(update.token for update in updates)], choice["index"]
-        lengths = (len(token.text) for token in tokens)
-        *offsets, self._offsets[index] = accumulate(lengths, initial=self._offsets[index])
+        index = choice["index"]
+        tokens: list[Token] = []
+        offsets: list[int] = []
+        if start:
+            tokens += start.prompt_details
+            offsets += _offsets_in(start.echo, start.prompt_details)
+            self._offsets[index] = len(start.echo)
+        for update in updates:
+            token = update.token
+            tokens.append(token)
+            offsets.append(self._offsets[index])
+            is_spelled_otherwise = token.special or _FRAGMENT in token.text
+            self._offsets[index] += len(update.text if is_spelled_otherwise else token.text)
         choice["logprobs"] = shapes.CompletionLogprobs(
             tokens=[token.text for token in tokens],
             token_logprobs=[token.logprob for token in tokens],
@@ -153,14 +162,11 @@ class ChatExchange(_OpenAiExchange):
 
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
         body = shapes.ChatRequest.parse(payload)
-        if reserved := _NOT_FOR_THE_TEMPLATE.intersection(body.chat_template_kwargs or ()):
-            message = f"chat_template_kwargs: {min(reserved)} cannot be set here."
-            raise RequestError(message, field="chat_template_kwargs")
         chat = Chat(
             [message.plain() for message in body.messages],
             body.add_generation_prompt is not False,
             bool(body.continue_final_message),
-            body.chat_template_kwargs or {},
+            _template_arguments(body),
             _tools(body, payload),
             is_parsed=not body.continue_final_message,
         )
@@ -176,7 +182,8 @@ class ChatExchange(_OpenAiExchange):
         turn = shapes.Turn(content="".join(update.text for update in updates))
         if start:
             turn["role"] = "assistant"
-        if reasoning := "".join(update.reasoning for update in updates):
+        reasoning = "".join(update.reasoning for update in updates)
+        if reasoning:
             turn["reasoning"] = turn["reasoning_content"] = reasoning  # clients differ
         for call in (call for update in updates for call in update.tool_calls):
             function = shapes.CalledFunction(name=call.name, arguments=call.arguments)
@@ -198,7 +205,8 @@ class ChatExchange(_OpenAiExchange):
 
 def _tools(body: shapes.ChatRequest, payload: Mapping[str, Any]) -> Tools | None:
     """With `tool_choice: none`, the model is not told of the tools."""
-    choice, names = body.tool_choice or "auto", [tool.function.name for tool in body.tools or ()]
+    choice = body.tool_choice or "auto"
+    names = [tool.function.name for tool in body.tools or ()]
     required = names if choice in ("required", "any") else []
     if isinstance(choice, shapes.NamedTool):
         required = [choice.function.name]
@@ -219,6 +227,33 @@ def _tools(body: shapes.ChatRequest, payload: Mapping[str, Any]) -> Tools | None
     return Tools(definitions, required, is_parallel)
 
 
+def _offsets_in(text: str, tokens: Sequence[Token]) -> Iterator[int]:
+    """Where each token stands. One that `text` does not show, such as a BOS, takes no room."""
+    end = 0
+    fragments = 0  # each may have taken up to one character
+    for token in tokens:
+        piece = token.text
+        if not text.startswith(piece, end) and not fragments:
+            piece = piece.removeprefix(" ")  # SentencePiece adds one before the first word
+        found = text.find(piece, end, end + fragments + len(piece))
+        if found < 0:
+            yield end
+            fragments += 0 if token.special else len(token.text)
+        else:
+            yield found
+            end = found + len(piece)
+            fragments = 0
+
+
+def _template_arguments(body: shapes.ChatRequest) -> dict[str, Any]:
+    given = body.chat_template_kwargs or {}
+    check_template_arguments(given)
+    effort = body.reasoning_effort
+    if effort is None:
+        return given
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | given
+
+
 def _by_text(token: Token) -> dict[str, float | None]:
     """Of tokens with the same text, such as parts of characters, the likeliest stays."""
     found: dict[str, float | None] = {}
@@ -228,7 +263,7 @@ def _by_text(token: Token) -> dict[str, float | None]:
 
 
 def _chat_token(token: Token) -> shapes.ChatToken:
-    is_fragment = "\ufffd" in token.text
+    is_fragment = _FRAGMENT in token.text
     encoded = None if is_fragment else list(token.text.encode())
     return shapes.ChatToken(token=token.text, logprob=token.logprob, bytes=encoded)
 
@@ -237,7 +272,12 @@ def _chosen(token: Token) -> shapes.ChosenChatToken:
     return {**_chat_token(token), "top_logprobs": [_chat_token(t) for t in token.alternatives]}
 
 
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 def _describe(error: RequestError, status: int) -> shapes.OpenAiError:

@@ -35,7 +35,7 @@ class StreamOptions(Payload):
 
 class OpenAiRequest(Sampling):
     max_new_tokens: c.Positive | None = aliases(
-        "max_tokens", "max_completion_tokens", "max_new_tokens"
+        "max_completion_tokens", "max_tokens", "max_new_tokens"
     )
     n: c.Positive | None = None
     """Answers for each prompt."""
@@ -48,7 +48,7 @@ class CompletionRequest(OpenAiRequest):
     prompt: Prompts
     """Text, token ids, or a list of either."""
     max_new_tokens: c.Count | None = aliases(
-        "max_tokens", "max_completion_tokens", "max_new_tokens"
+        "max_completion_tokens", "max_tokens", "max_new_tokens"
     )
     """0 gives the prompt alone, and needs `echo`."""
     echo: bool | None = None
@@ -90,6 +90,10 @@ class ChatRequest(OpenAiRequest):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Annotated[str, Field(pattern=r"^[a-z]{1,16}$")] | None = None
+    """Given to the chat template. `none` also switches `enable_thinking` off, and others on."""
+    add_special_tokens: Literal[False] | None = None
+    """The chat template writes them."""
 
 
 class Usage(TypedDict):

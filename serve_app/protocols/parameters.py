@@ -1,16 +1,18 @@
 """The generation parameters that both dialects take, and those that both refuse."""
 
+import hashlib
 import json
-import re
 from dataclasses import replace
-from typing import Annotated, Any, Literal, Self
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, Field, model_validator
 
 from serve_app import constraints as c
 from serve_app.errors import RequestError
-from serve_app.messages import Grammar, Options
+from serve_app.messages import Caller, Grammar, Options
 from serve_app.protocols.payload import Payload
+from serve_app.protocols.unknown_keys import refuse_unknown_keys
 
 MAX_GRAMMAR_LENGTH = 100_000
 _USER_CHARACTERS = 1000
@@ -18,43 +20,6 @@ _USER_CHARACTERS = 1000
 TopCount = Annotated[int, Field(ge=0, le=20), c.NUMBER]
 _Bias = Annotated[float, Field(ge=-100, le=100, allow_inf_nan=False), c.NUMBER]
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$", coerce_numbers_to_str=True)]
-
-NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(
-        """num_beams num_beam_groups best_of n num_return_sequences length_penalty guidance_scale
-        encoder_repetition_penalty""".split(),
-        (1,),
-    ),
-    **dict.fromkeys(
-        """use_beam_search watermark watermarking_config penalty_alpha epsilon_cutoff eta_cutoff
-        diversity_penalty encoder_no_repeat_ngram_size top_h top_a dola_layers max_time min_length
-        exponential_decay_length_penalty sequence_bias bad_words bad_words_ids force_words_ids
-        suppress_tokens begin_suppress_tokens allowed_token_ids tools functions documents suffix
-        prefix audio web_search_options merged_adapters return_k_alternatives chat_template
-        truncation_side structured_outputs guided_json guided_regex guided_choice guided_grammar
-        """.split(),
-        (0, "", [], {}),
-    ),
-    **dict.fromkeys(  # here 0 means something
-        ("eos_token_id", "forced_bos_token_id", "forced_eos_token_id", "prompt_logprobs"), ([],)
-    ),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-}
-"""Parameters of other servers that would change the output, with the values that would not."""
-
-_INSTEAD = {
-    "tools": "/v1/chat/completions",
-    "functions": "tools",
-    "eos_token_id": "stop_token_ids",
-    "min_length": "min_new_tokens",
-    "return_k_alternatives": "top_n_tokens",
-    "structured_outputs": "response_format",
-    "guided_json": "response_format",
-    "guided_regex": "response_format",
-}
-_NAMES_AN_ADAPTER = re.compile(r"adapter(?!_source)|lora|peft", re.IGNORECASE)
 
 
 def aliases(*names: str) -> Any:
@@ -94,12 +59,23 @@ class Format(Payload):
 class Addressed(Payload):
     """What generating and classifying share: who is to answer, and on how much of the prompt."""
 
+    outer_keys: ClassVar[tuple[str, ...]] = ()
+    """Those of the payload around it, whose near misses end up here."""
+
     adapter_id: str | None = aliases("adapter_id", "adapter")
     """The name of an adapter or an alias, or `base`. It wins over `model`."""
     model: str | None = None
     """The same as `adapter_id`."""
     user: Any = None
-    """Requests with the same one get the same side of a weighted alias."""
+    """Requests with the same one get the same side of a weighted alias, and share prefixes."""
+    safety_identifier: Any = None
+    """The same as `user`."""
+    prompt_cache_key: Any = None
+    """Requests with the same one share prefixes. It wins over `user`."""
+    cache_salt: Any = None
+    """The same, and it wins over both."""
+    add_special_tokens: bool | None = None
+    """False encodes a text without the tokenizer's BOS and the like."""
     truncate: c.Positive | None = aliases("truncate", "truncate_prompt_tokens")
     """Keep only this many tokens of the prompt, from its end."""
     task_id: c.Count | None = None
@@ -107,14 +83,8 @@ class Addressed(Payload):
 
     @model_validator(mode="after")
     def _asks_for_nothing_else(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            if name in NOT_IMPLEMENTED and value not in NOT_IMPLEMENTED[name]:
-                hint = f" Use {_INSTEAD[name]}." if name in _INSTEAD else ""
-                raise RequestError(f"{name} is not supported.{hint}", field=name)
-            # Ignoring one of these would answer from the wrong weights.
-            if value and name not in ("adapter", "adapter_id") and _NAMES_AN_ADAPTER.search(name):
-                name = name[:80]
-                raise RequestError(f"{name} is not a parameter. Use adapter_id.", field=name)
+        if self.model_extra:
+            refuse_unknown_keys(self.model_extra, _known_keys(type(self)))
         return self
 
     @property
@@ -122,12 +92,30 @@ class Addressed(Payload):
         return self.adapter_id or self.model
 
     @property
-    def user_name(self) -> str | None:
-        return None if self.user is None else str(self.user)[:_USER_CHARACTERS]
+    def caller(self) -> Caller:
+        user = self.safety_identifier if self.user is None else self.user
+        return Caller(_short(self.cache_salt), _short(self.prompt_cache_key), _short(user))
 
-    def options(self, **own: Any) -> Options:
-        """`own` holds what the dialect adds."""
-        return replace(Options.pick(vars(self)), **own)
+    def options(self, **added: Any) -> Options:
+        """`added` holds what the dialect adds."""
+        return replace(Options.pick(vars(self)), **added)
+
+
+@cache
+def _known_keys(payload: type[Addressed]) -> frozenset[str]:
+    keys = {*payload.model_fields, *payload.outer_keys}
+    for field in payload.model_fields.values():
+        if isinstance(field.validation_alias, AliasChoices):
+            keys.update(map(str, field.validation_alias.choices))
+    return frozenset(keys)
+
+
+def _short(name: object) -> str | None:
+    """Every row carries it. A long one is hashed, since two that begin alike must stay apart."""
+    if name is None:
+        return None
+    text = str(name)
+    return text if len(text) <= _USER_CHARACTERS else hashlib.sha256(text.encode()).hexdigest()
 
 
 class Sampling(Addressed):
@@ -151,17 +139,18 @@ class Sampling(Addressed):
     stop_token_ids: Annotated[list[c.Count], Field(max_length=256)] | None = None
     ignore_eos: bool | None = aliases("ignore_eos", "ignore_eos_token")
     skip_special_tokens: bool | None = None
-    """False keeps special tokens in the text, except the EOS that ends it."""
+    """Unset, only control tokens are hidden. True hides all special tokens, false only the EOS."""
     grammar: Format | None = None
     response_format: Format | None = None
 
-    def options(self, **own: Any) -> Options:
+    def options(self, **added: Any) -> Options:
         formats = {"grammar": self.grammar, "response_format": self.response_format}
-        grammars = [g for field, spec in formats.items() if spec and (g := spec.grammar(field))]
+        given = (spec.grammar(field) for field, spec in formats.items() if spec)
+        grammars = list(filter(None, given))
         if len(grammars) > 1:
             raise RequestError("Give grammar or response_format, not both.", field="grammar")
         return super().options(
             grammar=next(iter(grammars), None),
             logit_bias={int(key): bias for key, bias in (self.logit_bias or {}).items()} or None,
-            **own,
+            **added,
         )

@@ -21,6 +21,11 @@ from serve_app.errors import RequestError
 from serve_app.settings import Settings
 
 _PROBLEMS_SHOWN = 3
+# These are arguments of transformers' own, and would never reach the template.
+_NOT_FOR_THE_TEMPLATE = frozenset(
+    """conversation messages chat_template tools tokenize sanitize_control_tokens
+    return_assistant_tokens_mask add_generation_prompt continue_final_message""".split()
+)
 
 Text = Annotated[str, Field(min_length=1)]
 
@@ -123,3 +128,10 @@ def check_row_count(count: int, field: str, settings: Settings) -> None:
             f"{field}: this asks for {count} answers, and one request may ask for {limit}.",
             field=field,
         )
+
+
+def check_template_arguments(arguments: Mapping[str, Any]) -> None:
+    reserved = _NOT_FOR_THE_TEMPLATE.intersection(arguments)
+    if reserved:
+        message = f"chat_template_kwargs: {min(reserved)} cannot be set here."
+        raise RequestError(message, field="chat_template_kwargs")

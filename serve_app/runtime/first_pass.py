@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from serve_app.base.views import make_view
+from serve_app.engine.faults import raise_if_fatal
 from serve_app.engine.padded.padding import next_logits
-from serve_app.engine.tasks.generate import raise_if_fatal
 from serve_app.errors import LoadError, summary
 
 NO_EFFECT = 1e-5
@@ -20,8 +20,9 @@ def sample_tokens(base: PreTrainedModel, peft_config: Any = None) -> tuple[int, 
     size = base.config.get_text_config().vocab_size
     tokens = [size // 7, size // 5, size // 3]
     for key in ("alora_invocation_tokens", "token_indices", "trainable_token_indices"):
-        if isinstance(own := getattr(peft_config, key, None), list):
-            tokens += [token for token in own[:32] if token < size]
+        needed = getattr(peft_config, key, None)
+        if isinstance(needed, list):
+            tokens += [token for token in needed[:32] if token < size]
     return tuple(tokens)
 
 

@@ -5,18 +5,20 @@ import math
 
 import torch
 
+from serve_app.engine.process import prepare_for_gpus
 from serve_app.errors import LoadError, SettingsError, summary
-from serve_app.settings import Settings
+from serve_app.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
 
 
-def local_gpus(settings: Settings) -> int:
+def local_gpus(settings: EngineSettings) -> int:
     """How many of this machine's cards to use, where no Ray hands them out."""
     present = torch.cuda.device_count()
     if settings.num_gpus == "auto":
         return min(present, 1)
-    if (wanted := math.ceil(settings.num_gpus)) > present:
+    wanted = math.ceil(settings.num_gpus)
+    if wanted > present:
         raise SettingsError(f"`num_gpus` is {wanted}, and torch sees {present} GPUs here.")
     return wanted
 
@@ -32,11 +34,10 @@ def usable_gpus(granted: int, is_required: bool) -> int:
         raise LoadError(f"`require_gpu` is set. {problem}")
     if usable < granted:
         logger.warning("%s%s", problem, "" if usable else " The model runs on the CPU.")
+    if usable:
+        prepare_for_gpus()
     for index in range(usable):
         _try_card(index)
-    if usable:
-        # cuDNN's attention builds a plan for every new shape on every thread, in about 0.4 s.
-        torch.backends.cuda.enable_cudnn_sdp(False)
     return usable
 
 

@@ -1,28 +1,37 @@
-"""The model behind one small interface: submit requests, and get their events back."""
+"""The model behind one small interface: submit rows, and get their events back."""
 
 import logging
 import queue
-import re
 import threading
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
 from serve_app.engine.interface import Engine
-from serve_app.engine.memory import release_freed_memory
+from serve_app.engine.process import on_a_passing_thread
+from serve_app.engine.tasks.generate import Generate
 from serve_app.engine.tasks.row import Row
-from serve_app.errors import Fault, PeftServeError, RequestError, summary
+from serve_app.errors import (
+    Fault,
+    PeftServeError,
+    RequestError,
+    for_the_log,
+    summary,
+    without_paths,
+)
+from serve_app.files.resolve import Resolved, resolve
 from serve_app.messages import (
     Chat,
     Compiled,
     Event,
     Failure,
     ModelInfo,
-    Request,
+    Output,
     Result,
+    RowSpec,
     Start,
     Update,
     is_last,
@@ -31,8 +40,10 @@ from serve_app.messages import (
 from serve_app.runtime.catalog.names import Catalog
 from serve_app.runtime.gpus import usable_gpus
 from serve_app.runtime.lanes import KeyedPool
-from serve_app.runtime.loaders import LoadedAdapter, Loader, on_own_thread
+from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.rows import RowFactory
+from serve_app.runtime.served_model import ServedModel
+from serve_app.runtime.sharing import Scopes
 from serve_app.runtime.tokenizers import Tokenizers
 from serve_app.runtime.worker import Worker
 from serve_app.settings import Settings, with_user_config
@@ -47,73 +58,80 @@ _QUICK_PROMPT_CHARACTERS = 50_000
 
 @dataclass
 class _Ticket:
+    """What the host knows of a row, from `submit` until its last event."""
+
+    spec: RowSpec
     sink: Sink
-    adapter: str | None
     loaded: LoadedAdapter | None = None
     row: Row | None = None
+    answer: list[str] = field(default_factory=list)
     cancelled: bool = False
 
 
 class ModelHost:
     def __init__(
-        self, settings: Settings, granted_gpus: int, awaits_user_config: bool = False
+        self,
+        settings: Settings,
+        granted_gpus: int,
+        resolved: Resolved | None = None,
+        awaits_user_config: bool = False,
     ) -> None:
         """If it awaits one, it is ready only after `reconfigure`, which may replace adapters."""
         self._settings = settings
+        resolved = resolved or resolve(settings)
         gpus = usable_gpus(granted_gpus, settings.require_gpu)
         self._gpus_missing = granted_gpus - gpus
-        self.loader = on_own_thread(Loader, settings, gpus)
-        self.catalog = Catalog(settings, self.loader)
-        if not awaits_user_config:
-            self.catalog.configure(settings)
-        release_freed_memory()
-        self.factory = RowFactory(settings, bool(self.catalog.default.adapter.classifier))
-        self.tokenizers = Tokenizers(self.catalog, self.factory.prompts)
+        self.model = on_a_passing_thread(ServedModel, settings, resolved, gpus)
+        self.catalog = Catalog(settings, self.model, resolved.adapters)
+        self._scopes = Scopes(settings.prefix_cache)
+        self.factory = RowFactory(settings, self.model, self._scopes)
+        self.tokenizers = Tokenizers(self.catalog, self.model, self.factory.prompts)
         self._tickets: dict[str, _Ticket] = {}
         self._lock = threading.Lock()
         self._failure: str | None = None
-        self._update_error: str | None = None
+        self.update_error: str | None = None
         self._quick_lane = ThreadPoolExecutor(1, "prepare")
         self._slow_lane = KeyedPool(4, "prepare-slow")
         self._loading_lane = KeyedPool(4, "prepare-adapter")
-        self._workers = {
-            engine: Worker(engine, self._deliver, self._give_up) for engine in self.loader.engines
-        }
+        self._workers: dict[Engine, Worker] = {}
+        if not awaits_user_config:
+            self.reconfigure(None)
 
-    def submit(self, requests: Sequence[Request], sink: Sink) -> None:
-        """Start the requests and return. Each gets exactly one last event, whatever happens."""
+    def submit(self, specs: Sequence[RowSpec], sink: Sink) -> None:
+        """Start the rows and return. Each gets exactly one last event, whatever happens."""
+        tickets = [_Ticket(spec, sink) for spec in specs]
         with self._lock:
-            self._tickets.update({each.id: _Ticket(sink, each.adapter) for each in requests})
-        self._quick_lane.submit(self._sort_into_lanes, requests)
+            self._tickets.update({ticket.spec.id: ticket for ticket in tickets})
+        self._quick_lane.submit(self._sort_into_lanes, tickets)
 
-    def complete(self, requests: Sequence[Request]) -> list[Result]:
-        """Run the requests to their ends. Raises the first error among them."""
-        updates: dict[str, list[Update]] = {request.id: [] for request in requests}
-        for update in self.stream(requests):
-            updates[update.request_id].append(update)
-        return [Result.of(row) for row in updates.values()]
+    def complete(self, specs: Sequence[RowSpec]) -> list[Result]:
+        """Run the rows to their ends. Raises the first error among them."""
+        outputs: dict[str, list[Output]] = {spec.id: [] for spec in specs}
+        for output in self.stream(specs):
+            outputs[output.row_id].append(output)
+        return [Result.of(each) for each in outputs.values()]
 
-    def stream(self, requests: Sequence[Request]) -> Generator[Update, None, None]:
-        """The requests' updates as they come. Closing it, or an error, frees the rows."""
+    def stream(self, specs: Sequence[RowSpec]) -> Generator[Output, None, None]:
+        """The rows' outputs as they come. Closing it, or an error, frees the rows."""
         inbox: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
-        unfinished = {request.id for request in requests}
-        group = uuid.uuid4().hex
-        self.submit([replace(each, group=each.group or group) for each in requests], inbox.put)
+        unfinished = {spec.id for spec in specs}
+        request_id = uuid.uuid4().hex
+        self.submit([replace(s, request_id=s.request_id or request_id) for s in specs], inbox.put)
         try:
             while unfinished:
                 for event in inbox.get():
                     if isinstance(event, Failure):
                         raise event.error
                     if is_last(event):
-                        unfinished.remove(event.request_id)
-                    if isinstance(event, Update):
+                        unfinished.remove(event.row_id)
+                    if not isinstance(event, Compiled):
                         yield event
         finally:
             self.cancel(unfinished)
 
-    def cancel(self, request_ids: Iterable[str]) -> None:
+    def cancel(self, row_ids: Iterable[str]) -> None:
         with self._lock:
-            for ticket in filter(None, map(self._tickets.get, request_ids)):
+            for ticket in filter(None, map(self._tickets.get, row_ids)):
                 ticket.cancelled = True
                 if ticket.row:
                     ticket.row.cancelled = True
@@ -124,10 +142,13 @@ class ModelHost:
             self.catalog.configure(with_user_config(self._settings, user_config))
         except Exception as error:
             is_ours = isinstance(error, PeftServeError)
-            self._update_error = _without_paths(str(error) if is_ours else summary(error))
+            self.update_error = without_paths(str(error) if is_ours else summary(error))
             raise
-        self._update_error = None
-        release_freed_memory()
+        self.update_error = None
+        if not self._workers:
+            on_a_passing_thread(self.model.start, self.catalog.loaded())
+            engines = self.model.engines.all
+            self._workers = {each: Worker(each, self._deliver, self._give_up) for each in engines}
 
     @property
     def rows(self) -> int:
@@ -137,7 +158,7 @@ class ModelHost:
     def held_adapters(self) -> set[str]:
         """The names that a new row would cause no load for."""
         with self._lock:
-            coming = {plain_adapter_name(ticket.adapter) for ticket in self._tickets.values()}
+            coming = {plain_adapter_name(ticket.spec.adapter) for ticket in self._tickets.values()}
         return self.catalog.ready_names() | coming
 
     def load(self) -> dict[str, int]:
@@ -148,7 +169,7 @@ class ModelHost:
             "rows_waiting": max(0, self.rows - running),
             "adapters_in_use": self.catalog.on_demand.in_use,
             "adapter_loads": self.catalog.on_demand.loads,
-            "update_failed": int(self._update_error is not None),
+            "update_failed": int(self.update_error is not None),
             "gpus_missing": self._gpus_missing,
         }
         for each in stats:
@@ -156,35 +177,38 @@ class ModelHost:
         return load
 
     def info(self) -> ModelInfo:
-        loader, default = self.loader, self.catalog.default
-        model = loader.model
+        default = self.catalog.default
+        model = self.model.base.model
+        engine = self.model.engines.default
         names, broken = self.catalog.survey()
+        loaded = self.catalog.loaded()
         bits = [n for n in ("8bit", "4bit") if getattr(model, f"is_loaded_in_{n}", False)]
         return ModelInfo(
             model_id=default.name,
-            base_model=loader.base.name,
+            base_model=self.model.bare.name,
             architecture=type(model).__name__,
             dtype=str(model.dtype).removeprefix("torch."),
             quantization=next(iter(bits), None),
             device=str(model.device),
-            engine=loader.engine,
-            engine_reason=loader.engine_reason,
+            engine=engine.name,
+            engine_reason=engine.reason,
             max_total_tokens=default.context_length,
             has_chat_template=bool(default.text_config.chat_template),
             prompt_fields=self.factory.prompts.fields,
             adapter_names=names,
-            adapters=[loaded.info for loaded in self.catalog.loaded() if loaded.info],
+            adapters=[each.info for each in loaded if each.info],
             load=self.load(),
             broken_adapters=broken,
-            base_version=loader.base.version,
+            base_version=self.model.bare.version,
             expects_chat=self.factory.prompts.expects_chat(default.text_config),
             aliases=self.catalog.aliases,
-            update_error=self._update_error,
+            update_error=self.update_error,
+            findings=[*self.model.findings, *(found for each in loaded for found in each.findings)],
         )
 
     def failure(self) -> str | None:
         """Why this host must be replaced, if it must. Its rows are then failed, to be retried."""
-        seconds = max(worker.seconds_in_step for worker in self._workers.values())
+        seconds = max((worker.seconds_in_step for worker in self._workers.values()), default=0)
         if seconds > self._settings.limits.stuck_after_s:
             self._give_up(f"The engine has been stuck in one step for {seconds:.0f} s.")
         return self._failure
@@ -197,89 +221,100 @@ class ModelHost:
         for worker in self._workers.values():
             worker.stop()
 
-    def _sort_into_lanes(self, requests: Sequence[Request]) -> None:
+    def _sort_into_lanes(self, tickets: Sequence[_Ticket]) -> None:
         """An adapter to load, a grammar or a huge prompt must not hold up the rest of a group."""
         quick = []
-        for request in requests:
+        for ticket in tickets:
+            spec = ticket.spec
             try:
-                start = partial(self._start, [request])
-                if not self.catalog.is_loaded(request.adapter, request.alias_key):
-                    self._loading_lane.submit(request.adapter, start)
-                elif _is_slow(request):
-                    self._slow_lane.submit(request.group or request.id, start)
+                ticket.loaded = self.catalog.acquire_if_loaded(spec.adapter, spec.alias_key)
+                start = partial(self._start, [ticket])
+                if ticket.loaded is None:
+                    self._loading_lane.submit(spec.adapter, start)
+                elif _is_slow(spec):
+                    self._slow_lane.submit(spec.request_id or spec.id, start)
                 else:
-                    quick.append(request)
+                    quick.append(ticket)
             except Exception as error:
-                self._refuse(request, error)
+                self._refuse(spec, error)
         self._start(quick)
 
-    def _refuse(self, request: Request, error: Exception) -> None:
-        if not isinstance(error, RequestError):
-            logger.error("Row %s could not be prepared", request.id, exc_info=error)
-            message = "The request could not be prepared; the server's log has the cause."
-            error = RequestError(message, Fault.GENERATION)
-        start = None
-        if error.fault is Fault.GENERATION and self.catalog.is_alias(request.adapter):
-            # So that the metrics blame a canary that cannot load.
-            side = self.catalog.resolve(request.adapter, request.alias_key)
-            start = Start(side, 0, None, version="none", is_aliased=True)
-        self._deliver([Failure(request.id, error, start)])
-
-    def _start(self, requests: Sequence[Request]) -> None:
+    def _start(self, tickets: Sequence[_Ticket]) -> None:
         rows: defaultdict[Engine, list[Row]] = defaultdict(list)
-        for request in requests:
+        for ticket in tickets:
             try:
-                engine, row = self._prepare(request)
+                engine, row = self._prepare(ticket)
                 rows[engine].append(row)
-                if row.sampler.constraint and request.reports_compiling:
-                    self._deliver([Compiled(request.id)])
             except Exception as error:
-                self._refuse(request, error)
-        for engine, own in rows.items():
-            self._workers[engine].add(own)
+                self._refuse(ticket.spec, error)
+        for engine, its_rows in rows.items():
+            self._workers[engine].add(its_rows)
         if self._failure:
             self._give_up(self._failure)
 
-    def _prepare(self, request: Request) -> tuple[Engine, Row]:
-        ticket = self._tickets.get(request.id)
-        if ticket is None or ticket.cancelled:
+    def _prepare(self, ticket: _Ticket) -> tuple[Engine, Row]:
+        spec = ticket.spec
+        if ticket.cancelled:
             raise RequestError("The request was cancelled.", Fault.GENERATION)
-        ticket.loaded = self.catalog.acquire(request.adapter, request.alias_key)
-        row = self.factory.make(request, ticket.loaded)
-        row.start = replace(row.start, is_aliased=self.catalog.is_alias(request.adapter))
+        if ticket.loaded is None:
+            ticket.loaded = self.catalog.acquire(spec.adapter, spec.alias_key)
+        row = self.factory.make(spec, ticket.loaded)
+        row.start = replace(row.start, is_aliased=self.catalog.is_alias(spec.adapter))
         with self._lock:
-            ticket.row, row.cancelled = row, ticket.cancelled
+            ticket.row = row
+            row.cancelled = ticket.cancelled
+        if (
+            spec.reports_compiling
+            and isinstance(row.task, Generate)
+            and row.task.sampler.constraint
+        ):
+            self._deliver([Compiled(spec.id)])
         return ticket.loaded.engine, row
+
+    def _refuse(self, spec: RowSpec, error: Exception) -> None:
+        if not isinstance(error, RequestError):
+            logger.error("Row %s could not be prepared: %s", spec.id, for_the_log(error))
+            message = "The request could not be prepared; the server's log has the cause."
+            error = RequestError(message, Fault.GENERATION)
+        start = None
+        if error.fault is Fault.GENERATION and self.catalog.is_alias(spec.adapter):
+            # So that the metrics blame a canary that cannot load.
+            side = self.catalog.resolve(spec.adapter, spec.alias_key)
+            start = Start(side, 0, None, version="none", is_aliased=True)
+        self._deliver([Failure(spec.id, error, start)])
 
     def _deliver(self, events: list[Event]) -> None:
         by_sink: defaultdict[Sink, list[Event]] = defaultdict(list)
         with self._lock:
             for event in events:
-                if (ticket := self._tickets.get(event.request_id)) is None:
+                ticket = self._tickets.get(event.row_id)
+                if ticket is None:
                     continue
                 by_sink[ticket.sink].append(event)
+                if isinstance(event, Update):
+                    ticket.answer.append(event.text)
                 if is_last(event):
-                    del self._tickets[event.request_id]
-                    if ticket.loaded:
-                        self.catalog.release(ticket.loaded)
-        for sink, own in by_sink.items():
-            sink(own)
+                    self._close(ticket, is_answered=isinstance(event, Update))
+        for sink, its_events in by_sink.items():
+            sink(its_events)
+
+    def _close(self, ticket: _Ticket, is_answered: bool) -> None:
+        del self._tickets[ticket.spec.id]
+        if ticket.loaded:
+            self.catalog.release(ticket.loaded)
+        row = ticket.row
+        if is_answered and row and isinstance(row.task, Generate):
+            tokens = row.prompt + row.task.answer
+            self._scopes.remember(ticket.spec.prompt, "".join(ticket.answer), tokens, row.sharing)
 
     def _give_up(self, failure: str) -> None:
         self._failure = failure
         self.cancel(list(self._tickets))
         error = RequestError("The model's engine has stopped.", Fault.UNAVAILABLE)
-        self._deliver([Failure(request_id, error) for request_id in list(self._tickets)])
+        self._deliver([Failure(row_id, error) for row_id in list(self._tickets)])
 
 
-def _is_slow(request: Request) -> bool:
-    has_tools = isinstance(request.prompt, Chat) and request.prompt.tools
-    return (
-        bool(has_tools or request.options.grammar)
-        or len(str(request.prompt)) > _QUICK_PROMPT_CHARACTERS
-    )
-
-
-def _without_paths(message: str) -> str:
-    """Only the last part of each, since clients can read this."""
-    return re.sub(r"(?<![\w./])/(?:[^\s/]+/)+", "", message)
+def _is_slow(spec: RowSpec) -> bool:
+    if spec.options.grammar or (isinstance(spec.prompt, Chat) and spec.prompt.tools):
+        return True
+    return len(str(spec.prompt)) > _QUICK_PROMPT_CHARACTERS

@@ -1,186 +1,155 @@
-"""Load the base once, choose its engine, and make each adapter ready for the engine that fits."""
+"""Load an adapter: read it, convert it, and verify it.
 
-import functools
+There are two roads. On the first, PEFT applies the adapter and its logits are compared with the
+engine's. A plain LoRA is then also converted without PEFT. If both give the same tensors, later
+adapters of that layout take the direct road, which only copies.
+"""
+
 import logging
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
 
-from serve_app.adapters.adapter import Adapter, Classifier
-from serve_app.adapters.heads import read_classifier
+import torch
+from cachetools import LRUCache
+from transformers import PreTrainedModel
+
+from serve_app.adapters.adapter import Adapter, LoweredAdapter, PeftAdapter, Tier
+from serve_app.adapters.direct import Recipe, layout_of, recipe_from
+from serve_app.adapters.heads import Classifier, read_classifier
 from serve_app.adapters.peft.apply import apply_adapter
-from serve_app.adapters.peft.lowering import (
-    PREFIX_METHODS,
-    base_adapter,
-    whole_model,
-    why_never_batched,
-)
+from serve_app.adapters.peft.lowering import PREFIX_METHODS, whole_model
 from serve_app.adapters.read import SavedAdapter, read_adapter
-from serve_app.base import limits
-from serve_app.base.leftovers import warn_of_another_config, warn_of_unused_files
-from serve_app.base.load import load_base
-from serve_app.base.views import make_view
-from serve_app.engine.assembly import ContinuousOptions, build_continuous
-from serve_app.engine.continuous.engine import ContinuousEngine
-from serve_app.engine.interface import Engine
-from serve_app.engine.padded.engine import PaddedEngine, hand_over_decoding
-from serve_app.engine.padded.padding import longest_padded_row
-from serve_app.engine.probe import lower_and_check
-from serve_app.errors import LoadError, UnsupportedError, listed
-from serve_app.files.locate import Artifact, locate, locate_base
-from serve_app.files.sources import read_json
-from serve_app.files.versions import content_version
-from serve_app.files.weight_files import CONFIG_FILE
-from serve_app.messages import BASE_NAME, AdapterInfo
+from serve_app.adapters.training import other_base, other_config
+from serve_app.base.load import Base
+from serve_app.base.packed import with_weights
+from serve_app.engine.assembly import Engines
+from serve_app.engine.interface import Admission, Engine
+from serve_app.engine.process import on_a_passing_thread, release_freed_memory
+from serve_app.errors import LoadError, listed
+from serve_app.files.locate import Artifact
+from serve_app.files.versions import unchanged
+from serve_app.findings import Code, Finding, enforce, refuse_unless_allowed
+from serve_app.messages import AdapterInfo
 from serve_app.runtime.first_pass import NO_EFFECT, first_logits, sample_tokens
-from serve_app.settings import Settings
-from serve_app.text.config import TextConfig, TextConfigs
+from serve_app.runtime.loaded import LoadedAdapter
+from serve_app.settings import ModelSettings
+from serve_app.text.config import (
+    TextConfig,
+    TextConfigs,
+    saved_generation_config,
+    unapplied_settings,
+)
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
+_REMEMBERED_LAYOUTS = 64
+_LARGEST_DIRECT_VALUE = 100  # larger weights may overflow, which only a forward pass shows
 
 
-@dataclass(frozen=True, eq=False)
-class LoadedAdapter:
-    """The base or one adapter, ready to run."""
-
-    name: str
-    version: str
-    adapter: Adapter
+@dataclass(frozen=True)
+class _Converted:
     engine: Engine
-    text_config: TextConfig
-    context_length: int
-    decoder_start: int | None
-    """The first token of an encoder-decoder model's answer; None for other models."""
-    device: str
-    info: AdapterInfo | None = None
-    resident_bytes: int = 0
-    """What PEFT's own modules hold on the device for as long as it is loaded."""
+    admission: Admission
+    has_effect: bool
+    tensors_applied: int
+    lost: tuple[str, ...] = ()
 
 
-def on_own_thread(function: Callable[..., Result], *arguments: object) -> Result:
-    """Call it on a thread that then ends, and takes its OpenMP pool with it.
+class AdapterLoader:
+    """Any thread may use it, while rows run."""
 
-    While a second pool exists, the engine's pool sleeps between kernels, which slows every step.
-    """
-    with ThreadPoolExecutor(1, "load") as thread:
-        return thread.submit(function, *arguments).result()
-
-
-def continuous_options(settings: Settings, context_length: int) -> ContinuousOptions:
-    return ContinuousOptions(
-        context_length=context_length,
-        max_rows=settings.batching.max_running_rows,
-        max_adapters=settings.batching.max_running_adapters,
-        adapter_bytes=settings.batching.max_adapter_bytes,
-        step_tokens=settings.batching.max_step_tokens,
-        kv_tokens=settings.kv_cache_tokens,
-        prefix_cache=settings.prefix_cache,
-        speculation=settings.speculation,
-        tuning=settings.tuning,
-        gpu_share=1 if settings.num_gpus == "auto" else min(1, settings.num_gpus),
-    )
-
-
-class Loader:
-    def __init__(self, settings: Settings, gpus: int) -> None:
-        self.artifact = locate(
-            settings.model, settings.revision, settings.checkpoint, settings.weights
-        )
-        self.base_artifact = self.artifact
-        if self.artifact.kind == "adapter":
-            self.base_artifact = locate_base(self.artifact, settings.base_model)
-        elif settings.base_model:
-            logger.warning("`base_model` is not used: `model` is a full model.")
-        if self.artifact.checkpoint:
-            logger.info("Serving %s of %s.", self.artifact.checkpoint, self.artifact.name)
-
-        warn_of_unused_files(self.base_artifact)
-        logger.info("Loading the weights of %s.", self.base_artifact.name)
-        # Only views of this model ever run, so it is safe to copy at any time.
-        self.model = load_base(
-            self.base_artifact,
-            gpus,
-            settings.dtype,
-            settings.quantization,
-            settings.trust_remote_code,
-        )
-        spare_tokenizer = self.artifact.tokenizer_folder
-        self._text_configs = TextConfigs(settings, self.model, self.base_artifact, spare_tokenizer)
-        hand_over_decoding(self.model)
+    def __init__(
+        self, settings: ModelSettings, base: Base, engines: Engines, text_configs: TextConfigs
+    ) -> None:
+        self._allow = settings.allow
+        self._base = base
+        self._engines = engines
+        self._text_configs = text_configs
+        self._base_names = [base.artifact.name, *filter(None, [settings.base_model])]
+        self._recipes = LRUCache[Hashable, Recipe](_REMEMBERED_LAYOUTS)
+        self._recipes_lock = threading.Lock()
         self._one_peft_load = threading.Lock()
 
-        context = limits.context_length(self.model.config)
-        self._context_length = min(context, settings.max_total_tokens or context)
-        self._base_logits = functools.lru_cache(4)(functools.partial(first_logits, self.model))
-        self._base_logits(sample_tokens(self.model))
-        self.continuous, self.engine_reason = self._choose_engine(settings)
-        self.padded = PaddedEngine(
-            self._context_length,
-            # A model that has passed the continuous engine's probe has no trouble with padding.
-            longest_padded_row(self.model, probe=not self.continuous),
-            settings.batching.max_batch_size,
-            settings.batching.max_running_adapters,
-        )
-        self.engine = "continuous" if self.continuous else "padded"
-        self.engines: list[Engine] = [each for each in (self.continuous, self.padded) if each]
-        logger.info("Engine: %s, because %s.", self.engine, self.engine_reason)
-        self.memory_plan = self.continuous.memory_plan if self.continuous else None
-        if self.memory_plan:
-            logger.info("Memory on %s, %s.", self.model.device, self.memory_plan)
+    def load(self, name: str, artifact: Artifact, chose_the_base: bool = False) -> LoadedAdapter:
+        """`chose_the_base` is for the adapter in `model`, whose base is right by definition."""
+        return on_a_passing_thread(self._load, name, artifact, chose_the_base)
 
-        bare = base_adapter(self.model)
-        if not self.continuous:
-            bare = whole_model(make_view(self.model), BASE_NAME)
-        name, version = self.base_artifact.name, content_version(self.base_artifact)
-        self.base = self.default = self._loaded(
-            name, version, bare, self.engines[0], self._text_configs.base
-        )
-        if self.artifact.kind == "adapter":
-            name = self.artifact.name
-            is_taken = name in (BASE_NAME, self.base.name, *settings.adapters)
-            self.default = self.load_adapter("default" if is_taken else name, self.artifact)
-
-    def load_adapter(self, name: str, artifact: Artifact) -> LoadedAdapter:
-        return on_own_thread(self._load_adapter, name, artifact)
-
-    def _load_adapter(self, name: str, artifact: Artifact) -> LoadedAdapter:
-        saved, text_config = read_adapter(artifact), self._text_configs.of_adapter(artifact)
-        warn_of_unused_files(artifact)
-        warn_of_another_config(artifact, self.model)
-        version = content_version(artifact)
-        with self._one_peft_load:
+    def _load(self, name: str, artifact: Artifact, chose_the_base: bool) -> LoadedAdapter:
+        refuse_unless_allowed(artifact.findings, self._allow)
+        with unchanged(artifact):
+            saved = read_adapter(artifact)
+            text_config = self._text_configs.of_adapter(artifact, saved.side_digests)
             classifier = self._classifier(artifact, saved, text_config)
-            applied = apply_adapter(saved, self.model)
-            whole = whole_model(applied.model, saved.digest)
-            self._try_out(name, saved, whole)
-            adapter, engine, reason = self._choose_tier(whole)
-        if classifier:
-            adapter = adapter.with_classifier(classifier)
-            text_config = replace(text_config, appends_eos=False)  # its inputs had it in training
+            findings = [*artifact.findings, *other_config(name, saved, self._base)]
+            if not classifier:
+                findings += unapplied_settings(name, saved_generation_config(artifact))
+            converted = self._convert(saved)
+        if chose_the_base:
+            self._base_names.append(str(saved.config.base_model_name_or_path))
+        findings += other_base(name, saved, self._base, self._base_names)
+        findings += _conversion_findings(name, saved, converted)
+        enforce(findings, self._allow)
 
-        count = len(saved.tensors) + len(saved.head or ())
-        rank, lost = getattr(saved.config, "r", None), applied.lost
-        used = count - len(lost) - len(applied.harmless)
-        engine_name = "padded" if engine is self.padded else "continuous"
-        labels = classifier.labels if classifier else None
-        info = AdapterInfo(
-            name, saved.method, rank, used, count, engine_name, reason, version, labels
+        if classifier:
+            text_config = replace(text_config, appends_eos=False)  # its inputs had it in training
+        return LoadedAdapter(
+            name=name,
+            version=saved.version,
+            engine=converted.engine,
+            admission=converted.admission,
+            text_config=text_config,
+            findings=tuple(findings),
+            nbytes=converted.admission.nbytes,
+            classifier=classifier,
+            info=_logged_info(name, saved, converted, classifier),
         )
-        logger.info(
-            "Adapter %r (%s, version %s): %d of %d tensors applied. Engine: %s, because %s.",
-            *(name, saved.method, version, used, count, engine_name, reason),
-        )
-        if applied.harmless:
-            logger.info("Adapter %r: text does not need %s.", name, listed(applied.harmless, 3))
-        if lost:
-            logger.warning("Adapter %r: PEFT did not keep the values of %s.", name, listed(lost, 3))
-        self._warn_of_another_base(name, saved)
-        return self._loaded(name, version, adapter, engine, text_config, info)
+
+    def _convert(self, saved: SavedAdapter) -> _Converted:
+        layout = layout_of(saved) if saved.largest_value <= _LARGEST_DIRECT_VALUE else None
+        recipe = self._recipe(layout)
+        if recipe is None:
+            with self._one_peft_load:
+                recipe = self._recipe(layout)  # the load before may have made it
+                if recipe is None:
+                    try:
+                        return self._convert_with_peft(saved, layout)
+                    finally:
+                        release_freed_memory()
+        return self._convert_directly(saved, recipe)
+
+    def _recipe(self, layout: Hashable) -> Recipe | None:
+        with self._recipes_lock:
+            return self._recipes.get(layout)
+
+    def _convert_directly(self, saved: SavedAdapter, recipe: Recipe) -> _Converted:
+        engine = self._engines.default
+        admission = engine.admit(recipe.convert(saved), self._base.model)
+        reason = f"{admission.reason}, like an adapter of its layout whose logits matched PEFT's"
+        has_effect = recipe.has_effect(saved)
+        return _Converted(engine, replace(admission, reason=reason), has_effect, len(saved.tensors))
+
+    def _convert_with_peft(self, saved: SavedAdapter, layout: Hashable) -> _Converted:
+        base = with_weights(self._base.model)
+        applied = apply_adapter(saved, base)
+        whole = whole_model(applied.model, saved.digest)
+        has_effect = _try_out(saved, whole, base)
+        recipe = recipe_from(applied) if layout else None
+        engine, admission = self._engines.admit(whole, base)
+        if recipe:
+            has_effect = recipe.has_effect(saved)  # so that both roads judge alike
+        # With weights of zero, a wrong recipe would give the right tensors too.
+        if recipe and has_effect and admission.tier is Tier.LOWERED:
+            direct = self._convert_directly(saved, recipe).admission
+            if _have_equal_tensors(direct.variants[0], admission.variants[0]):
+                with self._recipes_lock:
+                    self._recipes[layout] = recipe
+        tensor_map = applied.tensor_map
+        unneeded = [*tensor_map.harmless, *tensor_map.untrained]
+        if unneeded:
+            logger.info("Text does not need %s of %s.", listed(unneeded, 3), saved.folder)
+        applied_count = len(saved.tensors) - len(applied.lost) - len(unneeded)
+        return _Converted(engine, admission, has_effect, applied_count, tuple(applied.lost))
 
     def _classifier(
         self, artifact: Artifact, saved: SavedAdapter, text_config: TextConfig
@@ -193,91 +162,65 @@ class Loader:
                 "that generate. Train it without alora_invocation_tokens."
             )
         tokenizer = text_config.vocabulary.tokenizer
-        own_pad_id = tokenizer.pad_token_id if artifact.tokenizer_folder else None
-        classifier = read_classifier(artifact, saved.head, self.model, own_pad_id)
+        saved_pad_id = tokenizer.pad_token_id if artifact.tokenizer_folder else None
+        classifier = read_classifier(artifact, saved.head, self._base.model, saved_pad_id)
         # With virtual embeddings PEFT passes no ids, so transformers cannot tell what is padding.
         hides_ids = saved.config.is_prompt_learning and saved.method not in PREFIX_METHODS
         return replace(classifier, pad_id=None) if hides_ids else classifier
 
-    def _try_out(self, name: str, saved: SavedAdapter, whole: Adapter) -> None:
-        tokens = sample_tokens(self.model, saved.config)
-        ours = first_logits(whole.model, tokens, whole.task_count, f"The adapter in {saved.folder}")
-        if saved.head:  # which may be all that was trained
-            return
-        plain = self._base_logits(tokens)
-        if ours.shape == plain.shape and (ours - plain).abs().max() < NO_EFFECT:
-            is_off = getattr(saved.config, "lora_alpha", None) == 0
-            cause = "Its lora_alpha is 0." if is_off else "Was it saved before it was trained?"
-            logger.warning("Adapter %r changes nothing. %s", name, cause)
 
-    def _choose_tier(self, whole: Adapter) -> tuple[Adapter, Engine, str]:
-        if not self.continuous:
-            return whole, self.padded, self.engine_reason
-        try:
-            adapter, reason = lower_and_check(whole, self.model, self.continuous.model)
-        except UnsupportedError as error:
-            return whole, self.padded, str(error)
-        return adapter, self.continuous, reason
+def _try_out(saved: SavedAdapter, whole: PeftAdapter, base: PreTrainedModel) -> bool:
+    """Raises LoadError if it cannot answer. Returns whether it answers unlike the base."""
+    tokens = sample_tokens(base, saved.config)
+    adapted = first_logits(whole.model, tokens, whole.task_count, f"The adapter in {saved.folder}")
+    plain = first_logits(base, tokens)
+    return adapted.shape != plain.shape or bool((adapted - plain).abs().max() >= NO_EFFECT)
 
-    def _choose_engine(self, settings: Settings) -> tuple[ContinuousEngine | None, str]:
-        if settings.engine == "padded":
-            return None, "the settings ask for it"
-        logger.info("Checking the kernels against PEFT. The first start also compiles them.")
-        options = continuous_options(settings, self._context_length)
-        options = replace(options, has_padded_rows=self._expects_padded_rows(settings))
-        try:
-            return build_continuous(self.model, options)
-        except UnsupportedError as error:
-            if settings.engine == "continuous":
-                raise LoadError(
-                    f"The continuous engine cannot serve this model, because {error}. "
-                    "Set `engine: auto`."
-                ) from None
-            return None, str(error)
 
-    def _expects_padded_rows(self, settings: Settings) -> bool:
-        folders = [self.artifact.folder] if self.artifact.kind == "adapter" else []
-        for spec in settings.adapters.values():
-            with suppress(LoadError):  # loading it says why, unless `user_config` replaces it
-                folders.append(locate(spec, wanted="adapter").folder)
-        return any(why_never_batched(read_json(each / CONFIG_FILE["adapter"])) for each in folders)
+def _have_equal_tensors(first: Adapter, second: Adapter) -> bool:
+    if not (isinstance(first, LoweredAdapter) and isinstance(second, LoweredAdapter)):
+        return False
+    ours = list(first.tensors())
+    theirs = list(second.tensors())
+    return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
 
-    def _warn_of_another_base(self, name: str, saved: SavedAdapter) -> None:
-        named = (saved.config.base_model_name_or_path or "").replace("\\", "/").rstrip("/")
-        if named and named.split("/")[-1] != self.base_artifact.name.split("/")[-1]:
-            logger.warning(
-                "Adapter %r was trained on %r, and is served on %r. If these differ by more "
-                "than their names, its answers will be wrong.",
-                *(name, named, self.base_artifact.name),
-            )
 
-    def _loaded(
-        self,
-        name: str,
-        version: str,
-        adapter: Adapter,
-        engine: Engine,
-        text_config: TextConfig,
-        info: AdapterInfo | None = None,
-    ) -> LoadedAdapter:
-        context, start = self._context_length, None
-        if batch := engine.stats().batch:
-            context = min(context, batch.kv_tokens_total)
-        if self.model.config.is_encoder_decoder:
-            config = self.model.generation_config
-            start = config.decoder_start_token_id
-            start = config.bos_token_id if start is None else start
-        context -= adapter.virtual_tokens
-        device = str(self.model.device)
-        modules = [adapter.model, *adapter.layers.values(), *adapter.norms.values()]
-        own = _storages(*(getattr(each, "func", each) for each in modules if each))
-        shared = _storages(self.model)
-        resident = sum(size for address, size in own.items() if address not in shared)
-        return LoadedAdapter(
-            name, version, adapter, engine, text_config, context, start, device, info, resident
+def _conversion_findings(
+    name: str, saved: SavedAdapter, converted: _Converted
+) -> Iterator[Finding]:
+    if converted.lost:
+        yield Finding(
+            Code.LOST_TENSORS,
+            f"PEFT does not keep the values of {listed(converted.lost, 3)} when it loads the "
+            f"adapter {name!r}, so it would not answer as it was trained to. Merge it where it "
+            "was trained, and serve the full model.",
         )
+    if not converted.has_effect and not saved.head:  # a head may be all that was trained
+        cause = "It was probably saved before it was trained: serve a later checkpoint."
+        if getattr(saved.config, "lora_alpha", None) == 0:
+            cause = "Its lora_alpha is 0: set the value that it was trained with."
+        yield Finding(Code.NO_EFFECT, f"The adapter {name!r} changes nothing. {cause}")
 
 
-def _storages(*modules: Any) -> dict[int, int]:
-    tensors = (tensor for each in modules for tensor in (*each.parameters(), *each.buffers()))
-    return {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+def _logged_info(
+    name: str, saved: SavedAdapter, converted: _Converted, classifier: Classifier | None
+) -> AdapterInfo:
+    head_tensors = len(saved.head or ())
+    info = AdapterInfo(
+        name=name,
+        method=saved.method,
+        rank=getattr(saved.config, "r", None),
+        tensors_applied=converted.tensors_applied + head_tensors,
+        tensors_saved=len(saved.tensors) + head_tensors,
+        engine=converted.engine.name,
+        tier=converted.admission.tier.value,
+        engine_reason=converted.admission.reason,
+        version=saved.version,
+        labels=classifier.labels if classifier else None,
+    )
+    logger.info(
+        "Adapter %(name)r (%(method)s, version %(version)s): %(tensors_applied)d of "
+        "%(tensors_saved)d tensors applied. Engine: %(engine)s, because %(engine_reason)s.",
+        vars(info),
+    )
+    return info

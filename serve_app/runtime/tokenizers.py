@@ -1,64 +1,102 @@
-"""Use any adapter's tokenizer, without running the model."""
+"""Use any adapter's tokenizer, without running the model or loading the adapter."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from serve_app.errors import RequestError
-from serve_app.messages import Prompt, Request, Tokenized, TokenizerInfo
+from serve_app.errors import Fault, LoadError, RequestError, without_paths
+from serve_app.files.locate import Artifact
+from serve_app.files.sources import read_json
+from serve_app.files.versions import deciding_files, digests_of
+from serve_app.files.weight_files import CONFIG_FILE
+from serve_app.messages import Prompt, RowSpec, Tokenized, TokenizerInfo
 from serve_app.runtime.catalog.names import Catalog
-from serve_app.runtime.loaders import LoadedAdapter
-from serve_app.text.prompts import PromptEncoder, encode_text
+from serve_app.runtime.loaded import LoadedAdapter
+from serve_app.runtime.served_model import ServedModel
+from serve_app.text.config import TextConfig
+from serve_app.text.encoding import encode_text
+from serve_app.text.prompts import PromptEncoder
+
+
+@dataclass(frozen=True)
+class _TextSide:
+    config: TextConfig
+    context_length: int
+    vocabulary_size: int
 
 
 class Tokenizers:
-    def __init__(self, catalog: Catalog, prompts: PromptEncoder) -> None:
-        self._catalog, self._prompts = catalog, prompts
+    def __init__(self, catalog: Catalog, model: ServedModel, prompts: PromptEncoder) -> None:
+        self._catalog = catalog
+        self._model = model
+        self._prompts = prompts
 
     def encode(self, prompt: Prompt, adapter: str | None) -> list[int]:
         """Text is encoded as it is given, without the prompt template."""
-        with self._using(adapter) as loaded:
-            if isinstance(prompt, str):
-                return encode_text(prompt, loaded.text_config)
-            return self._prompts.encode(prompt, loaded.text_config).ids
+        config = self._text_side(adapter).config
+        if isinstance(prompt, str):
+            return encode_text(prompt, config)
+        return self._prompts.encode(prompt, config).ids
 
-    def tokenize(self, request: Request, add_special_tokens: bool = True) -> Tokenized:
-        with self._using(request.adapter) as loaded:
-            text_config, spans = loaded.text_config, []
-            if isinstance(request.prompt, str):
-                ids = encode_text(request.prompt, text_config, add_special_tokens)
-                encoded = text_config.vocabulary.tokenizer(
-                    request.prompt,
-                    add_special_tokens=add_special_tokens,
-                    return_offsets_mapping=True,
-                    verbose=False,
-                )
-                spans = encoded.get("offset_mapping", [])
-                if add_special_tokens and text_config.appends_eos:
-                    spans = spans[:-1]
-                spans = spans[-len(ids) :]
-            else:
-                ids = self._prompts.encode(request.prompt, text_config).ids
-            tokens = [text_config.vocabulary.token(i) for i in ids]
-            return Tokenized(tokens, spans or [(0, 0)] * len(ids), loaded.context_length)
+    def tokenize(self, spec: RowSpec, add_special_tokens: bool = True) -> Tokenized:
+        side = self._text_side(spec.adapter)
+        vocabulary = side.config.vocabulary
+        spans = []
+        if isinstance(spec.prompt, str):
+            ids = encode_text(spec.prompt, side.config, add_special_tokens)
+            encoded = vocabulary.tokenizer(
+                spec.prompt,
+                add_special_tokens=add_special_tokens,
+                return_offsets_mapping=True,
+                verbose=False,
+            )
+            spans = encoded.get("offset_mapping", [])
+            if add_special_tokens and side.config.appends_eos:
+                spans = spans[:-1]
+            spans = spans[-len(ids) :]
+        else:
+            ids = self._prompts.encode(spec.prompt, side.config).ids
+        tokens = [vocabulary.token(i) for i in ids]
+        return Tokenized(tokens, spans or [(0, 0)] * len(ids), side.context_length)
 
     def detokenize(self, ids: Sequence[int], adapter: str | None) -> str:
-        with self._using(adapter) as loaded:
-            vocabulary = loaded.text_config.vocabulary
-            if (largest := max(ids, default=0)) >= loaded.adapter.vocabulary_size:
-                raise RequestError(f"tokens: {largest} is not a token id.", field="tokens")
-            return vocabulary.decode(ids, keep=vocabulary.special_ids)
+        side = self._text_side(adapter)
+        largest = max(ids, default=0)
+        if largest >= side.vocabulary_size:
+            raise RequestError(f"tokens: {largest} is not a token id.", field="tokens")
+        vocabulary = side.config.vocabulary
+        return vocabulary.decode(ids, keep=vocabulary.special_ids)
+
+    def without_reasoning(self, answer: str, adapter: str | None) -> str:
+        tags = self._text_side(adapter).config.turns.reasoning_tags()
+        return answer.rpartition(tags[1].strip())[2] if tags else answer
 
     def info(self, adapter: str | None) -> TokenizerInfo:
-        with self._using(adapter) as loaded:
-            tokenizer = loaded.text_config.vocabulary.tokenizer
-            template = loaded.text_config.chat_template
-            special = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
-            return TokenizerInfo(*special, template.default if template else None)
+        config = self._text_side(adapter).config
+        tokenizer = config.vocabulary.tokenizer
+        template = config.chat_template.default if config.chat_template else None
+        return TokenizerInfo(
+            tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, template
+        )
 
-    @contextmanager
-    def _using(self, adapter: str | None) -> Iterator[LoadedAdapter]:
-        loaded = self._catalog.acquire(adapter)
+    def _text_side(self, name: str | None) -> _TextSide:
+        found = self._catalog.find(name)
+        if isinstance(found, LoadedAdapter):
+            return _TextSide(found.text_config, found.context_length, found.adapter.vocabulary_size)
         try:
-            yield loaded
-        finally:
-            self._catalog.release(loaded)
+            return self._read(found)
+        except (LoadError, OSError) as error:
+            message = f"The adapter {name!r} cannot be read. {without_paths(str(error))}"
+            raise RequestError(message, Fault.GENERATION, "model") from None
+
+    def _read(self, artifact: Artifact) -> _TextSide:
+        config_file = artifact.folder / CONFIG_FILE["adapter"]
+        files = deciding_files(artifact).items()
+        side_files = {n: f for n, f in files if f not in (config_file, *artifact.weight_files)}
+        config = self._model.text_configs.of_adapter(artifact, digests_of(side_files))
+        saved = read_json(config_file)
+        if saved.get("task_type") == "SEQ_CLS":
+            config = replace(config, appends_eos=False)
+        bare = self._model.bare
+        context_length = bare.context_length - int(saved.get("num_virtual_tokens") or 0)
+        size = max(bare.adapter.vocabulary_size, len(config.vocabulary.tokenizer))
+        return _TextSide(config, context_length, size)

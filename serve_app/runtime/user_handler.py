@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from serve_app.errors import Fault, LoadError, RequestError, summary
-from serve_app.files.sources import local_path, open_source
+from serve_app.errors import Fault, LoadError, RequestError, for_the_log, summary
+from serve_app.files.locate import Pin
 
 logger = logging.getLogger(__name__)
 
@@ -18,11 +18,10 @@ _PATH = re.compile(r"(?<![\w.])(/[\w.@+-]+){2,}")
 
 
 class UserHandler:
-    def __init__(self, file: str, model: str, revision: str | None = None) -> None:
+    def __init__(self, file: str, model: Pin) -> None:
         path = Path(file).expanduser().resolve()
-        if (folder := local_path(model)) is None:
-            source = open_source(model, revision)
-            folder = source.fetch(sorted(source.files))
+        source = model.open()
+        folder = source.fetch(sorted(source.files))
         sys.dont_write_bytecode = True  # its folder is usually the model's, which is only read
         sys.path.insert(0, str(path.parent))
         spec = importlib.util.spec_from_file_location(path.stem, path)
@@ -43,7 +42,6 @@ class UserHandler:
             answer = self._handler(payload)
             return to_json(answer, inf_nan_mode="null", fallback=lambda value: value.tolist())
         except Exception as error:
-            # Only the type is logged: the message may quote the prompt.
-            logger.error("The handler raised %s", type(error).__name__)
+            logger.error("The handler raised %s", for_the_log(error))
             cause = _PATH.sub("<path>", summary(error))
             raise RequestError(f"The handler raised {cause}", Fault.GENERATION) from None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from serve_app.engine.interface import Engine
 from serve_app.engine.tasks.row import Row
+from serve_app.errors import for_the_log
 from serve_app.messages import Event
 
 logger = logging.getLogger(__name__)
@@ -18,7 +19,8 @@ class Worker:
         self, engine: Engine, report: Callable[[list[Event]], None], on_crash: Callable[[str], None]
     ) -> None:
         self._engine = engine
-        self._report, self._on_crash = report, on_crash
+        self._report = report
+        self._on_crash = on_crash
         self._arrivals: queue.SimpleQueue[list[Row] | None] = queue.SimpleQueue()
         self._step_began: float | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -41,12 +43,12 @@ class Worker:
     def _run(self) -> None:
         try:
             stopping = False
-            while (busy := self._is_busy()) or not stopping:
-                if not busy or not self._arrivals.empty():
+            while self._is_busy() or not stopping:
+                if not self._is_busy() or not self._arrivals.empty():
                     stopping |= self._take_arrivals()
                 self._step()
-        except BaseException:
-            logger.exception("The engine thread died")
+        except BaseException as error:
+            logger.error("The engine thread died of %s", for_the_log(error))
             self._on_crash("The engine thread has died.")
 
     def _is_busy(self) -> bool:

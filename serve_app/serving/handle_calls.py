@@ -1,56 +1,60 @@
 """Answer another deployment's calls as the HTTP routes would, with Python values."""
 
 import json
-import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Start
+from serve_app.messages import Result
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.exchanges import open_exchange
 from serve_app.serving.http.responses import deadline, next_events
 from serve_app.serving.http.routes import Server
+from serve_app.serving.observe.accounting import Account
 from serve_app.serving.observe.logs import current_request_id
 
 Body = Mapping[str, Any]
 
 
 async def reply(server: Server, payload: Body, route: str) -> object:
-    deadline_s = server.settings.limits.deadline_s
-    if server.settings.handler and route == "/":
-        async with deadline(deadline_s):
-            return json.loads(await server.ask("handle", payload))
-    exchange = _exchange(server, route, payload, streams=False)
-    with server.start(current_request_id(), exchange.requests) as job:
-        async with deadline(deadline_s):
+    with Account(current_request_id(), server.metrics) as account:
+        async with deadline(server.settings.limits.deadline_s):
+            if server.settings.handler and route == "/":
+                return json.loads(await server.ask("handle", payload))
+            exchange = _exchange(server, route, payload, streams=False)
+            job = server.start(account, exchange.requests)
             await job.wait_until(job.finished)
         results = job.results()
         answer = exchange.reply(results)
     if isinstance(answer, list):
-        return [_signed(each, result.start) for each, result in zip(answer, results, strict=True)]
-    return _signed(answer, results[0].start)
+        return [_signed(each, result) for each, result in zip(answer, results, strict=True)]
+    return _signed(answer, results[0])
 
 
 async def events(server: Server, payload: Body, route: str) -> AsyncGenerator[object, None]:
     asked = {**payload, "stream": True} if isinstance(payload, Mapping) else payload
-    exchange = _exchange(server, route, asked, streams=True)
-    began, is_last = time.monotonic(), False
-    with server.start(current_request_id(), exchange.requests) as job:
+    with Account(current_request_id(), server.metrics) as account:
+        exchange = _exchange(server, route, asked, streams=True)
+        job = server.start(account, exchange.requests)
+        is_last = False
         while not is_last:
             # A timeout must not span a `yield`, where it would cancel the caller's own code.
-            async with deadline(server.settings.limits.deadline_s, time.monotonic() - began):
+            async with deadline(server.settings.limits.deadline_s, account.seconds):
                 news, is_last = await next_events(job, exchange)
-            start = job.results()[0].start
+            result = job.results()[0]
             for event in news:
                 if event != "[DONE]":
-                    yield _signed(event, start)
+                    yield _signed(event, result)
 
 
-def _signed(value: object, start: Start) -> object:
+def _signed(value: object, result: Result) -> object:
     """With what the HTTP headers would say."""
-    who = {"adapter": start.model, "version": start.version}
-    return value | who if isinstance(value, dict) else value
+    if not isinstance(value, dict):
+        return value
+    signed = value | {"adapter": result.start.model, "version": result.start.version}
+    if value.get("generated_text") is not None:
+        signed["finish_reason"] = result.finish
+    return signed
 
 
 def _exchange(server: Server, route: str, payload: Body, streams: bool) -> Exchange:

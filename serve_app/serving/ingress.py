@@ -6,17 +6,20 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from ray import serve
+from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Request
+from serve_app.messages import RowSpec
 from serve_app.serving import handle_calls
+from serve_app.serving.http.access import refuse_if_exposed
 from serve_app.serving.http.routes import make_app
 from serve_app.serving.observe.accounting import Account
 from serve_app.serving.observe.health import Health
-from serve_app.serving.observe.logs import log_through_serve
+from serve_app.serving.observe.logs import starting_up
 from serve_app.serving.observe.metrics import RequestMetrics, Snapshot
 from serve_app.serving.observe.scrape import Scraper
 from serve_app.serving.wire.job import RETRY_AFTER_S, Job
@@ -33,16 +36,16 @@ logger = logging.getLogger(__name__)
 @serve.ingress()
 class Ingress:
     def __init__(self, settings: Settings, model: DeploymentHandle[Any]) -> None:
-        log_through_serve()
+        with starting_up():
+            refuse_if_exposed(listening_host(), settings)
         self.settings = settings
         self.metrics = RequestMetrics()
-        self.health = Health(
-            model.deployment_name, may_sleep=settings.autoscaling.min_replicas == 0
-        )
         self.pending_rows = 0
         self._model = model
         self._link = ModelLink(model)
         self._placement = placement_of(model.app_name, model.deployment_name)
+        may_sleep = settings.autoscaling.min_replicas == 0
+        self.health = Health(model.deployment_name, self._placement, may_sleep)
         self._scraper = Scraper(settings, model)
         batcher: Any = self.send_group
         batcher.set_max_batch_size(settings.batching.max_batch_size)
@@ -52,28 +55,26 @@ class Ingress:
         return make_app(self)
 
     @serve.batch
-    async def send_group(self, requests: list[Request]) -> list[int]:
+    async def send_group(self, rows: list[RowSpec]) -> list[int]:
         """Send the rows of concurrent requests to a Model replica in one call.
 
         Rows whose adapters another replica already holds go there instead. It does not wait for
         the answers: each row's tokens reach its own client as they come.
         """
-        parts = self._placement.split(requests, self.settings.adapter_affinity)
-        for replica, rows in parts.items():
-            self._link.send(rows, replica)
-        self.metrics.group_rows.record(len(requests))
-        return [len(requests)] * len(requests)
+        parts = self._placement.split(rows, self.settings.adapter_affinity)
+        for replica, part in parts.items():
+            self._link.send(part, replica)
+        self.metrics.group_rows.record(len(rows))
+        return [len(rows)] * len(rows)
 
-    @contextmanager
-    def start(self, name: str, requests: list[Request]) -> Iterator[Job]:
-        """Start the rows. Leaving the block frees those that have not ended, and logs it all."""
-        with Account(name, self.metrics) as account, self._admitted(len(requests)):
-            retries = self.settings.limits.max_retries
-            account.job = job = Job(name, requests, self._link, self.send_group, retries)
-            try:
-                yield job
-            finally:
-                job.close()
+    def start(self, account: Account, rows: list[RowSpec]) -> Job:
+        """Hand a request's rows to `send_group`. Those left when the account ends are freed."""
+        account.held.enter_context(self._admitted(len(rows)))
+        retries = self.settings.limits.max_retries
+        job = account.job = Job(account.name, rows, self._link, self.send_group, retries)
+        account.held.callback(job.close)
+        job.start()
+        return job
 
     async def post(self, payload: Mapping[str, Any], route: str = "/") -> object:
         """For a Serve handle: what `POST route` replies. A failure is raised as a RequestError."""
@@ -104,7 +105,8 @@ class Ingress:
                     call: Any = self._model.options(method_name=method).remote(*arguments)
                     answer = await call
                 except REPLICA_ERRORS as error:
-                    if fault := fault_in_replica(error):
+                    fault = fault_in_replica(error)
+                    if fault:
                         raise fault from None
                     await asyncio.sleep(RETRY_AFTER_S)
                     continue
@@ -135,3 +137,11 @@ class Ingress:
     def _count(self, change: int) -> None:
         self.pending_rows += change
         self.metrics.pending_rows.record(self.pending_rows)
+
+
+def listening_host() -> str | None:
+    """None while Serve has not started, and if it has no HTTP proxy."""
+    if not ray.is_initialized():
+        return None
+    client = _get_global_client(raise_if_no_controller_running=False)
+    return client.http_config.host if client else None

@@ -37,7 +37,10 @@ class PlacementRouter(RequestRouter):
         if pending_request:
             pending_request.routing_context.should_backoff = True
             group = next((arg for arg in pending_request.args if isinstance(arg, Group)), None)
-        ranked = self._placement.rank(*((group.replica, group.requests) if group else (None, ())))
+        if group:
+            ranked = self._placement.rank(group.replica, group.rows)
+        else:
+            ranked = self._placement.rank(None, ())
         places = {name: place for place, name in enumerate(ranked)}
         replicas = sorted(
             candidate_replicas, key=lambda r: places.get(r.replica_id.unique_id, len(places))

@@ -1,34 +1,36 @@
 """Everything about a model or adapter besides its weights: tokenizer, templates and defaults."""
 
-import hashlib
-import logging
 import re
+import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cachetools import LRUCache
 from pydantic import ValidationError
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
+from serve_app.base.load import Base
 from serve_app.engine.tasks.detokenize import Vocabulary
-from serve_app.errors import LoadError
-from serve_app.files.locate import Artifact, locate_tokenizer
+from serve_app.errors import listed
+from serve_app.files.locate import NAMED_TEMPLATES, Artifact
+from serve_app.files.preflight import read_chat_template
 from serve_app.files.sources import optional_json
-from serve_app.files.versions import TOKENIZER_FILES
+from serve_app.files.versions import TOKENIZER_FILES, combined_digest, digests_of, unchanged
+from serve_app.findings import Code, Finding
 from serve_app.messages import Options
-from serve_app.preflight import read_chat_template
-from serve_app.settings import Generation, Settings
+from serve_app.settings import GenerationDefaults, Settings
 from serve_app.text import files as text_files
 from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.turns.formats import TurnFormat, turn_format
 
-logger = logging.getLogger(__name__)
-
+_RECENT_CONFIGS = 4
+_PASSED_OVER = ("max_length", "seed", "return_full_text")  # a saved max_length is rarely a choice
 _NOT_APPLIED = {
     "num_beams": 1,
-    "num_return_sequences": 1,
     "guidance_scale": 1,
     "encoder_repetition_penalty": 1,
     "penalty_alpha": 0,
@@ -57,34 +59,38 @@ class TextConfig:
 
 
 class TextConfigs:
-    """Builds each adapter's TextConfig on the base's. Identical tokenizers are loaded once."""
+    """Builds each adapter's TextConfig on the base's. Identical files are loaded once."""
 
-    def __init__(
-        self, settings: Settings, model: PreTrainedModel, base: Artifact, spare: Path | None
-    ) -> None:
-        """`spare` is the tokenizer to use if the base comes without one."""
+    def __init__(self, settings: Settings, base: Base, tokenizer_folder: Path) -> None:
         self._settings = settings
-        self._model_config: PreTrainedConfig = model.config
-        self._loaded = weakref.WeakValueDictionary[bytes, Vocabulary]()
-        self._chosen = locate_tokenizer(settings.tokenizer) if settings.tokenizer else None
+        self._model_config: PreTrainedConfig = base.model.config
+        self._vocabularies = weakref.WeakValueDictionary[str, Vocabulary]()
+        self._recent = LRUCache[Hashable, TextConfig](_RECENT_CONFIGS)
+        self._lock = threading.Lock()
         self._chat_template = read_chat_template(settings.chat_template)
-        folder = self._chosen or base.tokenizer_folder or spare
-        if folder is None:
-            raise LoadError(
-                f"{base.folder} holds no tokenizer. Set `tokenizer` to the folder or hub id of "
-                "the one that it was trained with."
-            )
-        self.base = self._text_config(
-            base, self._vocabulary(folder), model.generation_config.to_dict()
-        )
+        generation_config = base.model.generation_config.to_dict()
+        vocabulary = self._vocabulary(tokenizer_folder)
+        self.base = self._text_config(base.artifact, vocabulary, generation_config)
 
-    def of_adapter(self, adapter: Artifact) -> TextConfig:
-        folder = None if self._chosen else adapter.tokenizer_folder
-        vocabulary = self._vocabulary(folder) if folder else self.base.vocabulary
-        saved = optional_json(adapter.folder / "generation_config.json")
-        return self._text_config(
-            adapter, vocabulary, self.base.generation_config | saved, self.base
-        )
+    def of_adapter(self, adapter: Artifact, side_digests: Mapping[str, str]) -> TextConfig:
+        """`side_digests` are the hashes of its files, other than its weights and its config."""
+        beside_it = frozenset(name for name in side_digests if (adapter.folder / name).exists())
+        key = (combined_digest(side_digests), beside_it)
+        with self._lock:
+            config = self._recent.get(key)
+        if config is None:
+            with unchanged(adapter):
+                config = self._read(adapter)
+            with self._lock:
+                self._recent[key] = config
+        return config
+
+    def _read(self, adapter: Artifact) -> TextConfig:
+        vocabulary = self.base.vocabulary
+        if adapter.tokenizer_folder and not self._settings.tokenizer:
+            vocabulary = self._vocabulary(adapter.tokenizer_folder)
+        generation_config = self.base.generation_config | saved_generation_config(adapter)
+        return self._text_config(adapter, vocabulary, generation_config, self.base)
 
     def _text_config(
         self,
@@ -94,17 +100,7 @@ class TextConfigs:
         parent: TextConfig | None = None,
     ) -> TextConfig:
         tokenizer = vocabulary.tokenizer
-        saved, named = text_files.saved_chat_template(artifact.folder), tokenizer.chat_template
-        if isinstance(named, dict) and named.get("default") == saved:
-            saved = None  # the tokenizer has read the same file, and the others beside it
-        source = self._chat_template or saved or named
-        template = parent.chat_template if parent else None
-        if source:
-            template = ChatTemplate(source, tokenizer)
-        elif template:
-            template = ChatTemplate(
-                {"default": template.default, "tool_use": template.for_tools}, tokenizer
-            )
+        template = self._template(artifact, vocabulary, parent)
         template_text = template.default + template.for_tools if template else ""
         turns = turn_format(
             getattr(tokenizer, "response_template", None),
@@ -119,18 +115,33 @@ class TextConfigs:
             text_files.as_id_set(tokenizer.eos_token_id),
             parent.eos_ids if parent else (),
         )
-        plain, wrapped = (tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
+        plain = tokenizer.encode("a", add_special_tokens=False)
+        wrapped = tokenizer.encode("a", add_special_tokens=True)
         ends_in_eos = wrapped[-1:] != plain[-1:] and wrapped[-1] in eos_ids
         return TextConfig(
-            vocabulary,
-            template,
-            turns,
-            self._control_ids(vocabulary, template_text, turns, eos_ids),
-            eos_ids,
-            ends_in_eos and not self._model_config.is_encoder_decoder,
-            generation_config,
-            _defaults(generation_config, artifact.name),
+            vocabulary=vocabulary,
+            chat_template=template,
+            turns=turns,
+            control_ids=self._control_ids(vocabulary, template_text, turns, eos_ids),
+            eos_ids=eos_ids,
+            appends_eos=ends_in_eos and not self._model_config.is_encoder_decoder,
+            generation_config=generation_config,
+            defaults=Options.pick(_usable_defaults(generation_config)),
         )
+
+    def _template(
+        self, artifact: Artifact, vocabulary: Vocabulary, parent: TextConfig | None
+    ) -> ChatTemplate | None:
+        tokenizer = vocabulary.tokenizer
+        saved = text_files.saved_chat_template(artifact.folder)
+        named = tokenizer.chat_template
+        if isinstance(named, dict) and named.get("default") == saved:
+            saved = None  # the tokenizer has read the same file, and the others beside it
+        source = self._chat_template or saved or named
+        if not source and parent and parent.chat_template:
+            inherited = parent.chat_template
+            source = {"default": inherited.default, "tool_use": inherited.for_tools}
+        return ChatTemplate(source, tokenizer) if source else None
 
     def _control_ids(
         self,
@@ -142,8 +153,7 @@ class TextConfigs:
         """Added tokens that nothing here mentions are the task's own, such as labels."""
         tokenizer = vocabulary.tokenizer
         roles = [getattr(tokenizer, f"{role}_token") for role in ("bos", "eos", "pad", "unk")]
-        marks = [*(turns.reasoning_tags() or ()), *(turns.tools.marks if turns.tools else ())]
-        mentions = "\n".join([template, self._settings.prompt_template or "", *marks])
+        mentions = "\n".join([template, self._settings.prompt_template or "", *turns.marks])
         # Phi's template builds its marks from the role's name, and so never spells them.
         if re.search(r"""<\|['"]\s*[+~]|<\|\{\{""", template):
             mentions += "<|system|><|user|><|assistant|><|tool|>"
@@ -154,13 +164,15 @@ class TextConfigs:
         }
 
     def _vocabulary(self, folder: Path) -> Vocabulary:
-        files = sorted({f for p in TOKENIZER_FILES for f in folder.glob(p) if f.is_file()})
-        key = hashlib.sha256(b"".join(f.name.encode() + f.read_bytes() for f in files)).digest()
-        if (vocabulary := self._loaded.get(key)) is None:
+        patterns = (*TOKENIZER_FILES, f"{NAMED_TEMPLATES}/*")
+        files = (file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+        key = combined_digest(digests_of({file.name: file for file in files}))
+        vocabulary = self._vocabularies.get(key)
+        if vocabulary is None:
             tokenizer = text_files.load_tokenizer(
                 folder, self._model_config, self._settings.trust_remote_code
             )
-            vocabulary = self._loaded[key] = Vocabulary(tokenizer)
+            vocabulary = self._vocabularies[key] = Vocabulary(tokenizer)
         return vocabulary
 
 
@@ -169,20 +181,31 @@ def _is_markup(text: str) -> bool:
     return not re.fullmatch(r"[\w\s]*", text)
 
 
-def _defaults(generation_config: dict[str, Any], name: str) -> Options:
-    for key, neutral in _NOT_APPLIED.items():
-        if generation_config.get(key) not in (None, neutral):
-            logger.warning("The generation config of %r sets %s, which is not applied.", name, key)
+def saved_generation_config(artifact: Artifact) -> dict[str, Any]:
+    return optional_json(artifact.folder / "generation_config.json")
+
+
+def unapplied_settings(name: str, generation_config: Mapping[str, Any]) -> Iterator[Finding]:
+    """With these, `generate` would give other answers than we do."""
+    usable = _usable_defaults(generation_config)
+    keys = [k for k, off in _NOT_APPLIED.items() if generation_config.get(k) not in (None, off)]
+    keys += [k for k in _defaults_in(generation_config) if k not in usable]
+    if keys:
+        yield Finding(
+            Code.GENERATION_CONFIG,
+            f"The generation config of {name!r} sets {listed(keys)}, which cannot be applied. "
+            "Serve a copy without that.",
+        )
+
+
+def _defaults_in(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     values = {**generation_config, "stop": generation_config.get("stop_strings")}
-    passed_over = (
-        "max_length",
-        "seed",
-        "return_full_text",
-    )  # a saved max_length is rarely a choice
+    return {key: values.get(key) for key in GenerationDefaults.model_fields.keys() - _PASSED_OVER}
+
+
+def _usable_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     usable = {}
-    for key in Generation.model_fields.keys() - passed_over:
-        try:
-            usable[key] = getattr(Generation.model_validate({key: values.get(key)}), key)
-        except ValidationError:
-            logger.warning("The generation config of %r has an unusable %s.", name, key)
-    return Options.pick(usable)
+    for key, value in _defaults_in(generation_config).items():
+        with suppress(ValidationError):
+            usable[key] = getattr(GenerationDefaults.model_validate({key: value}), key)
+    return usable

@@ -2,25 +2,23 @@
 
 import re
 import threading
-from collections import OrderedDict
-from collections.abc import Mapping
-from concurrent.futures import Future
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
+from cachetools import LRUCache, TTLCache, cached
+from transformers.utils.chat_template_utils import mark_control_tokens
 
 from serve_app.errors import RequestError, listed
-from serve_app.messages import Chat, Prompt
-from serve_app.settings import TEMPLATE_FIELD, Settings
+from serve_app.messages import Chat, Prompt, Tools
+from serve_app.settings import TEMPLATE_FIELD, TextSettings
 from serve_app.text.config import TextConfig
+from serve_app.text.encoding import MARKERS, encode_text
+from serve_app.text.truncation import Span, clipped, cut, token_span
 
-Span = tuple[int, int]
-
-_MARKERS = re.compile("[\U000f0000\U000f0001]")  # what `mark_control_tokens` puts around a token
-_MARKED_TOKEN = re.compile("\U000f0000[^\U000f0001]*\U000f0001")
 _RECENT_PROMPTS = 8
-_ENDING_CHARACTERS = 200
+_OPENING_LASTS_S = 60  # a template may print the date
+_STAND_IN = "?"
 
 
 @dataclass(frozen=True)
@@ -30,68 +28,80 @@ class EncodedPrompt:
     is_chat: bool = False
 
 
+@dataclass(frozen=True)
+class Length:
+    """How long a prompt may be, in tokens."""
+
+    context: int | None = None
+    """A prompt that is far longer than this, even once it is cut, is refused unread."""
+    truncate: int | None = None
+    """The request's own limit. It keeps the end of the text, as in TGI."""
+    longest: int | None = None
+    """Lowers `max_input_tokens`."""
+
+
 class PromptEncoder:
-    def __init__(self, settings: Settings, expects_answer: bool = True) -> None:
-        self._settings, self._expects_answer = settings, expects_answer
+    def __init__(self, settings: TextSettings, expects_answer: bool = True) -> None:
+        self._settings = settings
+        self._expects_answer = expects_answer
         # Literal text and field names alternate. A user's text is never parsed.
         self._parts = re.split(TEMPLATE_FIELD, settings.prompt_template or "{inputs}")
         self.fields = list(dict.fromkeys(self._parts[1::2]))
-        self._recent: OrderedDict[object, Future[EncodedPrompt]] = OrderedDict()
-        self._lock = threading.Lock()
+        # A request's `n` rows share their prompt, so the last few results are kept.
+        recent = LRUCache[Hashable, EncodedPrompt](_RECENT_PROMPTS)
+        self._remembered = cached(recent, _as_key, condition=threading.Condition())(self._encode)
+        openings: TTLCache[Hashable, list[int]] = TTLCache(_RECENT_PROMPTS, _OPENING_LASTS_S)
+        self._openings = cached(openings, lock=threading.Lock())(self._opening)
 
     def encode(
         self,
         prompt: Prompt,
         config: TextConfig,
-        truncate: int | None = None,
+        length: Length | None = None,
         add_special_tokens: bool = True,
-        longest: int | None = None,
     ) -> EncodedPrompt:
-        """A request's `n` rows share their prompt, so the last few results are kept.
+        return self._remembered(prompt, config, length or Length(), add_special_tokens)
 
-        `longest` lowers `max_input_tokens`.
-        """
-        how = (config, truncate, add_special_tokens, longest)
-        key, own = (repr(prompt), how), Future[EncodedPrompt]()
-        with self._lock:
-            result = self._recent.setdefault(key, own)
-            if len(self._recent) > _RECENT_PROMPTS:
-                self._recent.popitem(last=False)
-        if result is own:
-            try:
-                own.set_result(self._encode(prompt, *how))
-            except Exception as error:
-                own.set_exception(error)
-        return result.result()
+    def opening(self, prompt: Prompt, config: TextConfig) -> list[int]:
+        """The operator's own text, with which every prompt of this kind begins."""
+        return self._openings(isinstance(prompt, Chat), config)
+
+    def _opening(self, is_chat: bool, config: TextConfig) -> list[int]:
+        empty: Prompt = dict.fromkeys(self.fields, _STAND_IN)
+        if is_chat:
+            empty = Chat([{"role": "user", "content": _STAND_IN}])
+        try:
+            return self._encode(empty, config, Length(), add_special_tokens=True).ids
+        except RequestError:  # the template needs more than that
+            return []
 
     def _encode(
-        self,
-        prompt: Prompt,
-        config: TextConfig,
-        truncate: int | None,
-        add_special_tokens: bool,
-        longest: int | None,
+        self, prompt: Prompt, config: TextConfig, length: Length, add_special_tokens: bool
     ) -> EncodedPrompt:
-        """A request's own `truncate` keeps the end of the text, as in TGI."""
-        limit = min(
-            filter(None, (truncate, longest, self._settings.max_input_tokens)), default=None
-        )
+        limits = (length.truncate, length.longest, self._settings.max_input_tokens)
+        limit = min(filter(None, limits), default=None)
         if isinstance(prompt, list):
             ids = prompt[-limit:] if limit else prompt
             return EncodedPrompt(ids, config.vocabulary.decode(prompt))
+        if not isinstance(prompt, Chat) and self._settings.text_as_chat:
+            message = {"role": "user", "content": self._render(self._values(prompt))[0]}
+            prompt = Chat([message], self._expects_answer)
         if isinstance(prompt, Chat):
-            return self._encode_chat(prompt, config, limit)
-        if self._settings.text_as_chat:
-            message = {"role": "user", "content": self._render(prompt)[0]}
-            return self._encode_chat(Chat([message], self._expects_answer), config, limit)
+            return self._encode_chat(prompt, config, limit, length.context)
+
+        values = self._values(prompt)
+        from_left = limit == length.truncate or self._settings.truncation_side == "left"
+        kept = {
+            name: clipped(value, config, limit, length.context, keep_end=from_left)
+            for name, value in values.items()
+        }
         is_raw = self._settings.prompt_template is None
-        text, spans = self._render(prompt if is_raw else self._as_text(prompt, config))
+        text, spans = self._render(kept if is_raw else self._as_text(kept, config))
         ids = encode_text(text, config, add_special_tokens, has_markers=not is_raw)
         if limit and len(ids) > limit:
-            from_left = limit == truncate or self._settings.truncation_side == "left"
-            own = [_token_span(text, span, ids, config, add_special_tokens) for span in spans]
-            ids = _cut(ids, own, limit, from_left)
-        return EncodedPrompt(ids, text if is_raw else _MARKERS.sub("", text))
+            user_spans = [token_span(text, span, ids, config, add_special_tokens) for span in spans]
+            ids = cut(ids, user_spans, limit, from_left)
+        return EncodedPrompt(ids, self._render(values)[0])
 
     def expects_chat(self, config: TextConfig) -> bool:
         """Whether a question is best put as a chat: the model takes one, and no setting says no."""
@@ -106,7 +116,7 @@ class PromptEncoder:
         longest_first = sorted(config.control_ids, key=len, reverse=True)
         return _marked(value, re.compile("|".join(map(re.escape, longest_first))))
 
-    def _render(self, prompt: str | dict[str, str]) -> tuple[str, list[Span]]:
+    def _values(self, prompt: str | dict[str, str]) -> dict[str, str]:
         values = {self.fields[0]: prompt} if isinstance(prompt, str) else prompt
         if values.keys() != set(self.fields):
             given = "text" if isinstance(prompt, str) else listed((k[:40] for k in values), 10)
@@ -115,13 +125,20 @@ class PromptEncoder:
                 f"{listed(self.fields, 20)}, but got {given}.",
                 field="inputs",
             )
-        text, spans = self._parts[0], []
+        return values
+
+    def _render(self, values: Mapping[str, str]) -> tuple[str, list[Span]]:
+        """The filled template, and where each value stands in it."""
+        text = self._parts[0]
+        spans = []
         for name, literal in zip(self._parts[1::2], self._parts[2::2], strict=True):
             spans.append((len(text), len(text) + len(values[name])))
             text += values[name] + literal
         return text, spans
 
-    def _encode_chat(self, chat: Chat, config: TextConfig, limit: int | None) -> EncodedPrompt:
+    def _encode_chat(
+        self, chat: Chat, config: TextConfig, limit: int | None, context: int | None
+    ) -> EncodedPrompt:
         if not config.chat_template:
             raise RequestError(
                 "messages: this model has no chat template. Send a text prompt, or set "
@@ -138,19 +155,34 @@ class PromptEncoder:
         text = config.chat_template.render(
             replace(chat, messages=messages, tools=tools, template_arguments=arguments)
         )
-        ids = encode_text(text, config, add_special_tokens=False, has_markers=True)
+        if chat.tools:
+            _refuse_unseen_tools(chat.tools, text)
+        tokenizer = config.vocabulary.tokenizer
+        kept = clipped(text, config, limit, context, keep_end=True, has_markers=True)
+        if len(kept) < len(text) and tokenizer.bos_token and text.startswith(tokenizer.bos_token):
+            kept = tokenizer.bos_token + kept
+        ids = encode_text(kept, config, add_special_tokens=False, has_markers=True)
         if limit and len(ids) > limit:
-            bos = ids[0] == config.vocabulary.tokenizer.bos_token_id and limit > 1
-            ids = _cut(ids, [(int(bos), len(ids))], limit, from_left=True)
-        return EncodedPrompt(ids, _MARKERS.sub("", text), is_chat=not chat.continue_final_message)
+            keeps_bos = ids[0] == tokenizer.bos_token_id and limit > 1
+            ids = cut(ids, [(int(keeps_bos), len(ids))], limit, from_left=True)
+        return EncodedPrompt(ids, MARKERS.sub("", text), is_chat=not chat.continue_final_message)
 
     def _message(self, message: Mapping[str, Any], config: TextConfig) -> dict[str, Any]:
         """The model's own earlier turns keep the marks of its reasoning and its calls."""
         if message["role"] == "assistant":
-            turns = config.turns
-            own = (*(turns.reasoning_tags() or ()), *(turns.tools.marks if turns.tools else ()))
-            others = {text: i for text, i in config.control_ids.items() if text not in own}
-            config = replace(config, control_ids=others)
+            return self._earlier_answer(message, config)
+        return self._marked_message(message, config)
+
+    def _earlier_answer(self, message: Mapping[str, Any], config: TextConfig) -> dict[str, Any]:
+        """A mark that a call's arguments spell is text all the same."""
+        marks = config.turns.marks
+        others = {text: i for text, i in config.control_ids.items() if text not in marks}
+        marked = self._marked_message(message, replace(config, control_ids=others))
+        if "tool_calls" in message:
+            marked["tool_calls"] = self._as_text(message["tool_calls"], config)
+        return marked
+
+    def _marked_message(self, message: Mapping[str, Any], config: TextConfig) -> dict[str, Any]:
         marked: dict[str, Any] = self._as_text(dict(message), config)
         if isinstance(parts := message["content"], list):
             whole = self._as_text("".join(parts), config)
@@ -168,72 +200,17 @@ def _marked(value: Any, control_tokens: re.Pattern[str]) -> Any:
     return mark_control_tokens(value, control_tokens)
 
 
-def encode_text(
-    text: str, config: TextConfig, add_special_tokens: bool = True, has_markers: bool = False
-) -> list[int]:
-    tokenizer = config.vocabulary.tokenizer
-    ids: list[int]
-    if has_markers and _MARKERS.search(text):
-        before, after = _added_around(config) if add_special_tokens else ([], [])
-        try:
-            ids = before + encode_marked_chat(tokenizer, text) + after
-        except ValueError:  # T5 finds such a token even in plain text, but not letter by letter
-            spelled = _MARKED_TOKEN.sub(lambda found: found[0][0].join(found[0]), text)
-            ids = before + encode_marked_chat(tokenizer, spelled) + after
-    else:
-        ids = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-    if add_special_tokens and config.appends_eos:
-        ids = ids[:-1]
-    repeats = 0
-    while ids[repeats : repeats + 2] == [tokenizer.bos_token_id] * 2:
-        repeats += 1
-    return ids[repeats:]
+def _as_key(prompt: Prompt, *how: Hashable) -> Hashable:
+    return repr(prompt), *how
 
 
-def _added_around(config: TextConfig) -> tuple[list[int], list[int]]:
-    """The special tokens that the tokenizer puts before a text, and after it."""
-    tokenizer = config.vocabulary.tokenizer
-    plain, wrapped = (tokenizer.encode("a", add_special_tokens=add) for add in (False, True))
-    start = wrapped.index(plain[0])
-    return wrapped[:start], wrapped[start + len(plain) :]
-
-
-def _token_span(
-    text: str, span: Span, ids: list[int], config: TextConfig, has_special_tokens: bool
-) -> Span:
-    """The tokens that come from `text[span]` alone. Not every tokenizer reports offsets.
-
-    Its end is counted back from the end of the text, so that a long span is not encoded again.
-    """
-    start = shared_length(
-        encode_text(text[: span[0]], config, has_special_tokens, has_markers=True), ids
-    )
-    ending = max(span[0], span[1] - _ENDING_CHARACTERS)
-    own, rest = (encode_text(text[ending:at], config, False, True) for at in (span[1], None))
-    appended = len(_added_around(config)[1]) - config.appends_eos if has_special_tokens else 0
-    return start, max(start, len(ids) - appended - (len(rest) - shared_length(own, rest)))
-
-
-def shared_length(first: list[int], second: list[int]) -> int:
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
-
-
-def _cut(ids: list[int], spans: list[Span], limit: int, from_left: bool) -> list[int]:
-    """Drop tokens from the longest spans until `limit` are left. The rest is the template."""
-    lengths = [end - start for start, end in spans]
-    room = limit - (len(ids) - sum(lengths))
-    if room < 1:
+def _refuse_unseen_tools(tools: Tools, prompt: str) -> None:
+    words = set(re.findall(r"[\w-]+", prompt))
+    names = (tool["function"]["name"] for tool in tools.definitions)
+    unseen = [name[:64] for name in names if not words.issuperset(re.findall(r"[\w-]+", name))]
+    if unseen:
         raise RequestError(
-            f"truncate: {limit} tokens leave no room for the input; the prompt template and "
-            f"special tokens take {limit - room}.",
-            field="truncate",
+            f"tools: the chat template does not show {listed(unseen, 3)} to the model. Describe "
+            "the tools in a system message, or set a `chat_template` that lists them.",
+            field="tools",
         )
-    kept = {}
-    for rank, index in enumerate(sorted(range(len(spans)), key=lengths.__getitem__)):
-        kept[index] = min(lengths[index], room // (len(spans) - rank))
-        room -= kept[index]
-    ids = list(ids)
-    for index, (start, end) in reversed(list(enumerate(spans))):
-        del ids[slice(start, end - kept[index]) if from_left else slice(start + kept[index], end)]
-    return ids

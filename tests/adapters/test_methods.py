@@ -85,12 +85,12 @@ def test_all_at_once(zoo):
 def test_the_base_is_copied_only_by_methods_that_rewrite_it(tmp_path, base, name, shares):
     with hosting(tiny.save_adapter(tmp_path, base, METHODS[name]), engine="padded") as host:
         ours = {p.data_ptr() for p in host.catalog.default.adapter.model.parameters()}
-        assert all(p.data_ptr() in ours for p in host.loader.model.parameters()) == shares
+        assert all(p.data_ptr() in ours for p in host.model.base.model.parameters()) == shares
 
 
 def test_the_padded_engine_serves_every_method_too(zoo):
     host, expected = zoo
-    base = host.loader.base_artifact.folder
+    base = host.model.base.artifact.folder
     with hosting(base, adapter_dir=base.parent / "adapters", engine="padded") as padded:
         answers = iter(tokens(padded, *(request(p, n, 8) for n in expected for p in PROMPTS)))
         scored = [request(PROMPTS[1], name, 1, score_from=1) for name in expected]
@@ -131,7 +131,7 @@ def test_each_tier_on_other_decoders(tmp_path, architecture, tuning):
 
 def test_seeds_grammars_and_prefix_reuse_work_in_every_tier(zoo):
     host, _ = zoo
-    base, opening = host.loader.base_artifact.folder, list(range(10, 90))
+    base, opening = host.model.base.artifact.folder, list(range(10, 90))
     names = ["dora", "PROMPT_TUNING", "PREFIX_TUNING", "OFT", "modules_to_save"]
     references = [tiny.Reference(base, base.parent / "adapters" / name) for name in names]
     for seed in (1, 2):
@@ -295,7 +295,7 @@ def test_dora_on_4_bits_is_dora_on_the_dequantized_weights(base, adapters):
 
 @pytest.mark.parametrize("bits", ["8bit", "4bit"])
 def test_each_tier_on_a_quantized_base(zoo, bits):
-    base = zoo[0].loader.base_artifact.folder
+    base = zoo[0].model.base.artifact.folder
     names = """dora bias_all modules_to_save embedding trainable_token_indices alora IA3 ADALORA
         VERA PROMPT_TUNING PREFIX_TUNING OFT ROAD""".split()
     adapters = {name: base.parent / "adapters" / name for name in names}

@@ -10,7 +10,7 @@ from tokenizers.processors import TemplateProcessing
 
 from serve_app import EndpointHandler
 from serve_app.errors import LoadError, RequestError
-from serve_app.messages import Request
+from serve_app.messages import RowSpec
 from serve_app.protocols.classify import ClassifyExchange
 from tests.support import tiny
 from tests.support.folders import config, edit_json, tensors
@@ -30,7 +30,7 @@ FILLS_THE_CONTEXT = [1, *range(10, 310), *range(10, 221)]
 
 
 def logits(host, *prompts, adapter=None):
-    results = host.complete([Request(each, adapter=adapter, task="classify") for each in prompts])
+    results = host.complete([RowSpec(each, adapter=adapter, task="classify") for each in prompts])
     return torch.tensor([result.classification.logits for result in results])
 
 
@@ -86,10 +86,10 @@ def test_it_shares_a_step_with_rows_that_generate(
     folder, model, base, adapters, references, monkeypatch
 ):
     with hosting(base, adapters={"one": adapters["one"], "judge": folder}) as host:
-        runner, steps = host.loader.continuous.runner, []
+        runner, steps = host.model.engines.default.runner, []
         run = runner.run
         monkeypatch.setattr(runner, "run", lambda chunks: steps.append(chunks) or run(chunks))
-        rows = [request("one", "one"), Request("one", adapter="judge", task="classify")]
+        rows = [request("one", "one"), RowSpec("one", adapter="judge", task="classify")]
         rows.append(request("one", seed=3, temperature=1))
         written, judged, _ = host.complete(rows)
     assert [bool(chunk.adapter.classifier) for chunk in steps[0]] == [False, True, False]
@@ -101,8 +101,8 @@ def test_it_shares_a_step_with_rows_that_generate(
 def test_the_wrong_task_is_a_clear_error_and_fails_alone(folder, model, base, references):
     with hosting(base, adapters={"judge": folder}) as host:
         watcher = Watcher(host)
-        rows = [request("one", "judge"), Request("one", adapter="judge", task="either")]
-        rows += [Request("one", task="classify"), request("one")]
+        rows = [request("one", "judge"), RowSpec("one", adapter="judge", task="either")]
+        rows += [RowSpec("one", task="classify"), request("one")]
         watcher.submit(*rows)
         *errors, fine = map(watcher.outcome, rows)
     assert all("is a classifier, and cannot generate" in str(error) for error in errors[:2])

@@ -80,7 +80,7 @@ def test_a_rows_logprobs_are_the_same_bits_alone_and_in_a_batch(dtype):
             engine.add(row)
         while not all(row.finished for row in rows):
             for event in engine.step():
-                found.setdefault(event.request_id, []).append(event.token.logprob)
+                found.setdefault(event.row_id, []).append(event.token.logprob)
         return [found[row.id] for row in rows]
 
     everyone = list(enumerate(adapters))

@@ -3,7 +3,7 @@
 import pytest
 
 from serve_app.adapters.peft.lowering import whole_model
-from serve_app.engine.assembly import ContinuousOptions, assemble, plain_kernels
+from serve_app.engine.assembly import EngineOptions, assemble, plain_kernels
 from serve_app.engine.model.runner import Model
 from serve_app.engine.padded.engine import PaddedEngine, hand_over_decoding
 from tests.support import tiny
@@ -16,7 +16,7 @@ def model():
 
 
 def continuous(model, **options):
-    return assemble(Model(model, plain_kernels(model)), ContinuousOptions(512, **options))
+    return assemble(Model(model, plain_kernels(model)), EngineOptions(512, **options))
 
 
 def rows(adapter, count, length, new_tokens, group):

@@ -83,7 +83,7 @@ def test_running_out_of_memory(host, references, embedding_fault):
     watcher.submit(*rows, huge, hopeless)
     assert [watcher.outcome(row) for row in rows] == expected
     assert "out of memory" in watcher.outcome(hopeless).message
-    if host.loader.continuous:  # which reads a prompt in smaller chunks
+    if host.model.engines.default:  # which reads a prompt in smaller chunks
         assert watcher.outcome(huge) == in_chunks
     else:
         assert "out of memory" in watcher.outcome(huge).message

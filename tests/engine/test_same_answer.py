@@ -102,7 +102,7 @@ def test_rows_that_must_wait_or_give_way(base, adapters, references, settings):
     rows = [request(prompt, name, 60) for prompt in tiny.PROMPTS for name in ("one", "two", "base")]
     with hosting(base, adapters=adapters, **settings) as host:
         assert tokens(host, *rows) == [references[r.adapter].tokens(r.prompt, 60) for r in rows]
-        assert host.loader.continuous.scheduler.pool.is_consistent([])
+        assert host.model.engines.default.scheduler.pool.is_consistent([])
 
 
 def test_an_adapter_costs_its_own_bytes_and_gives_them_back(tmp_path, base, adapters, references):

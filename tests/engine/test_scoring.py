@@ -84,7 +84,7 @@ def test_decoder_input_details_are_scored(handler, references):
 def test_rows_that_give_way_score_each_token_once_and_a_slice_at_a_time(base, references):
     batching = {"max_step_tokens": 512}
     with hosting(base, batching=batching, kv_cache_tokens=704, prefix_cache=False) as host:
-        runner, sizes = host.loader.continuous.runner, []
+        runner, sizes = host.model.engines.default.runner, []
         run = runner.run
         runner.run = lambda chunks: sizes.extend(c.outputs for c in chunks) or run(chunks)
         rows = [request(LONG[:300], None, 90, score_from=1, ignore_eos=True) for _ in range(3)]

@@ -8,7 +8,7 @@ import pytest
 
 from serve_app.errors import Fault, LoadError, RequestError
 from serve_app.files.locate import locate
-from serve_app.preflight import pin_revisions
+from serve_app.files.preflight import pin_revisions
 from serve_app.settings import parse_settings
 from tests.support.folders import config
 from tests.support.hosting import hosting, request, tokens

@@ -1,7 +1,7 @@
 import random
 from collections import Counter, OrderedDict
 
-from serve_app.messages import Request
+from serve_app.messages import RowSpec
 from serve_app.serving.wire import placement as placements
 from serve_app.serving.wire.messages import ADAPTERS, ROWS
 from serve_app.serving.wire.placement import Placement, adapter_key
@@ -12,7 +12,7 @@ def report(rows=0, *adapters):
 
 
 def split(placement, *adapters, by_adapter=True):
-    parts = placement.split([Request("", adapter=name) for name in adapters], by_adapter)
+    parts = placement.split([RowSpec("", adapter=name) for name in adapters], by_adapter)
     return {replica: [row.adapter for row in rows] for replica, rows in parts.items()}
 
 
@@ -48,7 +48,7 @@ def test_an_adapter_counts_as_held_until_a_report_could_show_it(monkeypatch):
 
 
 def test_rows_with_no_replica_or_a_lost_one_go_to_the_emptiest():
-    placement, rows = Placement(), [Request("")] * 3
+    placement, rows = Placement(), [RowSpec("")] * 3
     assert placement.split(rows, True) == {None: rows}
     assert placement.rank(None, rows) == []
     placement.update({"a": report(2), "b": report(0)})

@@ -14,7 +14,7 @@ from serve_app.messages import (
     Failure,
     Grammar,
     Options,
-    Request,
+    RowSpec,
     Start,
     Token,
     Update,
@@ -163,7 +163,7 @@ def test_each_row_ends_exactly_once(seed):
                 prompts = choose.choices(
                     ["ok", "fail", "raise"], [12, 2, 1], k=choose.randint(1, 2)
                 )
-                requests = [Request(prompt) for prompt in prompts]
+                requests = [RowSpec(prompt) for prompt in prompts]
                 for request in requests:
                     link.expect(request, received.setdefault(request.id, []).append)
                 link.send(requests)
@@ -192,10 +192,10 @@ def test_a_draining_replica_stops_the_rows_of_a_client_that_left(seed):
     async def run():
         ray, events = Ray(seed), []
         ray.replicas.pop()
-        link, request = ModelLink(ray), Request("endless")
+        link, request = ModelLink(ray), RowSpec("endless")
         link.expect(request, events.append)
         link.send([request])
-        stays = start_job(link, [Request("ok")])
+        stays = start_job(link, [RowSpec("ok")])
         while not events:
             await asyncio.sleep(0)
         await asyncio.sleep(0.01)
@@ -213,9 +213,9 @@ def test_a_client_that_leaves_costs_no_other_request_a_retry(seed):
         ray = Ray(seed)
         link, stays = ModelLink(ray), []
         for _ in range(6):
-            leaves = start_job(link, [Request("ok")])
+            leaves = start_job(link, [RowSpec("ok")])
             await ray.pause()
-            stays.append(start_job(link, [Request("ok")]))
+            stays.append(start_job(link, [RowSpec("ok")]))
             await ray.pause()
             leaves.close()
         await ray.settle(link)
@@ -227,14 +227,14 @@ def test_a_client_that_leaves_costs_no_other_request_a_retry(seed):
 @pytest.mark.parametrize(
     ("request_", "fault", "starts"),
     [
-        (Request("raise"), Fault.GENERATION, 0),
-        (Request("kill"), Fault.UNAVAILABLE, 3),
+        (RowSpec("raise"), Fault.GENERATION, 0),
+        (RowSpec("kill"), Fault.UNAVAILABLE, 3),
         (
-            Request("compile, then kill", Options(grammar=Grammar("regex", "a"))),
+            RowSpec("compile, then kill", Options(grammar=Grammar("regex", "a"))),
             Fault.UNAVAILABLE,
             3,
         ),
-        (Request("kill", Options(grammar=Grammar("regex", "a"))), Fault.GENERATION, 1),
+        (RowSpec("kill", Options(grammar=Grammar("regex", "a"))), Fault.GENERATION, 1),
     ],
     ids=[
         "an exception is no lost replica",

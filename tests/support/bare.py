@@ -1,9 +1,13 @@
 """Drive an engine directly, with nothing installed but torch, transformers and peft."""
 
+from serve_app.engine.tasks.generate import Generate
+from serve_app.engine.tasks.score import PromptScores
+from serve_app.engine.assembly import continuous_engine
 import uuid
 from functools import cache
 
-from serve_app.adapters.peft.lowering import base_adapter, lower, whole_model
+from serve_app.adapters.adapter import base_adapter
+from serve_app.adapters.peft.lowering import lower, whole_model
 from serve_app.engine.tasks.detokenize import Detokenizer, StopScanner, Vocabulary
 from serve_app.engine.tasks.row import Row
 from serve_app.engine.tasks.sampling import Sampler
@@ -15,7 +19,7 @@ def adapter_of(model, base, formulas=True):
     """A PEFT model as an Adapter of `base`. A plain model is the base itself."""
     if not hasattr(model, "peft_config"):
         return base_adapter(base)
-    return lower(whole_model(model, uuid.uuid4().hex), base, formulas)
+    return lower(whole_model(model, uuid.uuid4().hex), base, formulas=formulas)
 
 
 @cache
@@ -25,18 +29,24 @@ def _vocabulary():
 
 def make_row(adapter, prompt, count, **options):
     options = Options(max_new_tokens=count, **options)
-    return Row(
-        uuid.uuid4().hex,
-        adapter,
-        prompt,
-        options,
-        Start("", len(prompt), None),
-        Sampler(options, prompt, adapter.vocabulary_size),
-        frozenset(),
-        _vocabulary(),
-        Detokenizer(_vocabulary()),
-        StopScanner((), False),
+    task = Generate(
+        options=options,
+        sampler=Sampler(options, prompt, adapter.vocabulary_size),
+        scores=PromptScores(prompt, options, _vocabulary()),
+        eos_ids=frozenset(),
+        vocabulary=_vocabulary(),
+        detokenizer=Detokenizer(_vocabulary()),
+        stops=StopScanner((), False),
     )
+    start = Start("", len(prompt), None)
+    return Row(id=uuid.uuid4().hex, adapter=adapter, prompt=prompt, task=task, start=start)
+
+
+def started(base, options, *candidates):
+    """A continuous engine on the first of these kernels that matches, or on the fastest."""
+    engine = continuous_engine(base, options, candidates)
+    engine.start()
+    return engine
 
 
 def finish(engine, rows):
@@ -47,4 +57,4 @@ def finish(engine, rows):
         for event in engine.step():
             if isinstance(event, Failure):
                 raise event.error
-    return [row.answer for row in rows]
+    return [row.task.answer for row in rows]

@@ -4,7 +4,7 @@ import queue
 from contextlib import contextmanager
 
 from serve_app import EndpointHandler
-from serve_app.messages import Failure, Options, Request, is_last
+from serve_app.messages import Failure, Options, RowSpec, is_last
 from serve_app.protocols.openai import ChatExchange
 from serve_app.settings import parse_settings
 
@@ -16,7 +16,7 @@ def hosting(model, **settings):
 
 
 def request(prompt, adapter=None, count=12, **options):
-    return Request(prompt, Options(max_new_tokens=count, **options), adapter)
+    return RowSpec(prompt, Options(max_new_tokens=count, **options), adapter)
 
 
 def tokens(host, *requests):
@@ -34,7 +34,7 @@ class Watcher:
         self.host.submit(requests, self._inbox.put)
 
     def of(self, request):
-        return [event for event in self.events if event.request_id == request.id]
+        return [event for event in self.events if event.row_id == request.id]
 
     def wait_for_start(self, request):
         while not self.of(request):

@@ -4,12 +4,12 @@ import peft
 import torch
 
 from serve_app.base.linears import inner_linears
-from serve_app.engine.assembly import ContinuousOptions, assemble, build_continuous, plain_kernels
-from serve_app.engine.model.runner import Model
+from serve_app.engine.assembly import plain_kernels
+from serve_app.engine.options import EngineOptions
 from tests.support import tiny
-from tests.support.bare import adapter_of, finish, make_row
+from tests.support.bare import adapter_of, finish, make_row, started
 
-OPTIONS = ContinuousOptions(context_length=128, max_rows=8, kv_tokens=1024, step_tokens=48)
+OPTIONS = EngineOptions(context_length=128, max_rows=8, kv_tokens=1024, step_tokens=48)
 PROMPTS = [list(range(5, 36)), [9, 8, 7]]
 
 
@@ -38,18 +38,21 @@ def compare_with_plain_kernels(architecture, make_kernels, device="cpu", count=3
     """A window that is one token too wide leaves these tokens the same, but not the logits."""
     models = tiers(architecture, device, **changes)
     base = models["base"]
-    engine, _ = build_continuous(base, OPTIONS, [make_kernels])
-    plain = assemble(Model(base, plain_kernels(base)), OPTIONS)
+    engine = started(base, OPTIONS, make_kernels)
+    plain = started(base, OPTIONS, plain_kernels)
     # Unwritten slots may hold anything, and no kernel may let that reach an answer.
     with torch.inference_mode():
-        for layer in [*engine.runner.cache.layers, *plain.runner.cache.layers]:
+        for layer in [*engine.runner.cache.layers.values(), *plain.runner.cache.layers.values()]:
             layer.keys.fill_(torch.nan)
             layer.values.fill_(torch.nan)
-    run, steps = engine.runner.run, []
+    run = engine.runner.run
+    steps = []
 
     def run_both(chunks):
-        steps.append((run(chunks), plain.runner.run(chunks)))
-        return steps[-1][0]
+        hidden = run(chunks)
+        expected = plain.runner.logits(plain.runner.run(chunks), chunks)
+        steps.append((engine.runner.logits(hidden, chunks).clone(), expected))
+        return hidden
 
     engine.runner.run = run_both
     cases = [(model, PROMPTS[name != "lora"]) for name, model in models.items()]

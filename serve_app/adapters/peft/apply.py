@@ -26,8 +26,9 @@ from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
 from serve_app.adapters.peft import experts
+from serve_app.adapters.peft.rewrites import parking_rewrites
 from serve_app.adapters.read import SavedAdapter, read_adapter
-from serve_app.adapters.tensor_names import PEFT_PREFIX, Placement, place, plain_name
+from serve_app.adapters.tensor_names import PEFT_PREFIX, TensorMap, map_tensors, plain_name
 from serve_app.base.linears import inner_linears
 from serve_app.base.views import CopyOnWrite, make_view
 from serve_app.errors import LoadError, listed, summary
@@ -41,19 +42,20 @@ Tensors = dict[str, torch.Tensor]
 @dataclass(frozen=True)
 class AppliedAdapter:
     model: PeftModel
-    harmless: list[str]
-    """Saved tensors that were left out, because no answer to a text depends on them."""
+    tensor_map: TensorMap
     lost: list[str]
     """Saved tensors whose values the model does not hold after loading."""
 
 
 def apply_adapter(adapter: SavedAdapter, base: PreTrainedModel) -> AppliedAdapter:
     """Raises LoadError unless every saved tensor has a place and every target is filled."""
-    view, placement = make_view(base), place(adapter.tensors, base)
+    view = make_view(base)
+    tensor_map = map_tensors(adapter.tensors, base)
     try:
         with CopyOnWrite(view), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            model = _wrap(adapter, view, placement)
-            lost = _not_read_back(model, _fill(model, adapter, placement))
+            with parking_rewrites(view):
+                model = _wrap(adapter, view, tensor_map)
+            lost = _not_read_back(model, _fill(model, adapter, tensor_map))
     except LoadError:
         raise
     except Exception as error:
@@ -61,20 +63,22 @@ def apply_adapter(adapter: SavedAdapter, base: PreTrainedModel) -> AppliedAdapte
         raise LoadError(
             f"PEFT cannot apply the adapter in {adapter.folder}: {summary(error)}{hint}"
         ) from error
-    return AppliedAdapter(model.eval().requires_grad_(False), placement.harmless, lost)
+    return AppliedAdapter(model.eval().requires_grad_(False), tensor_map, lost)
 
 
-def _wrap(adapter: SavedAdapter, view: PreTrainedModel, placement: Placement) -> PeftModel:
+def _wrap(adapter: SavedAdapter, view: PreTrainedModel, tensor_map: TensorMap) -> PeftModel:
     config = copy.deepcopy(adapter.config)
-    _fit_vocabulary(view, {name: adapter.tensors[saved] for saved, name in placement.names.items()})
+    _fit_vocabulary(
+        view, {name: adapter.tensors[saved] for saved, name in tensor_map.names.items()}
+    )
     task = "SEQ_2_SEQ_LM" if view.config.is_encoder_decoder else "CAUSAL_LM"
     if config.task_type not in (None, task):
         raise LoadError(
             f"The adapter in {adapter.folder} is for a {config.task_type} model, and the base is "
             f"a {task} one. {_WRONG_BASE}"
         )
-    _retarget(config, view, placement)
-    experts.prepare_for_stacking(adapter, config, placement.unplaced)
+    _retarget(config, view, tensor_map)
+    experts.prepare_for_stacking(adapter, config, tensor_map.unplaced)
     with ExitStack() as cleanup:
         if adapter.method == "XLORA":
             view.config.use_cache = False
@@ -84,22 +88,23 @@ def _wrap(adapter: SavedAdapter, view: PreTrainedModel, placement: Placement) ->
     return model
 
 
-def _retarget(config: Any, view: PreTrainedModel, placement: Placement) -> None:
+def _retarget(config: Any, view: PreTrainedModel, tensor_map: TensorMap) -> None:
     """Make the config's targets mean the modules that they meant in training.
 
     Modules may have been renamed since. And PEFT now takes `gate_proj` to mean stacked experts
     too, where it once matched nothing.
     """
-    targets, trained = getattr(config, "target_modules", None), placement.modules
+    targets = getattr(config, "target_modules", None)
+    trained = tensor_map.modules
     if not targets or getattr(config, "target_parameters", None):
         return
-    if any(".experts." in name or ".gate." in name for name in placement.names):
+    if any(".experts." in name or ".gate." in name for name in tensor_map.names):
         return
     has_experts = any(name.endswith(".experts") for name, _ in view.named_modules())
     if not has_experts and all(old == new for old, new in trained.items()):
         return
     if targets == "all-linear":
-        has_terms = {name.rpartition(".lora_")[0] for name in placement.names.values()}
+        has_terms = {name.rpartition(".lora_")[0] for name in tensor_map.names.values()}
         config.target_modules = {*inner_linears(view), *has_terms & {*trained.values()}}
     else:
         names = {name: name for name in inner_linears(view)}
@@ -107,9 +112,8 @@ def _retarget(config: Any, view: PreTrainedModel, placement: Placement) -> None:
             new for old, new in (names | trained).items() if check_target_module_exists(config, old)
         }
         config.target_modules = found or targets
-    for pattern in filter(
-        None, (getattr(config, k, None) for k in ("rank_pattern", "alpha_pattern"))
-    ):
+    for option in ("rank_pattern", "alpha_pattern"):
+        pattern = getattr(config, option, None) or {}
         keys = {new: get_pattern_key(pattern, old) for old, new in trained.items() if old != new}
         pattern |= {new: pattern[key] for new, key in keys.items() if key in pattern}
 
@@ -123,8 +127,8 @@ def _expert(saved: Path, scratch: Path) -> str:
     expert = read_adapter(locate(str(saved), wanted="adapter"))
     folder = scratch / saved.name
     expert.config.save_pretrained(str(folder))
-    own = {name: t for name, t in expert.tensors.items() if re.search(r"\.model\..*\.lora_", name)}
-    save_file(own, folder / "adapter_model.safetensors")
+    lora = {name: t for name, t in expert.tensors.items() if re.search(r"\.model\..*\.lora_", name)}
+    save_file(lora, folder / "adapter_model.safetensors")
     return str(folder)
 
 
@@ -141,10 +145,10 @@ def _fit_vocabulary(view: PreTrainedModel, tensors: Tensors) -> None:
                 return
 
 
-def _fill(model: PeftModel, adapter: SavedAdapter, placement: Placement) -> Tensors:
+def _fill(model: PeftModel, adapter: SavedAdapter, tensor_map: TensorMap) -> Tensors:
     """Load the tensors, and return them under the names that PEFT gives them."""
     expected = get_peft_model_state_dict(model, save_embedding_layers=False)
-    tensors = _named_as_peft_does(model, adapter, placement, expected)
+    tensors = _named_as_peft_does(model, adapter, tensor_map, expected)
     experts.in_todays_layout(adapter, model, tensors)
     where = f"The adapter in {adapter.folder}"
 
@@ -156,7 +160,8 @@ def _fill(model: PeftModel, adapter: SavedAdapter, placement: Placement) -> Tens
         ]
         if misfits:
             raise LoadError(f"{where} does not fit the base: {listed(misfits, 2)}. {_WRONG_BASE}")
-    if missing := expected.keys() - tensors.keys():
+    missing = expected.keys() - tensors.keys()
+    if missing:
         _refuse_split_layers(where, missing, tensors.keys() - expected.keys())
         raise LoadError(
             f"{where} lacks {len(missing)} tensors that its config calls for: "
@@ -166,7 +171,8 @@ def _fill(model: PeftModel, adapter: SavedAdapter, placement: Placement) -> Tens
     unused = set(set_peft_model_state_dict(model, dict(tensors)).unexpected_keys)
     if model.active_peft_config.is_prompt_learning:
         unused -= expected.keys()  # the prompt encoder takes these itself
-    if unused := {name.replace(".default", "") for name in unused}:
+    if unused:
+        unused = {name.replace(".default", "") for name in unused}
         raise LoadError(
             f"{where} has {len(unused)} tensors that fit nowhere in the base: "
             f"{listed(unused, 3)}. Its config does not belong to these weights, or the base is "
@@ -201,19 +207,19 @@ def _refuse_split_layers(where: str, missing: Set[str], extra: Set[str]) -> None
 
 
 def _named_as_peft_does(
-    model: PeftModel, adapter: SavedAdapter, placement: Placement, expected: Tensors
+    model: PeftModel, adapter: SavedAdapter, tensor_map: TensorMap, expected: Tensors
 ) -> Tensors:
     config = model.active_peft_config
     if config.is_prompt_learning:
         return adapter.tensors
     known = {plain_name(name): name for name in expected}
     tensors = {known[name]: tensor for name, tensor in adapter.tensors.items() if name in known}
-    others = {saved: name for saved, name in placement.names.items() if saved not in known}
+    others = {saved: name for saved, name in tensor_map.names.items() if saved not in known}
     for saved, name in others.items():
         tensor, full_name = adapter.tensors[saved], PEFT_PREFIX + name
         if tensors.setdefault(known.get(full_name, full_name), tensor) is not tensor:
             raise LoadError(f"The adapter in {adapter.folder} holds {name} twice. Save it again.")
-    if others.keys() & placement.unplaced:  # perhaps saved before transformers stacked the experts
+    if others.keys() & tensor_map.unplaced:  # perhaps saved before transformers stacked the experts
         return dict(
             convert_peft_adapter_state_dict_for_transformers(model, config, tensors, "default")
         )

@@ -79,7 +79,8 @@ def with_weight(change: LinearChange, original: Tensor, loaded: Tensor) -> Linea
         return None
     difference, rank = loaded.float() - original.float(), len(change.a)
     # A randomized SVD. torch.svd_lowrank draws from the global generator, so replicas would differ.
-    sketch = torch.randn(difference.shape[1], rank + 8, generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator("cpu").manual_seed(0)
+    sketch = torch.randn(difference.shape[1], rank + 8, generator=generator, device="cpu")
     basis = torch.linalg.qr(difference @ sketch.to(difference.device)).Q
     basis = torch.linalg.qr(difference @ torch.linalg.qr(difference.T @ basis).Q).Q
     left, values, right = torch.linalg.svd(basis.T @ difference, full_matrices=False)

@@ -1,4 +1,4 @@
-"""Lower a loaded PEFT model to an Adapter, by finding where it differs from its base."""
+"""Lower a loaded PEFT model to tensors, by finding where it differs from its base."""
 
 import inspect
 from collections.abc import Mapping
@@ -16,11 +16,20 @@ from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from serve_app.adapters.adapter import Adapter, Layer, LinearChange, TokenChange
+from serve_app.adapters.adapter import (
+    Layer,
+    LinearChange,
+    LoweredAdapter,
+    PeftAdapter,
+    SegmentedAdapter,
+    TokenChange,
+    base_adapter,
+)
 from serve_app.adapters.peft.formulas import NAME, linear_change, with_bias, with_weight
+from serve_app.adapters.peft.rewrites import unpark, unparked
 from serve_app.base.linears import is_linear, is_unquantized, weight_matrix
+from serve_app.base.views import private_bytes
 from serve_app.errors import UnsupportedError
-from serve_app.messages import BASE_NAME
 
 Change = TypeVar("Change", LinearChange, TokenChange)
 
@@ -33,17 +42,15 @@ _NEED_THE_WHOLE_MODEL = {
 }
 
 
-def base_adapter(model: PreTrainedModel) -> Adapter:
-    return Adapter(BASE_NAME, model.config.get_text_config().vocab_size)
-
-
-def whole_model(model: Any, digest: str) -> Adapter:
-    """The adapter for the padded engine, which runs `model` as it is."""
+def whole_model(model: Any, digest: str) -> PeftAdapter:
     config = getattr(model, "active_peft_config", None)
-    virtual = getattr(config, "num_virtual_tokens", None) or 0
-    adapter = replace(base_adapter(model), digest=digest, virtual_tokens=virtual, model=model)
-    tasks = getattr(config, "num_tasks", None) or getattr(config, "n_tasks", None) or 0
-    return replace(adapter, task_count=tasks)
+    return PeftAdapter(
+        digest=digest,
+        vocabulary_size=model.config.get_text_config().vocab_size,
+        virtual_tokens=getattr(config, "num_virtual_tokens", None) or 0,
+        model=model,
+        task_count=getattr(config, "num_tasks", None) or getattr(config, "n_tasks", None) or 0,
+    )
 
 
 def why_never_batched(config: Mapping[str, Any]) -> str | None:
@@ -57,62 +64,84 @@ def why_never_batched(config: Mapping[str, Any]) -> str | None:
 
 
 @torch.no_grad()
-def lower(whole: Adapter, base: PreTrainedModel, formulas: bool = True) -> Adapter:
+def lower(
+    whole: PeftAdapter, base: PreTrainedModel, task_id: int | None = None, formulas: bool = True
+) -> LoweredAdapter:
     """Without `formulas`, every module that differs is left to PEFT's own layer."""
-    if not whole.task_count:
-        return _Lowering(whole, base, formulas, None).adapter()
-    tasks = [_Lowering(whole, base, formulas, task).adapter() for task in range(whole.task_count)]
-    return replace(tasks[0], task_count=len(tasks), tasks=tuple(tasks))
+    return _Lowering(whole, base, formulas, task_id).adapter()
 
 
 class _Lowering:
     def __init__(
-        self, whole: Adapter, base: PreTrainedModel, formulas: bool, task: int | None
+        self, whole: PeftAdapter, base: PreTrainedModel, formulas: bool, task_id: int | None
     ) -> None:
-        self._whole, self._base, self._formulas = whole, base, formulas
+        self._whole = whole
         self._model: Any = whole.model
-        self._digest = whole.digest if task is None else f"{whole.digest}/task {task}"
-        self._task_ids = None if task is None else torch.tensor([task], device=base.device)
+        self._base = base
+        self._formulas = formulas
+        self._digest = whole.digest
+        self._task_ids = None
+        if task_id is not None:
+            self._digest = f"{whole.digest}/task {task_id}"
+            self._task_ids = torch.tensor([task_id], device=base.device)
         self._ends = {
             base.get_input_embeddings(): "embedding",
             base.get_output_embeddings(): "head",
         }
         self._linears: dict[str, LinearChange] = {}
-        self._norms: dict[str, nn.Module] = {}
-        self._layers: dict[str, Layer] = {}
+        self._norms: dict[str, dict[str, Tensor]] = {}
+        self._layers: dict[str, nn.Module] = {}
         self._token_changes: dict[str, Any] = {}
 
-    def adapter(self) -> Adapter:
+    def adapter(self) -> LoweredAdapter:
         self._visit("", self._base, self._model.get_base_model())
-        adapter = Adapter(
-            self._digest,
-            self._whole.vocabulary_size,
-            self._linears,
-            self._norms,
-            self._layers,
+        adapter = LoweredAdapter(
+            digest=self._digest,
+            vocabulary_size=self._whole.vocabulary_size,
+            linears=self._linears,
+            norms=self._norms,
             **self._token_changes,
             **self._virtual_tokens(),
         )
         invocation = getattr(self._model.active_peft_config, "alora_invocation_tokens", None)
-        if not invocation:
-            return adapter
-        if self._layers:
+        if invocation and self._layers:
             raise UnsupportedError("PEFT's own aLoRA layer needs the whole prompt in each call")
-        inactive = base_adapter(self._base)
+        if invocation:
+            return replace(adapter, invocation=tuple(invocation), inactive=self._inactive(adapter))
+        if self._layers:
+            return self._with_layers(adapter)
+        return adapter
+
+    def _inactive(self, adapter: LoweredAdapter) -> LoweredAdapter:
         if self._norms or self._token_changes:  # PEFT applies these to every token
-            inactive = replace(adapter, digest=f"{self._digest}/inactive", linears={})
-        return replace(adapter, invocation=tuple(invocation), inactive=inactive)
+            return replace(adapter, digest=f"{self._digest}/inactive", linears={})
+        return base_adapter(self._base)
+
+    def _with_layers(self, adapter: LoweredAdapter) -> SegmentedAdapter:
+        layers: dict[str, Layer] = {}
+        for name, module in self._layers.items():
+            unpark(module)
+            layers[name] = module
+            if "task_ids" in inspect.signature(module.forward).parameters:
+                layers[name] = partial(module, task_ids=self._task_ids)
+        layer_bytes = private_bytes(self._layers.values(), self._base)
+        return SegmentedAdapter(**vars(adapter), layers=layers, layer_bytes=layer_bytes)
 
     def _virtual_tokens(self) -> dict[str, Any]:
-        if not (count := self._whole.virtual_tokens):
+        count = self._whole.virtual_tokens
+        if not count:
             return {}
         config = self._model.active_peft_config
         if config.peft_type in PREFIX_METHODS:
             saved = self._model.prompt_encoder[NAME].embedding.weight
-            name, tensor = "prefix", saved.view(count, config.num_layers, 2, -1)
-        else:
-            name, tensor = "prompt", self._model.get_prompt(1, self._task_ids)[0]
-        return {"virtual_tokens": count, name: tensor.detach().to("cpu", self._base.dtype)}
+            prefix = saved.view(count, config.num_layers, 2, -1)
+            return {"virtual_tokens": count, "prefix": self._on_the_host(prefix)}
+        prompt = self._model.get_prompt(1, self._task_ids)[0]
+        return {"virtual_tokens": count, "prompt": self._on_the_host(prompt)}
+
+    def _on_the_host(self, tensor: Tensor) -> Tensor:
+        """Matrices take the model's dtype. Vectors are small, so they keep theirs."""
+        return tensor.detach().to("cpu", self._base.dtype if tensor.ndim > 1 else None)
 
     def _visit(self, name: str, original: nn.Module, adapted: nn.Module) -> None:
         adapted = _unwrapped(adapted)
@@ -128,29 +157,32 @@ class _Lowering:
             raise UnsupportedError(f"it changes {name} as a whole, and not its single layers")
 
     def _lower_module(self, name: str, original: Any, adapted: Any) -> None:
-        if original in self._ends:
-            if self._formulas and (tokens := _token_change(original, adapted)):
-                self._token_changes[self._ends[original]] = self._stored(tokens)
-                return
-        elif is_linear(original):
-            if self._formulas and (change := _linear_change(original, adapted)):
-                self._linears[name] = self._stored(change)
-                return
-        elif any(parameter.ndim > 2 for parameter in original.parameters()):
+        is_matrix = original in self._ends or is_linear(original)
+        if not is_matrix and any(parameter.ndim > 2 for parameter in original.parameters()):
             raise UnsupportedError(f"it changes the stacked experts in {name}")
-        elif self._formulas and type(adapted) is type(original) and "Norm" in str(type(original)):
-            self._norms[name] = adapted
-            return
-        takes_task = "task_ids" in inspect.signature(adapted.forward).parameters
-        self._layers[name] = partial(adapted, task_ids=self._task_ids) if takes_task else adapted
+        if not (self._formulas and self._apply_a_formula(name, original, adapted)):
+            self._layers[name] = adapted
+
+    def _apply_a_formula(self, name: str, original: Any, adapted: Any) -> bool:
+        """Returns whether there is one."""
+        if original in self._ends:
+            token_change = _token_change(original, adapted)
+            if token_change:
+                self._token_changes[self._ends[original]] = self._stored(token_change)
+            return token_change is not None
+        if is_linear(original):
+            change = _linear_change(original, adapted)
+            if change:
+                self._linears[name] = self._stored(change)
+            return change is not None
+        is_norm = type(adapted) is type(original) and "Norm" in str(type(original))
+        if is_norm:
+            self._norms[name] = {key: p.detach().cpu() for key, p in adapted.named_parameters()}
+        return is_norm
 
     def _stored(self, change: Change) -> Change:
-        """On the host. Matrices take the model's dtype; vectors are small, so they keep theirs."""
-        tensors: dict[str, Any] = {
-            key: tensor.detach().to("cpu", self._base.dtype if tensor.ndim == 2 else None)
-            for key, tensor in vars(change).items()
-            if tensor is not None
-        }
+        parts = {key: part for key, part in vars(change).items() if part is not None}
+        tensors: dict[str, Any] = {key: self._on_the_host(part) for key, part in parts.items()}
         return replace(change, **tensors)
 
 
@@ -169,10 +201,9 @@ def _is_same(original: nn.Module, adapted: nn.Module) -> bool:
     """Whether they have the same class and the same tensors. Their children are not compared."""
     if type(original) is not type(adapted):
         return False
-    ours, theirs = (
-        dict(chain(m._parameters.items(), m._buffers.items())) for m in (original, adapted)
-    )
-    return all(_equal(tensor, theirs.get(name)) for name, tensor in ours.items())
+    theirs = adapted._parameters | adapted._buffers
+    ours = chain(original._parameters.items(), original._buffers.items())
+    return all(_equal(tensor, theirs.get(name)) for name, tensor in ours)
 
 
 def _equal(first: Tensor | None, second: Tensor | None) -> bool:
@@ -188,11 +219,12 @@ def _linear_change(original: Any, adapted: Any) -> LinearChange | None:
     inner = adapted.get_base_layer() if is_peft_layer else adapted
     if type(inner) is not type(original):
         return None
-    change = linear_change(adapted) if is_peft_layer else LinearChange()
-    if change and not _equal(original.weight, inner.weight):
-        if not is_unquantized(original):
-            return None
-        change = with_weight(change, weight_matrix(original), weight_matrix(inner))
+    with unparked(adapted):
+        change = linear_change(adapted) if is_peft_layer else LinearChange()
+        if change and not _equal(original.weight, inner.weight):
+            if not is_unquantized(original):
+                return None
+            change = with_weight(change, weight_matrix(original), weight_matrix(inner))
     if change and not _equal(original.bias, inner.bias):
         before = 0 if original.bias is None else original.bias.float()
         change = with_bias(change, inner.bias.float() - before)
@@ -204,18 +236,16 @@ def _token_change(original: Any, adapted: Any) -> TokenChange | None:
     inner = adapted.get_base_layer() if is_peft_layer else adapted
     if type(inner) is not type(original) or type(original.weight) is not nn.Parameter:
         return None
-    weight, a, b = inner.weight, None, None
+    weight = inner.weight
+    a = b = None
     if isinstance(adapted, TrainableTokensLayer):
         weight = adapted.get_merged_weights([NAME])
     elif isinstance(adapted, LoraEmbedding):
         if adapted.lora_variant:
             return None
-        scale = adapted._get_embed_scale()
-        a = (
-            adapted.lora_embedding_B[NAME].T
-            * adapted.scaling[NAME]
-            * (1 if scale is None else scale)
-        )
+        a = adapted.lora_embedding_B[NAME].T * adapted.scaling[NAME]
+        if adapted._get_embed_scale() is not None:
+            a = a * adapted._get_embed_scale()
         b = adapted.lora_embedding_A[NAME].T
     elif is_peft_layer:
         change = linear_change(adapted) if is_linear(original) else None
@@ -225,7 +255,8 @@ def _token_change(original: Any, adapted: Any) -> TokenChange | None:
             return None
         a, b = change.a, change.b
 
-    shared, bias = min(len(weight), len(original.weight)), getattr(inner, "bias", None)
+    shared = min(len(weight), len(original.weight))
+    bias = getattr(inner, "bias", None)
     differs = torch.ones(len(weight), dtype=torch.bool, device=weight.device)
     differs[:shared] = (weight[:shared] != original.weight[:shared]).any(dim=1)
     if bias is not None:

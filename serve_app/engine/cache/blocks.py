@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 BLOCK_SIZE = 32
 
@@ -12,9 +13,24 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-def chain_key(previous: bytes, adapter: str, tokens: Sequence[int]) -> bytes:
-    """A block's name: a hash of everything that its keys and values depend on."""
-    return hashlib.sha256(previous + adapter.encode() + array("q", tokens).tobytes()).digest()
+@dataclass(frozen=True)
+class Sharing:
+    """Whose blocks a row may reuse. Rows share a block only if they give it the same scope."""
+
+    scope: str = ""
+    inherited: tuple[tuple[int, str], ...] = ()
+    """Other scopes for the prompt's start, in order. Each reaches up to so many tokens."""
+    outlives_request: bool = True
+    """Whether later requests can have the same `scope`."""
+
+    def scope_of(self, end: int) -> str:
+        """That of the block which ends after this many tokens."""
+        return next((scope for reach, scope in self.inherited if end <= reach), self.scope)
+
+
+def chain_key(previous: bytes, owner: object, tokens: Sequence[int]) -> bytes:
+    """A block's name: a hash of everything that its keys and values depend on, and its scope."""
+    return hashlib.sha256(previous + ascii(owner).encode() + array("q", tokens).tobytes()).digest()
 
 
 class BlockPool:
@@ -55,7 +71,8 @@ class BlockPool:
 
     def publish(self, block: int, key: bytes) -> None:
         if key not in self._block_of:
-            self._block_of[key], self._key_of[block] = block, key
+            self._block_of[key] = block
+            self._key_of[block] = key
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # so that a prefix is evicted from its end

@@ -1,6 +1,6 @@
-"""The tensors of the paged KV cache."""
+"""What each layer keeps between steps, and the tensors that hold it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +20,18 @@ class AttentionSpec:
     window: int | None = None
     softcap: float | None = None
 
+    @property
+    def values_per_token(self) -> int:
+        return 2 * self.kv_heads * self.head_size
+
+
+CacheSpecs = Mapping[str, AttentionSpec]
+"""By the name of the module that needs the cache, in the order of the layers."""
+
+
+def kv_bytes_per_token(specs: CacheSpecs, dtype: torch.dtype) -> int:
+    return sum(spec.values_per_token for spec in specs.values()) * dtype.itemsize
+
 
 @dataclass(frozen=True)
 class LayerCache:
@@ -37,13 +49,13 @@ class LayerCache:
 
 class PagedCache:
     def __init__(
-        self, specs: Sequence[AttentionSpec], blocks: int, dtype: torch.dtype, device: torch.device
+        self, specs: CacheSpecs, blocks: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.spare_block = blocks
         """One block past the pool's. Padding writes to it, and kernels may read ahead into it."""
-        self.layers = []
-        for spec in specs:
+        self.layers: dict[str, LayerCache] = {}
+        for name, spec in specs.items():
             shape = (blocks + 1, spec.kv_heads)
             keys = torch.empty(*shape, spec.head_size, BLOCK_SIZE, dtype=dtype, device=device)
             values = keys.new_empty(*shape, BLOCK_SIZE, spec.head_size)
-            self.layers.append(LayerCache(spec, keys, values))
+            self.layers[name] = LayerCache(spec, keys, values)

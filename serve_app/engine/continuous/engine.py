@@ -1,51 +1,114 @@
 """The continuous engine: rows of any adapters join and leave one running batch at every step."""
 
-import torch
+import logging
+from dataclasses import dataclass
 
-from serve_app.engine.cache.blocks import BLOCK_SIZE
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from serve_app.adapters.adapter import Adapter, LoweredAdapter, PeftAdapter, Tier
+from serve_app.engine.cache.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from serve_app.engine.continuous.scheduler import Scheduler
 from serve_app.engine.continuous.sequence import Chunk, Sequence
 from serve_app.engine.continuous.speculation import Speculation
-from serve_app.engine.interface import BatchStats, Stats
-from serve_app.engine.memory_plan import MemoryPlan
-from serve_app.engine.model.runner import Runner
-from serve_app.engine.tasks.generate import cancel, fail, finish, is_out_of_memory, raise_if_fatal
+from serve_app.engine.faults import is_out_of_memory, raise_if_fatal
+from serve_app.engine.interface import Admission, BatchStats, Limits, Stats
+from serve_app.engine.memory import free_bytes, stranded_bytes
+from serve_app.engine.memory_plan import MemoryPlan, demand_of, plan_memory, refuse_unless_it_fits
+from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
+from serve_app.engine.options import EngineOptions
+from serve_app.engine.probe import lower_and_check
+from serve_app.engine.tasks.generate import Advance, Generate, finish
 from serve_app.engine.tasks.row import Row
-from serve_app.engine.tasks.score import score
 from serve_app.messages import Event
+
+logger = logging.getLogger(__name__)
+
+Work = dict[Sequence, Chunk]
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    """What a forward pass gives the tasks."""
+
+    logits: Tensor
+    """For the outputs of the rows that generate, in the order of the work."""
+    hidden: dict[Sequence, Tensor]
+    """The last hidden state of each other row whose prompt has ended."""
 
 
 class ContinuousEngine:
-    def __init__(
-        self, runner: Runner, scheduler: Scheduler, speculation: Speculation, plan: MemoryPlan
-    ) -> None:
-        self.memory_plan = plan
-        self.model = runner.model
-        self.runner = runner
-        self.scheduler = scheduler
-        self._speculation = speculation
+    name = "continuous"
+    runner: Runner
+    scheduler: Scheduler
+    _speculation: Speculation
+
+    def __init__(self, model: BatchedModel, options: EngineOptions, reason: str = "") -> None:
+        self.model = model
+        self.reason = reason
+        self.limits = Limits(options.context_length)
+        self._options = options
         self._rows: dict[Sequence, Row] = {}
 
+    def admit(self, adapter: Adapter, base: PreTrainedModel) -> Admission:
+        if isinstance(adapter, PeftAdapter):
+            return lower_and_check(adapter, base, self.model)
+        packed = self.model.modules.pack(_lowered(adapter))
+        return Admission((packed,), Tier.LOWERED, "it is lowered into the batched kernels")
+
+    def forget(self, adapter: Adapter) -> None:
+        if self.limits.memory_plan:
+            self.runner.adapters.forget(adapter.digest)
+
+    def start(self, expects_padded_rows: bool = False) -> None:
+        options = self._options
+        plan = self._plan(expects_padded_rows)
+        blocks = blocks_for(plan.kv_tokens)
+        runner_limits = RunnerLimits(
+            blocks=blocks,
+            slots=options.max_rows,
+            context_length=options.context_length,
+            adapters=options.max_adapters,
+            adapter_bytes=plan.adapter_bytes,
+        )
+        self.runner = Runner(self.model, runner_limits)
+        draft_tokens = self.model.free_tokens if options.speculation else 0
+        self.runner.warm_up(max(options.max_rows, draft_tokens))
+        if self.runner.graphs.recorded:
+            self.reason += ", and its decode steps are replayed from graphs"
+        self.scheduler = Scheduler(
+            BlockPool(blocks),
+            max_rows=options.max_rows,
+            step_tokens=options.step_tokens_on(self.model.kernels.device.type),
+            prefix_cache=options.prefix_cache,
+            adapters_fit=self.runner.adapters.fit,
+        )
+        self._speculation = Speculation(draft_tokens, share_answers=options.prefix_cache)
+        self.limits = Limits(min(options.context_length, blocks * BLOCK_SIZE), plan)
+
     def add(self, row: Row) -> None:
-        sequence = Sequence(row.adapter, row.prompt, row.group, len(row.unscored))
+        scored = len(row.task.scores.unscored) if isinstance(row.task, Generate) else 0
+        sequence = Sequence(_lowered(row.adapter), row.prompt, row.request_id, scored, row.sharing)
         self._rows[sequence] = row
         self.scheduler.waiting.append(sequence)
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
-        events: list[Event] = [cancel(row) for row in self._rows.values() if row.cancelled]
+        events: list[Event] = [row.cancel() for row in self._rows.values() if row.cancelled]
         self._drop_finished()
         self._speculation.propose(self._rows)
-        if work := self.scheduler.schedule():
+        work = self.scheduler.schedule()
+        if work:
             events += self._run(work)
         self._drop_finished()
         return events
 
     def stats(self) -> Stats:
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler = self.scheduler
         batch = BatchStats(
-            kv_tokens_used=(pool.size - pool.available) * BLOCK_SIZE,
-            kv_tokens_total=pool.size * BLOCK_SIZE,
+            kv_tokens_used=(scheduler.pool.size - scheduler.pool.available) * BLOCK_SIZE,
+            kv_tokens_total=scheduler.pool.size * BLOCK_SIZE,
             prefix_tokens_reused=scheduler.reused_tokens,
             adapter_bytes_used=self.runner.adapters.used_bytes,
             draft_tokens=self._speculation.drafted,
@@ -53,61 +116,106 @@ class ContinuousEngine:
         )
         return Stats(len(scheduler.running), len(scheduler.waiting), batch)
 
-    def _run(self, work: dict[Sequence, Chunk]) -> list[Event]:
+    def _plan(self, expects_padded_rows: bool) -> MemoryPlan:
+        base = self.model.modules.model
+        device = self.model.kernels.device
+        weights = base.get_memory_footprint()
+        demand = demand_of(
+            base, device.type, weights, self.model.cache_specs, self._options, expects_padded_rows
+        )
+        total = weights + free_bytes(device, self._options.gpu_share)
+        plan = plan_memory(total, device.type, demand)
+        logger.info("Memory on %s, %s.", device, plan)
+        if device.type == "cuda":
+            logger.info("The allocator holds %d MB unused.", stranded_bytes(device) // 10**6)
+        refuse_unless_it_fits(plan, demand)
+        return plan
+
+    def _run(self, work: Work) -> list[Event]:
         """A pass changes no row, so one that raises can be run again in halves.
 
         That needs less memory, and it finds the row that is at fault.
         """
-        (first, chunk), *others = work.items()
+        first, *others = work
         try:
-            logits = self.runner.run(list(work.values()))
+            outputs = self._forward(work)
         except Exception as error:
             raise_if_fatal(error)
             is_short_of_memory = is_out_of_memory(error)
-            if not others and not (is_short_of_memory and len(chunk.tokens) > 1):
-                return [fail(self._rows[first], error)]
+            can_shrink = is_short_of_memory and len(work[first].tokens) > 1
+            if not others and not can_shrink:
+                return [self._rows[first].fail(error)]
         else:
-            return self._finish(work, logits)
+            return self._finish(work, outputs)
         if is_short_of_memory:
-            self.runner.adapters.drop_all_but([each.adapter for each in work.values()])
+            self.runner.adapters.drop_all_but([chunk.adapter for chunk in work.values()])
         if not others:
             first.draft = []
-            return self._run({first: first.next_chunk(len(chunk.tokens) // 2)})
-        items, middle = list(work.items()), len(work) // 2
+            return self._run({first: first.next_chunk(len(work[first].tokens) // 2)})
+        items = list(work.items())
+        middle = len(items) // 2
         return self._run(dict(items[:middle])) + self._run(dict(items[middle:]))
 
-    def _finish(self, work: dict[Sequence, Chunk], logits: torch.Tensor) -> list[Event]:
+    def _forward(self, work: Work) -> _Outputs:
+        """Only the rows that generate go through the language model's head."""
+        hidden = self.runner.run(list(work.values()))
+        generating = {s: c for s, c in work.items() if isinstance(self._rows[s].task, Generate)}
+        pooled = {}
+        if len(generating) < len(work):
+            parts = dict(zip(work, hidden.split([c.outputs for c in work.values()]), strict=True))
+            pooled = {s: part[-1] for s, part in parts.items() if s not in generating and len(part)}
+            hidden = torch.cat([hidden[:0], *(parts[sequence] for sequence in generating)])
+        return _Outputs(self.runner.logits(hidden, list(generating.values())), pooled)
+
+    def _finish(self, work: Work, outputs: _Outputs) -> list[Event]:
         events: list[Event] = []
+        logits = outputs.logits
         if any(chunk.scores for chunk in work.values()):
             events, logits = self._score(work, logits)
-        due = [s for s, c in work.items() if c.outputs > c.scores and not self._rows[s].finished]
-        rows, drafts = [self._rows[each] for each in due], [each.draft for each in due]
-        answered = {sequence: len(self._rows[sequence].answer) for sequence in work}
-        events += finish(rows, drafts, logits, self.model.kernels)
+        advances = {}
         for sequence, chunk in work.items():
             row = self._rows[sequence]
-            new_tokens = row.answer[answered[sequence] :]
-            self._speculation.record(row, sequence.draft, new_tokens)
+            if chunk.outputs == chunk.scores or row.finished:
+                continue
+            if isinstance(row.task, Generate):
+                advances[sequence] = Advance(row, row.task, sequence.draft)
+            else:
+                events.append(row.task.finish(row, outputs.hidden[sequence]))
+        events += finish(list(advances.values()), logits, self.model.kernels)
+        for sequence, chunk in work.items():
+            new_tokens = []
+            if sequence in advances:
+                self._speculation.record(advances[sequence])
+                new_tokens = advances[sequence].new_tokens
             self.scheduler.commit(sequence, chunk, new_tokens)
         return events
 
-    def _score(
-        self, work: dict[Sequence, Chunk], logits: torch.Tensor
-    ) -> tuple[list[Event], torch.Tensor]:
+    def _score(self, work: Work, logits: Tensor) -> tuple[list[Event], Tensor]:
         """Returns the failures, and the logits that are left to choose tokens from."""
         failures: list[Event] = []
-        left, parts = [logits[:0]], logits.split([chunk.outputs for chunk in work.values()])
-        for (sequence, chunk), own in zip(work.items(), parts, strict=True):
+        left = [logits[:0]]
+        for sequence, chunk in work.items():
+            row = self._rows[sequence]
+            if not isinstance(row.task, Generate):
+                continue
+            lines = logits[: chunk.outputs]
+            logits = logits[chunk.outputs :]
             try:
                 if chunk.scores:
-                    score(self._rows[sequence], own[: chunk.scores])
-                left.append(own[chunk.scores :])
+                    row.task.scores.add(lines[: chunk.scores])
+                left.append(lines[chunk.scores :])
             except Exception as error:
                 raise_if_fatal(error)
-                failures.append(fail(self._rows[sequence], error))
+                failures.append(row.fail(error))
         return failures, torch.cat(left)
 
     def _drop_finished(self) -> None:
         for sequence in [sequence for sequence, row in self._rows.items() if row.finished]:
             self._speculation.forget(self._rows.pop(sequence))
             self.scheduler.remove(sequence)
+
+
+def _lowered(adapter: Adapter) -> LoweredAdapter:
+    if not isinstance(adapter, LoweredAdapter):
+        raise TypeError("the continuous engine runs only lowered adapters")
+    return adapter

@@ -1,9 +1,11 @@
 """Decide which tokens of which sequences run in each step."""
 
+import heapq
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
+from functools import cache
 
-from serve_app.adapters.adapter import Adapter
+from serve_app.adapters.adapter import LoweredAdapter
 from serve_app.engine.cache.blocks import BLOCK_SIZE, BlockPool, blocks_for
 from serve_app.engine.continuous.sequence import Chunk, Sequence
 
@@ -14,7 +16,7 @@ _MOST_OVERTAKEN = 64
 class Scheduler:
     """Requests share the batch evenly, and each request's rows go in order.
 
-    When blocks or places run out, the newest sequence of the largest request gives its own back.
+    When blocks or slots run out, the newest sequence of the largest request gives its own back.
     """
 
     def __init__(
@@ -23,14 +25,14 @@ class Scheduler:
         max_rows: int,
         step_tokens: int,
         prefix_cache: bool,
-        adapters_fit: Callable[[Collection[Adapter]], bool],
+        adapters_fit: Callable[[Collection[LoweredAdapter]], bool],
     ) -> None:
         """`step_tokens` bounds a step's prompt tokens. Decoding is never held back by them."""
         self.pool = pool
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.reused_tokens = 0
-        self._max_rows = max_rows
+        self._free_slots = list(range(max_rows))
         self._step_tokens = step_tokens
         self._prefix_cache = prefix_cache
         self._adapters_fit = adapters_fit
@@ -38,7 +40,8 @@ class Scheduler:
     def schedule(self) -> dict[Sequence, Chunk]:
         """The next step's work. Every position of each chunk has a block."""
         self._make_room_to_decode()
-        self._admit()
+        if self.waiting:
+            self._admit()
         work = {each: each.next_chunk(1) for each in self.running if each.pending == 1}
         prompts = [each for each in self.running if each.pending > 1]
         return work | self._share_out(prompts)
@@ -48,6 +51,7 @@ class Scheduler:
         sequence.tokens += new_tokens
         sequence.scoring = sequence.scoring[chunk.scores :]
         sequence.draft = []
+        sequence.known_blocks = len(chunk.blocks)
         # The newest token has not run yet, and the keys of a refused draft do not count.
         sequence.computed = min(chunk.end, len(sequence.tokens) - 1)
         if self._prefix_cache:
@@ -55,8 +59,10 @@ class Scheduler:
                 self.pool.publish(sequence.blocks[index], sequence.block_key(index))
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self._release(sequence)
+        if sequence in self.running:
+            self._stop(sequence)
+        else:
+            self.waiting.remove(sequence)
 
     def _make_room_to_decode(self) -> None:
         while sum(map(_missing_blocks, self.running)) > self.pool.available:
@@ -64,127 +70,192 @@ class Scheduler:
                 for sequence in self.running:
                     sequence.draft = []
             else:
-                self._preempt(next(_by_who_gives_way(self.running))[0])
+                newest, _ = next(_by_who_gives_way(self.running))
+                self._preempt(newest)
         for sequence in self.running:
             self._allocate(sequence)
 
     def _share_out(self, prompts: list[Sequence]) -> dict[Sequence, Chunk]:
         """The oldest prompt is sure of half the step. Then the shortest go first."""
         counts = dict.fromkeys(prompts, 0)
-        for oldest in prompts[:1]:
-            counts[oldest] = min(oldest.pending, (self._step_tokens + 1) // 2)
+        if prompts:
+            counts[prompts[0]] = min(prompts[0].pending, (self._step_tokens + 1) // 2)
         budget = self._step_tokens - sum(counts.values())
         for sequence in sorted(prompts, key=lambda each: each.pending - counts[each]):
             extra = min(budget, sequence.pending - counts[sequence])
-            counts[sequence], budget = counts[sequence] + extra, budget - extra
+            counts[sequence] += extra
+            budget -= extra
         return {sequence: sequence.next_chunk(count) for sequence, count in counts.items() if count}
 
     def _admit(self) -> None:
-        """Each turn goes to the request with the fewest running rows."""
-        queues: dict[str, deque[Sequence]] = {}
-        for sequence in self.waiting:
-            queues.setdefault(sequence.group, deque()).append(sequence)
-        sizes, unread = Counter[str](), Counter[str]()
-        for sequence in self.running:
-            sizes[sequence.group] += 1
-            unread[sequence.group] += sequence.pending - 1
+        """Each turn goes to the request with the fewest running rows.
+
+        A request that cannot start a row gets no further turn, so the work is linear in them.
+        """
+        batch = _RunningBatch(self.running, self._adapters_fit)
+        turns = _Turns(self.waiting, batch.rows)
         blocked: list[Sequence] = []
-        while queues and not any(each.overtaken >= _MOST_OVERTAKEN for each in blocked):
-            group = min(queues, key=lambda g: (queues[g][0].overtaken < _MOST_OVERTAKEN, sizes[g]))
-            sequence = queues[group].popleft()
-            if unread[group] >= self._step_tokens or self._next_block_is_coming(sequence):
-                del queues[group]
-            elif self._try_to_start(sequence, sizes):
-                sizes[group] += 1
-                unread[group] += sequence.pending - 1
-                for each in blocked:
-                    each.overtaken += 1
-                if not queues[group]:
-                    del queues[group]
-            elif len(self.running) >= self._max_rows:
+        while turns:
+            sequence = turns.next()
+            has_enough_to_read = batch.unread[sequence.request_id] >= self._step_tokens
+            if has_enough_to_read or self._next_block_is_coming(sequence, batch):
+                continue
+            if self._try_to_start(sequence, batch):
+                batch = _RunningBatch(self.running, self._adapters_fit)
+                turns.again(sequence.request_id, batch.rows)
+                for other in blocked:
+                    other.overtaken += 1
+                if any(other.overtaken >= _MOST_OVERTAKEN for other in blocked):
+                    return
+            elif not self._free_slots or sequence.overtaken >= _MOST_OVERTAKEN:
                 return
             else:
                 blocked.append(sequence)
-                del queues[group]
 
-    def _try_to_start(self, sequence: Sequence, sizes: Counter[str]) -> bool:
-        if not self._adapters_fit({each.adapter for each in (sequence, *self.running)}):
+    def _try_to_start(self, sequence: Sequence, batch: "_RunningBatch") -> bool:
+        if not batch.has_room_for(sequence.adapter):
             return False
         self._share_prefix(sequence)
-        giving_way, freed = list[Sequence](), 0
-        candidates = _by_who_gives_way(self.running)
-        while not self._has_room(sequence, len(self.running) - len(giving_way), freed):
-            other, size = next(candidates, (None, 0))
-            # Taking a row from a request that has only one more would just swap their places.
-            if other is None or size < sizes[sequence.group] + 2:
-                self._release(sequence)
-                return False
-            giving_way.append(other)
-            freed += self.pool.count_unshared(other.blocks)
+        giving_way = self._who_gives_way(sequence, batch)
+        if giving_way is None:
+            self._release(sequence)
+            return False
         for other in giving_way:
             self._preempt(other)
-            sizes[other.group] -= 1
+        if not sequence.has_run:  # one that was preempted only finds its own blocks again
+            self.reused_tokens += sequence.computed
+        sequence.has_run = True
         sequence.overtaken = 0
-        self.reused_tokens += sequence.computed
+        sequence.slot = self._free_slots.pop()
         self._allocate(sequence)
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
 
-    def _has_room(self, sequence: Sequence, running: int, freed_blocks: int) -> bool:
+    def _who_gives_way(self, sequence: Sequence, batch: "_RunningBatch") -> list[Sequence] | None:
+        """Those whose blocks and slots it needs, or None if there is no fair way to make room."""
+        # Taking a row from a request that has only one more would just swap their places.
+        least_size = batch.rows[sequence.request_id] + 2
+        candidates = _by_who_gives_way(self.running if batch.largest_request >= least_size else [])
+        giving_way: list[Sequence] = []
+        while not self._has_room(sequence, giving_way):
+            other, size = next(candidates, (None, 0))
+            if other is None or size < least_size:
+                return None
+            giving_way.append(other)
+        return giving_way
+
+    def _has_room(self, sequence: Sequence, giving_way: list[Sequence]) -> bool:
         """A spare block for each running sequence keeps the new one from being preempted."""
-        has_blocks = _missing_blocks(sequence) + running <= self.pool.available + freed_blocks
-        return has_blocks and running < self._max_rows
+        freed = sum(self.pool.count_unshared(other.blocks) for other in giving_way)
+        spare = len(self.running) - len(giving_way)
+        has_blocks = _missing_blocks(sequence) + spare <= self.pool.available + freed
+        return has_blocks and bool(self._free_slots or giving_way)
 
     def _preempt(self, sequence: Sequence) -> None:
         """Its keys are computed again when it returns."""
-        self.running.remove(sequence)
-        self._release(sequence)
+        self._stop(sequence)
         sequence.draft = []
         self.waiting.appendleft(sequence)
 
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._free_slots.append(sequence.slot)
+        self._release(sequence)
+
     def _share_prefix(self, sequence: Sequence) -> None:
-        for index in range(_reusable_blocks(sequence) if self._prefix_cache else 0):
-            if (block := self.pool.share(sequence.block_key(index))) is None:
+        for index in self._reusable_blocks(sequence):
+            block = self.pool.share(sequence.block_key(index))
+            if block is None:
                 return
             sequence.blocks.append(block)
             sequence.computed += BLOCK_SIZE
 
-    def _next_block_is_coming(self, sequence: Sequence) -> bool:
+    def _next_block_is_coming(self, sequence: Sequence, batch: "_RunningBatch") -> bool:
         """Whether a running sequence is about to compute it, so that waiting saves the work."""
+        for index in self._reusable_blocks(sequence):
+            key = sequence.block_key(index)
+            if not self.pool.holds(key):
+                return key in batch.coming_blocks(index)
+        return False
+
+    def _reusable_blocks(self, sequence: Sequence) -> range:
+        """Tokens whose outputs are needed always run: the last, and those that score the prompt."""
         if not self._prefix_cache:
-            return False
-        blocks = range(_reusable_blocks(sequence))
-        index = next((i for i in blocks if not self.pool.holds(sequence.block_key(i))), None)
-        return index is not None and any(
-            other.computed < (index + 1) * BLOCK_SIZE <= len(other.tokens)
-            and other.block_key(index) == sequence.block_key(index)
-            for other in self.running
-        )
+            return range(0)
+        first_output = sequence.scoring.start if sequence.scoring else len(sequence.tokens) - 1
+        return range(first_output // BLOCK_SIZE)
 
     def _allocate(self, sequence: Sequence) -> None:
         sequence.blocks += [self.pool.allocate() for _ in range(_missing_blocks(sequence))]
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        sequence.blocks = []
+        sequence.known_blocks = 0
+        sequence.computed = 0
+
+
+class _RunningBatch:
+    """Facts about the running sequences, found once and not again for each that waits."""
+
+    def __init__(
+        self, running: list[Sequence], adapters_fit: Callable[[Collection[LoweredAdapter]], bool]
+    ) -> None:
+        self.rows = Counter(sequence.request_id for sequence in running)
+        self.largest_request = max(self.rows.values(), default=0)
+        self.unread = Counter[str]()
+        """For each request, the prompt tokens that its running rows have yet to compute."""
+        for sequence in running:
+            self.unread[sequence.request_id] += sequence.pending - 1
+        adapters = {sequence.adapter for sequence in running}
+        self.has_room_for = cache(lambda adapter: adapters_fit(adapters | {adapter}))
+        self.coming_blocks = cache(lambda index: set(_coming_blocks(running, index)))
+
+
+class _Turns:
+    """The waiting requests. A starved one comes first, then the smallest, then the oldest."""
+
+    def __init__(self, waiting: deque[Sequence], rows: Counter[str]) -> None:
+        self._queues: dict[str, deque[Sequence]] = {}
+        for sequence in waiting:
+            self._queues.setdefault(sequence.request_id, deque()).append(sequence)
+        self._ages = {request_id: age for age, request_id in enumerate(self._queues)}
+        self._heap = [self._entry(request_id, rows) for request_id in self._queues]
+        heapq.heapify(self._heap)
+
+    def __bool__(self) -> bool:
+        return bool(self._heap)
+
+    def next(self) -> Sequence:
+        *_, request_id = heapq.heappop(self._heap)
+        return self._queues[request_id].popleft()
+
+    def again(self, request_id: str, rows: Counter[str]) -> None:
+        if self._queues[request_id]:
+            heapq.heappush(self._heap, self._entry(request_id, rows))
+
+    def _entry(self, request_id: str, rows: Counter[str]) -> tuple[bool, int, int, str]:
+        can_wait = self._queues[request_id][0].overtaken < _MOST_OVERTAKEN
+        return can_wait, rows[request_id], self._ages[request_id], request_id
+
+
+def _coming_blocks(running: list[Sequence], index: int) -> Iterator[bytes]:
+    """The key of block `index`, for each sequence that has its tokens and has not computed it."""
+    end = (index + 1) * BLOCK_SIZE
+    return (each.block_key(index) for each in running if each.computed < end <= len(each.tokens))
 
 
 def _by_who_gives_way(running: list[Sequence]) -> Iterator[tuple[Sequence, int]]:
     """Again and again, the newest sequence of what is then the largest request, and that size."""
     left = running[::-1]
-    sizes = Counter(each.group for each in left)
+    sizes = Counter(each.request_id for each in left)
     while left:
-        sequence = max(left, key=lambda each: sizes[each.group])
-        yield sequence, sizes[sequence.group]
+        sequence = max(left, key=lambda each: sizes[each.request_id])
+        yield sequence, sizes[sequence.request_id]
         left.remove(sequence)
-        sizes[sequence.group] -= 1
+        sizes[sequence.request_id] -= 1
 
 
 def _missing_blocks(sequence: Sequence) -> int:
     return max(0, blocks_for(len(sequence.tokens) + len(sequence.draft)) - len(sequence.blocks))
-
-
-def _reusable_blocks(sequence: Sequence) -> int:
-    """Tokens whose logits are needed always run: the last one, and those that score the prompt."""
-    return (sequence.scoring.start if sequence.scoring else len(sequence.tokens) - 1) // BLOCK_SIZE

@@ -2,25 +2,29 @@
 
 from dataclasses import dataclass
 
-from serve_app.adapters.adapter import Adapter
-from serve_app.engine.cache.blocks import BLOCK_SIZE, chain_key
+from serve_app.adapters.adapter import LoweredAdapter
+from serve_app.engine.cache.blocks import BLOCK_SIZE, Sharing, chain_key
 
-_NEVER = 2**62
 MOST_SCORED = 256
 """Prompt tokens of one row that have logits at once, so that these do not grow with the prompt."""
+_NEVER = 2**62
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Chunk:
     """Consecutive tokens of one sequence that run in one step, on one adapter."""
 
-    adapter: Adapter
+    adapter: LoweredAdapter
     tokens: list[int]
     start: int
     """The position of the first token. Virtual tokens count."""
+    slot: int
+    """The sequence's line of the block tables."""
     blocks: list[int]
+    known_blocks: int = 0
+    """How many of `blocks` that line holds already."""
     outputs: int
-    """How many of its tokens, counted from the last, need logits."""
+    """How many of its tokens, counted from the last, need their hidden states."""
     scores: int = 0
     """How many of those, counted from the first, only score the prompt's next token."""
 
@@ -31,23 +35,31 @@ class Chunk:
 
 class Sequence:
     def __init__(
-        self, adapter: Adapter, prompt: list[int], group: str = "", scored: int = 0
+        self,
+        adapter: LoweredAdapter,
+        prompt: list[int],
+        request_id: str = "",
+        scored: int = 0,
+        sharing: Sharing | None = None,
     ) -> None:
         """The last `scored` tokens of the prompt need their log probabilities."""
         self.adapter = adapter
-        self.group = group
-        """Names the request. Requests share the batch fairly, however many rows each has."""
+        self.request_id = request_id
         self.overtaken = 0
         """How many sequences were admitted while this one did not fit."""
+        self.has_run = False
         self.tokens = [0] * adapter.virtual_tokens + prompt
         """Virtual tokens take positions and cache slots like any other. Their ids are not read."""
         self.scoring = range(len(self.tokens) - 1 - scored, len(self.tokens) - 1)
         """The positions whose logits are still to score a token."""
         self.draft: list[int] = []
         """Guesses at the tokens after the last one. The next step verifies them."""
+        self.slot = 0
         self.blocks: list[int] = []
+        self.known_blocks = 0
         self.computed = 0
         """How many tokens have their keys and values in `blocks`."""
+        self._sharing = sharing or Sharing()
         self._adapter_start = _last_match(prompt, adapter.invocation)
         self._block_keys: list[bytes] = []
 
@@ -58,32 +70,51 @@ class Sequence:
     def next_chunk(self, most_tokens: int) -> Chunk:
         """The next tokens to compute. The chunk that reaches the last token carries the draft."""
         start = self.computed
-        end = min(start + most_tokens, len(self.tokens))
-        # A chunk is computed in one way, so it ends where a prefix ends or an aLoRA starts.
-        prefix_end = 0 if self.adapter.prefix is None else self.adapter.virtual_tokens
-        end = min([end, *(edge for edge in (prefix_end, self._adapter_start) if edge > start)])
+        end = min(start + most_tokens, len(self.tokens), self._next_edge(start))
         if self.scoring:
             end = min(end, self.scoring.start + MOST_SCORED)
+        tokens = self.tokens[start:end]
         scores = len(range(self.scoring.start, min(end, self.scoring.stop)))
-        adapter, tokens = self._adapter_at(start), self.tokens[start:end]
-        if end < len(self.tokens):
-            return Chunk(adapter, tokens, start, self.blocks, scores, scores)
-        outputs = scores + 1 + len(self.draft)
-        return Chunk(adapter, tokens + self.draft, start, self.blocks, outputs, scores)
+        outputs = scores
+        if end == len(self.tokens):
+            tokens += self.draft
+            outputs += 1 + len(self.draft)
+        return Chunk(
+            adapter=self._adapter_at(start),
+            tokens=tokens,
+            start=start,
+            slot=self.slot,
+            blocks=self.blocks,
+            known_blocks=self.known_blocks,
+            outputs=outputs,
+            scores=scores,
+        )
 
     def block_key(self, index: int) -> bytes:
         """The name under which the prefix cache knows this sequence's full block `index`."""
-        while (known := len(self._block_keys)) <= index:
-            start, end = known * BLOCK_SIZE, (known + 1) * BLOCK_SIZE
+        while len(self._block_keys) <= index:
+            start = len(self._block_keys) * BLOCK_SIZE
+            end = start + BLOCK_SIZE
             # The blocks before an aLoRA's invocation are the base's own, and are shared with it.
-            owner = f"{self._adapter_at(end - 1).digest} from {self._switch_within(start, end)}"
-            previous = self._block_keys[-1] if known else b""
+            digest = self._adapter_at(end - 1).digest
+            scope = self._sharing.scope_of(end - self.adapter.virtual_tokens)
+            owner = (digest, self._switch_within(start, end), scope)
+            previous = self._block_keys[-1] if self._block_keys else b""
             self._block_keys.append(chain_key(previous, owner, self.tokens[start:end]))
         return self._block_keys[index]
 
-    def _adapter_at(self, position: int) -> Adapter:
-        inactive = self.adapter.inactive
-        return inactive if inactive and position < self._adapter_start else self.adapter
+    def _next_edge(self, position: int) -> int:
+        """A chunk is computed in one way, so it ends where a prefix ends or an aLoRA starts."""
+        if self.adapter.prefix is not None and position < self.adapter.virtual_tokens:
+            return self.adapter.virtual_tokens
+        if position < self._adapter_start:
+            return self._adapter_start
+        return _NEVER
+
+    def _adapter_at(self, position: int) -> LoweredAdapter:
+        if self.adapter.inactive and position < self._adapter_start:
+            return self.adapter.inactive
+        return self.adapter
 
     def _switch_within(self, start: int, end: int) -> int:
         """Tells apart blocks of the same tokens in which an aLoRA starts at different places."""

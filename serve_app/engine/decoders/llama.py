@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from serve_app.engine.cache.specs import AttentionSpec, PagedCache
+from serve_app.engine.cache.specs import AttentionSpec, CacheSpecs, PagedCache
 from serve_app.engine.kernels.weights import Linear, Norm
 from serve_app.engine.model.batch import Batch, Segment
 from serve_app.engine.model.ends import Head
@@ -21,8 +21,14 @@ def is_llama_family(model: PreTrainedModel) -> bool:
     return is_stock and type(model).__name__ in _FAMILY and model.config.hidden_act == "silu"
 
 
-@dataclass(frozen=True)
+def cache_specs(model: PreTrainedModel) -> CacheSpecs:
+    layers = enumerate(model.model.layers)
+    return {f"model.layers.{index}.self_attn": _spec(layer.self_attn) for index, layer in layers}
+
+
+@dataclass(frozen=True, kw_only=True)
 class _Layer:
+    attention_name: str
     attention_norm: Norm
     query_key_value: Linear
     head_norms: Sequence[Norm]
@@ -42,20 +48,23 @@ class LlamaDecoder:
         self._layers = [self._add_layer(index) for index in range(len(model.model.layers))]
         self._final_norm = modules.add_norm("model.norm")
         self._head = Head(modules)
-        self.attention_specs = [_spec(layer.self_attn) for layer in model.model.layers]
 
     def hidden_states(self, embeddings: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
-        kernels, norm, project = self._modules.kernels, self._modules.norm, self._modules.project
+        kernels = self._modules.kernels
+        norm = self._modules.norm
+        project = self._modules.project
         # Each norm first adds the last block's output to the residual stream, in place.
-        residual, update = embeddings, None
+        residual = embeddings
+        update = None
         with kernels.queued():
             rotary = kernels.rotary(self._frequencies, self._rotary_scale, batch)
-            for layer, kv in zip(self._layers, cache.layers, strict=True):
+            for layer in self._layers:
                 x = norm(residual, layer.attention_norm, batch, add=update)
                 qkv = project(x, layer.query_key_value, batch)
                 if layer.head_norms:
                     self._normalize_heads(qkv, layer, batch)
-                update = project(kernels.attend(qkv, kv, batch, rotary), layer.output, batch)
+                attended = kernels.attend(qkv, cache.layers[layer.attention_name], batch, rotary)
+                update = project(attended, layer.output, batch)
                 x = norm(residual, layer.mlp_norm, batch, add=update)
                 gated = kernels.swiglu(project(x, layer.gate_up, batch))
                 update = project(gated, layer.down, batch)
@@ -72,18 +81,20 @@ class LlamaDecoder:
             qkv[:, columns] = normalized
 
     def _add_layer(self, index: int) -> _Layer:
-        add_linear, add_norm = self._modules.add_linear, self._modules.add_norm
+        add_linear = self._modules.add_linear
+        add_norm = self._modules.add_norm
         layer = f"model.layers.{index}"
-        attention, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        attention = f"{layer}.self_attn"
         has_head_norms = hasattr(self._modules.model.get_submodule(attention), "q_norm")
         return _Layer(
-            add_norm(f"{layer}.input_layernorm"),
-            add_linear(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj"),
-            [add_norm(f"{attention}.{side}_norm") for side in "qk" if has_head_norms],
-            add_linear(f"{attention}.o_proj"),
-            add_norm(f"{layer}.post_attention_layernorm"),
-            add_linear(f"{mlp}.gate_proj", f"{mlp}.up_proj"),
-            add_linear(f"{mlp}.down_proj"),
+            attention_name=attention,
+            attention_norm=add_norm(f"{layer}.input_layernorm"),
+            query_key_value=add_linear(*(f"{attention}.{part}_proj" for part in "qkv")),
+            head_norms=[add_norm(f"{attention}.{side}_norm") for side in "qk" if has_head_norms],
+            output=add_linear(f"{attention}.o_proj"),
+            mlp_norm=add_norm(f"{layer}.post_attention_layernorm"),
+            gate_up=add_linear(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"),
+            down=add_linear(f"{layer}.mlp.down_proj"),
         )
 
 
@@ -91,9 +102,9 @@ def _spec(attention: Any) -> AttentionSpec:
     config = attention.config
     window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
     return AttentionSpec(
-        config.num_attention_heads,
-        config.num_key_value_heads,
-        attention.head_dim,
-        attention.scaling,
-        None if config.model_type == "llama" else window,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=attention.head_dim,
+        scale=attention.scaling,
+        window=None if config.model_type == "llama" else window,
     )

@@ -1,24 +1,49 @@
 """The decoder of any other model: transformers' own class, with our products and attention."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from serve_app.base.linears import inner_linears
 from serve_app.base.views import make_view
-from serve_app.engine.cache.specs import AttentionSpec, LayerCache, PagedCache
+from serve_app.engine.cache.specs import AttentionSpec, CacheSpecs, PagedCache
 from serve_app.engine.kernels.weights import Linear
 from serve_app.engine.model.batch import Batch, Segment
 from serve_app.engine.model.ends import Head
 from serve_app.engine.model.modules import AdaptableModules
+from serve_app.engine.process import register_attention
 from serve_app.errors import UnsupportedError
+
+Attend = Callable[..., tuple[Tensor, None]]
+"""Takes a module's name and its queries, keys and values, each [1, heads, tokens, head size].
+
+It returns [1, tokens, heads, head size], and None for the attention weights.
+"""
 
 _IMPLEMENTATION = "peft_serve"
 _HARMLESS_ARGUMENTS = frozenset({"dropout", "position_ids", "use_cache", "cache_position"})
+
+
+def cache_specs(model: PreTrainedModel) -> CacheSpecs:
+    """Each layer states what it needs, in a pass over one token."""
+    specs: dict[str, AttentionSpec] = {}
+
+    def note(name: str, query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+        if name in specs:
+            raise UnsupportedError("one of its modules attends twice in a pass")
+        specs[name] = _spec(query, *args, **kwargs)
+        return _without_attending(name, query)
+
+    view = make_view(model)
+    _set_attention(view, note)
+    _run_one_token(view)
+    return specs
 
 
 class _Pass(threading.local):
@@ -26,43 +51,33 @@ class _Pass(threading.local):
 
     batch: Batch
     embeddings: Tensor
-    caches: Iterator[LayerCache]
+    cache: PagedCache
     segments: Sequence[Segment]
 
 
 class TransformersDecoder:
     def __init__(self, modules: AdaptableModules) -> None:
-        self._modules, self._kernels = modules, modules.kernels
+        self._modules = modules
+        self._kernels = modules.kernels
         self._pass = _Pass()
-        self._model = model = make_view(modules.model)
-        self._backbone = model.get_decoder()
-        self._run_backbone = self._backbone.forward
-        self.attention_specs: list[AttentionSpec] = []
+        self._model = modules.view()
+        backbone = self._model.get_decoder()
+        self._run_backbone = backbone.forward
 
-        AttentionInterface.register(_IMPLEMENTATION, _dispatch)
-        self._set_attention(self._note_spec)
-        one_token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-        output_class = type(self._backbone(input_ids=one_token, use_cache=False))
-        self._set_attention(self._attend)
-
-        ends = (model.get_input_embeddings(), model.get_output_embeddings())
-        inside, linears = set(self._backbone.modules()), inner_linears(model)
-        for name, module in model.named_modules():
-            if module in ends or module not in inside:
-                continue
-            if name in linears:
-                module.forward = self._projecting(modules.add_linear(name))
-            elif module._parameters and not module._modules:
-                module.forward = self._with_peft_layers(name, module.forward)
-        ends[0].forward = lambda _: self._pass.embeddings
+        _set_attention(self._model, _without_attending)
+        output_class = type(_run_one_token(self._model))
+        _set_attention(self._model, self._attend)
+        self._patch_layers(backbone)
+        self._model.get_input_embeddings().forward = lambda _: self._pass.embeddings
         # With a backbone that passes its input on, the model is just its head and whatever it
         # does to the logits afterwards, such as Gemma's soft cap.
-        self._backbone.forward = lambda *_, **inputs: output_class(inputs["inputs_embeds"])
-        head = Head(modules)
-        ends[1].forward = lambda x: head(x[0].to(self._kernels.dtype), self._pass.segments)[None]
+        backbone.forward = lambda *_, **inputs: output_class(inputs["inputs_embeds"])
+        self._head = Head(modules)
+        self._model.get_output_embeddings().forward = self._run_head
 
     def hidden_states(self, embeddings: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
-        self._pass.batch, self._pass.caches = batch, iter(cache.layers)
+        self._pass.batch = batch
+        self._pass.cache = cache
         self._pass.embeddings = embeddings.to(self._kernels.model_dtype)[None]
         ids = batch.tokens.clamp(max=self._model.config.get_text_config().vocab_size - 1)
         output = self._run_backbone(
@@ -76,68 +91,94 @@ class TransformersDecoder:
         logits: Tensor = self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
         return logits
 
-    def _set_attention(self, attend: Callable[..., tuple[Tensor, None]]) -> None:
-        for module in self._backbone.modules():
-            if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
-                config._attn_implementation = _IMPLEMENTATION
-                # GPT-2 searches its input for this token, which makes the host wait for a GPU.
-                config.pad_token_id = None
-                vars(module)["paged_attention"] = attend
+    def _patch_layers(self, backbone: nn.Module) -> None:
+        ends = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
+        inside = set(backbone.modules())
+        linears = inner_linears(self._model)
+        for name, module in self._model.named_modules():
+            if module in ends or module not in inside:
+                continue
+            if name in linears:
+                module.forward = partial(self._project, self._modules.add_linear(name))
+            elif module._parameters and not module._modules:
+                module.forward = partial(self._with_peft_layers, name, module.forward)
 
-    def _projecting(self, linear: Linear) -> Callable[[Tensor], Tensor]:
-        def forward(x: Tensor) -> Tensor:
-            batch = self._pass.batch
-            rows = x.reshape(batch.size, linear.inputs).to(self._kernels.dtype).contiguous()
-            return self._modules.project(rows, linear, batch).to(x.dtype).view(*x.shape[:-1], -1)
+    def _project(self, linear: Linear, x: Tensor) -> Tensor:
+        batch = self._pass.batch
+        rows = x.reshape(batch.size, linear.inputs).to(self._kernels.dtype).contiguous()
+        return self._modules.project(rows, linear, batch).to(x.dtype).view(*x.shape[:-1], -1)
 
-        return forward
+    def _with_peft_layers(
+        self, name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        out = forward(*args, **kwargs)
+        batch = self._pass.batch
+        if any(name in segment.adapter.layers for segment in batch.segments):
+            x = args[0]
+            # Heads may be as many as tokens, but tokens lie outermost in memory.
+            dim = max((d for d in range(x.ndim) if x.shape[d] == batch.size), key=x.stride)
+            self._modules.run_peft_layers(name, x, out, batch, dim)
+        return out
 
-    def _with_peft_layers(self, name: str, base: Callable[..., Any]) -> Callable[..., Any]:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            out, batch = base(*args, **kwargs), self._pass.batch
-            if any(name in segment.adapter.layers for segment in batch.segments):
-                x = args[0]
-                # Heads may be as many as tokens, but tokens lie outermost in memory.
-                dim = max((d for d in range(x.ndim) if x.shape[d] == batch.size), key=x.stride)
-                self._modules.run_peft_layers(name, x, out, batch, dim)
-            return out
-
-        return forward
-
-    def _note_spec(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attention_mask: Tensor | None = None,
-        scaling: float | None = None,
-        sliding_window: int | None = None,
-        softcap: float | None = None,
-        **others: object,
-    ) -> tuple[Tensor, None]:
-        """Stands in for attention in a first pass, to learn what each layer asks for."""
-        for name, argument in others.items():
-            if name not in _HARMLESS_ARGUMENTS and isinstance(argument, Tensor):
-                raise UnsupportedError(f"its attention takes {name}")
-        if attention_mask is not None or key.shape != value.shape:
-            raise UnsupportedError("its attention has a mask or a shape of its own")
-        heads, kv_heads, size = query.shape[1], key.shape[1], key.shape[3]
-        scale = size**-0.5 if scaling is None else scaling
-        spec = AttentionSpec(heads, kv_heads, size, scale, sliding_window, softcap)
-        self.attention_specs.append(spec)
-        return query.transpose(1, 2).contiguous(), None
+    def _run_head(self, x: Tensor) -> Tensor:
+        return self._head(x[0].to(self._kernels.dtype), self._pass.segments)[None]
 
     def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object
+        self, name: str, query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object
     ) -> tuple[Tensor, None]:
-        """Tensors come as [1, heads, tokens, head size], and go as [1, tokens, heads, size]."""
         batch = self._pass.batch
         qkv = torch.cat([tensor[0].transpose(0, 1) for tensor in (query, key, value)], dim=1)
         qkv = qkv.to(self._kernels.dtype).reshape(batch.size, -1).contiguous()
-        out = self._kernels.attend(qkv, next(self._pass.caches), batch, rotary=None)
+        out = self._kernels.attend(qkv, self._pass.cache.layers[name], batch, rotary=None)
         return out.to(value.dtype).view(1, batch.size, query.shape[1], -1), None
+
+
+def _set_attention(view: PreTrainedModel, attend: Attend) -> None:
+    register_attention(_IMPLEMENTATION, _dispatch)
+    inside = set(view.get_decoder().modules())
+    for name, module in view.named_modules():
+        config = getattr(module, "config", None)
+        if module in inside and isinstance(config, PreTrainedConfig):
+            config._attn_implementation = _IMPLEMENTATION
+            # GPT-2 searches its input for this token, which makes the host wait for a GPU.
+            config.pad_token_id = None
+            vars(module)["paged_attention"] = partial(attend, name)
 
 
 def _dispatch(module: nn.Module, *args: object, **kwargs: object) -> object:
     attend: Callable[..., object] = vars(module)["paged_attention"]
     return attend(*args, **kwargs)
+
+
+def _run_one_token(view: PreTrainedModel) -> ModelOutput:
+    one_token = torch.zeros(1, 1, dtype=torch.long, device=view.device)
+    return view.get_decoder()(input_ids=one_token, use_cache=False)
+
+
+def _without_attending(name: str, query: Tensor, *_: object, **__: object) -> tuple[Tensor, None]:
+    return query.transpose(1, 2).contiguous(), None
+
+
+def _spec(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: object,
+) -> AttentionSpec:
+    for name, argument in others.items():
+        if name not in _HARMLESS_ARGUMENTS and isinstance(argument, Tensor):
+            raise UnsupportedError(f"its attention takes {name}")
+    if attention_mask is not None or key.shape != value.shape:
+        raise UnsupportedError("its attention has a mask or a shape of its own")
+    return AttentionSpec(
+        heads=query.shape[1],
+        kv_heads=key.shape[1],
+        head_size=key.shape[3],
+        scale=key.shape[3] ** -0.5 if scaling is None else scaling,
+        window=sliding_window,
+        softcap=softcap,
+    )

@@ -1,1 +1,1 @@
-"""The operations that differ between devices. `plain.Kernels` defines them."""
+"""The operations that differ between devices. `contract.Kernels` defines them."""

@@ -1,13 +1,12 @@
 """The base's and the adapters' weights, in the form that the kernels read."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-import torch
 from torch import Tensor
 
-from serve_app.adapters.adapter import Classifier, Layer, TokenChange
+from serve_app.adapters.adapter import Layer, SegmentedAdapter, TokenChange
 
 Product = Callable[[Tensor], Tensor]
 """[tokens, inputs] to [tokens, outputs], through a weight matrix and its bias."""
@@ -60,6 +59,28 @@ class Term:
     def rank(self) -> int:
         return 0 if self.a is None else self.a.shape[1]
 
+    def tensors(self) -> Iterator[Tensor]:
+        parts = (self.a, *self.bs, self.scale_in, self.scale_out, self.shift)
+        return (part for part in parts if part is not None)
+
+    def within(self, buffer: Tensor) -> "Term":
+        """The same term, in a copy of the buffer that holds it."""
+
+        def moved(part: Tensor | None) -> Tensor | None:
+            if part is None:
+                return None
+            return buffer.view(part.dtype).as_strided(
+                part.shape, part.stride(), part.storage_offset()
+            )
+
+        return Term(
+            a=moved(self.a),
+            bs=[moved(b) for b in self.bs],
+            scale_in=moved(self.scale_in),
+            scale_out=moved(self.scale_out),
+            shift=moved(self.shift),
+        )
+
     def table_row(self) -> list[int]:
         bs = [*self.bs, *[None] * (MAX_PARTS - len(self.bs))]
         tensors = (self.a, self.scale_in, self.scale_out, self.shift)
@@ -67,9 +88,23 @@ class Term:
         return [self.rank, *map(address, tensors), *ranks, *map(address, bs)]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PackedAdapter(SegmentedAdapter):
+    """An adapter laid out for the kernels. `linears` and `norms` keep what those cannot take."""
+
+    buffer: Tensor
+    """The bytes of all terms, so that one copy brings them to the device."""
+    terms: Mapping[int, Term]
+    term_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.term_bytes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class DeviceAdapter:
-    """An Adapter on the device, at its own rank. Compiled kernels find it through `table`."""
+    """An adapter on the device, at its own rank. Compiled kernels find it through `table`."""
 
     vocabulary_size: int
     terms: Mapping[int, Term]
@@ -83,14 +118,7 @@ class DeviceAdapter:
     """The logits of `head.ids`."""
     prompt: Tensor | None
     prefix: Tensor | None
-    classifier: Classifier | None = None
 
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
-
-
-def with_slack(matrix: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A contiguous copy with zeros behind it, so that a kernel may read a whole last vector."""
-    storage = torch.zeros(matrix.numel() + 32, dtype=dtype, device=device)
-    return storage[: matrix.numel()].view(matrix.shape).copy_(matrix)

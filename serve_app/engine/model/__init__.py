@@ -1,1 +1,1 @@
-"""The forward pass, written once for every device against the kernels."""
+"""The forward pass around a decoder: its batch, its ends, its adapters and its replays."""

@@ -1,60 +1,74 @@
 """Keep the adapters that ran most recently on the device, within a budget of bytes."""
 
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from weakref import WeakKeyDictionary
 
-from serve_app.adapters.adapter import Adapter
+from serve_app.adapters.adapter import LoweredAdapter
 from serve_app.engine.kernels.weights import DeviceAdapter
 from serve_app.messages import BASE_NAME
 
 
 class AdapterCache:
+    """A step's Batch holds the adapters that it uses, so they outlast an eviction meanwhile."""
+
     def __init__(
-        self, to_device: Callable[[Adapter], DeviceAdapter], max_adapters: int, max_bytes: int
+        self,
+        to_device: Callable[[LoweredAdapter], DeviceAdapter],
+        max_running: int,
+        max_bytes: int,
     ) -> None:
         self.used_bytes = 0
         self._to_device = to_device
-        self._max_adapters, self._max_bytes = max_adapters, max_bytes
-        self._base: DeviceAdapter | None = None
+        self._max_running = max_running
+        self._max_bytes = max_bytes
         self._held: OrderedDict[str, tuple[DeviceAdapter, int]] = OrderedDict()  # oldest first
-        self._sizes = WeakKeyDictionary[Adapter, int]()
+        self._sizes = WeakKeyDictionary[LoweredAdapter, int]()
+        self._lock = threading.Lock()  # only `forget` comes from other threads
 
-    def fit(self, adapters: Collection[Adapter]) -> bool:
+    def fit(self, adapters: Collection[LoweredAdapter]) -> bool:
         """Whether these may run together. One adapter may always run, whatever its size."""
-        sizes = {a.digest: self._size(a) for a in adapters if a.digest != BASE_NAME}
-        return len(sizes) <= 1 or self._within_budget(len(sizes), sum(sizes.values()))
+        sizes = {each.digest: self._size(each) for each in adapters if each.digest != BASE_NAME}
+        if len(sizes) <= 1:
+            return True
+        return len(sizes) <= self._max_running and sum(sizes.values()) <= self._max_bytes
 
-    def fetch(self, adapters: Sequence[Adapter]) -> list[DeviceAdapter]:
+    def fetch(self, adapters: Sequence[LoweredAdapter]) -> list[DeviceAdapter]:
         """Those that are not on the device yet replace the ones that ran longest ago."""
         wanted = {adapter.digest: adapter for adapter in adapters}
-        if (base := wanted.pop(BASE_NAME, None)) and self._base is None:
-            self._base = self._to_device(base)
-        for digest in wanted.keys() & self._held.keys():
-            self._held.move_to_end(digest)
-        for digest in wanted.keys() - self._held.keys():
-            size = self._size(wanted[digest])
-            self._make_room(size, keep=wanted)
-            self._held[digest] = self._to_device(wanted[digest]), size
-            self.used_bytes += size
-        placed = {digest: self._held[digest][0] for digest in wanted}
-        if self._base:
-            placed[BASE_NAME] = self._base
-        return [placed[adapter.digest] for adapter in adapters]
+        with self._lock:
+            for digest, adapter in wanted.items():
+                if digest not in self._held:
+                    size = self._size(adapter)
+                    self._shrink_to(self._max_bytes - size, keep=wanted)
+                    self._held[digest] = (self._to_device(adapter), size)
+                    self.used_bytes += size
+                self._held.move_to_end(digest)
+            return [self._held[adapter.digest][0] for adapter in adapters]
 
-    def drop_all_but(self, adapters: Collection[Adapter]) -> None:
-        self._make_room(self._max_bytes + 1, keep={adapter.digest for adapter in adapters})
+    def forget(self, digest: str) -> None:
+        with self._lock:
+            if digest in self._held:
+                self._drop(digest)
 
-    def _make_room(self, size: int, keep: Collection[str]) -> None:
-        for digest in [digest for digest in self._held if digest not in keep]:
-            if self._within_budget(len(self._held) + 1, self.used_bytes + size):
+    def drop_all_but(self, adapters: Collection[LoweredAdapter]) -> None:
+        with self._lock:
+            self._shrink_to(0, keep={adapter.digest for adapter in adapters})
+
+    def _shrink_to(self, size: int, keep: Collection[str]) -> None:
+        """The base takes no room, and recorded steps point at its table."""
+        for digest in list(self._held):
+            if self.used_bytes <= size:
                 return
-            self.used_bytes -= self._held.pop(digest)[1]
+            if digest not in keep and digest != BASE_NAME:
+                self._drop(digest)
 
-    def _within_budget(self, count: int, size: int) -> bool:
-        return count <= self._max_adapters and size <= self._max_bytes
+    def _drop(self, digest: str) -> None:
+        _, size = self._held.pop(digest)
+        self.used_bytes -= size
 
-    def _size(self, adapter: Adapter) -> int:
+    def _size(self, adapter: LoweredAdapter) -> int:
         if adapter not in self._sizes:
-            self._sizes[adapter] = sum(tensor.nbytes for tensor in adapter.tensors())
+            self._sizes[adapter] = adapter.nbytes
         return self._sizes[adapter]

@@ -26,7 +26,8 @@ def segments_of(adapters: Sequence[DeviceAdapter], counts: Sequence[int]) -> lis
     segments: list[Segment] = []
     end = 0
     for adapter, count in zip(adapters, counts, strict=True):
-        start, end = end, end + count
+        start = end
+        end += count
         if segments and segments[-1].adapter is adapter:
             start = segments.pop().tokens.start
         if start < end:
@@ -46,7 +47,8 @@ class Batch:
         fixed_shape: bool = False,
     ) -> None:
         """With `fixed_shape`, batches of equally many single tokens have equal shapes."""
-        self.chunks, self.adapters = chunks, adapters
+        self.chunks = chunks
+        self.adapters = adapters
         self.decoding = sum(len(chunk.tokens) == 1 for chunk in chunks)
         self.spans: list[slice] = []
         """Each chunk's place among the tokens."""
@@ -58,24 +60,24 @@ class Batch:
         self.largest_rank = max(adapter.largest_rank for adapter in adapters)
         self.scales_inputs = any(adapter.scales_inputs for adapter in adapters)
         self.has_peft_layers = any(adapter.layers for adapter in adapters)
-        self.tables, self.table_width = tables.tensor, tables.tensor.shape[1]
-        self.table_rows = tables.rows_of(chunks)
-        """For each chunk, the row of `tables` that lists its blocks."""
+        self.tables = tables.tensor
+        self.table_width = tables.tensor.shape[1]
         self.masks: dict[object, Tensor] = {}
         """Where attention keeps what is the same for every layer."""
 
         tokens, positions, blocks, query_tiles = (list[int]() for _ in range(4))
-        for chunk, span, row in zip(chunks, self.spans, self.table_rows, strict=True):
+        for chunk, span in zip(chunks, self.spans, strict=True):
             tokens += chunk.tokens
             positions += range(chunk.start, chunk.end)
             blocks += [chunk.blocks[at // BLOCK_SIZE] for at in range(chunk.start, chunk.end)]
-            query_tiles += _tiles(span, tile_tokens, row)
+            query_tiles += _tiles(span, tile_tokens, chunk.slot)
         tiles = []
         for segment in self.segments:
             tiles += _tiles(segment.tokens, tile_tokens, segment.adapter.table.data_ptr())
         if fixed_shape:
             tiles += [0, 0, tiles[2]] * (self.size - len(tiles) // 3)
-        self.tile_count, self.query_tile_count = len(tiles) // 3, len(query_tiles) // 3
+        self.tile_count = len(tiles) // 3
+        self.query_tile_count = len(query_tiles) // 3
         offsets = [position % BLOCK_SIZE for position in positions]
 
         columns = (tokens, positions, blocks, offsets, tiles, query_tiles)
@@ -86,13 +88,13 @@ class Batch:
         self.tiles = views[4]
         """The segments, in pieces: first token, token count, address of the adapter's table."""
         self.query_tiles = views[5]
-        """The chunks, in pieces: first token, token count, row of `tables`."""
+        """The chunks, in pieces: first token, token count, slot in `tables`."""
 
     def terms(self, index: int) -> Iterator[tuple[slice, Term]]:
         """The runs of tokens whose adapter changes the Linear or Norm with this index."""
         for segment in self.segments:
-            if term := segment.adapter.terms.get(index):
-                yield segment.tokens, term
+            if index in segment.adapter.terms:
+                yield segment.tokens, segment.adapter.terms[index]
 
 
 def _tiles(span: slice, size: int, owner: int) -> list[int]:
@@ -102,7 +104,8 @@ def _tiles(span: slice, size: int, owner: int) -> list[int]:
 
 def _upload(columns: Sequence[list[int]], device: torch.device) -> tuple[Tensor, list[Tensor]]:
     """One copy to the device, and a view of each column in it."""
-    values, places = array("q"), []
+    values = array("q")
+    places = []
     for column in columns:
         places.append(slice(len(values), len(values) + len(column)))
         values.extend(column)

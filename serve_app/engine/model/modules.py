@@ -1,46 +1,72 @@
 """The modules of the base that adapters can change, and how each adapter's tokens pass them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
-from serve_app.adapters.adapter import Adapter, Layer, LinearChange, TokenChange
+from serve_app.adapters.adapter import Layer, LinearChange, LoweredAdapter, TokenChange
 from serve_app.base.linears import is_unquantized, linear_shape
+from serve_app.base.packed import drop_weight, hand_over_weight, with_weights
 from serve_app.base.views import make_view
-from serve_app.engine.kernels.plain.kernels import Kernels
+from serve_app.engine.kernels.contract import Kernels, PackedProduct
 from serve_app.engine.kernels.weights import (
     COLUMNS,
     DeviceAdapter,
     Linear,
     Norm,
+    PackedAdapter,
     Product,
-    Term,
-    with_slack,
 )
 from serve_app.engine.model.batch import Batch
+from serve_app.engine.model.terms import pack_terms
+
+_NO_TERM = [0] * COLUMNS
 
 
 class AdaptableModules:
     """A decoder registers its linears and norms here, and then runs them through here."""
 
-    def __init__(self, model: PreTrainedModel, kernels: Kernels) -> None:
-        self._base, self.model = model, make_view(model)
+    def __init__(self, base: PreTrainedModel, kernels: Kernels) -> None:
         self.kernels = kernels
+        self.model = make_view(base)
+        self._base = base
+        self._views = [self.model]
         self._linears: list[Linear] = []
         self._norms: dict[str, Norm] = {}
+        self._unpackers: dict[str, Callable[[], Tensor]] = {}
+        """For each module whose weight the kernels hold, the way to get it back."""
+
+    def view(self) -> PreTrainedModel:
+        """One more view of the base, for a decoder to rewire."""
+        self._views.append(make_view(self.model))
+        return self._views[-1]
+
+    def add_product(self, *names: str) -> Product:
+        """For modules that no term changes, such as the head."""
+        modules = [self.model.get_submodule(name) for name in names]
+        product = self.kernels.product(modules)
+        first = 0
+        for name, module in zip(names, modules, strict=True):
+            columns = slice(first, first + linear_shape(module)[1])
+            first = columns.stop
+            if isinstance(product, PackedProduct) and not self._is_tied(module):
+                is_transposed = isinstance(module, Conv1D)
+                self._unpackers[name] = partial(_unpacked, product, columns, is_transposed)
+            elif is_unquantized(module):  # the kernels may have moved its weight beside the others
+                self._base.get_submodule(name).weight.data = module.weight.data
+        return product
 
     def add_linear(self, *names: str) -> Linear:
-        modules = [self.model.get_submodule(name) for name in names]
-        inputs, widths = zip(*map(linear_shape, modules), strict=True)
-        linear = Linear(self._count(), names, inputs[0], widths, self.kernels.product(modules))
+        shapes = [linear_shape(self.model.get_submodule(name)) for name in names]
+        inputs, widths = zip(*shapes, strict=True)
+        linear = Linear(self._count(), names, inputs[0], widths, self.add_product(*names))
         self._linears.append(linear)
-        for name, module in zip(names, modules, strict=True):
-            if is_unquantized(module):  # the kernels may have moved its weight beside the others
-                self._base.get_submodule(name).weight.data = module.weight.data
         return linear
 
     def add_norm(self, name: str) -> Norm:
@@ -48,6 +74,17 @@ class AdaptableModules:
         weight = module.weight.detach().float()
         self._norms[name] = Norm(self._count(), name, weight, module.variance_epsilon)
         return self._norms[name]
+
+    def drop_packed_weights(self) -> None:
+        """From our own views. It comes before the probe, which so shows that none is still read."""
+        for view in self._views:
+            for name in self._unpackers:
+                drop_weight(view.get_submodule(name))
+
+    def take_over_weights(self) -> None:
+        """From the base too, so that the kernels hold the only copy."""
+        for name, unpack in self._unpackers.items():
+            hand_over_weight(self._base.get_submodule(name), unpack)
 
     def project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
         out = self.kernels.project(x, linear, batch)
@@ -68,82 +105,91 @@ class AdaptableModules:
     ) -> None:
         """Overwrite `out` for the tokens whose adapter has a layer of its own for this module."""
         for segment in batch.segments:
-            if layer := segment.adapter.layers.get(name):
-                self.kernels.synchronize()
-                own = (*[slice(None)] * dim, segment.tokens)
-                out[own] = layer(
-                    x[own].to(self.kernels.model_dtype) if x.is_floating_point() else x[own]
-                )
+            if name not in segment.adapter.layers:
+                continue
+            self.kernels.synchronize()
+            tokens = (*[slice(None)] * dim, segment.tokens)
+            inputs = x[tokens]
+            if inputs.is_floating_point():
+                inputs = inputs.to(self.kernels.model_dtype)
+            out[tokens] = segment.adapter.layers[name](inputs)
 
-    def to_device(self, adapter: Adapter) -> DeviceAdapter:
-        layers, terms = dict(adapter.layers), {}
+    def pack(self, adapter: LoweredAdapter) -> PackedAdapter:
+        """The slow part of bringing an adapter to the device. Any thread may do it."""
+        if isinstance(adapter, PackedAdapter):
+            return adapter
+        other_linears = dict(adapter.linears)
+        changes = {}
         for linear in self._linears:
-            changes = [adapter.linears.get(name) for name in linear.names]
-            for part, change in enumerate(changes):
-                # The parts of a product share their input, so one of them cannot scale it.
-                if len(changes) > 1 and change and change.scale_in is not None:
-                    layers[linear.names[part]] = self._scaling_layer(linear.names[part], change)
-                    changes[part] = None
-            if any(changes):
-                terms[linear.index] = self._term(linear, [c or LinearChange() for c in changes])
-        for name, module in adapter.norms.items():
-            if norm := self._norms.get(name):
-                weight = module.get_parameter("weight").float().view_as(norm.weight)
-                terms[norm.index] = Term(scale_out=weight)
-            else:
-                layers[name] = module
-        rows = [terms[i].table_row() if i in terms else [0] * COLUMNS for i in range(self._count())]
-        head, device = adapter.head, self.kernels.device
+            parts = [self._take_change(other_linears, name, linear) for name in linear.names]
+            if any(parts):
+                changes[linear] = parts
+        other_norms = dict(adapter.norms)
+        norm_weights = {
+            norm.index: other_norms.pop(name)["weight"].view_as(norm.weight)
+            for name, norm in self._norms.items()
+            if name in adapter.norms
+        }
+        buffer, terms = pack_terms(changes, norm_weights, self.kernels.model_dtype)
+        term_bytes = sum(tensor.nbytes for term in terms.values() for tensor in term.tensors())
+        rest = replace(adapter, linears=other_linears, norms=other_norms)
+        return PackedAdapter(**vars(rest), buffer=buffer, terms=terms, term_bytes=term_bytes)
+
+    def to_device(self, adapter: LoweredAdapter) -> DeviceAdapter:
+        packed = self.pack(adapter)
+        device = self.kernels.device
+        terms = packed.terms
+        if device.type != "cpu":
+            buffer = packed.buffer.to(device)
+            terms = {index: term.within(buffer) for index, term in terms.items()}
+        rows = [terms[i].table_row() if i in terms else _NO_TERM for i in range(self._count())]
+        layers = dict(packed.layers)
+        layers |= {name: self._scaling_layer(name, each) for name, each in packed.linears.items()}
+        layers |= {name: self._norm_layer(name, each) for name, each in packed.norms.items()}
+        head = packed.head
         return DeviceAdapter(
-            adapter.vocabulary_size,
-            terms,
-            torch.tensor(rows, device=device),
+            vocabulary_size=packed.vocabulary_size,
+            terms=terms,
+            table=torch.tensor(rows, device=device),
             largest_rank=max((term.rank for term in terms.values()), default=0),
             scales_inputs=any(term.scale_in is not None for term in terms.values()),
             layers=layers,
-            embedding=adapter.embedding and _moved(adapter.embedding, device),
+            embedding=packed.embedding and _moved(packed.embedding, device),
             head=head and _moved(replace(head, rows=head.rows[:0]), device),
             head_rows=self._rows_product(head) if head and len(head.ids) else None,
-            prompt=None if adapter.prompt is None else adapter.prompt.to(device),
-            prefix=None if adapter.prefix is None else adapter.prefix.to(device),
-            classifier=adapter.classifier and adapter.classifier.to(device),
+            prompt=None if packed.prompt is None else packed.prompt.to(device),
+            prefix=None if packed.prefix is None else packed.prefix.to(device),
         )
 
     def _count(self) -> int:
         return len(self._linears) + len(self._norms)
 
-    def _term(self, linear: Linear, changes: Sequence[LinearChange]) -> Term:
-        """Compiled kernels trust these shapes, so `view` checks every one of them."""
-        dtype, device = self.kernels.model_dtype, self.kernels.device
+    def _is_tied(self, module: nn.Module) -> bool:
+        """Tokens are looked up in the embedding's own layout, so that copy must stay."""
+        embedding = self.model.get_input_embeddings().weight
+        return bool(module.get_parameter("weight").data_ptr() == embedding.data_ptr())
 
-        def joined(vectors: list[Tensor | None], widths: Sequence[int], absent: int) -> Any:
-            if all(vector is None for vector in vectors):
-                return None
-            parts = [
-                torch.full([width], absent) if vector is None else vector.view(width)
-                for vector, width in zip(vectors, widths, strict=True)
-            ]
-            return torch.cat(parts).to(device, torch.float32)
+    @staticmethod
+    def _take_change(
+        changes: dict[str, LinearChange], name: str, linear: Linear
+    ) -> LinearChange | None:
+        """The parts of a product share their input, so one of several cannot scale it."""
+        if name not in changes or (len(linear.names) > 1 and changes[name].scale_in is not None):
+            return None
+        return changes.pop(name)
 
-        downs: list[Tensor] = []
-        ups: list[Tensor | None] = []
-        for change, width in zip(changes, linear.widths, strict=True):
-            if change.a is None or change.b is None or not (rank := len(change.a)):
-                ups.append(None)
-            else:
-                downs.append(change.a.view(rank, linear.inputs))
-                ups.append(with_slack(change.b.view(width, rank).T, dtype, device))
-        return Term(
-            with_slack(torch.cat(downs).T, dtype, device) if downs else None,
-            ups,
-            joined([changes[0].scale_in], [linear.inputs], 1),
-            joined([change.scale_out for change in changes], linear.widths, 1),
-            joined([change.shift for change in changes], linear.widths, 0),
-        )
-
-    def _scaling_layer(self, name: str, change: Any) -> Layer:
-        module, scale = self.model.get_submodule(name), change.scale_in.to(self.kernels.device)
+    def _scaling_layer(self, name: str, change: LinearChange) -> Layer:
+        if change.scale_in is None:
+            raise ValueError(f"{name} is no linear layer of the decoder")
+        module = with_weights(self._base.get_submodule(name))
+        scale = change.scale_in.to(self.kernels.device)
         return lambda x: module((x * scale).to(x.dtype))
+
+    def _norm_layer(self, name: str, parameters: Mapping[str, Tensor]) -> Layer:
+        module: nn.Module = make_view(self._base.get_submodule(name))
+        for key, value in parameters.items():
+            setattr(module, key, nn.Parameter(value.to(self.kernels.device), requires_grad=False))
+        return module
 
     def _rows_product(self, head: TokenChange) -> Product:
         module = nn.Linear(head.rows.shape[1], len(head.rows), bias=False, device="meta")
@@ -151,6 +197,11 @@ class AdaptableModules:
         if head.bias is not None:
             module.bias = nn.Parameter(head.bias, requires_grad=False)
         return self.kernels.product([module.to(self.kernels.device)])
+
+
+def _unpacked(product: PackedProduct, columns: slice, is_transposed: bool) -> Tensor:
+    weight = product.unpack(columns)
+    return weight.T if is_transposed else weight
 
 
 def _moved(change: TokenChange, device: torch.device) -> TokenChange:

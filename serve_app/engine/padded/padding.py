@@ -9,7 +9,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from serve_app.base.limits import context_length, positions_depend_on_batch
 from serve_app.base.views import CopyOnWrite, make_view
-from serve_app.engine.probe import logits_agree
+from serve_app.engine.reference import relative_error, tolerance
 
 _IGNORE_THE_MASK = ("rwkv", "xlstm", "recurrent_gemma")  # in 16 bits, too faintly for the probe
 # Config keys for a count of cache slots, padding included, from which attention works otherwise.
@@ -48,6 +48,8 @@ def next_logits(model: Any, ids: list[int], padding: int = 0, **inputs: Tensor) 
 
 
 def _ignores_padding(base: PreTrainedModel, padding: int) -> bool:
-    view, ids = make_view(base), [5, 6, 7, 8]
-    padded, alone = next_logits(view, ids, max(padding, 1)), next_logits(view, ids)
-    return logits_agree(padded[None], alone[None], base)[0]
+    view = make_view(base)
+    ids = [5, 6, 7, 8]
+    padded = next_logits(view, ids, max(padding, 1))
+    alone = next_logits(view, ids)
+    return relative_error(padded[None], alone[None]) <= tolerance(base)

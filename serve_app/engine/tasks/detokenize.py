@@ -40,8 +40,12 @@ class Vocabulary:
         )
 
     def token(
-        self, token_id: int, logprob: float | None = None, alternatives: Sequence[Token] = ()
+        self,
+        token_id: int,
+        logprob: float | None = None,
+        likeliest: Sequence[tuple[int, float]] = (),
     ) -> Token:
+        alternatives = [self.token(*pair) for pair in likeliest]
         special = token_id in self.special_ids
         return Token(token_id, self._spelling(token_id), special, logprob, alternatives)
 

@@ -1,55 +1,60 @@
-"""One prompt on its way to one answer. A row is only state: `finish` is what advances it."""
+"""One prompt on its way through an engine, and the ways in which it can end early."""
 
-from collections.abc import Sequence
+import logging
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+from torch import Tensor
 
 from serve_app.adapters.adapter import Adapter
-from serve_app.engine.tasks.detokenize import Detokenizer, StopScanner, Vocabulary
-from serve_app.engine.tasks.sampling import Sampler
-from serve_app.messages import Options, Start, Token, Update
+from serve_app.engine.cache.blocks import Sharing
+from serve_app.engine.faults import is_out_of_memory
+from serve_app.errors import Fault, RequestError, for_the_log
+from serve_app.messages import Event, Failure, Start
+
+if TYPE_CHECKING:
+    from serve_app.engine.tasks.generate import Generate
+
+logger = logging.getLogger(__name__)
+
+NOT_FINITE = "The model's scores are not finite. In float16, try bfloat16 or float32."
 
 
-class TurnParser(Protocol):
-    """Takes a chat's reasoning and tool calls out of its text."""
+class PoolingTask(Protocol):
+    """A task that reads its prompt once, with a head of its own, and gives one event."""
 
-    def parse(self, update: Update) -> Update: ...
+    def finish(self, row: "Row", hidden: Tensor) -> Event:
+        """`hidden` is the last token's hidden state."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Row:
     id: str
     adapter: Adapter
     prompt: list[int]
-    options: Options
+    task: "Generate | PoolingTask"
+    """What becomes of its hidden states. It owns the row's head, its state and its events."""
     start: Start
-    """Sent with the first token."""
-    sampler: Sampler
-    eos_ids: frozenset[int]
-    vocabulary: Vocabulary
-    detokenizer: Detokenizer
-    stops: StopScanner
-    parser: TurnParser | None = None
-    group: str = ""
-    """The same for all rows of one request. Requests share an engine fairly."""
-    answer: list[int] = field(default_factory=list)
-    prompt_scores: list[Token] = field(default_factory=list)
+    """Sent with the first event."""
+    request_id: str = ""
+    """Requests share an engine fairly, however many rows each has."""
+    sharing: Sharing = field(default_factory=Sharing)
+    peft_task_id: int = 0
     finished: bool = False
     cancelled: bool = False
     """Set from another thread. The engine ends the row at its next step."""
 
-    @property
-    def tokens_left(self) -> int:
-        return (self.options.max_new_tokens or 1) - len(self.answer)
+    def fail(self, error: Exception) -> Failure:
+        """Only a RequestError's own message reaches the client."""
+        self.finished = True
+        if isinstance(error, RequestError):
+            return Failure(self.id, error, self.start)
+        logger.error("Row %s failed with %s", self.id, for_the_log(error))
+        if is_out_of_memory(error):
+            message = "The model ran out of memory on this request. Try a shorter prompt."
+        else:
+            message = f"Generation failed with {type(error).__name__}; the server's log has more."
+        return Failure(self.id, RequestError(message, Fault.GENERATION), self.start)
 
-    @property
-    def unscored(self) -> range:
-        """The places in the prompt whose log probabilities are still wanted."""
-        first = self.options.score_from or len(self.prompt)
-        return range(first + len(self.prompt_scores), len(self.prompt))
-
-    def token(
-        self, token_id: int, logprob: float | None, likeliest: Sequence[tuple[int, float]]
-    ) -> Token:
-        alternatives = [self.vocabulary.token(*pair) for pair in likeliest]
-        return self.vocabulary.token(token_id, logprob, alternatives)
+    def cancel(self) -> Failure:
+        return self.fail(RequestError("The request was cancelled.", Fault.GENERATION))

@@ -10,7 +10,7 @@ import transformers as hf
 from torch import Tensor
 
 from serve_app.engine.cache.tables import upload
-from serve_app.engine.kernels.plain.kernels import Draw, Kernels
+from serve_app.engine.kernels.contract import Draw, Kernels
 from serve_app.messages import Options
 
 GREEDY_BELOW = 1e-5

@@ -2,19 +2,32 @@
 
 from torch import Tensor
 
-from serve_app.engine.tasks.row import Row
+from serve_app.engine.tasks.detokenize import Vocabulary
+from serve_app.engine.tasks.row import NOT_FINITE
 from serve_app.engine.tasks.sampling import log_probabilities
 from serve_app.errors import Fault, RequestError
+from serve_app.messages import Options, Token
 
-NOT_FINITE = "The model's scores are not finite. In float16, try bfloat16 or float32."
 
+class PromptScores:
+    def __init__(self, prompt: list[int], options: Options, vocabulary: Vocabulary) -> None:
+        self.tokens: list[Token] = []
+        self._prompt = prompt
+        self._first = options.score_from or len(prompt)
+        self._alternatives = options.top_logprobs or 0
+        self._vocabulary = vocabulary
 
-def score(row: Row, logits: Tensor) -> None:
-    """Each line of the float32 `logits` predicts the next of the row's unscored tokens."""
-    first = row.unscored.start
-    ids = row.prompt[first : first + len(logits)]
-    if not logits.amax(1).isfinite().all():
-        raise RequestError(NOT_FINITE, Fault.GENERATION)
-    scored = log_probabilities(logits, ids, row.options.top_logprobs or 0)
-    for token, (logprob, likeliest) in zip(ids, scored, strict=True):
-        row.prompt_scores.append(row.token(token, logprob, likeliest))
+    @property
+    def unscored(self) -> range:
+        """The places in the prompt whose log probabilities are still wanted."""
+        return range(self._first + len(self.tokens), len(self._prompt))
+
+    def add(self, logits: Tensor) -> None:
+        """Each line of the float32 `logits` predicts the next of the unscored tokens."""
+        if not logits.amax(1).isfinite().all():
+            raise RequestError(NOT_FINITE, Fault.GENERATION)
+        first = self.unscored.start
+        ids = self._prompt[first : first + len(logits)]
+        scored = log_probabilities(logits, ids, self._alternatives)
+        for token_id, (logprob, likeliest) in zip(ids, scored, strict=True):
+            self.tokens.append(self._vocabulary.token(token_id, logprob, likeliest))

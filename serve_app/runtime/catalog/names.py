@@ -7,13 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from serve_app.errors import Fault, LoadError, RequestError, SettingsError, did_you_mean, listed
-from serve_app.files.locate import locate
+from serve_app.files.locate import Artifact, Pin, fetch
+from serve_app.files.resolve import pin_in_replica
 from serve_app.files.versions import content_version
 from serve_app.messages import BASE_NAME, DEFAULT_NAME, DEFAULT_NAMES, plain_adapter_name
 from serve_app.runtime.catalog.aliases import choose_side, shares
 from serve_app.runtime.catalog.on_demand import OnDemandAdapters
-from serve_app.runtime.loaders import LoadedAdapter, Loader
-from serve_app.settings import Settings
+from serve_app.runtime.loaded import LoadedAdapter
+from serve_app.runtime.served_model import ServedModel
+from serve_app.settings import CatalogSettings
 
 logger = logging.getLogger(__name__)
 
@@ -38,30 +40,38 @@ class Catalog:
     `key` picks the side of a weighted alias.
     """
 
-    def __init__(self, settings: Settings, loader: Loader) -> None:
-        self.default = loader.default
-        self.on_demand = OnDemandAdapters(settings, loader)
-        self._loader = loader
+    def __init__(
+        self, settings: CatalogSettings, model: ServedModel, pins: Mapping[str, Pin]
+    ) -> None:
+        """`pins` are those of `settings.adapters`, by name."""
+        self.default = model.default
+        self.on_demand = OnDemandAdapters(settings, model)
+        self._model = model
+        self._pins = {settings.adapters[name]: pin for name, pin in pins.items()}
         self._names = _Names()
         self._shadowed: set[str] = set()
         self._coming: Set[str] = set()
         self._updating = threading.Lock()
 
-    def configure(self, settings: Settings) -> None:
+    def configure(self, settings: CatalogSettings) -> None:
         """Load all that `adapters` and `aliases` name, and only then switch to them.
 
         If it raises, nothing has changed. Rows in flight keep the adapters that they began on.
         """
         with self._updating:
             self._coming = {*settings.adapters, *settings.aliases} - self.ready_names()
+            before = set(self._names.loaded.values())
             try:
                 self._names = self._load_names(settings)
             finally:
                 self._coming = set()
+            for replaced in before - set(self._names.loaded.values()):
+                self.on_demand.retire(replaced)
         self._folder_names(self._names)
 
-    def _load_names(self, settings: Settings) -> _Names:
-        base, old = self._loader.base, self._names
+    def _load_names(self, settings: CatalogSettings) -> _Names:
+        base = self._model.bare
+        old = self._names
         loaded = {BASE_NAME: base, base.name: base}
         loaded[self.default.name] = loaded[DEFAULT_NAME] = self.default
         if self.default.info and self.default.name in settings.adapters:
@@ -72,7 +82,8 @@ class Catalog:
             if old.specs.get(name) == spec:
                 loaded[name] = old.loaded[name]
             else:
-                loaded[name] = self._loader.load_adapter(name, locate(spec, wanted="adapter"))
+                pin = self._pins.get(spec) or pin_in_replica(spec)
+                loaded[name] = self._model.loader.load(name, fetch(pin))
         names = _Names(settings.adapters, loaded, settings.aliases)
         for alias, weights in settings.aliases.items():
             for side in filter(weights.get, weights):
@@ -111,10 +122,31 @@ class Catalog:
             return content_version(self.on_demand.folders.locate(name))
         return None
 
-    def is_loaded(self, name: str | None, key: str = "") -> bool:
-        """Whether `acquire` is likely to return at once."""
-        name = self.resolve(name, key)
-        return name in self._names.loaded or self.on_demand.is_loaded(name)
+    def acquire_if_loaded(self, name: str | None, key: str = "") -> LoadedAdapter | None:
+        """It returns at once."""
+        names = self._names
+        name = names.resolve(name, key)
+        if name in names.loaded:
+            return self.on_demand.hold(names.loaded[name])
+        return self.on_demand.acquire_if_loaded(name)
+
+    def find(self, name: str | None) -> LoadedAdapter | Artifact:
+        """The adapter if it is loaded, else its files. Nothing is loaded or held."""
+        return self.find_side(self.resolve(name, ""))
+
+    def find_side(self, name: str) -> LoadedAdapter | Artifact:
+        """The same, for a name that is no alias."""
+        loaded = self._names.loaded.get(plain_adapter_name(name))
+        if loaded:
+            return loaded
+        loaded = self.on_demand.acquire_if_loaded(name)
+        if loaded:
+            self.release(loaded)
+            return loaded
+        artifact = self.on_demand.locate(name)
+        if artifact is None:
+            raise self._unknown(self._names, name)
+        return artifact
 
     def acquire(self, name: str | None, key: str = "") -> LoadedAdapter:
         if name in self._coming:
@@ -129,12 +161,16 @@ class Catalog:
     def _acquire(self, names: _Names, name: str) -> LoadedAdapter:
         if name in names.loaded:
             return self.on_demand.hold(names.loaded[name])
-        if loaded := self.on_demand.acquire(name):
-            return loaded
+        loaded = self.on_demand.acquire(name)
+        if loaded is None:
+            raise self._unknown(names, name)
+        return loaded
+
+    def _unknown(self, names: _Names, name: str) -> RequestError:
         configured = (each.name for each in self._configured(names))
         aliases = names.aliases.keys() - DEFAULT_NAMES
         known = [BASE_NAME, *configured, *aliases, *self._folder_names(names)]
-        raise RequestError(
+        return RequestError(
             f"There is no adapter named {name[:100]!r}.{did_you_mean(name, known)} "
             f"The choices are {listed(known, 10)}.",
             Fault.UNKNOWN_MODEL,
@@ -145,7 +181,8 @@ class Catalog:
         return [each for each in dict.fromkeys(names.loaded.values()) if each.info]
 
     def _folder_names(self, names: _Names) -> list[str]:
-        found, taken = self.on_demand.folders.names(), names.loaded.keys() | names.aliases.keys()
+        found = self.on_demand.folders.names()
+        taken = names.loaded.keys() | names.aliases.keys()
         for name in (found & taken) - self._shadowed:
             self._shadowed.add(name)
             logger.warning(

@@ -1,6 +1,5 @@
 """A bounded cache of the adapters that load on first use, and a memory of those that failed."""
 
-import gc
 import logging
 import threading
 import time
@@ -8,18 +7,30 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from serve_app.engine.memory import release_freed_memory
-from serve_app.engine.tasks.generate import is_out_of_memory
+from serve_app.engine.faults import is_out_of_memory
+from serve_app.engine.process import release_freed_memory
 from serve_app.errors import Fault, LoadError, RequestError
-from serve_app.files.sources import NotOnHubError
+from serve_app.files.hub import HubOutageError, NotOnHubError
+from serve_app.files.locate import Artifact
+from serve_app.files.versions import FilesChangedError
 from serve_app.runtime.catalog.sources import AdapterFolders, AdapterSource, HubAdapters
-from serve_app.runtime.loaders import LoadedAdapter, Loader
-from serve_app.settings import Settings
+from serve_app.runtime.loaded import LoadedAdapter
+from serve_app.runtime.served_model import ServedModel
+from serve_app.settings import CatalogSettings
 
 logger = logging.getLogger(__name__)
 
 _LOAD_LOCKS = 64
 _RETRY_AFTER_S = 5  # rows that waited for one failed load must not each try it again
+_STILL_AFTER_S = 0.2  # a copy writes one file after another, and between them all look whole
+_HALF_WRITTEN_FOR_S = 60  # a folder that is still broken this long after a write stays so
+_FIRST_LOAD_WAITS_S = 10
+
+
+@dataclass(frozen=True)
+class _Entry:
+    signature: Hashable
+    loaded: LoadedAdapter
 
 
 @dataclass(frozen=True)
@@ -29,24 +40,26 @@ class _Problem:
     fault: Fault
     retry_at: float
 
+    def as_error(self, name: str) -> RequestError:
+        message = f"The adapter {name!r} cannot be loaded. {self.cause}"
+        return RequestError(message, self.fault, "model")
+
 
 class OnDemandAdapters:
     """Safe to use from any thread. An adapter is never evicted between `hold` and `release`."""
 
-    def __init__(self, settings: Settings, loader: Loader) -> None:
+    def __init__(self, settings: CatalogSettings, model: ServedModel) -> None:
         self.folders = AdapterFolders(settings.adapter_dir)
         self.loads = 0
         self._hub = HubAdapters(settings.hub_adapters)
-        self._loader = loader
+        self._model = model
         self._capacity = settings.max_cached_adapters
-        plan = loader.memory_plan
-        budget = settings.batching.max_adapter_bytes or (plan.adapter_bytes if plan else None)
-        self._idle_bytes = budget or loader.model.get_memory_footprint()
-        self._cache: OrderedDict[str, tuple[Hashable, LoadedAdapter]] = OrderedDict()
+        self._cache: OrderedDict[str, _Entry] = OrderedDict()  # least recent first
         self._problems: dict[str, _Problem] = {}
         self._looked_whole: dict[str, Hashable] = {}
         self._users = Counter[LoadedAdapter]()
-        self._lock = threading.Lock()
+        self._retired: set[LoadedAdapter] = set()
+        self._lock = threading.RLock()
         self._load_locks = [threading.Lock() for _ in range(_LOAD_LOCKS)]
 
     @property
@@ -55,21 +68,19 @@ class OnDemandAdapters:
 
     def loaded(self) -> list[LoadedAdapter]:
         with self._lock:
-            return [loaded for _, loaded in self._cache.values()]
+            return [entry.loaded for entry in self._cache.values()]
 
     def survey(self, folder_names: Iterable[str]) -> tuple[list[str], dict[str, str]]:
         """The whole folders and the loaded hub adapters; and the broken folders with their causes.
 
-        Adapters whose folders are gone or changed are forgotten.
+        Adapters whose folders are gone are forgotten.
         """
         found = {name: self.folders.signature(name) for name in folder_names}
         signatures = {name: each for name, each in found.items() if each is not None}
         with self._lock:
-            from_hub = {name: each for name in self._cache if (each := self._hub.signature(name))}
-            current = signatures | from_hub
-            self._cache = OrderedDict(
-                (name, held) for name, held in self._cache.items() if held[0] == current.get(name)
-            )
+            from_hub = [name for name in self._cache if self._hub.signature(name)]
+            for name in self._cache.keys() - signatures.keys() - {*from_hub}:
+                self.retire(self._cache.pop(name).loaded)
             problems = self._problems.items()
             self._problems = {n: p for n, p in problems if p.signature == signatures.get(n)}
         for name, signature in signatures.items():
@@ -82,28 +93,41 @@ class OnDemandAdapters:
         self._looked_whole = {name: each for name, each in signatures.items() if name not in broken}
         return [*self._looked_whole, *sorted(from_hub)], broken
 
-    def is_loaded(self, name: str) -> bool:
-        cached = self._cache.get(name)
-        return bool(cached and cached[0] == self._source(name).signature(name))
+    def acquire_if_loaded(self, name: str) -> LoadedAdapter | None:
+        if name not in self._cache:
+            return None
+        signature = self._source(name).signature(name)
+        with self._lock:
+            entry = self._cache.get(name)
+            if entry is None or entry.signature != signature:
+                return None
+            self._cache.move_to_end(name)
+            return self.hold(entry.loaded)
 
     def acquire(self, name: str) -> LoadedAdapter | None:
         """The adapter, loaded if need be and held. None if no source has that name."""
         source = self._source(name)
-        if (signature := source.signature(name)) is None:
-            return None
-        if loaded := self._from_cache(name, signature):
-            return loaded
+        patient_until = time.monotonic() + _FIRST_LOAD_WAITS_S
         with self._load_locks[hash(name) % _LOAD_LOCKS]:  # so that a burst loads it once
-            signature = source.signature(name)
-            if loaded := self._from_cache(name, signature):
-                return loaded
-            loaded = self._load(name, signature)
-            with self._lock:
-                self._cache[name] = (signature, loaded)
-                self._cache.move_to_end(name)
-                self._users[loaded] += 1
-                self.loads += 1
-        return loaded
+            while (signature := source.signature(name)) is not None:
+                loaded = self.acquire_if_loaded(name) or self._load(name, signature)
+                if isinstance(loaded, LoadedAdapter):
+                    return loaded
+                last_good = self._last_good(name)
+                if last_good:
+                    return last_good
+                if self._stays_still(name, signature) or time.monotonic() > patient_until:
+                    raise loaded.as_error(name)
+        return None
+
+    def locate(self, name: str) -> Artifact | None:
+        """Its files, without loading them. None if no source has that name."""
+        source = self._source(name)
+        signature = source.signature(name)
+        try:
+            return None if signature is None else source.locate(name)
+        except (LoadError, OSError) as error:
+            raise self._note(name, signature, error).as_error(name) from None
 
     def hold(self, loaded: LoadedAdapter) -> LoadedAdapter:
         with self._lock:
@@ -113,68 +137,103 @@ class OnDemandAdapters:
     def release(self, loaded: LoadedAdapter) -> None:
         with self._lock:
             self._users[loaded] -= 1
-            if not self._users[loaded]:
-                del self._users[loaded]
+            if self._users[loaded]:
+                return
+            del self._users[loaded]
+            if loaded in self._retired:
+                self._retired.remove(loaded)
+                loaded.forget()
             self._evict(self._capacity)
+
+    def retire(self, loaded: LoadedAdapter) -> None:
+        """Free it, once its rows have ended."""
+        with self._lock:
+            if loaded in self._users:
+                self._retired.add(loaded)
+            else:
+                loaded.forget()
 
     def _source(self, name: str) -> AdapterSource:
         return self._hub if "/" in name else self.folders
 
     def _evict(self, most: int) -> None:
         """Keep the most recent idle adapters, up to this count and within the budget of bytes."""
-        idle = [name for name, (_, cached) in self._cache.items() if cached not in self._users]
+        idle = [name for name, entry in self._cache.items() if entry.loaded not in self._users]
+        budget = self._model.adapter_bytes if idle else 0
         held = 0
         for count, name in enumerate(reversed(idle), 1):
-            held += self._cache[name][1].resident_bytes
-            if count > most or (held > self._idle_bytes and count > 1):
-                del self._cache[name]
+            held += self._cache[name].loaded.nbytes
+            if count > most or (held > budget and count > 1):
+                self.retire(self._cache.pop(name).loaded)
 
-    def _from_cache(self, name: str, signature: Hashable) -> LoadedAdapter | None:
+    def _last_good(self, name: str) -> LoadedAdapter | None:
+        """The version that answers while its folder is half written."""
+        age = self._source(name).seconds_since_write(name)
         with self._lock:
-            if name not in self._cache or self._cache[name][0] != signature:
+            if name not in self._cache:
                 return None
-            self._cache.move_to_end(name)
-            loaded = self._cache[name][1]
-            self._users[loaded] += 1
-            return loaded
+            if age < _HALF_WRITTEN_FOR_S:
+                self._cache.move_to_end(name)
+                return self.hold(self._cache[name].loaded)
+            self.retire(self._cache.pop(name).loaded)
+            return None
 
-    def _load(self, name: str, signature: Hashable) -> LoadedAdapter:
+    def _stays_still(self, name: str, signature: Hashable) -> bool:
+        source = self._source(name)
+        time.sleep(min(max(0, _STILL_AFTER_S - source.seconds_since_write(name)), _STILL_AFTER_S))
+        return source.signature(name) == signature
+
+    def _load(self, name: str, signature: Hashable) -> LoadedAdapter | _Problem:
         problem = self._problems.get(name)
-        if not problem or problem.signature != signature or time.monotonic() > problem.retry_at:
-            try:
-                loaded = self._load_making_room(name)
-                if self._source(name).signature(name) != signature:
-                    raise LoadError("Its files changed while they were read. Try again.")
-            except (LoadError, OSError) as error:
-                problem = self._note(name, signature, error)
-            else:
-                with self._lock:
-                    self._problems.pop(name, None)
-                release_freed_memory()
-                return loaded
-        message = f"The adapter {name!r} cannot be loaded. {problem.cause}"
-        raise RequestError(message, problem.fault, "model")
-
-    def _load_making_room(self, name: str) -> LoadedAdapter:
-        artifact = self._source(name).locate(name)
+        if problem and problem.signature == signature and time.monotonic() < problem.retry_at:
+            return problem
+        source = self._source(name)
+        changed = FilesChangedError("Its files are being written. Try again.")
         try:
-            return self._loader.load_adapter(name, artifact)
-        except LoadError as error:
-            if not (isinstance(error.__cause__, Exception) and is_out_of_memory(error.__cause__)):
+            artifact = source.locate(name)
+            if name in self._cache and not self._stays_still(name, signature):
+                raise changed
+            loaded = self._load_making_room(name, artifact)
+            if source.signature(name) != signature:
+                raise changed
+        except (LoadError, OSError) as error:
+            return self._note(name, signature, error)
+        with self._lock:
+            self._problems.pop(name, None)
+            if name in self._cache:
+                self.retire(self._cache.pop(name).loaded)
+            self._cache[name] = _Entry(signature, loaded)
+            self.loads += 1
+            return self.hold(loaded)
+
+    def _load_making_room(self, name: str, artifact: Artifact) -> LoadedAdapter:
+        try:
+            return self._model.loader.load(name, artifact)
+        except Exception as error:
+            cause = error.__cause__ if isinstance(error, LoadError) else error
+            if not (isinstance(cause, Exception) and is_out_of_memory(cause)):
                 raise
         with self._lock:
             self._evict(0)
-        gc.collect()  # PEFT's models refer to themselves
-        return self._loader.load_adapter(name, artifact)
+        release_freed_memory()
+        return self._model.loader.load(name, artifact)
 
     def _note(self, name: str, signature: Hashable, error: Exception) -> _Problem:
         logger.warning("Adapter %r cannot be loaded: %s", name, error)
-        cause, now = self._source(name).without_paths(name, str(error)), time.monotonic()
-        fault = Fault.UNKNOWN_MODEL if isinstance(error, NotOnHubError) else Fault.GENERATION
-        problem = _Problem(signature, cause, fault, now + _RETRY_AFTER_S)
+        cause = self._source(name).without_paths(name, str(error))
+        now = time.monotonic()
+        problem = _Problem(signature, cause, _fault_of(error), now + _RETRY_AFTER_S)
         with self._lock:
             # Clients can make up hub names without end, so those are not kept for long.
             kept = self._problems.items()
             self._problems = {n: p for n, p in kept if p.retry_at > now or "/" not in n}
             self._problems[name] = problem
         return problem
+
+
+def _fault_of(error: Exception) -> Fault:
+    if isinstance(error, NotOnHubError):
+        return Fault.UNKNOWN_MODEL
+    if isinstance(error, HubOutageError | FilesChangedError):
+        return Fault.UNAVAILABLE
+    return Fault.GENERATION

@@ -1,6 +1,8 @@
 """Where adapters that load on first use come from. A name from a request is never a path."""
 
+import math
 import re
+import time
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -9,8 +11,9 @@ from typing import Protocol
 
 from huggingface_hub import constants
 
-from serve_app.files.locate import Artifact, locate, locate_in
+from serve_app.files.locate import Artifact, locate
 from serve_app.files.sources import open_repository
+from serve_app.files.versions import file_signature
 from serve_app.messages import DEFAULT_NAMES
 
 _PART = r"\w(?:[\w-]|\.(?!\.)){0,95}"
@@ -20,6 +23,8 @@ _HUB_NAME = re.compile(rf"{_PART}/{_PART}(@{_PART}(/{_PART}){{0,3}})?", re.ASCII
 class AdapterSource(Protocol):
     def signature(self, name: str) -> Hashable | None:
         """None if it has no such adapter. It changes when the adapter must be read again."""
+
+    def seconds_since_write(self, name: str) -> float: ...
 
     def locate(self, name: str) -> Artifact: ...
 
@@ -38,20 +43,19 @@ class AdapterFolders:
         return {entry.name for entry in entries if self._folder(entry.name)}
 
     def signature(self, name: str) -> Hashable | None:
-        """The change time catches copies that keep the old mtime."""
-        if (folder := self._folder(name)) is None:
-            return None
-        entries = set()
-        for file in (*folder.glob("*"), *folder.glob("*/*")):
-            with suppress(OSError):  # a dangling link, or a file that has just gone
-                stat = file.stat()
-                entries.add((file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-        return frozenset(entries)
+        folder = self._folder(name)
+        return frozenset(_signatures(folder).items()) if folder else None
+
+    def seconds_since_write(self, name: str) -> float:
+        folder = self._folder(name)
+        changes = [changed for *_, changed in _signatures(folder).values()] if folder else []
+        return time.time() - max(changes, default=time.time_ns()) / 1e9
 
     def locate(self, name: str) -> Artifact:
-        if (folder := self._folder(name)) is None:
+        folder = self._folder(name)
+        if folder is None:
             raise FileNotFoundError("Its folder is gone.")
-        return locate(str(folder), wanted="adapter")
+        return locate(str(folder), "adapter")
 
     def without_paths(self, name: str, message: str) -> str:
         return message.replace(f"{self._root.resolve()}/", "") if self._root else message
@@ -61,7 +65,8 @@ class AdapterFolders:
         if self._root is None or name in DEFAULT_NAMES or name[0] == "." or {"/", "\\"} & set(name):
             return None
         try:
-            root, folder = self._root.resolve(), (self._root / name).resolve()
+            root = self._root.resolve()
+            folder = (root / name).resolve()
             return folder if root in folder.parents and folder.is_dir() else None
         except (OSError, ValueError, RuntimeError):  # too long, a null byte, a loop of links
             return None
@@ -82,10 +87,21 @@ class HubAdapters:
         )
         return name if is_allowed else None
 
+    def seconds_since_write(self, name: str) -> float:
+        return math.inf  # a commit never changes
+
     def locate(self, name: str) -> Artifact:
-        return locate_in(open_repository(name), name, None, "adapter")
+        return locate(name, "adapter", open_repository(name))
 
     def without_paths(self, name: str, message: str) -> str:
         return re.sub(
             rf"{re.escape(constants.HF_HUB_CACHE)}(/[\w.-]+/snapshots/\w+)?", name, message
         )
+
+
+def _signatures(folder: Path) -> dict[Path, tuple[int, int, int]]:
+    signatures = {}
+    for file in (*folder.glob("*"), *folder.glob("*/*")):
+        with suppress(OSError):  # a dangling link, or a file that has just gone
+            signatures[file] = file_signature(file)
+    return signatures

@@ -14,7 +14,7 @@ import ray
 from ray import serve
 from ray.serve.context import _get_global_client
 
-from serve_app.errors import LoadError, PeftServeError, SettingsError, summary
+from serve_app.errors import LoadError, PeftServeError, SettingsError, listed, summary
 from serve_app.messages import ModelInfo
 from serve_app.serving.application import build
 from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT, controller_options
@@ -32,9 +32,9 @@ _ERROR_LINE = re.compile(r"^[\w.]*(?:Error|Exception): (.*)", re.MULTILINE)
 def connected(address: str | None) -> Iterator[None]:
     """With no address, start a Ray that serves this machine alone, and end it afterwards."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    own: dict[str, Any] = {} if address else {"include_dashboard": False}
+    options: dict[str, Any] = {} if address else {"include_dashboard": False}
     try:
-        ray.init(address or "local", logging_level=logging.ERROR, **own)
+        ray.init(address or "local", logging_level=logging.ERROR, **options)
     except (ConnectionError, ValueError) as error:
         raise PeftServeError(f"Ray cannot be reached at {address}. {summary(error)}") from None
     silence_ray()
@@ -90,6 +90,13 @@ class Deployed:
         info: ModelInfo = model.info.remote().result()
         return info
 
+    def refusals(self) -> list[str]:
+        """Why replicas have refused the latest `user_config`. It waits until all have tried it."""
+        model: Any = serve.get_deployment_handle(MODEL, self.name)
+        first = model.update_outcome.remote().result()  # which wakes a model that sleeps
+        outcomes = [first, *model.broadcast("update_outcome").results()]
+        return list(dict.fromkeys(filter(None, outcomes)))
+
     def remove(self, give_up: Callable[[], bool]) -> None:
         """Refuse new requests, and wait for those in flight."""
         # Once the application is deleted, Serve's proxy answers 404. Until then we can say 503.
@@ -143,3 +150,16 @@ def deploy(args: Mapping[str, Any], host: str, port: int, name: str, prefix: str
     shown = "127.0.0.1" if http.host in ("0.0.0.0", "::") else http.host
     shown = f"[{shown}]" if ":" in shown else shown
     return Deployed(name, f"http://{shown}:{http.port}{prefix.rstrip('/')}")
+
+
+def find(name: str | None) -> Deployed:
+    """The application of that name, or the only one with a model."""
+    applications = serve.status().applications
+    ours = [each for each, status in applications.items() if MODEL in status.deployments]
+    choices = ours or list(applications)
+    if name is None and len(choices) == 1:
+        name = choices[0]
+    if name is None or name not in applications:
+        running = listed(applications) or "none"
+        raise PeftServeError(f"Give --name, with an application of this cluster: {running}.")
+    return Deployed(name, url="")

@@ -39,13 +39,10 @@ def documented(
     return {"responses": responses, "openapi_extra": extra, "response_class": Response}
 
 
-def complete_document(app: FastAPI, needs_key: bool) -> None:
+def complete_document(app: FastAPI) -> None:
     """Move each route's schemas to where their references point."""
     document = app.openapi()  # FastAPI keeps this, and serves it from then on
     components = document.setdefault("components", {})
-    for path, operations in document["paths"].items():
+    for operations in document["paths"].values():
         for operation in operations.values():
             components.setdefault("schemas", {}).update(operation.pop(_SCHEMAS))
-            if needs_key and path != "/health":
-                operation["security"] = [{"key": []}]
-                components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

@@ -1,17 +1,19 @@
 """Write replies: errors in their dialect, and generations whole or as a stream."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from urllib.parse import quote
 
+from fastapi.sse import format_sse_event
 from starlette.datastructures import Headers
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Scope
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Request
-from serve_app.protocols.dialect import Dialect, Exchange, to_event, to_json
+from serve_app.protocols.dialect import Dialect, Exchange, to_json
+from serve_app.protocols.native import NativeExchange
+from serve_app.serving.observe.accounting import Account
 from serve_app.serving.request_ids import safe_request_id
 from serve_app.serving.wire.job import Job
 
@@ -25,7 +27,9 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
-_LAST_WORD_S = 5
+EXPOSED_HEADERS = """x-adapter x-adapter-version x-batch-size x-prompt-tokens x-generated-tokens
+x-finish-reason x-request-id retry-after""".split()
+"""Those that an allowed web page may read."""
 
 
 def json_response(
@@ -54,59 +58,43 @@ async def deadline(seconds: float, spent_s: float = 0) -> AsyncIterator[None]:
         raise RequestError(message, Fault.DEADLINE) from None
 
 
-class Generation(Response):
-    """Runs the rows while it is being sent. Serve cancels it when the client goes away."""
+async def whole_reply(job: Job, exchange: Exchange) -> Response:
+    await job.wait_until(job.finished)
+    results = job.results()
+    headers = _describe(job)
+    headers["x-generated-tokens"] = str(sum(len(result.updates) for result in results))
+    if isinstance(exchange, NativeExchange) and results[0].finish:
+        headers["x-finish-reason"] = ", ".join(str(result.finish) for result in results)
+    return json_response(exchange.reply(results), headers=headers)
 
-    def __init__(
-        self,
-        exchange: Exchange,
-        dialect: Dialect,
-        start: Callable[[str, list[Request]], AbstractContextManager[Job]],
-        deadline_s: float,
-    ) -> None:
-        super().__init__()
-        self._exchange, self._dialect, self._start = exchange, dialect, start
-        self._deadline_s = deadline_s
-        self._streaming = False
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+async def streamed_reply(
+    job: Job, exchange: Exchange, dialect: Dialect, account: Account, deadline_s: float
+) -> Response:
+    """It waits for each row's first token, so that a refusal still gets its own status."""
+    first, is_only = await next_events(job, exchange)
+
+    async def body() -> AsyncIterator[bytes]:
+        yield _encoded(first)
+        is_last = is_only
         try:
-            with self._start(request_id(scope), self._exchange.requests) as job:
-                async with deadline(self._deadline_s):
-                    if self._exchange.stream:
-                        await self._stream(job, send)
-                    else:
-                        await (await self._whole(job))(scope, receive, send)
+            while not is_last:
+                async with deadline(deadline_s, account.seconds):
+                    events, is_last = await next_events(job, exchange)
+                yield _encoded(events)
         except RequestError as error:
-            async with asyncio.timeout(_LAST_WORD_S):  # the client may have stopped reading
-                if self._streaming:
-                    await _send_events(send, [self._dialect.error_body(error)], last=True)
-                else:
-                    await error_response(error, self._dialect)(scope, receive, send)
+            account.error = error
+            yield _encoded([dialect.error_body(error)])
 
-    async def _whole(self, job: Job) -> Response:
-        await job.wait_until(job.finished)
-        results = job.results()
-        tokens = sum(result.generated_tokens for result in results)
-        headers = _describe(job) | {"x-generated-tokens": str(tokens)}
-        return json_response(self._exchange.reply(results), headers=headers)
-
-    async def _stream(self, job: Job, send: Send) -> None:
-        is_last = False
-        while not is_last:
-            events, is_last = await next_events(job, self._exchange)
-            if not self._streaming:
-                self._streaming = True
-                headers = Headers(_STREAM_HEADERS | _describe(job)).raw
-                await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await _send_events(send, events, is_last)
+    return StreamingResponse(body(), headers=_STREAM_HEADERS | _describe(job))
 
 
 async def next_events(job: Job, exchange: Exchange) -> tuple[list[object], bool]:
     """Wait for a stream's next events. Also returns whether they are its last."""
     await job.wait_until(lambda: job.started() and job.has_news())
     events = [event for row, news in job.take_news() for event in exchange.events(row, news)]
-    if is_last := job.finished():
+    is_last = job.finished()
+    if is_last:
         events += exchange.closing_events()
     return events, is_last
 
@@ -125,6 +113,7 @@ def _describe(job: Job) -> dict[str, str]:
     }
 
 
-async def _send_events(send: Send, events: Iterable[object], last: bool) -> None:
-    body = "".join(map(to_event, events)).encode()
-    await send({"type": "http.response.body", "body": body, "more_body": not last})
+def _encoded(events: Iterable[object]) -> bytes:
+    """A string is sent bare, as `[DONE]` must be."""
+    texts = (event if isinstance(event, str) else to_json(event) for event in events)
+    return b"".join(format_sse_event(data_str=text) for text in texts)

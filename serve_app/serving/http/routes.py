@@ -2,14 +2,18 @@
 
 import logging
 import time
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator
 from dataclasses import asdict
 from importlib.resources import files
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve_app import __version__, messages
 from serve_app.errors import Fault, RequestError
@@ -19,23 +23,27 @@ from serve_app.protocols.dialect import Dialect
 from serve_app.protocols.exchanges import open_exchange
 from serve_app.protocols.native import NATIVE
 from serve_app.protocols.openai import OPENAI
-from serve_app.serving.http.access import check_key, key_digest
+from serve_app.serving.http.access import check_key, check_origin, is_for_this_machine, key_digest
 from serve_app.serving.http.openapi import complete_document, documented
 from serve_app.serving.http.responses import (
-    Generation,
+    EXPOSED_HEADERS,
     deadline,
     error_response,
     json_response,
     request_id,
+    streamed_reply,
+    whole_reply,
 )
+from serve_app.serving.observe.accounting import Account
 from serve_app.serving.observe.health import Health
 from serve_app.serving.observe.logs import outcome_of
-from serve_app.serving.observe.metrics import CONTENT_TYPE, RequestMetrics
+from serve_app.serving.observe.metrics import RequestMetrics
 from serve_app.serving.wire.job import Job
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+_BEARER = HTTPBearer(scheme_name="key", auto_error=False)
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     "connect-src 'self'; img-src data:; frame-ancestors 'none'"
@@ -50,7 +58,7 @@ class Server(Protocol):
     health: Health
     pending_rows: int
 
-    def start(self, name: str, requests: list[messages.Request]) -> AbstractContextManager[Job]: ...
+    def start(self, account: Account, rows: list[messages.RowSpec]) -> Job: ...
 
     async def scrape(self) -> bytes: ...
 
@@ -66,8 +74,12 @@ def make_app(server: Server) -> FastAPI:
         exception_handlers={RequestError: _refuse, HTTPException: _no_such_route},
     )
 
-    async def authorize(request: Request) -> None:
-        check_key(request.headers.get("authorization", ""), digest)
+    _guard_against_web_pages(app, server.settings)
+
+    async def authorize(
+        bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)],
+    ) -> None:
+        check_key(bearer, digest)
 
     @app.api_route("/health", methods=["HEAD"], include_in_schema=False)
     @app.get("/health", **documented(NATIVE, dict[str, int]))
@@ -83,9 +95,9 @@ def make_app(server: Server) -> FastAPI:
     @routes.get("/metrics", **described)
     async def metrics() -> Response:
         """Every replica's metrics, for Prometheus. It does not wake the model."""
-        return Response(await server.scrape(), headers={"content-type": CONTENT_TYPE})
+        return Response(await server.scrape(), headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
 
-    app.include_router(routes, dependencies=[Depends(authorize)])
+    app.include_router(routes, dependencies=[Depends(authorize)] if digest else [])
     if not server.settings.handler:
         page = (
             files("serve_app.serving.http").joinpath("playground.html").read_text(encoding="utf-8")
@@ -95,17 +107,64 @@ def make_app(server: Server) -> FastAPI:
         async def playground() -> Response:
             return HTMLResponse(page, headers={"content-security-policy": _PAGE_POLICY})
 
-    complete_document(app, needs_key=digest is not None)
+    complete_document(app)
     return app
 
 
+def _guard_against_web_pages(app: FastAPI, settings: Settings) -> None:
+    is_local = is_for_this_machine(settings)
+
+    def guard(inner: ASGIApp) -> ASGIApp:
+        async def call(scope: Scope, receive: Receive, send: Send) -> None:
+            answer = inner
+            if scope["type"] == "http":
+                request = Request(scope)
+                try:
+                    check_origin(request.headers, settings.allowed_origins, is_local)
+                except RequestError as error:
+                    answer = await _refuse(request, error)
+            await answer(scope, receive, send)
+
+        return call
+
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=EXPOSED_HEADERS,
+        )
+    app.add_middleware(guard)
+
+
+def _accounted(server: Server) -> Any:
+    """A dependency that lasts until the reply is sent. Serve cancels it if the client leaves."""
+
+    async def open_account(request: Request) -> AsyncIterator[Account]:
+        request.state.is_accounted = True
+        with Account(request_id(request.scope), server.metrics) as account:
+            yield account
+
+    return Depends(open_account)
+
+
 def _model_routes(server: Server) -> APIRouter:
-    routes, settings, started = APIRouter(), server.settings, int(time.time())
+    routes = APIRouter()
+    settings = server.settings
+    deadline_s = settings.limits.deadline_s
+    started = int(time.time())
 
     def runs_rows(path: str, summary: str, **docs: Any) -> None:
-        async def generate(request: Request) -> Response:
+        async def generate(
+            request: Request, account: Annotated[Account, _accounted(server)]
+        ) -> Response:
             exchange = open_exchange(path, await _payload(request, settings), settings)
-            return Generation(exchange, _dialect(path), server.start, settings.limits.deadline_s)
+            job = server.start(account, exchange.requests)
+            async with deadline(deadline_s, account.seconds):
+                if exchange.stream:
+                    return await streamed_reply(job, exchange, _dialect(path), account, deadline_s)
+                return await whole_reply(job, exchange)
 
         routes.post(path, summary=summary, **documented(_dialect(path), **docs))(generate)
 
@@ -186,11 +245,9 @@ def _model_routes(server: Server) -> APIRouter:
 def _handler_routes(server: Server) -> APIRouter:
     routes = APIRouter()
 
-    @routes.post("/", **documented(NATIVE, Any, dict[str, Any]))
+    @routes.post("/", dependencies=[_accounted(server)], **documented(NATIVE, Any, dict[str, Any]))
     async def call_the_handler(request: Request) -> Response:
         answer = await _ask(server, "handle", await _payload(request, server.settings))
-        logger.info("Request %s: ok", request_id(request.scope))
-        server.metrics.record("ok")
         return Response(answer, media_type="application/json")
 
     return routes
@@ -202,35 +259,38 @@ async def _ask(server: Server, method: str, *arguments: object) -> Any:
 
 
 async def _payload(request: Request, settings: Settings) -> dict[str, Any]:
-    limit, content = settings.limits.max_body_bytes, bytearray()
+    """FastAPI's `max_body_size` would replace the dialect's error with plain text."""
+    limit = settings.limits.max_body_bytes
+    content = bytearray()
     async with deadline(settings.limits.deadline_s):
         async for chunk in request.stream():
             content += chunk
             if len(content) > limit:
                 raise RequestError(f"The request body is over {limit} bytes.", Fault.TOO_LARGE)
-    return parse_body(bytes(content), request.headers.get("content-type", ""))
+    return parse_body(bytes(content))
 
 
 def _dialect(path: str) -> Dialect:
     return OPENAI if path.startswith(("/v1/", "/classify")) else NATIVE
 
 
-def _own_path(request: Request) -> str:
+def _route_path(request: Request) -> str:
     path: str = request.scope["path"]
     return path.removeprefix(request.scope.get("root_path", ""))
 
 
 async def _refuse(request: Request, error: RequestError) -> Response:
-    logger.info("Request %s: %s", request_id(request.scope), outcome_of(error))
-    return error_response(error, _dialect(_own_path(request)))
+    if not hasattr(request.state, "is_accounted"):
+        logger.info("Request %s: %s", request_id(request.scope), outcome_of(error))
+    return error_response(error, _dialect(_route_path(request)))
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
     headers = error.headers or {}
-    if allowed := headers.get("Allow"):
-        refusal = RequestError(f"This route takes {allowed}.", Fault.WRONG_METHOD)
+    if "Allow" in headers:
+        refusal = RequestError(f"This route takes {headers['Allow']}.", Fault.WRONG_METHOD)
     else:
         refusal = RequestError("There is no such route. /docs lists them.", Fault.NO_ROUTE)
-    response = error_response(refusal, _dialect(_own_path(request)))
+    response = error_response(refusal, _dialect(_route_path(request)))
     response.headers.update(headers)
     return response

@@ -1,7 +1,8 @@
-"""Each request's line in the log, and its share of the metrics."""
+"""One request from its arrival to its end: its line in the log, and its share of the metrics."""
 
 import logging
 import time
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Self
 
@@ -14,24 +15,44 @@ logger = logging.getLogger(__name__)
 
 
 class Account:
-    """Wraps one request. How the block ends is its outcome."""
+    """How its block ends is the request's outcome."""
 
     def __init__(self, name: str, metrics: RequestMetrics) -> None:
+        self.name = name
         self.job: Job | None = None
-        self._name, self._metrics, self._began = name, metrics, time.monotonic()
+        self.error: RequestError | None = None
+        """For one that a stream reports itself, and so does not raise."""
+        self.held = ExitStack()
+        """What the request holds until it ends."""
+        self._metrics = metrics
+        self._began = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
-        outcome = said = "ok" if error is None else "disconnected"
+    def __exit__(self, _: object, raised: BaseException | None, __: TracebackType | None) -> None:
+        self.held.close()
+        job = self.job
+        error = raised or self.error
         if isinstance(error, RequestError):
-            outcome, said = error.fault.value, outcome_of(error)
-        job, seconds = self.job, time.monotonic() - self._began
-        results = job.results() if job else []
-        start = results[0].start if results else job.failed_start if job else None
-        first_s = job.first_token_at - self._began if job else 0
-        self._metrics.record(outcome, start, results, first_s, seconds)
+            outcome = error.fault.value
+            said = outcome_of(error)
+        elif error or (job and not job.finished()):
+            outcome = said = "disconnected"
+        else:
+            outcome = said = "ok"
+        if job is None:
+            self._metrics.record(outcome)
+            logger.info("Request %s: %s", self.name, said)
+            return
+        results = job.results()
+        start = results[0].start if results else job.failed_start
+        seconds = self.seconds
+        self._metrics.record(outcome, start, results, job.first_token_at - self._began, seconds)
         who = f"{start.model!r}, version {start.version}" if start else "no adapter"
-        tokens = sum(result.generated_tokens for result in results)
-        logger.info("Request %s: %s, %s, %d tokens, %.2f s", self._name, said, who, tokens, seconds)
+        tokens = sum(len(result.updates) for result in results)
+        logger.info("Request %s: %s, %s, %d tokens, %.2f s", self.name, said, who, tokens, seconds)

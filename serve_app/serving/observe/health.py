@@ -7,16 +7,20 @@ from ray import serve
 
 from serve_app.errors import Fault, RequestError
 from serve_app.serving.wire.link import REPLICA_ERRORS
+from serve_app.serving.wire.placement import Placement
 
 _FRESH_S = 1.0
 _TIMEOUT_S = 5.0
-_SERVING = ("RUNNING", "UPDATING")  # the second is taking a new `user_config`
+# A replica also answers while it takes a new `user_config`, and while its node drains.
+_SERVING = ("RUNNING", "UPDATING", "PENDING_MIGRATION")
 
 
 class Health:
-    def __init__(self, model: str, may_sleep: bool) -> None:
+    def __init__(self, model: str, placement: Placement, may_sleep: bool) -> None:
         self._model = model
         self._application = serve.get_replica_context().app_name
+        self._placement = placement
+        self._last_count: int | None = None
         self._may_sleep = may_sleep
         self._lookup: asyncio.Future[int | None] | None = None
         self._asked_at = 0.0
@@ -34,13 +38,24 @@ class Health:
         ):
             self._asked_at = time.monotonic()
             self._lookup = asyncio.ensure_future(asyncio.to_thread(self._count))
+        # Replicas go on serving while the controller restarts, so a known answer is not delayed.
+        known = self._without_the_controller()
+        waited_s = time.monotonic() - self._asked_at
+        patience_s = _TIMEOUT_S if known is None else max(_FRESH_S - waited_s, 0)
         try:
-            count = await asyncio.wait_for(asyncio.shield(self._lookup), _TIMEOUT_S)
+            count = await asyncio.wait_for(asyncio.shield(self._lookup), patience_s)
+            self._last_count = count
         except (TimeoutError, *REPLICA_ERRORS):
-            raise RequestError("Serve's controller does not answer.", Fault.UNAVAILABLE) from None
+            count = known
         if count is None:
             raise RequestError("No model replica is ready.", Fault.UNAVAILABLE)
         return count
+
+    def _without_the_controller(self) -> int | None:
+        routed = self._placement.replica_count
+        if routed is None:
+            return self._last_count
+        return routed if routed or self._may_sleep else None
 
     def _count(self) -> int | None:
         application = serve.status().applications.get(self._application)

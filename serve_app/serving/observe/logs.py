@@ -13,8 +13,10 @@ from serve_app.serving.request_ids import safe_request_id
 
 def log_through_serve() -> None:
     """In a replica, send this package's lines where Serve sends its own."""
-    ours, serves = logging.getLogger("serve_app"), logging.getLogger("ray.serve")
-    ours.handlers, ours.propagate = list(serves.handlers), False
+    ours = logging.getLogger("serve_app")
+    serves = logging.getLogger("ray.serve")
+    ours.handlers = list(serves.handlers)
+    ours.propagate = False
     ours.setLevel(serves.level)
     for handler in serves.handlers:
         handler.addFilter(_shorten_request_id)

@@ -8,7 +8,7 @@ from ray.serve import metrics as ray_metrics
 
 from serve_app.messages import Result, Start
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _PREFIX = "peft_serve_"
 _MAX_ADAPTER_LABELS = 100
@@ -18,16 +18,17 @@ _LOAD = {
     "rows_running": "Rows in the running batch.",
     "rows_waiting": "Rows that wait inside a replica.",
     "adapters_in_use": "Adapters with a row in flight.",
-    "adapter_loads": "Adapters loaded on first use since the replica started.",
+    "adapter_loads": "Adapters loaded on first use.",
     "update_failed": "1 if the replica refused the latest user_config.",
     "gpus_missing": "GPUs that Ray granted the replica, and that torch does not see.",
     "kv_tokens_used": "KV cache held by rows, in tokens.",
     "kv_tokens_total": "The KV budget, in tokens.",
-    "prefix_tokens_reused": "Prompt tokens served from the prefix cache since the replica started.",
+    "prefix_tokens_reused": "Prompt tokens served from the prefix cache.",
     "adapter_bytes_used": "The adapters that the continuous engine holds on the device.",
-    "draft_tokens": "Tokens that speculation has guessed since the replica started.",
+    "draft_tokens": "Tokens that speculation has guessed.",
     "draft_tokens_accepted": "How many of those were right.",
 }
+_TOTALS = ("adapter_loads", "prefix_tokens_reused", "draft_tokens", "draft_tokens_accepted")
 _METHODS = {"Counter": "inc", "Gauge": "set", "Histogram": "observe"}
 
 
@@ -37,13 +38,16 @@ class _Instrument:
     def __init__(
         self, kind: str, name: str, text: str, labels: tuple[str, ...], buckets: Sequence[float]
     ) -> None:
-        self._method, self._labels, name = _METHODS[kind], labels, _PREFIX + name
-        ours, rays = ({"buckets": buckets}, {"boundaries": buckets}) if buckets else ({}, {})
-        self.own = getattr(prometheus, kind)(name, text, labels, registry=None, **ours)
+        self._method = _METHODS[kind]
+        self._labels = labels
+        name = _PREFIX + name
+        ours = {"buckets": buckets} if buckets else {}
+        rays = {"boundaries": buckets} if buckets else {}
+        self.exported = getattr(prometheus, kind)(name, text, labels, registry=None, **ours)
         self._rays = getattr(ray_metrics, kind)(name, text, tag_keys=labels, **rays)
 
     def record(self, value: float, *labels: str) -> None:
-        getattr(self.own.labels(*labels) if labels else self.own, self._method)(value)
+        getattr(self.exported.labels(*labels) if labels else self.exported, self._method)(value)
         getattr(self._rays, self._method)(value, dict(zip(self._labels, labels, strict=True)))
 
 
@@ -80,7 +84,7 @@ class RequestMetrics:
         self._requests.record(1, *who, outcome)
         if not results:
             return
-        lengths = [result.generated_tokens for result in results]
+        lengths = [len(result.updates) for result in results]
         self._tokens.record(sum(result.start.prompt_tokens for result in results), *who, "prompt")
         self._first_token.record(first_s, *who)
         if outcome == "ok":
@@ -91,7 +95,7 @@ class RequestMetrics:
             self._per_token.record((all_s - first_s) / (max(lengths) - 1), *who)
 
     def collect(self) -> list[Metric]:
-        return [family for each in self._all for family in each.own.collect()]
+        return [family for each in self._all for family in each.exported.collect()]
 
     def _add(
         self,
@@ -105,9 +109,9 @@ class RequestMetrics:
         return self._all[-1]
 
     def _label(self, start: Start) -> tuple[str, str]:
-        who, own = (start.model, start.version), self._labelled[start.is_aliased]
-        if len(own) < _MAX_ADAPTER_LABELS:
-            own.add(who)
+        who = (start.model, start.version)
+        if len(self._labelled[start.is_aliased]) < _MAX_ADAPTER_LABELS:
+            self._labelled[start.is_aliased].add(who)
         is_known = any(who in labelled for labelled in self._labelled.values())
         return who if is_known else ("other", "other")
 
@@ -116,16 +120,23 @@ class LoadMetrics:
     """One model replica's."""
 
     def __init__(self) -> None:
-        self._gauges = {n: _Instrument("Gauge", n, text, (), ()) for n, text in _LOAD.items()}
-        self._recorded: Iterable[str] = ()
+        self._instruments = {
+            name: _Instrument("Counter" if name in _TOTALS else "Gauge", name, text, (), ())
+            for name, text in _LOAD.items()
+        }
+        self._last: Mapping[str, int] = {}
 
     def record(self, load: Mapping[str, int]) -> None:
-        self._recorded = load.keys()
         for name, value in load.items():
-            self._gauges[name].record(value)
+            if name not in _TOTALS:
+                self._instruments[name].record(value)
+            elif value > self._last.get(name, 0):  # Ray refuses to add 0
+                self._instruments[name].record(value - self._last.get(name, 0))
+        self._last = load
 
     def collect(self) -> list[Metric]:
-        return [family for name in self._recorded for family in self._gauges[name].own.collect()]
+        recorded = (self._instruments[name] for name in self._last)
+        return [family for each in recorded for family in each.exported.collect()]
 
 
 Snapshot = tuple[str, list[Metric]]
@@ -147,7 +158,6 @@ def exposition(deployments: Mapping[str, Sequence[Snapshot]]) -> bytes:
                 merged[each.name].samples += (
                     sample._replace(labels={**sample.labels, "replica": replica})
                     for sample in each.samples
-                    if not sample.name.endswith("_created")
                 )
     return prometheus.generate_latest(_Collected(merged.values()))
 

@@ -22,9 +22,9 @@ class Scraper:
         if settings.ingress_replicas > 1:
             self._ingress = serve.get_deployment_handle(context.deployment, context.app_name)
 
-    async def text(self, own: Snapshot) -> bytes:
+    async def text(self, this_ingress: Snapshot) -> bytes:
         ingresses, models = await asyncio.gather(_ask_all(self._ingress), _ask_all(self._model))
-        found = {INGRESS: list(dict([*ingresses, own]).items())}
+        found = {INGRESS: list(dict([*ingresses, this_ingress]).items())}
         return exposition(found | {MODEL: models} if self._model else found)
 
 

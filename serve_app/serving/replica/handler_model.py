@@ -8,6 +8,7 @@ from typing import Any
 from ray import serve
 
 from serve_app.errors import RequestError
+from serve_app.files.resolve import Resolved, resolve
 from serve_app.runtime.user_handler import UserHandler
 from serve_app.serving.observe.logs import starting_up
 from serve_app.serving.replica.watchdog import start_watchdog
@@ -17,7 +18,9 @@ from serve_app.settings import Settings
 
 @serve.deployment(name=MODEL, max_ongoing_requests=1)
 class HandlerModel:
-    def __init__(self, handler: str, settings: Settings, num_gpus: float) -> None:
+    def __init__(
+        self, handler: str, settings: Settings, resolved: Resolved | None, num_gpus: float
+    ) -> None:
         # One thread for everything: a call whose client has left still runs to its end.
         self._thread = ThreadPoolExecutor(1, "handler")
         with starting_up():
@@ -25,8 +28,8 @@ class HandlerModel:
                 from serve_app.runtime.gpus import usable_gpus
 
                 usable_gpus(math.ceil(num_gpus), is_required=True)
-            loading = self._thread.submit(UserHandler, handler, settings.model, settings.revision)
-            self._handler = loading.result()
+            model = (resolved or resolve(settings)).model
+            self._handler = self._thread.submit(UserHandler, handler, model).result()
         start_watchdog(settings.limits.stuck_after_s)
 
     async def handle(self, payload: dict[str, Any]) -> bytes | RequestError:
@@ -34,3 +37,6 @@ class HandlerModel:
             return await asyncio.wrap_future(self._thread.submit(self._handler, payload))
         except RequestError as error:
             return error
+
+    async def update_outcome(self) -> None:
+        """It takes no `user_config`, so there is none to refuse."""

@@ -12,9 +12,11 @@ from typing import TypeVar
 from ray import serve
 
 from serve_app.errors import PeftServeError, RequestError
-from serve_app.messages import ModelInfo, Request, Tokenized, TokenizerInfo
+from serve_app.files.resolve import Resolved
+from serve_app.messages import ModelInfo, RowSpec, Tokenized, TokenizerInfo
 from serve_app.serving.observe.logs import starting_up
 from serve_app.serving.observe.metrics import LoadMetrics, Snapshot
+from serve_app.serving.replica.overrides import lost_options
 from serve_app.serving.replica.watchdog import start_watchdog
 from serve_app.serving.wire.messages import ADAPTERS, MODEL, ROWS, Group, Reply
 from serve_app.serving.wire.placement import adapter_key
@@ -32,7 +34,7 @@ _UPDATE_WAIT_S = 1
 
 @serve.deployment(name=MODEL, max_ongoing_requests=1000, health_check_period_s=2)
 class Model:
-    def __init__(self, settings: Settings, num_gpus: float) -> None:
+    def __init__(self, settings: Settings, resolved: Resolved | None, num_gpus: float) -> None:
         with starting_up():
             logger.info("Importing torch, transformers and PEFT.")
             # Imported here, so that only the replicas pay for torch.
@@ -41,7 +43,7 @@ class Model:
 
             gc.freeze()  # later collections pause the engine, and need not walk these modules
             gc.enable()
-            self._host = ModelHost(settings, math.ceil(num_gpus), awaits_user_config=True)
+            self._host = ModelHost(settings, math.ceil(num_gpus), resolved, awaits_user_config=True)
         batching = settings.batching
         self._streams = EventStreams(
             self._host, batching.stream_interval_s, batching.max_stream_slowdown
@@ -51,6 +53,8 @@ class Model:
         self._received = self._received_when_sampled = 0
         self._updates = ThreadPoolExecutor(1, "update")
         self._has_started = False
+        self._num_gpus = num_gpus
+        self._logged: set[str] = set()
 
     async def reconfigure(self, user_config: object, rank: object) -> None:
         """Serve calls this once at start-up, and then whenever `user_config` changes.
@@ -80,19 +84,21 @@ class Model:
         else:
             logger.info("`user_config` is applied. Aliases: %s", self._host.catalog.aliases)
 
+    async def update_outcome(self) -> str | None:
+        """Wait for the latest `user_config`. Returns why it was refused, if it was."""
+        return await asyncio.wrap_future(self._updates.submit(lambda: self._host.update_error))
+
     async def generate(self, group: Group) -> AsyncIterator[Reply]:
-        self._received += len(group.requests)
+        self._received += len(group.rows)
         async with aclosing(self._streams.run(group)) as replies:
             async for reply in replies:
                 yield reply
 
-    async def cancel(self, request_ids: list[str]) -> None:
-        self._host.cancel(request_ids)
+    async def cancel(self, row_ids: list[str]) -> None:
+        self._host.cancel(row_ids)
 
-    async def tokenize(
-        self, request: Request, add_special_tokens: bool
-    ) -> Tokenized | RequestError:
-        return await _look_up(self._host.tokenizers.tokenize, request, add_special_tokens)
+    async def tokenize(self, spec: RowSpec, add_special_tokens: bool) -> Tokenized | RequestError:
+        return await _look_up(self._host.tokenizers.tokenize, spec, add_special_tokens)
 
     async def detokenize(self, ids: list[int], adapter: str | None) -> str | RequestError:
         return await _look_up(self._host.tokenizers.detokenize, ids, adapter)
@@ -112,7 +118,11 @@ class Model:
 
     async def check_health(self) -> None:
         self._metrics.record(self._host.load())
-        if failure := self._host.failure():
+        for message in set(lost_options(self._num_gpus)) - self._logged:
+            self._logged.add(message)
+            logger.error("%s", message)
+        failure = self._host.failure()
+        if failure:
             raise RuntimeError(failure)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:

@@ -5,16 +5,17 @@ import math
 import threading
 import time
 
-from serve_app.messages import Event, Request, Update, is_last
+from serve_app.messages import Event, RowSpec, Update, is_last
 
 
 class EventBuffer:
     """Each row in a bundle costs the ingress and the proxy a message, so busier means rarer."""
 
-    def __init__(self, carrier: str, interval_s: float, max_slowdown: float = 1) -> None:
-        self.carrier = carrier
+    def __init__(self, stream_id: str, interval_s: float, max_slowdown: float = 1) -> None:
+        self.stream_id = stream_id
         self.open_rows: set[str] = set()
-        self._interval_s, self._max_slowdown = interval_s, max_slowdown
+        self._interval_s = interval_s
+        self._max_slowdown = max_slowdown
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._held: list[Event] = []
@@ -22,31 +23,32 @@ class EventBuffer:
         self._due = asyncio.Event()
         self._last_sent = -math.inf
 
-    def expect(self, requests: list[Request]) -> None:
-        self.open_rows.update(request.id for request in requests)
+    def expect(self, specs: list[RowSpec]) -> None:
+        self.open_rows.update(spec.id for spec in specs)
 
     def put(self, events: list[Event]) -> None:
         """Called on the engine's thread. A row's first and last events are never held."""
         now = time.monotonic()
         with self._lock:
             self._held += events
-            leaving = {event.request_id for event in self._held}
+            leaving = {event.row_id for event in self._held}
             slowdown = min(math.sqrt(len(leaving)), self._max_slowdown)
             if now - self._last_sent >= self._interval_s * slowdown:
                 self._last_sent = now
             else:
-                leaving = {event.request_id for event in events if not _may_wait(event)}
+                leaving = {event.row_id for event in events if not _may_wait(event)}
             if leaving:
-                self._ready += [event for event in self._held if event.request_id in leaving]
-                self._held = [event for event in self._held if event.request_id not in leaving]
+                self._ready += [event for event in self._held if event.row_id in leaving]
+                self._held = [event for event in self._held if event.row_id not in leaving]
                 self._loop.call_soon_threadsafe(self._due.set)
 
     async def take(self) -> list[Event]:
         await self._due.wait()
         self._due.clear()
         with self._lock:
-            events, self._ready = self._ready, []
-        self.open_rows.difference_update(e.request_id for e in events if is_last(e))
+            events = self._ready
+            self._ready = []
+        self.open_rows.difference_update(e.row_id for e in events if is_last(e))
         return events
 
 

@@ -15,8 +15,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from serve_app.errors import Fault, RequestError
-from serve_app.messages import Event, Failure, Request, is_last
+from serve_app.errors import Fault, RequestError, for_the_log
+from serve_app.messages import Event, Failure, RowSpec, is_last
 from serve_app.serving.wire.messages import Accepted, Group
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def fault_in_replica(error: Exception) -> RequestError | None:
     gone = (*REPLICA_ERRORS, asyncio.CancelledError)
     if not isinstance(error, RayTaskError) or isinstance(error.cause, gone):
         return None
-    logger.error("A call to the model raised.", exc_info=error)
+    logger.error("A call to the model raised %s", for_the_log(error.cause))
     message = f"The model raised {type(error.cause).__name__}; the server's log has more."
     return RequestError(message, Fault.GENERATION)
 
@@ -68,24 +68,24 @@ class ModelLink:
         self._to_cancel: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def expect(self, request: Request, receive: Callable[[Event | Lost], None]) -> None:
+    def expect(self, spec: RowSpec, receive: Callable[[Event | Lost], None]) -> None:
         """`receive` gets the row's events, and exactly one end unless the row is abandoned."""
-        self._rows[request.id] = _Row(receive)
+        self._rows[spec.id] = _Row(receive)
 
-    def send(self, requests: list[Request], replica: str | None = None) -> None:
-        wanted = [request for request in requests if request.id in self._rows]
+    def send(self, specs: list[RowSpec], replica: str | None = None) -> None:
+        wanted = [spec for spec in specs if spec.id in self._rows]
         group = Group(uuid.uuid4().hex, self._id, wanted, replica)
-        if group.requests:
+        if group.rows:
             self._assign(group, group.id)
             self._calls.add(group.id)
             self._unanswered[group.id] = self.spawn(self._call(group))
 
-    def abandon(self, request_ids: Iterable[str]) -> None:
-        for request_id in request_ids:
-            row = self._rows.pop(request_id, None)
+    def abandon(self, row_ids: Iterable[str]) -> None:
+        for row_id in row_ids:
+            row = self._rows.pop(row_id, None)
             if row is None or row.call is None:
                 continue
-            self._cancel(request_id)
+            self._cancel(row_id)
             # Or calls would pile up in Ray's queue for as long as there is no replica.
             if row.call in self._unanswered and not self._rows_of(row.call):
                 self._unanswered.pop(row.call).cancel()
@@ -116,9 +116,9 @@ class ModelLink:
                     continue
                 self._unanswered.pop(group.id, None)
                 end = Lost.WHILE_IT_RAN
-                if reply.carrier in self._calls:
-                    self._assign(group, reply.carrier)
-                elif reply.carrier in self._withdrawn:
+                if reply.stream_id in self._calls:
+                    self._assign(group, reply.stream_id)
+                elif reply.stream_id in self._withdrawn:
                     end = Lost.WITH_A_WITHDRAWN_CALL
         except REPLICA_ERRORS as error:
             logger.warning("A call to the model ended with %s.", type(error).__name__)
@@ -129,38 +129,39 @@ class ModelLink:
         finally:
             self._unanswered.pop(group.id, None)
             self._calls.discard(group.id)
-            for request_id in self._rows_of(group.id):
-                last = Failure(request_id, end) if isinstance(end, RequestError) else end
-                if row := self._rows.pop(request_id, None):
+            for row_id in self._rows_of(group.id):
+                last = Failure(row_id, end) if isinstance(end, RequestError) else end
+                if row := self._rows.pop(row_id, None):
                     row.receive(last)
 
     def _assign(self, group: Group, call: str) -> None:
-        for request in group.requests:
-            if row := self._rows.get(request.id):
+        for spec in group.rows:
+            if row := self._rows.get(spec.id):
                 row.call = call
 
     def _rows_of(self, call: str) -> list[str]:
-        return [request_id for request_id, row in self._rows.items() if row.call == call]
+        return [row_id for row_id, row in self._rows.items() if row.call == call]
 
     def _deliver(self, events: list[Event]) -> bool:
         """Returns whether the replica still runs a row that nobody waits for."""
         has_strays = False
         for event in events:
             find = self._rows.pop if is_last(event) else self._rows.get
-            if row := find(event.request_id, None):
+            if row := find(event.row_id, None):
                 row.receive(event)
             elif not is_last(event):  # its cancellation overtook it
-                self._cancel(event.request_id)
+                self._cancel(event.row_id)
                 has_strays = True
         return has_strays
 
-    def _cancel(self, request_id: str) -> None:
+    def _cancel(self, row_id: str) -> None:
         if not self._to_cancel:
             self.spawn(self._send_cancels())
-        self._to_cancel.add(request_id)
+        self._to_cancel.add(row_id)
 
     async def _send_cancels(self) -> None:
         await asyncio.sleep(_GATHER_CANCELS_S)
-        request_ids, self._to_cancel = list(self._to_cancel), set()
+        row_ids = list(self._to_cancel)
+        self._to_cancel.clear()
         with suppress(*REPLICA_ERRORS):  # a replica that is gone has no rows to free
-            await self._model.broadcast("cancel", request_ids).results_async()
+            await self._model.broadcast("cancel", row_ids).results_async()

@@ -7,10 +7,13 @@ it lasts, and the later calls only say which call that is.
 
 from dataclasses import dataclass
 
-from serve_app.messages import Event, Request
+from serve_app.messages import Event, RowSpec
 
-INGRESS, MODEL = "Ingress", "Model"
-ROWS, ADAPTERS = "rows", "adapters"
+INGRESS = "Ingress"
+MODEL = "Model"
+
+ROWS = "rows"
+ADAPTERS = "adapters"
 """The keys under which a replica reports its load, and the adapters that it holds."""
 
 
@@ -18,7 +21,7 @@ ROWS, ADAPTERS = "rows", "adapters"
 class Group:
     id: str
     ingress: str
-    requests: list[Request]
+    rows: list[RowSpec]
     replica: str | None = None
     """Where it should go, if that replica is still there."""
 
@@ -27,7 +30,7 @@ class Group:
 class Accepted:
     """A call's first message."""
 
-    carrier: str
+    stream_id: str
     """The group whose call brings this group's events."""
 
 

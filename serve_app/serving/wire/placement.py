@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from serve_app.messages import Request, plain_adapter_name
+from serve_app.messages import RowSpec, plain_adapter_name
 from serve_app.serving.wire.messages import ADAPTERS, ROWS
 
-_SLACK_ROWS = 8  # a batch this small runs about as fast as one row, and a load takes seconds
+_SLACK_ROWS = 8  # a batch this small runs about as fast as one row
 _UNTIL_REPORTED_S = 5
 
 
@@ -50,45 +50,53 @@ class Placement:
     def __init__(self) -> None:
         self._replicas: dict[str, _Replica] = {}
         self._lock = threading.Lock()
+        self.replica_count: int | None = None
+        """None until the router has heard of any."""
 
     def update(self, reports: Mapping[str, Mapping[str, Any]]) -> None:
         with self._lock:
             self._replicas = {name: self._replicas.get(name) or _Replica() for name in reports}
+            self.replica_count = len(reports)
             for name, report in reports.items():
-                if (replica := self._replicas[name]).report != report:
-                    replica.report, replica.rows = report, report.get(ROWS, 0)
+                replica = self._replicas[name]
+                if replica.report != report:
+                    replica.report = report
+                    replica.rows = report.get(ROWS, 0)
                     replica.adapters = frozenset(report.get(ADAPTERS, ()))
 
-    def split(self, requests: list[Request], by_adapter: bool) -> dict[str | None, list[Request]]:
+    def split(self, specs: list[RowSpec], by_adapter: bool) -> dict[str | None, list[RowSpec]]:
         """The rows for each replica, or for None while there is none.
 
         A group stays whole, on the emptiest replica, but for rows whose adapters are elsewhere.
         """
-        parts: dict[str | None, list[Request]] = {}
+        parts: dict[str | None, list[RowSpec]] = {}
         with self._lock:
-            if not (ranked := self._emptiest_first()):
-                return {None: requests}
-            now, rows = time.monotonic(), {name: r.rows for name, r in self._replicas.items()}
+            ranked = self._emptiest_first()
+            if not ranked:
+                return {None: specs}
+            now = time.monotonic()
+            rows = {name: r.rows for name, r in self._replicas.items()}
             for replica in self._replicas.values():
                 replica.forget_before(now - _UNTIL_REPORTED_S)
-            for request in requests:
-                key, chosen = adapter_key(request.adapter), ranked[0]
+            for spec in specs:
+                key = adapter_key(spec.adapter)
+                chosen = ranked[0]
                 holder = next((name for name in ranked if self._replicas[name].holds(key)), chosen)
                 if by_adapter and rows[holder] < 2 * rows[chosen] + _SLACK_ROWS:
                     chosen = holder
                 rows[chosen] += 1
                 self._replicas[chosen].add(key, now)
-                parts.setdefault(chosen, []).append(request)
+                parts.setdefault(chosen, []).append(spec)
         return parts
 
-    def rank(self, preferred: str | None, requests: Iterable[Request]) -> list[str]:
+    def rank(self, preferred: str | None, specs: Iterable[RowSpec]) -> list[str]:
         """All replicas, the best first. Rows whose replica is not there count towards that one."""
         with self._lock:
             ranked = self._emptiest_first()
             if preferred in self._replicas:
                 return sorted(ranked, key=lambda name: name != preferred)
-            for request in requests if ranked else ():
-                self._replicas[ranked[0]].add(adapter_key(request.adapter), time.monotonic())
+            for spec in specs if ranked else ():
+                self._replicas[ranked[0]].add(adapter_key(spec.adapter), time.monotonic())
         return ranked
 
     def _emptiest_first(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,14 @@ Call = dict[str, Any]
 _REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 CALLS_FIELD = "tool_calls"
+_BETWEEN_VALUES = "; \t\r\n"
+_MISTRAL_HEAD = re.compile(r"(?P<name>[\w.-]+)(\[CALL_ID\]\w*)?\[ARGS\]\s*")
+_XML_OPENING = re.compile(r"<parameter=([^>\n]+)>")
+# A value may spell the closing tag, so it ends only where another parameter or nothing follows.
+_XML_PARAMETER = re.compile(
+    r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,11 @@ class TurnFormat:
     template: Mapping[str, Any] | None = None
     """The tokenizer's own `response_template`, from which the two above were taken."""
 
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """The text that opens or closes its reasoning and its calls."""
+        return (*(self.reasoning_tags() or ()), *(self.tools.marks if self.tools else ()))
+
     def reasoning_tags(self) -> tuple[str, str] | None:
         tags = [(self.reasoning or {}).get(side) for side in ("open", "close")]
         return (tags[0], tags[1]) if isinstance(tags[0], str) and isinstance(tags[1], str) else None
@@ -46,22 +59,37 @@ class TurnFormat:
 
 def _json_values(text: str) -> list[Any]:
     """Every JSON value in the text, with lists spread out."""
-    values, at = [], 0
-    while (at := len(text) - len(text[at:].lstrip("; \t\r\n"))) < len(text):
-        value, at = json.JSONDecoder().raw_decode(text, at)
+    values = []
+    while text := text.lstrip(_BETWEEN_VALUES):
+        value, end = json.JSONDecoder().raw_decode(text)
         values += value if isinstance(value, list) else [value]
+        text = text[end:]
     return values
 
 
 def _mistral_calls(text: str) -> list[Call]:
+    """Read from left to right, since a string may spell a mark."""
     calls = []
-    for part in text.split("[TOOL_CALLS]"):
-        named, separator, arguments = part.partition("[ARGS]")
-        if separator and re.fullmatch(r"\s*[\w.-]+(\[CALL_ID\]\w*)?", named):
-            calls.append({"name": named.split("[")[0].strip(), "arguments": json.loads(arguments)})
+    while text := text.lstrip(_BETWEEN_VALUES):
+        text = text.removeprefix("[TOOL_CALLS]").lstrip()
+        head = _MISTRAL_HEAD.match(text)
+        value, end = json.JSONDecoder().raw_decode(text, head.end() if head else 0)
+        if head:
+            calls.append({"name": head["name"], "arguments": value})
         else:
-            calls += _json_values(part)
+            calls += value if isinstance(value, list) else [value]
+        text = text[end:]
     return calls
+
+
+def has_whole_xml_parameters(body: str, names: Collection[str]) -> bool:
+    """False if text lies between the parameters, or one that was left open holds the next."""
+    found = list(_XML_PARAMETER.finditer(body))
+    keys = [parameter["key"] for parameter in found]
+    inner = {key for each in found for key in _XML_OPENING.findall(each["value"])}
+    holds_a_parameter = bool(inner & ({*names} - {*keys})) or bool(inner and not names)
+    has_stray_text = bool(_XML_PARAMETER.sub("", body).strip())
+    return len(keys) == len(set(keys)) and not holds_a_parameter and not has_stray_text
 
 
 _JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
@@ -81,9 +109,7 @@ TOOL_FORMATS = {
             "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
             "close_pattern": r"</function>\s*</tool_call>",
             "content": "xml-inline",
-            "content_args": {
-                "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
-            },
+            "content_args": {"tag_pattern": _XML_PARAMETER.pattern},
             "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
         },
         None,
@@ -126,10 +152,10 @@ def turn_format(
     if not response_template:
         return TurnFormat(reasoning, tools)
     fields = response_template.get("fields", {})
-    own_reasoning = next((fields[name] for name in REASONING_FIELDS if name in fields), reasoning)
+    saved_reasoning = next((fields[name] for name in REASONING_FIELDS if name in fields), reasoning)
     if CALLS_FIELD in fields:
-        tools = _own_tool_format(fields[CALLS_FIELD], tools)
-    return TurnFormat(own_reasoning, tools, response_template)
+        tools = _saved_tool_format(fields[CALLS_FIELD], tools)
+    return TurnFormat(saved_reasoning, tools, response_template)
 
 
 def _recognise(template: str) -> str | None:
@@ -143,7 +169,7 @@ def _recognise(template: str) -> str | None:
     return "llama3" if is_llama and re.search(r'"parameters\\?"|python_tag', template) else None
 
 
-def _own_tool_format(field: Mapping[str, Any], recognised: ToolFormat | None) -> ToolFormat:
+def _saved_tool_format(field: Mapping[str, Any], recognised: ToolFormat | None) -> ToolFormat:
     """A template says how to read calls. How to write one is known only for the usual ways."""
     opening, closing = field.get("open"), field.get("close")
     is_plain_json = field.get("content") == "json" and not (
@@ -153,6 +179,9 @@ def _own_tool_format(field: Mapping[str, Any], recognised: ToolFormat | None) ->
     if is_plain_json and is_new and isinstance(opening, str) and isinstance(closing, str):
         return ToolFormat(field, None, (opening, closing), opening + _JSON_CALL + closing)
     if recognised and recognised.marks[0] in str(field).replace("\\", ""):
+        if recognised.has_xml_arguments and field.get("content") == "xml-inline":
+            arguments = {**field.get("content_args", {}), "tag_pattern": _XML_PARAMETER.pattern}
+            field = {**field, "content_args": arguments}
         return replace(recognised, field=field, decode=None)
     return ToolFormat(field, None, ())
 
@@ -161,15 +190,15 @@ def xml_properties(parameters: object) -> dict[str, dict[str, Any]]:
     """Each parameter's schema with its references followed. In XML, only that shows its type."""
     schema = parameters if isinstance(parameters, dict) else {}
 
-    def followed(own: Any, depth: int = 0) -> dict[str, Any]:
-        if not isinstance(own, dict) or depth > 2:
-            return own if isinstance(own, dict) else {}
-        section, _, name = str(own.get("$ref")).removeprefix("#/").partition("/")
+    def followed(node: Any, depth: int = 0) -> dict[str, Any]:
+        if not isinstance(node, dict) or depth > 2:
+            return node if isinstance(node, dict) else {}
+        section, _, name = str(node.get("$ref")).removeprefix("#/").partition("/")
         if isinstance(definitions := schema.get(section), dict) and name in definitions:
             return followed(definitions[name], depth + 1)
-        if isinstance(choices := own.get("anyOf"), list):
-            return own | {"anyOf": [followed(choice, depth + 1) for choice in choices[:32]]}
-        return own
+        if isinstance(choices := node.get("anyOf"), list):
+            return node | {"anyOf": [followed(choice, depth + 1) for choice in choices[:32]]}
+        return node
 
     properties = schema.get("properties")
     return {k: followed(v) for k, v in properties.items()} if isinstance(properties, dict) else {}

@@ -4,109 +4,177 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 
+from serve_app.engine.tasks.detokenize import StopScanner
 from serve_app.messages import ToolCall, Tools, Update
 from serve_app.text.turns.formats import (
     CALLS_FIELD,
     REASONING_FIELDS,
     Call,
+    ToolFormat,
     TurnFormat,
+    has_whole_xml_parameters,
     xml_properties,
 )
 
-_REASONING, _CONTENT = REASONING_FIELDS[0], "content"
+_REASONING = REASONING_FIELDS[0]
+_CONTENT = "content"
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.DOTALL)
 
 
 class ChatTurnParser:
-    def __init__(self, turns: TurnFormat, tools: Tools | None, prompt: str) -> None:
-        self._format, self._tools = turns.tools if tools else None, tools
-        own = turns.template["fields"] if turns.template else {}
-        fields: dict[str, Any] = {_CONTENT: {}} | {
-            name: _as_plain_text(field)
-            for name, field in own.items()
-            if name not in (*REASONING_FIELDS, CALLS_FIELD)
-        }
-        if turns.reasoning:
-            fields[_REASONING] = region = _as_plain_text(turns.reasoning)
-            if not own:  # later in an answer, the tag is only being talked about
-                region["open_pattern"] = rf"\A\s*{re.escape(region.pop('open'))}"
-        if self._format:
-            fields[CALLS_FIELD] = _with_its_marks(self._format.field)
-        self.marks = json.dumps(fields, ensure_ascii=False).replace("\\", "")
+    def __init__(
+        self,
+        turns: TurnFormat,
+        tools: Tools | None,
+        prompt: str,
+        stops: Sequence[str] = (),
+        keep_stop_text: bool = False,
+    ) -> None:
+        self._tools = tools
+        self._format = turns.tools if tools else None
+        self._fields = _fields(turns, self._format)
+        self.marks = json.dumps(self._fields, ensure_ascii=False).replace("\\", "")
         """Holds the text of every token that the parser must be shown."""
         self.marks += "".join(self._format.marks) if self._format else ""
         tags = turns.reasoning_tags()
         self.is_thinking = bool(tags and prompt.rstrip().endswith(tags[0].rstrip()))
         """Whether the chat template has already opened the reasoning."""
-        self._parser = _parser(fields, prefix=tags[0] if tags and self.is_thinking else "")
-        self._reasoning, self._content = _Trimmed(True), _Trimmed(self.is_thinking)
+        self.raw_stops = [s for s in stops if any(mark.strip() in s for mark in turns.marks)]
+        """The stops that spell a mark. The others act only on the answer's text, and here."""
+        self._stops = StopScanner([s for s in stops if s not in self.raw_stops], keep_stop_text)
+        self._parser = _parser(self._fields, prefix=tags[0] if tags and self.is_thinking else "")
+        self._unsettled = ""  # all that the parser was fed since the last call
+        self._call_so_far = ""  # up to a closing mark that stood inside a value
+        self._reasoning = _Trimmed(trims_start=True)
+        self._content = _Trimmed(trims_start=self.is_thinking)
         self._has_called = False
 
     def parse(self, update: Update) -> Update:
-        events, finish = self._parser.feed(update.text), update.finish
-        if finish:
-            events += self._parser.finalize()[1]
+        finish = update.finish
+        events = self._feed(update.text, is_last=bool(finish))
         calls: list[ToolCall] = []
-        for event in events:
-            kind, field = event["type"], event["field"]
+        while events:
+            event = events.popleft()
+            kind = event["type"]
+            field = event["field"]
             if kind == "region_open" and field == _REASONING:
                 self._content.trims_start = True
             elif kind == "region_chunk" and field != CALLS_FIELD:
                 (self._reasoning if field == _REASONING else self._content).add(event["text"])
             elif kind == "region_close" and field == CALLS_FIELD:
-                calls += self._calls_in(**event["value"])
+                found = self._close_call(**event["value"])
+                if found is None:
+                    events = self._reopen(event["value"]["opening"], is_last=bool(finish))
+                calls += found or ()
             if calls and self._tools and not self._tools.parallel:
-                calls, finish = calls[:1], finish or "stop_sequence"
+                del calls[1:]
+                finish = finish or "stop_sequence"
                 break
         self._has_called |= bool(calls)
+        text = self._content.take(with_the_end=bool(finish) and not self._has_called)
+        text = self._stops.push(text, last=bool(finish))
         return replace(
             update,
-            text=self._content.take(with_the_end=bool(finish) and not self._has_called),
+            text=text,
             reasoning=self._reasoning.take(with_the_end=False),
             tool_calls=calls,
-            finish=finish,
+            finish="stop_sequence" if self._stops.stopped else finish,
         )
 
+    def _feed(self, text: str, is_last: bool) -> deque[dict[str, Any]]:
+        self._unsettled += text
+        events = deque(self._parser.feed(text))
+        if is_last:
+            events += self._parser.finalize()[1]
+        return events
+
+    def _reopen(self, opening: str, is_last: bool) -> deque[dict[str, Any]]:
+        """ResponseParser cannot take back a close, so a new one reads the rest of the call."""
+        text = opening + self._unsettled
+        self._unsettled = ""
+        self._parser = _parser(self._fields, prefix="")
+        return self._feed(text, is_last)
+
+    def _close_call(self, opening: str, body: str, closing: str) -> list[ToolCall] | None:
+        """None if the call goes on. One that is malformed becomes text again, so none is lost."""
+        self._unsettled = self._unsettled.partition(opening + body + closing or "\0")[2]
+        body = self._call_so_far + body
+        self._call_so_far = ""
+        calls = self._calls_in(opening, body, closing)
+        if calls:
+            return calls
+        if opening and closing and self._ends_inside_a_value(body):
+            self._call_so_far = body + closing
+            return None
+        self._content.add(opening + body + closing)
+        return []
+
+    def _ends_inside_a_value(self, body: str) -> bool:
+        if self._format and self._format.has_xml_arguments:
+            return "<parameter=" in body and not body.rstrip().endswith("</parameter>")
+        return '"' in _JSON_STRING.sub("", body)
+
     def _calls_in(self, opening: str, body: str, closing: str) -> list[ToolCall]:
-        """A region that holds no well-formed call becomes text again, so nothing is lost."""
         try:
             calls = [_tool_call(call) for call in self._decode(opening, body, closing)]
         except (ValueError, LookupError, RecursionError):
-            calls = []
+            return []
+        parameters = self._parameters()
+        if self._format and self._format.has_xml_arguments:
+            calls = [c for c in calls if has_whole_xml_parameters(body, parameters.get(c.name, ()))]
         # Without a mark, only the tool's name tells a call from an answer in JSON.
-        names = (
-            [tool["function"]["name"] for tool in self._tools.definitions] if self._tools else []
-        )
-        if not calls or not (opening or all(call.name in names for call in calls)):
-            self._content.add(opening + body + closing)
+        if not opening and any(call.name not in parameters for call in calls):
             return []
         return calls
 
+    def _parameters(self) -> dict[str, dict[str, Any]]:
+        """For each tool, the schemas of its parameters."""
+        functions = [tool["function"] for tool in self._tools.definitions] if self._tools else []
+        return {each["name"]: xml_properties(each.get("parameters")) for each in functions}
+
     def _decode(self, opening: str, body: str, closing: str) -> list[Call]:
         assert self._format
-        assert self._tools
         if self._format.decode:
             return self._format.decode(body)
         field = self._format.field
         if not closing and field.get("content") == "xml-inline":
             return []  # half of such a call would still parse
         tools = [
-            {
-                "name": each["name"],
-                "parameters": {"properties": xml_properties(each.get("parameters"))},
-            }
-            for each in (tool["function"] for tool in self._tools.definitions)
+            {"name": name, "parameters": {"properties": properties}}
+            for name, properties in self._parameters().items()
         ]
+        if closing:  # so that it ends only at the last closing mark
+            field = {key: value for key, value in field.items() if not key.startswith("close")}
+            field["close_pattern"] = rf"(?:{_pattern(self._format.field, 'close')})\Z"
         parser = _parser({CALLS_FIELD: field}, prefix="", tools=tools)
         parser.feed(opening + body + closing)
         value = parser.finalize()[0][CALLS_FIELD]
         items = value if isinstance(value, list) else [value]
         return [call for item in items for call in (item if isinstance(item, list) else [item])]
+
+
+def _fields(turns: TurnFormat, tool_format: ToolFormat | None) -> dict[str, Any]:
+    """The regions of a turn, as ResponseParser takes them."""
+    saved = turns.template["fields"] if turns.template else {}
+    fields: dict[str, Any] = {_CONTENT: {}}
+    for name, field in saved.items():
+        if name not in (*REASONING_FIELDS, CALLS_FIELD):
+            fields[name] = _as_plain_text(field)
+    if turns.reasoning:
+        region = _as_plain_text(turns.reasoning)
+        if not saved:  # later in an answer, the tag is only being talked about
+            region["open_pattern"] = rf"\A\s*{re.escape(region.pop('open'))}"
+        fields[_REASONING] = region
+    if tool_format:
+        fields[CALLS_FIELD] = _with_its_marks(tool_format.field)
+    return fields
 
 
 def _parser(fields: Mapping[str, Any], **arguments: Any) -> ResponseParser:
@@ -118,18 +186,19 @@ def _as_plain_text(field: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in field.items() if key.startswith(("open", "close"))}
 
 
+def _pattern(field: Mapping[str, Any], side: str) -> str:
+    literals = field.get(side) or []
+    escaped = map(re.escape, [literals] if isinstance(literals, str) else literals)
+    return field.get(f"{side}_pattern") or "|".join(escaped)
+
+
 def _with_its_marks(field: Mapping[str, Any]) -> dict[str, Any]:
     """The same region, unparsed, with the text that opened and closed it."""
-
-    def pattern(side: str) -> str:
-        literals = field.get(side) or []
-        escaped = map(re.escape, [literals] if isinstance(literals, str) else literals)
-        return field.get(f"{side}_pattern") or "|".join(escaped)
-
-    closing = {"close_pattern": f"(?P<closing>{pattern('close')})"} if pattern("close") else {}
+    close = _pattern(field, "close")
+    closing = {"close_pattern": f"(?P<closing>{close})"} if close else {}
     return closing | {
         # `closing` stays empty if the answer ends inside the region.
-        "open_pattern": f"(?P<opening>{pattern('open')})(?P<closing>)",
+        "open_pattern": f"(?P<opening>{_pattern(field, 'open')})(?P<closing>)",
         "content_args": {"strip": False},
         "transform": {"opening": "{opening}", "body": "{content}", "closing": "{closing}"},
     }
@@ -140,7 +209,8 @@ class _Trimmed:
 
     def __init__(self, trims_start: bool) -> None:
         self.trims_start = trims_start
-        self._held, self._has_begun = "", False
+        self._held = ""
+        self._has_begun = False
 
     def add(self, text: str) -> None:
         self._held += text
@@ -149,16 +219,14 @@ class _Trimmed:
         if self.trims_start and not self._has_begun:
             self._held = self._held.lstrip()
         text = self._held if with_the_end else self._held.rstrip()
-        self._held, self._has_begun = self._held[len(text) :], self._has_begun or bool(text)
+        self._held = self._held[len(text) :]
+        self._has_begun |= bool(text)
         return text
 
 
 def _tool_call(call: Call) -> ToolCall:
-    call = (
-        call["function"]
-        if isinstance(call, dict) and isinstance(call.get("function"), dict)
-        else call
-    )
+    if isinstance(call, dict) and isinstance(call.get("function"), dict):
+        call = call["function"]
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         raise ValueError("a call has no name")
     arguments = call.get("arguments", call.get("parameters", {}))

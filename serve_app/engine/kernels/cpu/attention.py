@@ -1,7 +1,7 @@
 """The kernel of attention: rotary, the cache write and paged attention, for all tokens."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.kernels.cpu.scalars import (
@@ -16,11 +16,12 @@ from serve_app.engine.kernels.cpu.scalars import (
 )
 from serve_app.engine.kernels.cpu.target import ITEM_BYTES, LANES, PANEL
 from serve_app.engine.kernels.cpu.team import (
+    Argument,
+    arguments_of,
     compiled,
     kernel,
     tasks,
     thread_index,
-    unpack,
 )
 from serve_app.engine.kernels.cpu.tiles import multiply, prefetch
 
@@ -74,79 +75,127 @@ def scratch_floats(rows: int, head_size: int, table_width: int) -> int:
     return rows * (2 * (head_size + PANEL) + table_width * BLOCK_SIZE + 2 * LANES)
 
 
+class AttendArguments(NamedTuple):
+    out: Argument
+    qkv: Argument
+    cos: Argument
+    sin: Argument
+    keys: Argument
+    values: Argument
+    scratch: Argument
+    scratch_stride: Argument
+    positions: Argument
+    kv_blocks: Argument
+    tables: Argument
+    table_width: Argument
+    tiles: Argument
+    tile_count: Argument
+    kind: Argument
+    heads: Argument
+    kv_heads: Argument
+    size: Argument
+    scale: Argument
+    window: Argument
+    softcap: Argument
+
+
 @kernel
 def attend(launch: Pointer) -> None:
-    (
-        out, qkv, cos, sin, keys, values, scratch, scratch_stride,
-        positions, kv_blocks, tables, table_width, tiles, tile_count,
-        kind, heads, kv_heads, size, scale, window, softcap,
-    ) = unpack(launch, 21)  # fmt: skip
-    group, width, item = heads // kv_heads, (heads + 2 * kv_heads) * size, ITEM_BYTES[kind]
-    head_bytes = size * BLOCK_SIZE * item
+    args = arguments_of(launch, AttendArguments)
+    group, width, item = (
+        args.heads // args.kv_heads,
+        (args.heads + 2 * args.kv_heads) * args.size,
+        ITEM_BYTES[args.kind],
+    )
+    head_bytes = args.size * BLOCK_SIZE * item
 
-    for task in tasks(launch, 0, tile_count * kv_heads):
-        tile, kv_head = integers(tiles) + 3 * (task // kv_heads), task % kv_heads
+    for task in tasks(launch, 0, args.tile_count * args.kv_heads):
+        tile, kv_head = integers(args.tiles) + 3 * (task // args.kv_heads), task % args.kv_heads
         for token in range(tile[0], tile[0] + tile[1]):
-            own = floats(qkv) + token * width
-            key = own + (heads + kv_head) * size
-            if cos:
-                own_cos, own_sin = floats(cos) + token * size, floats(sin) + token * size
-                _rotate(key, own_cos, own_sin, size // 2)
+            own = floats(args.qkv) + token * width
+            key = own + (args.heads + kv_head) * args.size
+            if args.cos:
+                own_cos, own_sin = (
+                    floats(args.cos) + token * args.size,
+                    floats(args.sin) + token * args.size,
+                )
+                _rotate(key, own_cos, own_sin, args.size // 2)
                 for head in range(kv_head * group, (kv_head + 1) * group):
-                    _rotate(own + head * size, own_cos, own_sin, size // 2)
-            at = (integers(kv_blocks)[token] * kv_heads + kv_head) * head_bytes
-            offset = integers(positions)[token] % BLOCK_SIZE
-            store(kind, keys + at + offset * item, BLOCK_SIZE, key, size)
-            store(kind, values + at + offset * size * item, 1, key + kv_heads * size, size)
+                    _rotate(own + head * args.size, own_cos, own_sin, args.size // 2)
+            at = (integers(args.kv_blocks)[token] * args.kv_heads + kv_head) * head_bytes
+            offset = integers(args.positions)[token] % BLOCK_SIZE
+            store(args.kind, args.keys + at + offset * item, BLOCK_SIZE, key, args.size)
+            store(
+                args.kind,
+                args.values + at + offset * args.size * item,
+                1,
+                key + args.kv_heads * args.size,
+                args.size,
+            )
 
     # A task is a few tokens of one chunk, with the query heads that share one key head.
-    for task in tasks(launch, 1, tile_count * kv_heads):
-        tile, kv_head = integers(tiles) + 3 * (tile_count - 1 - task // kv_heads), task % kv_heads
-        rows, position = tile[1] * group, integers(positions)[tile[0]]
-        table, end = integers(tables) + tile[2] * table_width, position + tile[1]
-        first = max(0, position + 1 - window) // BLOCK_SIZE if window else 0
+    for task in tasks(launch, 1, args.tile_count * args.kv_heads):
+        tile, kv_head = (
+            integers(args.tiles) + 3 * (args.tile_count - 1 - task // args.kv_heads),
+            task % args.kv_heads,
+        )
+        rows, position = tile[1] * group, integers(args.positions)[tile[0]]
+        table, end = integers(args.tables) + tile[2] * args.table_width, position + tile[1]
+        first = max(0, position + 1 - args.window) // BLOCK_SIZE if args.window else 0
         last = (end - 1) // BLOCK_SIZE
-        blocks, stride = last + 1 - first, size + PANEL
+        blocks, stride = last + 1 - first, args.size + PANEL
         count, own_head = blocks * BLOCK_SIZE, kv_head * head_bytes
-        stream = (keys + own_head, values + own_head, table + first, blocks, kv_heads * head_bytes)
+        stream = (
+            args.keys + own_head,
+            args.values + own_head,
+            table + first,
+            blocks,
+            args.kv_heads * head_bytes,
+        )
         for index in range(_BLOCKS_AHEAD):
             prefetch(_head_in(stream, index), head_bytes)
-        queries = floats(scratch) + thread_index() * scratch_stride
+        queries = floats(args.scratch) + thread_index() * args.scratch_stride
         results, scores = queries + rows * stride, queries + 2 * rows * stride
         score_stride = count + LANES
         totals = scores + rows * score_stride
 
         for row in range(rows):
             token, head = tile[0] + row // group, kv_head * group + row % group
-            query, to = floats(qkv) + (token * width + head * size), queries + row * stride
-            for i in range(size):
-                to[i] = query[i] * from_bits(scale)
+            query, to = (
+                floats(args.qkv) + (token * width + head * args.size),
+                queries + row * stride,
+            )
+            for i in range(args.size):
+                to[i] = query[i] * from_bits(args.scale)
         for block in range(first, last + 1):
             here = _head_in(stream, block - first)
             upcoming = _head_in(stream, block - first + _BLOCKS_AHEAD)
             for i in range(0, BLOCK_SIZE, PANEL):
                 multiply(
-                    kind, queries, stride, rows, here + i * item, BLOCK_SIZE * item, size,
+                    args.kind, queries, stride, rows, here + i * item, BLOCK_SIZE * item, args.size,
                     scores + ((block - first) * BLOCK_SIZE + i), score_stride, PANEL, False,
                     upcoming + i * item,
                 )  # fmt: skip
         for row in range(rows):
             seen = position + row // group + 1 - first * BLOCK_SIZE
-            start = max(0, seen - window) if window else 0
+            start = max(0, seen - args.window) if args.window else 0
             own = scores + row * score_stride
-            totals[row] = _softmax(own, count, start, seen, from_bits(softcap))
+            totals[row] = _softmax(own, count, start, seen, from_bits(args.softcap))
         for block in range(first, last + 1):
             here = _head_in(stream, blocks + block - first)
             upcoming = _head_in(stream, blocks + block - first + _BLOCKS_AHEAD)
             written = min(BLOCK_SIZE, end - block * BLOCK_SIZE)  # later slots may hold NaN
-            for i in range(0, size, PANEL):
+            for i in range(0, args.size, PANEL):
                 multiply(
-                    kind, scores + (block - first) * BLOCK_SIZE, score_stride, rows,
-                    here + i * item, size * item, written, results + i, stride, PANEL,
+                    args.kind, scores + (block - first) * BLOCK_SIZE, score_stride, rows,
+                    here + i * item, args.size * item, written, results + i, stride, PANEL,
                     block > first, upcoming + i * item,
                 )  # fmt: skip
         for row in range(rows):
             token, head = tile[0] + row // group, kv_head * group + row % group
-            to, result = floats(out) + (token * heads + head) * size, results + row * stride
-            for i in range(size):
+            to, result = (
+                floats(args.out) + (token * args.heads + head) * args.size,
+                results + row * stride,
+            )
+            for i in range(args.size):
                 to[i] = result[i] / totals[row]

@@ -1,48 +1,86 @@
 """The kernels of the RMS norm, the gated activation and the rotary angles."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from serve_app.engine.kernels import weights
 from serve_app.engine.kernels.cpu.product import term_of
 from serve_app.engine.kernels.cpu.scalars import Pointer, exp, f32, floats, from_bits, integers
-from serve_app.engine.kernels.cpu.team import kernel, tasks, unpack
+from serve_app.engine.kernels.cpu.team import Argument, arguments_of, kernel, tasks
+
+
+class NormArguments(NamedTuple):
+    out: Argument
+    x: Argument
+    add: Argument
+    tiles: Argument
+    tile_count: Argument
+    norm_index: Argument
+    weight: Argument
+    width: Argument
+    per_token: Argument
+    epsilon: Argument
 
 
 @kernel
 def norm(launch: Pointer) -> None:
-    out, x, add, tiles, tile_count, index, weight, width, per_token, epsilon = unpack(launch, 10)
-    for task in tasks(launch, 0, tile_count):
-        tile = integers(tiles) + 3 * task
-        own_weight = floats(term_of(tile, index)[weights.SCALE_OUT] or weight)
-        for row in range(tile[0] * per_token, (tile[0] + tile[1]) * per_token):
-            values, to = floats(x) + row * width, floats(out) + row * width
-            for i in range(width if add else 0):
-                values[i] += floats(add)[row * width + i]
+    args = arguments_of(launch, NormArguments)
+    for task in tasks(launch, 0, args.tile_count):
+        tile = integers(args.tiles) + 3 * task
+        own_weight = floats(term_of(tile, args.norm_index)[weights.SCALE_OUT] or args.weight)
+        for row in range(tile[0] * args.per_token, (tile[0] + tile[1]) * args.per_token):
+            values, to = floats(args.x) + row * args.width, floats(args.out) + row * args.width
+            for i in range(args.width if args.add else 0):
+                values[i] += floats(args.add)[row * args.width + i]
             squares = f32(0)
-            for i in range(width):
+            for i in range(args.width):
                 squares += values[i] * values[i]
-            scale = f32(1) / np.sqrt(squares / f32(width) + from_bits(epsilon))
-            for i in range(width):
+            scale = f32(1) / np.sqrt(squares / f32(args.width) + from_bits(args.epsilon))
+            for i in range(args.width):
                 to[i] = values[i] * scale * own_weight[i]
+
+
+class SwigluArguments(NamedTuple):
+    out: Argument
+    gate_up: Argument
+    tokens: Argument
+    width: Argument
 
 
 @kernel
 def swiglu(launch: Pointer) -> None:
-    out, gate_up, tokens, width = unpack(launch, 4)
-    for token in tasks(launch, 0, tokens):
-        gate, to = floats(gate_up) + 2 * token * width, floats(out) + token * width
-        for i in range(width):
+    args = arguments_of(launch, SwigluArguments)
+    for token in tasks(launch, 0, args.tokens):
+        gate, to = (
+            floats(args.gate_up) + 2 * token * args.width,
+            floats(args.out) + token * args.width,
+        )
+        for i in range(args.width):
             small = exp(-abs(gate[i]))
             sigmoid = (f32(1) if gate[i] >= 0 else small) / (f32(1) + small)
-            to[i] = gate[i] * sigmoid * gate[width + i]
+            to[i] = gate[i] * sigmoid * gate[args.width + i]
+
+
+class RotaryArguments(NamedTuple):
+    cos: Argument
+    sin: Argument
+    positions: Argument
+    tokens: Argument
+    frequencies: Argument
+    half: Argument
+    scale: Argument
 
 
 @kernel
 def rotary(launch: Pointer) -> None:
-    cos, sin, positions, tokens, frequencies, half, scale = unpack(launch, 7)
-    for token in tasks(launch, 0, tokens):
-        own_cos, own_sin = floats(cos) + 2 * token * half, floats(sin) + 2 * token * half
-        for i in range(half):
-            angle = f32(integers(positions)[token]) * floats(frequencies)[i]
-            own_cos[i] = own_cos[half + i] = np.cos(angle) * from_bits(scale)
-            own_sin[i] = own_sin[half + i] = np.sin(angle) * from_bits(scale)
+    args = arguments_of(launch, RotaryArguments)
+    for token in tasks(launch, 0, args.tokens):
+        own_cos, own_sin = (
+            floats(args.cos) + 2 * token * args.half,
+            floats(args.sin) + 2 * token * args.half,
+        )
+        for i in range(args.half):
+            angle = f32(integers(args.positions)[token]) * floats(args.frequencies)[i]
+            own_cos[i] = own_cos[args.half + i] = np.cos(angle) * from_bits(args.scale)
+            own_sin[i] = own_sin[args.half + i] = np.sin(angle) * from_bits(args.scale)

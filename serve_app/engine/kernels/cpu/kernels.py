@@ -8,63 +8,84 @@ from torch import Tensor, nn
 
 from serve_app.base.linears import linear_shape
 from serve_app.engine.cache.specs import LayerCache
+from serve_app.engine.kernels.contract import Draw, Recorder, Rotary
 from serve_app.engine.kernels.cpu import attention, elementwise, product, sampling, target
-from serve_app.engine.kernels.cpu.launches import float_argument, queue
+from serve_app.engine.kernels.cpu.launches import QueueRecorder, float_argument, queue
 from serve_app.engine.kernels.cpu.packing import KINDS, Panels, pack
-from serve_app.engine.kernels.plain.kernels import Draw, Kernels, Recorder, Rotary
+from serve_app.engine.kernels.plain.kernels import PlainKernels
 from serve_app.engine.kernels.weights import MAX_PARTS, Linear, Norm, Product, address
 from serve_app.engine.model.batch import Batch
 
-_WORTH_AMX = 64
-_LARGEST_GRAPH = 32  # with more tokens, Python's share of a step is small
+_WORTH_AMX = 192  # tokens, from which it should repay unpacking the weights for one product
 
 
-class _PackedProduct:
-    def __init__(self, panels: Panels, modules: Sequence[nn.Module], unpacked: Product) -> None:
-        self.panels, self.arguments = panels, panels.arguments()
+class _PanelProduct:
+    def __init__(self, panels: Panels, modules: Sequence[nn.Module]) -> None:
+        self.panels = panels
+        self.arguments = panels.arguments()
         self._inputs = linear_shape(modules[0])[0]
         self._outputs = sum(linear_shape(module)[1] for module in modules)
-        self._unpacked = unpacked
-        # oneDNN multiplies bfloat16 on the CPU's matrix unit, which our vector code cannot match.
-        self._has_amx = target.HAS_AMX and panels.kind == target.PAIRS and panels.scales is None
 
-    def is_faster_for(self, tokens: int) -> bool:
-        return tokens < _WORTH_AMX or not self._has_amx
+    def runs_in_our_kernel(self, tokens: int) -> bool:
+        return True
 
     def __call__(self, x: Tensor) -> Tensor:
-        tokens, threads = x.shape[0], torch.get_num_threads()
-        if not self.is_faster_for(tokens):
-            return self._unpacked(x)
-        x, out = x.view(tokens, self._inputs).contiguous(), x.new_empty(tokens, self._outputs)
-        scratch = queue.scratch(product.scratch_floats(tokens, self._inputs, 0, threads))
-        no_adapters, shape = (0,) * 5, (self._inputs, self._outputs, 0, 0)
-        queue.launch(
-            product.project, out, x, tokens, scratch, *no_adapters, *shape, *self.arguments
+        tokens = x.shape[0]
+        floats = product.scratch_floats(tokens, self._inputs, 0, torch.get_num_threads())
+        arguments = product.ProjectArguments(
+            out=x.new_empty(tokens, self._outputs),
+            x=x.view(tokens, self._inputs).contiguous(),
+            tokens=tokens,
+            scratch=queue.scratch(floats),
+            inputs=self._inputs,
+            first_width=self._outputs,
+            **self.arguments,
         )
+        queue.launch(product.project, arguments)
+        out: Tensor = arguments.out
         return out
 
 
-class CpuKernels(Kernels):
+class _UnquantizedProduct(_PanelProduct):
+    """A PackedProduct: its panels hold the modules' weights exactly."""
+
+    def unpack(self, columns: slice) -> Tensor:
+        return self.panels.unpack(columns)
+
+    def runs_in_our_kernel(self, tokens: int) -> bool:
+        """oneDNN multiplies bfloat16 on the CPU's matrix unit, which vector code cannot match."""
+        return not (target.HAS_AMX and self.panels.kind == target.PAIRS and tokens >= _WORTH_AMX)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.runs_in_our_kernel(x.shape[0]):
+            return super().__call__(x)
+        weight = self.unpack(slice(0, self._outputs))
+        out = nn.functional.linear(x.to(weight.dtype), weight).float()
+        return out if self.panels.bias is None else out + self.panels.bias
+
+
+class CpuKernels(PlainKernels):
     tile_tokens = target.ROWS
 
     def __init__(self, dtype: torch.dtype, packs: bool) -> None:
-        """Packed weights are a second copy, since PEFT still needs the first."""
+        """Packing needs room for a second copy of the weights, until the first is freed."""
         super().__init__(dtype, torch.device("cpu"))
-        self.name = "CPU kernels" + ("" if packs else " on unpacked weights")
+        self.name = "CPU kernels" if packs else "CPU kernels on unpacked weights"
         self.dtype = torch.float32
         self.free_tokens = 8 if target.LANES == 16 else 4
-        self.packs, self._kind = packs, KINDS[dtype]
+        self._packs = packs
+        self._kind = KINDS[dtype]
 
     def product(self, modules: Sequence[nn.Module]) -> Product:
-        unpacked = super().product(modules)
-        panels = pack(modules, self.model_dtype) if self.packs else None
-        return _PackedProduct(panels, modules, unpacked) if panels else unpacked
-
-    def graph_sizes(self, most_tokens: int) -> list[int]:
-        return list(range(1, min(most_tokens, _LARGEST_GRAPH) + 1))
+        panels = pack(modules, self.model_dtype) if self._packs else None
+        if panels is None:
+            return super().product(modules)
+        if panels.scales is None:
+            return _UnquantizedProduct(panels, modules)
+        return _PanelProduct(panels, modules)
 
     def recorder(self) -> Recorder:
-        return queue.record
+        return QueueRecorder()
 
     @contextmanager
     def queued(self) -> Iterator[None]:
@@ -79,55 +100,108 @@ class CpuKernels(Kernels):
         queue.run()
 
     def project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
-        tokens, threads, base = batch.size, torch.get_num_threads(), linear.product
-        if isinstance(base, _PackedProduct) and base.is_faster_for(tokens):
-            out, panels = queue.activation(tokens, sum(linear.widths)), base.arguments
+        base = linear.product
+        if isinstance(base, _PanelProduct) and base.runs_in_our_kernel(batch.size):
+            out = queue.activation(batch.size, sum(linear.widths))
+            panels = base.arguments
         else:
             queue.run()
-            out, panels = base(self.scale_inputs(x, linear, batch)), product.NO_PANELS
-        rank, widths = batch.largest_rank, (*linear.widths, 0, 0)[:MAX_PARTS]
-        scratch = queue.scratch(product.scratch_floats(tokens, linear.inputs, rank, threads))
-        queue.launch(
-            *(product.project, out, x, tokens, scratch),
-            *(batch.tiles, batch.tile_count, rank, linear.index, self._kind),
-            *(linear.inputs, *widths, *panels),
+            out = base(self.scale_inputs(x, linear, batch))
+            panels = {}
+        first_width, second_width, third_width = (*linear.widths, 0, 0)[:MAX_PARTS]
+        threads = torch.get_num_threads()
+        floats = product.scratch_floats(batch.size, linear.inputs, batch.largest_rank, threads)
+        arguments = product.ProjectArguments(
+            out=out,
+            x=x,
+            tokens=batch.size,
+            scratch=queue.scratch(floats),
+            inputs=linear.inputs,
+            first_width=first_width,
+            second_width=second_width,
+            third_width=third_width,
+            tiles=batch.tiles,
+            tile_count=batch.tile_count,
+            largest_rank=batch.largest_rank,
+            linear_index=linear.index,
+            adapter_kind=self._kind,
+            **panels,
         )
+        queue.launch(product.project, arguments)
         return out
 
     def norm(self, x: Tensor, norm: Norm, batch: Batch, add: Tensor | None = None) -> Tensor:
-        out, width = queue.activation(*x.shape), norm.weight.shape[0]
-        queue.launch(
-            *(elementwise.norm, out, x, add, batch.tiles, batch.tile_count, norm.index),
-            *(norm.weight, width, x.shape[1] // width, float_argument(norm.epsilon)),
+        out = queue.activation(*x.shape)
+        width = norm.weight.shape[0]
+        arguments = elementwise.NormArguments(
+            out=out,
+            x=x,
+            add=add,
+            tiles=batch.tiles,
+            tile_count=batch.tile_count,
+            norm_index=norm.index,
+            weight=norm.weight,
+            width=width,
+            per_token=x.shape[1] // width,
+            epsilon=float_argument(norm.epsilon),
         )
+        queue.launch(elementwise.norm, arguments)
         return out
 
     def rotary(self, frequencies: Tensor, scale: float, batch: Batch) -> Rotary:
         half = frequencies.shape[0]
-        cos, sin = (queue.activation(batch.size, 2 * half) for _ in range(2))
-        arguments = (batch.positions, batch.size, frequencies, half, float_argument(scale))
-        queue.launch(elementwise.rotary, cos, sin, *arguments)
-        return cos, sin
+        arguments = elementwise.RotaryArguments(
+            cos=queue.activation(batch.size, 2 * half),
+            sin=queue.activation(batch.size, 2 * half),
+            positions=batch.positions,
+            tokens=batch.size,
+            frequencies=frequencies,
+            half=half,
+            scale=float_argument(scale),
+        )
+        queue.launch(elementwise.rotary, arguments)
+        return arguments.cos, arguments.sin
 
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, rotary: Rotary | None) -> Tensor:
-        spec, (cos, sin) = cache.spec, rotary or (None, None)
+        spec = cache.spec
+        cos, sin = rotary or (None, None)
         out = queue.activation(batch.size, spec.heads * spec.head_size)
         rows = self.tile_tokens * spec.heads // spec.kv_heads
         floats = attention.scratch_floats(rows, spec.head_size, batch.table_width)
-        scratch = queue.scratch(torch.get_num_threads() * floats)
-        queue.launch(
-            *(attention.attend, out, qkv, cos, sin, cache.keys, cache.values, scratch, floats),
-            *(batch.positions, batch.kv_blocks, batch.tables, batch.table_width),
-            *(batch.query_tiles, batch.query_tile_count),
-            *(self._kind, spec.heads, spec.kv_heads, spec.head_size, float_argument(spec.scale)),
-            *(spec.window or 0, float_argument(spec.softcap or 0)),
+        arguments = attention.AttendArguments(
+            out=out,
+            qkv=qkv,
+            cos=cos,
+            sin=sin,
+            keys=cache.keys,
+            values=cache.values,
+            scratch=queue.scratch(torch.get_num_threads() * floats),
+            scratch_stride=floats,
+            positions=batch.positions,
+            kv_blocks=batch.kv_blocks,
+            tables=batch.tables,
+            table_width=batch.table_width,
+            tiles=batch.query_tiles,
+            tile_count=batch.query_tile_count,
+            kind=self._kind,
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            size=spec.head_size,
+            scale=float_argument(spec.scale),
+            window=spec.window or 0,
+            softcap=float_argument(spec.softcap or 0),
         )
+        queue.launch(attention.attend, arguments)
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
+        tokens = gate_up.shape[0]
+        width = gate_up.shape[1] // 2
         out = queue.activation(tokens, width)
-        queue.launch(elementwise.swiglu, out, gate_up, tokens, width)
+        arguments = elementwise.SwigluArguments(
+            out=out, gate_up=gate_up, tokens=tokens, width=width
+        )
+        queue.launch(elementwise.swiglu, arguments)
         return out
 
     def sample(self, scores: Tensor, draws: Sequence[Draw]) -> list[tuple[int, Tensor | None]]:
@@ -136,17 +210,29 @@ class CpuKernels(Kernels):
             torch.empty(sampling.STATE_WORDS, dtype=torch.int32) if draw.temperature else None
             for draw in draws
         ]
-        settings = [
-            (
-                min(draw.vocabulary_size, width),
-                *map(float_argument, (draw.temperature, draw.top_p, draw.min_p)),
-                *(draw.seed % 2**32, address(draw.random_state), address(state)),
-            )
-            for draw, state in zip(draws, states, strict=True)
-        ]
-        tokens, floats = torch.empty(rows, dtype=torch.int64), sampling.scratch_floats(width)
-        queue.launch(
-            *(sampling.sample, tokens, scores.contiguous(), rows, width, torch.tensor(settings)),
-            *(queue.scratch(torch.get_num_threads() * floats), floats),
+        settings = [_draw_settings(*pair, width) for pair in zip(draws, states, strict=True)]
+        floats = sampling.scratch_floats(width)
+        arguments = sampling.SampleArguments(
+            tokens=torch.empty(rows, dtype=torch.int64),
+            scores=scores.contiguous(),
+            rows=rows,
+            width=width,
+            settings=torch.tensor(settings),
+            scratch=queue.scratch(torch.get_num_threads() * floats),
+            scratch_stride=floats,
         )
-        return list(zip(tokens.tolist(), states, strict=True))
+        queue.launch(sampling.sample, arguments)
+        return list(zip(arguments.tokens.tolist(), states, strict=True))
+
+
+def _draw_settings(draw: Draw, new_state: Tensor | None, width: int) -> tuple[int, ...]:
+    """In the order that the sampling kernel lists."""
+    return (
+        min(draw.vocabulary_size, width),
+        float_argument(draw.temperature),
+        float_argument(draw.top_p),
+        float_argument(draw.min_p),
+        draw.seed % 2**32,
+        address(draw.random_state),
+        address(new_state),
+    )

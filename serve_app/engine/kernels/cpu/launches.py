@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from serve_app.engine.kernels.contract import Pass
 from serve_app.engine.kernels.cpu.team import COUNTERS, HEADER, run_launches
-from serve_app.engine.kernels.plain.kernels import Pass
 
+_LARGEST_RECORDING = 32  # with more tokens, Python's share of a step is small
 _MOST_HELD_BYTES = 2**21  # queued kernels keep their tensors alive, which should stay in the cache
 
 
@@ -27,24 +28,26 @@ class _Queue(threading.local):
         self._free: defaultdict[object, list[Tensor]] | None = None
         """While a pass is recorded, the activations that it has finished with, by their shape."""
 
-    def launch(self, kernel: Any, out: Tensor, *arguments: Tensor | int | None) -> None:
-        """A kernel gets each tensor as its address, and None as 0. `out` comes first."""
-        values = [kernel.address, HEADER + 1 + len(arguments), *COUNTERS, out.data_ptr()]
+    def launch(self, kernel: Any, arguments: tuple[Any, ...]) -> None:
+        """A kernel gets each tensor as its address, and None as 0. Its output comes first."""
+        values = [kernel.address, HEADER + len(arguments), *COUNTERS]
         values += [each if type(each) is int else _address(each) for each in arguments]
         self._launches.extend(values)
         if self._free is not None:
-            self._held += [t.untyped_storage() for t in (out, *arguments) if isinstance(t, Tensor)]
+            self._held += [t.untyped_storage() for t in arguments if isinstance(t, Tensor)]
             return
-        self._held += (out, *arguments)
-        self._held_bytes += out.nbytes
+        self._held += arguments
+        self._held_bytes += arguments[0].nbytes
         if not self.defers or self._held_bytes > _MOST_HELD_BYTES:
             self.run()
 
     def run(self) -> None:
         if self._free is None:
-            launches, self._launches = self._launches, array("q")
+            launches = self._launches
+            self._launches = array("q")
             run_launches(launches, torch.get_num_threads())
-            self._held, self._held_bytes = [], 0
+            self._held = []
+            self._held_bytes = 0
 
     def activation(self, tokens: int, width: int) -> Tensor:
         if self._free is None:
@@ -52,7 +55,8 @@ class _Queue(threading.local):
         # Kernels run in order, so a later one may write where an earlier one has read.
         free = self._free[tokens, width]
         memory = free.pop() if free else torch.empty(tokens, width, dtype=torch.float32)
-        weakref.finalize(handle := memory.detach(), free.append, memory)
+        handle = memory.detach()
+        weakref.finalize(handle, free.append, memory)
         return handle
 
     def scratch(self, floats: int) -> Tensor:
@@ -62,8 +66,9 @@ class _Queue(threading.local):
         return self._scratch
 
     def record(self, run: Pass) -> Pass | None:
-        """A Recorder. A pass can be replayed only if PyTorch computes none of it."""
-        self._free, threads = defaultdict(list), torch.get_num_threads()
+        """A pass can be replayed only if PyTorch computes none of it."""
+        self._free = defaultdict(list)
+        threads = torch.get_num_threads()
         try:
             with _OnlyKernels():  # type: ignore[no-untyped-call]
                 output = run()
@@ -72,7 +77,9 @@ class _Queue(threading.local):
         except _UsesPyTorchError:
             return None
         finally:
-            self._free, self._launches, self._held = None, array("q"), []
+            self._free = None
+            self._launches = array("q")
+            self._held = []
 
         def replay() -> Tensor:
             # A copy, because running uses up the counters.
@@ -83,6 +90,14 @@ class _Queue(threading.local):
 
 
 queue = _Queue()
+
+
+class QueueRecorder:
+    def sizes(self, most_tokens: int) -> list[int]:
+        return list(range(1, min(most_tokens, _LARGEST_RECORDING) + 1))
+
+    def record(self, run: Pass) -> Pass | None:
+        return queue.record(run)
 
 
 class _UsesPyTorchError(Exception):

@@ -30,10 +30,25 @@ class Panels:
     scales: Tensor | None = None  # [panels, groups of inputs, PANEL], for 4-bit weights
     levels: Tensor | None = None
 
-    def arguments(self) -> tuple[int, ...]:
-        groups = 0 if self.scales is None else self.scales.shape[1]
-        tensors = (self.weights, self.bias, self.scales, self.levels)
-        return self.kind, self.weights[0].nbytes, groups, *map(address, tensors)
+    def arguments(self) -> dict[str, int]:
+        """Its part of the product kernel's."""
+        return {
+            "kind": self.kind,
+            "panel_bytes": self.weights[0].nbytes,
+            "groups": 0 if self.scales is None else self.scales.shape[1],
+            "panels": address(self.weights),
+            "bias": address(self.bias),
+            "scales": address(self.scales),
+            "levels": address(self.levels),
+        }
+
+    def unpack(self, outputs: slice) -> Tensor:
+        """The inverse of packing, for weights that are not quantized: [outputs, inputs]."""
+        first_panel = outputs.start // PANEL
+        panels = self.weights[first_panel : math.ceil(outputs.stop / PANEL)]
+        matrix = panels.transpose(1, 2).reshape(len(panels) * PANEL, -1)
+        first = outputs.start - first_panel * PANEL
+        return matrix[first : first + outputs.stop - outputs.start]
 
 
 @torch.no_grad()

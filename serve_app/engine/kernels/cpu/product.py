@@ -1,6 +1,6 @@
 """The kernel of a linear layer: the base's product and every token's own adapter, in one call."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from serve_app.engine.kernels import weights
 from serve_app.engine.kernels.cpu.scalars import (
@@ -13,16 +13,15 @@ from serve_app.engine.kernels.cpu.scalars import (
 )
 from serve_app.engine.kernels.cpu.target import ITEM_BYTES, LANES, PAIRS, PANEL, ROWS
 from serve_app.engine.kernels.cpu.team import (
+    Argument,
+    arguments_of,
     compiled,
     kernel,
     tasks,
     tasks_and_next,
     thread_index,
-    unpack,
 )
 from serve_app.engine.kernels.cpu.tiles import dequantize, multiply
-
-NO_PANELS = (0,) * 7
 
 
 @compiled
@@ -88,64 +87,102 @@ def scratch_floats(tokens: int, inputs: int, largest_rank: int, threads: int) ->
     return tokens * (inputs + largest_rank + 2 * PANEL) + threads * inputs * PANEL
 
 
+class ProjectArguments(NamedTuple):
+    out: Argument
+    x: Argument
+    tokens: Argument
+    scratch: Argument
+    inputs: Argument
+    first_width: Argument
+    second_width: Argument = 0
+    third_width: Argument = 0
+    # The adapters. With no tiles, only the base's product is computed.
+    tiles: Argument = 0
+    tile_count: Argument = 0
+    largest_rank: Argument = 0
+    linear_index: Argument = 0
+    adapter_kind: Argument = 0
+    # The base's weights. With no panels, `out` already holds their product.
+    kind: Argument = 0
+    panel_bytes: Argument = 0
+    groups: Argument = 0
+    panels: Argument = 0
+    bias: Argument = 0
+    scales: Argument = 0
+    levels: Argument = 0
+
+
 @kernel
 def project(launch: Pointer) -> None:
-    """With NO_PANELS, `out` already holds the base's product, and only adapters are applied."""
-    (
-        out, x, tokens, scratch, tiles, tile_count, largest_rank, index, adapter_kind,
-        inputs, first_width, second_width, third_width,
-        kind, panel_bytes, groups, panels, bias, scales, levels,
-    ) = unpack(launch, 20)  # fmt: skip
-    widths = (first_width, second_width, third_width)
-    outputs = first_width + second_width + third_width
-    depth = inputs // 2 if kind == PAIRS else inputs
+    args = arguments_of(launch, ProjectArguments)
+    widths = (args.first_width, args.second_width, args.third_width)
+    outputs = args.first_width + args.second_width + args.third_width
+    depth = args.inputs // 2 if args.kind == PAIRS else args.inputs
     # Rows that lie a power of two apart would all fall into one set of the cache.
-    prepared, prepared_stride = floats(scratch), depth + LANES
-    shrunk, shrunk_stride = prepared + tokens * (inputs + PANEL), largest_rank + PANEL
-    expanded = shrunk + (tokens * shrunk_stride + thread_index() * inputs * PANEL)
+    prepared, prepared_stride = floats(args.scratch), depth + LANES
+    shrunk, shrunk_stride = (
+        prepared + args.tokens * (args.inputs + PANEL),
+        args.largest_rank + PANEL,
+    )
+    expanded = shrunk + (args.tokens * shrunk_stride + thread_index() * args.inputs * PANEL)
 
-    for task in tasks(launch, 0, (tile_count or (tokens + ROWS - 1) // ROWS) if panels else 0):
-        first, count, scale = task * ROWS, min(ROWS, tokens - task * ROWS), 0
-        if tile_count:
-            tile = integers(tiles) + 3 * task
-            first, count, scale = tile[0], tile[1], term_of(tile, index)[weights.SCALE_IN]
+    for task in tasks(
+        launch, 0, (args.tile_count or (args.tokens + ROWS - 1) // ROWS) if args.panels else 0
+    ):
+        first, count, scale = task * ROWS, min(ROWS, args.tokens - task * ROWS), 0
+        if args.tile_count:
+            tile = integers(args.tiles) + 3 * task
+            first, count, scale = (
+                tile[0],
+                tile[1],
+                term_of(tile, args.linear_index)[weights.SCALE_IN],
+            )
         for token in range(first, first + count):
-            source, to = floats(x) + token * inputs, prepared + token * prepared_stride
-            _prepare(source, scale, to, inputs, kind)
+            source, to = floats(args.x) + token * args.inputs, prepared + token * prepared_stride
+            _prepare(source, scale, to, args.inputs, args.kind)
 
     # The first tasks shrink a tile each, and the others multiply a panel each.
-    panel_count = (outputs + PANEL - 1) // PANEL if panels else 0
-    for task, following in tasks_and_next(launch, 1, tile_count + panel_count):
-        if task < tile_count:
-            tile = integers(tiles) + 3 * task
-            source, to = floats(x) + tile[0] * inputs, shrunk + tile[0] * shrunk_stride
-            _shrink(term_of(tile, index), adapter_kind, source, inputs, tile[1], to, shrunk_stride)
+    panel_count = (outputs + PANEL - 1) // PANEL if args.panels else 0
+    for task, following in tasks_and_next(launch, 1, args.tile_count + panel_count):
+        if task < args.tile_count:
+            tile = integers(args.tiles) + 3 * task
+            source, to = floats(args.x) + tile[0] * args.inputs, shrunk + tile[0] * shrunk_stride
+            _shrink(
+                term_of(tile, args.linear_index),
+                args.adapter_kind,
+                source,
+                args.inputs,
+                tile[1],
+                to,
+                shrunk_stride,
+            )
             continue
-        panel = task - tile_count
-        w = panels + panel * panel_bytes
-        upcoming = w + (following - task) * panel_bytes
-        if groups:
-            lines = inputs // groups // 4
-            for group in range(groups):
+        panel = task - args.tile_count
+        w = args.panels + panel * args.panel_bytes
+        upcoming = w + (following - task) * args.panel_bytes
+        if args.groups:
+            lines = args.inputs // args.groups // 4
+            for group in range(args.groups):
                 codes = floats(w) + group * lines * LANES
-                own_scales = floats(scales) + (panel * groups + group) * PANEL
-                to = expanded + group * (depth // groups) * PANEL
-                dequantize(codes, lines, own_scales, floats(levels), to, kind == PAIRS)
+                own_scales = floats(args.scales) + (panel * args.groups + group) * PANEL
+                to = expanded + group * (depth // args.groups) * PANEL
+                dequantize(codes, lines, own_scales, floats(args.levels), to, args.kind == PAIRS)
             w = address_of(expanded)
-        to, count = floats(out) + panel * PANEL, min(PANEL, outputs - panel * PANEL)
-        for token in range(tokens if bias else 0):
+        to, count = floats(args.out) + panel * PANEL, min(PANEL, outputs - panel * PANEL)
+        for token in range(args.tokens if args.bias else 0):
             for column in range(count):
-                to[token * outputs + column] = floats(bias)[panel * PANEL + column]
+                to[token * outputs + column] = floats(args.bias)[panel * PANEL + column]
         multiply(
-            kind, prepared, prepared_stride, tokens, w, PANEL * ITEM_BYTES[kind], depth,
-            to, outputs, count, bias != 0, upcoming,
+            args.kind, prepared, prepared_stride, args.tokens,
+            w, PANEL * ITEM_BYTES[args.kind], depth,
+            to, outputs, count, args.bias != 0, upcoming,
         )  # fmt: skip
 
-    parts = 1 + (second_width > 0) + (third_width > 0)
-    for task in tasks(launch, 2, tile_count * parts):
-        tile = integers(tiles) + 3 * (task // parts)
+    parts = 1 + (args.second_width > 0) + (args.third_width > 0)
+    for task in tasks(launch, 2, args.tile_count * parts):
+        tile = integers(args.tiles) + 3 * (task // parts)
         _expand(
-            term_of(tile, index), adapter_kind, task % parts, widths,
+            term_of(tile, args.linear_index), args.adapter_kind, task % parts, widths,
             shrunk + tile[0] * shrunk_stride, shrunk_stride, tile[1],
-            floats(out) + tile[0] * outputs, outputs,
+            floats(args.out) + tile[0] * outputs, outputs,
         )  # fmt: skip

@@ -4,7 +4,7 @@ PyTorch spends a millisecond a row on the logarithms of its noise. Few of them c
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,14 @@ from serve_app.engine.kernels.cpu.scalars import (
     largest,
     words,
 )
-from serve_app.engine.kernels.cpu.team import compiled, kernel, tasks, thread_index, unpack
+from serve_app.engine.kernels.cpu.team import (
+    Argument,
+    arguments_of,
+    compiled,
+    kernel,
+    tasks,
+    thread_index,
+)
 
 STATE_WORDS = 624
 """The generator is the Mersenne Twister. Its state is the last words that it has made."""
@@ -99,20 +106,33 @@ def scratch_floats(width: int) -> int:
     return 4 * width + STATE_WORDS
 
 
+class SampleArguments(NamedTuple):
+    tokens: Argument
+    scores: Argument
+    rows: Argument
+    width: Argument
+    settings: Argument
+    scratch: Argument
+    scratch_stride: Argument
+
+
 @kernel
 def sample(launch: Pointer) -> None:
     """A row's settings: vocabulary size, temperature, top-p, min-p, seed, old and new state."""
-    tokens, scores, rows, width, settings, scratch, scratch_stride = unpack(launch, 7)
-    for row in tasks(launch, 0, rows):
-        own, own_settings = floats(scores) + row * width, integers(settings) + row * _SETTINGS
+    args = arguments_of(launch, SampleArguments)
+    for row in tasks(launch, 0, args.rows):
+        own, own_settings = (
+            floats(args.scores) + row * args.width,
+            integers(args.settings) + row * _SETTINGS,
+        )
         best, token = largest(own, own_settings[0]), 0
         if not math.isfinite(best):
             token = -1
         elif own_settings[1]:
             token = _draw(
-                own, best, own_settings, floats(scratch) + thread_index() * scratch_stride
+                own, best, own_settings, floats(args.scratch) + thread_index() * args.scratch_stride
             )
         else:
             while own[token] != best:
                 token += 1
-        integers(tokens)[row] = token
+        integers(args.tokens)[row] = token

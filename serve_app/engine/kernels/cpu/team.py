@@ -2,9 +2,10 @@
 
 Numba's `prange` would start a second pool, and two pools of spinning threads slow each other.
 
-A kernel takes one pointer to its integer arguments. Every thread runs all of it, and the threads
-share out its loops through `tasks`. They wait for tasks and never for each other, so while the
-system has set one thread aside, the others carry on through the queued kernels.
+A kernel takes one pointer to its arguments, which a NamedTuple names for it and for its caller.
+Every thread runs all of it, and the threads share out its loops through `tasks`. They wait for
+tasks and never for each other, so while the system has set one thread aside, the others carry on
+through the queued kernels.
 """
 
 import ctypes
@@ -20,6 +21,9 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+
+Argument = Any
+"""A tensor, None or an integer where a kernel is launched; an address or that integer inside it."""
 
 # A launch is its function, its length, two counters for each loop, and its arguments.
 COUNTERS = (0,) * 6
@@ -60,17 +64,19 @@ def run_launches(launches: "array[int]", threads: int) -> None:
         _run_on_threads(_run_all.address, launches.buffer_info()[0], threads, 0)
 
 
-@intrinsic(prefer_literal=True)
-def unpack(_: Any, launch: Any, count: Any) -> Any:
-    """A kernel's `count` arguments, as a tuple."""
-    result = types.UniTuple(types.int64, count.literal_value)
+@intrinsic
+def arguments_of(_: Any, launch: Any, names: Any) -> Any:
+    """A kernel's arguments, as the NamedTuple `names` in which its caller passed them."""
+    result = types.NamedUniTuple(
+        types.int64, len(names.instance_class._fields), names.instance_class
+    )
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         places = range(HEADER, HEADER + result.count)
-        items = [builder.load(builder.gep(values[0], [values[1].type(at)])) for at in places]
+        items = [builder.load(builder.gep(values[0], [ir.IntType(64)(at)])) for at in places]
         return context.make_tuple(builder, result, items)
 
-    return result(launch, count), emit
+    return result(launch, names), emit
 
 
 @intrinsic

@@ -5,6 +5,7 @@ Nothing that varies under traffic is a `constexpr`, so start-up compiles all tha
 
 from array import array
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,9 +16,10 @@ from triton import cdiv, next_power_of_2
 from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.cache.specs import LayerCache
 from serve_app.engine.cache.tables import upload
+from serve_app.engine.kernels.contract import Draw, Recorder, Rotary
 from serve_app.engine.kernels.gpu import attention, layers, sampling
 from serve_app.engine.kernels.gpu.recorder import CudaRecorder
-from serve_app.engine.kernels.plain.kernels import Draw, Kernels, Recorder, Rotary
+from serve_app.engine.kernels.plain.kernels import PlainKernels
 from serve_app.engine.kernels.weights import MAX_PARTS, Linear, Norm, Product
 from serve_app.engine.model.batch import Batch
 
@@ -32,21 +34,18 @@ _MAX_SPLITS = 8
 _VOCABULARY_TILE = 2048
 
 
-class GpuKernels(Kernels):
-    context_splits, least_split_blocks = 8, 8
-    """A decoding row's context is shared among this many programs, each with at least so much."""
+class GpuKernels(PlainKernels):
+    name = "Triton kernels"
+    context_splits = 8
+    """A decoding row's context is shared among this many programs."""
+    least_split_blocks = 8
 
     def __init__(self, dtype: torch.dtype, device: torch.device, graphs: bool) -> None:
         super().__init__(dtype, device)
-        self.name = "Triton kernels" + (" in CUDA graphs" if graphs else "")
         self._has_graphs = graphs
 
-    def graph_sizes(self, most_tokens: int) -> list[int]:
-        powers = range((most_tokens - 1).bit_length() + 1 if self._has_graphs else 0)
-        return [2**power for power in powers]
-
-    def recorder(self) -> Recorder:
-        return CudaRecorder() if self._has_graphs else super().recorder()
+    def recorder(self) -> Recorder | None:
+        return CudaRecorder() if self._has_graphs else None
 
     def product(self, modules: Sequence[nn.Module]) -> Product:
         if len(modules) == 1 or any(type(module) is not nn.Linear for module in modules):
@@ -58,19 +57,35 @@ class GpuKernels(Kernels):
         return lambda x: matrix_product(x, weight, bias)
 
     def project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
-        out, rank = linear.product(self.scale_inputs(x, linear, batch)), batch.largest_rank
+        out = linear.product(self.scale_inputs(x, linear, batch))
+        rank = batch.largest_rank
         if not (rank or any(batch.terms(linear.index))):
             return out
         splits = min(_MAX_SPLITS, cdiv(linear.inputs, _COLUMN_TILE))
-        partial_sums = x.new_empty(batch.size, splits, max(rank, 1), dtype=torch.float32)
-        shared = (batch.tiles, linear.index, rank)
-        sizes = (splits, self.tile_tokens, _RANK_TILE, _COLUMN_TILE)
+        shared = {
+            "partial_sums": x.new_empty(batch.size, splits, max(rank, 1), dtype=torch.float32),
+            "tiles": batch.tiles,
+            "index": linear.index,
+            "largest_rank": rank,
+            "splits": splits,
+            "token_tile": self.tile_tokens,
+            "rank_tile": _RANK_TILE,
+        }
         if rank:
             grid = (batch.tile_count, min(_RANK_PROGRAMS, cdiv(rank, _RANK_TILE)), splits)
-            layers.shrink_kernel[grid](x, partial_sums, *shared, linear.inputs, *sizes)
+            layers.shrink_kernel[grid](
+                inputs=x, width=linear.inputs, input_tile=_COLUMN_TILE, **shared
+            )
         grid = (batch.tile_count, cdiv(max(linear.widths), _COLUMN_TILE), len(linear.widths))
-        widths = (*linear.widths, 0, 0)[:MAX_PARTS]
-        layers.expand_kernel[grid](partial_sums, out, *shared, *widths, *sizes)
+        first_width, second_width, third_width = (*linear.widths, 0, 0)[:MAX_PARTS]
+        layers.expand_kernel[grid](
+            outputs=out,
+            first_width=first_width,
+            second_width=second_width,
+            third_width=third_width,
+            column_tile=_COLUMN_TILE,
+            **shared,
+        )
         return out
 
     def scale_inputs(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
@@ -78,47 +93,91 @@ class GpuKernels(Kernels):
             return x
         out = torch.empty_like(x)
         layers.scale_kernel[batch.tile_count, cdiv(linear.inputs, _COLUMN_TILE)](
-            x, out, batch.tiles, linear.index, linear.inputs, self.tile_tokens, _COLUMN_TILE
+            inputs=x,
+            outputs=out,
+            tiles=batch.tiles,
+            index=linear.index,
+            width=linear.inputs,
+            token_tile=self.tile_tokens,
+            column_tile=_COLUMN_TILE,
         )
         return out
 
     def norm(self, x: Tensor, norm: Norm, batch: Batch, add: Tensor | None = None) -> Tensor:
-        out, width = torch.empty_like(x), len(norm.weight)
-        per_token, longest = x.shape[1] // width, min(self.tile_tokens, batch.size)
-        tensors = (x, x if add is None else add, out, norm.weight, batch.tiles)
-        sizes = (width, next_power_of_2(width), per_token, next_power_of_2(per_token))
-        layers.norm_kernel[batch.tile_count, longest](
-            *tensors, norm.index, norm.epsilon, *sizes, add is not None
+        out = torch.empty_like(x)
+        width = len(norm.weight)
+        per_token = x.shape[1] // width
+        layers.norm_kernel[batch.tile_count, min(self.tile_tokens, batch.size)](
+            residual=x,
+            update=x if add is None else add,
+            outputs=out,
+            weight=norm.weight,
+            tiles=batch.tiles,
+            index=norm.index,
+            epsilon=norm.epsilon,
+            width=width,
+            padded_width=next_power_of_2(width),
+            per_token=per_token,
+            padded_per_token=next_power_of_2(per_token),
+            adds=add is not None,
         )
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        tokens, width = len(gate_up), gate_up.shape[1] // 2
-        out = gate_up.new_empty(tokens, width)
-        grid = (tokens, cdiv(width, _ELEMENTWISE_TILE))
-        layers.swiglu_kernel[grid](gate_up, out, width, _ELEMENTWISE_TILE)
+        width = gate_up.shape[1] // 2
+        out = gate_up.new_empty(len(gate_up), width)
+        layers.swiglu_kernel[len(gate_up), cdiv(width, _ELEMENTWISE_TILE)](
+            gate_up=gate_up, outputs=out, width=width, column_tile=_ELEMENTWISE_TILE
+        )
         return out
 
     def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, rotary: Rotary | None) -> Tensor:
-        spec, size = cache.spec, cache.spec.head_size
-        out = qkv.new_empty(batch.size, spec.heads * size)
+        spec = cache.spec
+        out = qkv.new_empty(batch.size, spec.heads * spec.head_size)
+        cos, sin = rotary or (qkv, qkv)  # which are then not read
         grid = (batch.size, cdiv(spec.heads + 2 * spec.kv_heads, _HEAD_TILE))
         attention.rotate_and_store_kernel[grid](
-            *(qkv, *(rotary or (qkv, qkv)), cache.keys, cache.values),
-            *(batch.kv_blocks, batch.kv_offsets, spec.heads, spec.kv_heads, size),
-            *(next_power_of_2(size // 2), _HEAD_TILE, BLOCK_SIZE, rotary is not None),
+            qkv=qkv,
+            cos=cos,
+            sin=sin,
+            keys=cache.keys,
+            values=cache.values,
+            kv_blocks=batch.kv_blocks,
+            kv_offsets=batch.kv_offsets,
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            size=spec.head_size,
+            padded_half=next_power_of_2(spec.head_size // 2),
+            head_tile=_HEAD_TILE,
+            block_size=BLOCK_SIZE,
+            rotates=rotary is not None,
         )
-        if rows := batch.decoding:
-            splits = self.context_splits
-            parts = qkv.new_empty(rows, spec.heads, splits, size, dtype=torch.float32)
-            log_totals = parts.new_empty(rows, spec.heads, splits)
-            self._attend_tiles(qkv, cache, batch, range(rows), 1, parts, log_totals, splits)
-            attention.merge_kernel[rows, cdiv(spec.heads, _HEAD_TILE)](
-                parts, log_totals, out, spec.heads, size, next_power_of_2(size), _HEAD_TILE, splits
-            )
-        if prompts := range(batch.decoding, batch.query_tile_count):
+        if batch.decoding:
+            self._attend_to_single_tokens(qkv, cache, batch, out)
+        prompts = range(batch.decoding, batch.query_tile_count)
+        if prompts:
             self._attend_tiles(qkv, cache, batch, prompts, self.tile_tokens, out, out, splits=1)
         return out
+
+    def _attend_to_single_tokens(
+        self, qkv: Tensor, cache: LayerCache, batch: Batch, out: Tensor
+    ) -> None:
+        spec = cache.spec
+        rows = batch.decoding
+        splits = self.context_splits
+        parts = qkv.new_empty(rows, spec.heads, splits, spec.head_size, dtype=torch.float32)
+        log_totals = parts.new_empty(rows, spec.heads, splits)
+        self._attend_tiles(qkv, cache, batch, range(rows), 1, parts, log_totals, splits)
+        attention.merge_kernel[rows, cdiv(spec.heads, _HEAD_TILE)](
+            parts=parts,
+            log_totals=log_totals,
+            outputs=out,
+            heads=spec.heads,
+            size=spec.head_size,
+            padded_size=next_power_of_2(spec.head_size),
+            head_tile=_HEAD_TILE,
+            splits=splits,
+        )
 
     def _attend_tiles(
         self,
@@ -136,25 +195,47 @@ class GpuKernels(Kernels):
         head_tile = min(next_power_of_2(group), _MOST_QUERIES // token_tile)
         head_tile = max(head_tile, _SMALLEST_DOT // token_tile)
         attention.attention_kernel[len(tiles), spec.kv_heads * cdiv(group, head_tile), splits](
-            *(qkv, cache.keys, cache.values, out, log_totals),
-            *(batch.query_tiles, batch.positions, batch.tables, tiles.start, batch.table_width),
-            *(spec.scale, spec.kv_heads, group, spec.head_size),
-            *(max(_SMALLEST_DOT, next_power_of_2(spec.head_size)), token_tile, head_tile),
-            *(BLOCK_SIZE, spec.window or 0, spec.softcap or 0.0, splits, self.least_split_blocks),
+            qkv=qkv,
+            keys=cache.keys,
+            values=cache.values,
+            outputs=out,
+            log_totals=log_totals,
+            tiles=batch.query_tiles,
+            positions=batch.positions,
+            tables=batch.tables,
+            first_tile=tiles.start,
+            table_width=batch.table_width,
+            scale=spec.scale,
+            kv_heads=spec.kv_heads,
+            group=group,
+            size=spec.head_size,
+            padded_size=max(_SMALLEST_DOT, next_power_of_2(spec.head_size)),
+            token_tile=token_tile,
+            head_tile=head_tile,
+            block_size=BLOCK_SIZE,
+            window=spec.window or 0,
+            softcap=spec.softcap or 0.0,
+            splits=splits,
+            least_split=self.least_split_blocks,
         )
 
     def sample(self, scores: Tensor, draws: Sequence[Draw]) -> list[tuple[int, Tensor | None]]:
         """The noise is not PyTorch's, which would take a launch for each row."""
         rows, width = scores.shape
-        integers, floats = array("q"), array("f")
+        integers = array("q")
+        floats = array("f")
         for draw in draws:
             seed = draw.seed - 2**64 if draw.seed >= 2**63 else draw.seed
             integers.extend((min(draw.vocabulary_size, width), seed, draw.step))
             floats.extend((draw.temperature, draw.top_p, draw.min_p))
         tokens = torch.empty(rows, dtype=torch.int64, device=scores.device)
-        settings = (upload(each, scores.device) for each in (integers, floats))
         sampling.sample_kernel[rows,](
-            scores.contiguous(), *settings, tokens, width, _VOCABULARY_TILE
+            scores=scores.contiguous(),
+            integers=upload(integers, scores.device),
+            floats=upload(floats, scores.device),
+            tokens=tokens,
+            width=width,
+            token_tile=_VOCABULARY_TILE,
         )
         return [(token, None) for token in tokens.tolist()]
 
@@ -162,8 +243,17 @@ class GpuKernels(Kernels):
 @torch.inference_mode(False)
 def _join(parameters: Sequence[Any]) -> Tensor:
     """One tensor of which the parameters become parts, so that the weights are not held twice."""
+    lengths = [len(parameter) for parameter in parameters]
+    first: Tensor = parameters[0].data
+    if _lie_side_by_side(parameters):  # as kernels that were tried earlier have left them
+        return first.as_strided((sum(lengths), *first.shape[1:]), first.stride())
     joined = torch.cat([parameter.data for parameter in parameters])
-    parts = joined.split([len(parameter) for parameter in parameters])
-    for parameter, part in zip(parameters, parts, strict=True):
+    for parameter, part in zip(parameters, joined.split(lengths), strict=True):
         parameter.data = part
     return joined
+
+
+def _lie_side_by_side(tensors: Sequence[Tensor]) -> bool:
+    storages = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+    are_adjacent = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(tensors))
+    return len(storages) == 1 and are_adjacent and all(t.is_contiguous() for t in tensors)

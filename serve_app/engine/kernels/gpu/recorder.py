@@ -1,14 +1,16 @@
 """Record a forward pass as a CUDA graph."""
 
-import threading
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from serve_app.engine.kernels.plain.kernels import Pass
+from serve_app.engine.kernels.contract import Pass
+from serve_app.engine.process import check_once_for_waits
 
-_has_recorded = threading.Event()
+
+def graph_sizes(most_tokens: int) -> list[int]:
+    return [2**power for power in range((most_tokens - 1).bit_length() + 1)]
 
 
 class CudaRecorder:
@@ -20,15 +22,15 @@ class CudaRecorder:
         self._pool: Any = None
         self._stream = torch.cuda.Stream()
 
-    def __call__(self, run: Pass) -> Pass:
+    def sizes(self, most_tokens: int) -> list[int]:
+        return graph_sizes(most_tokens)
+
+    def record(self, run: Pass) -> Pass:
         stream = self._stream
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             run()  # compiles kernels and sizes workspaces, which a recording may not do
-            # This check affects every thread, so only the start-up probe's first graph gets it.
-            if not _has_recorded.is_set():
-                _has_recorded.set()
-                _run_without_waiting(run)
+            check_once_for_waits(run)  # a wait would spoil a recording
         torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
         # Only this thread is held to the rules of recording: another may be loading an adapter.
@@ -42,12 +44,3 @@ class CudaRecorder:
             return output
 
         return replay
-
-
-def _run_without_waiting(run: Pass) -> None:
-    """Raises if the pass waits for the card, which would spoil a recording."""
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        run()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")

@@ -16,6 +16,17 @@ def _shares(
     return tl.exp((own - best) / temperature)
 
 
+@triton.jit
+def exponential_noise(uniform: tl.tensor) -> tl.tensor:
+    """-log(1 - uniform). An unlikely token wins only on tiny noise, so that must be exact.
+
+    In float32, 1 - uniform rounds those draws to 1, so they take the logarithm's series.
+    """
+    middle = uniform + 2.0**-32  # `tl.rand` gives the lower ends of steps of 2**-31
+    series = middle * (1 + middle * (1 / 2 + middle / 3))
+    return tl.where(uniform < 0.01, series, -tl.log(1 - uniform))
+
+
 @triton.jit(do_not_specialize=["width"])
 def sample_kernel(
     scores: tl.tensor,
@@ -48,7 +59,7 @@ def sample_kernel(
         for first in range(0, size, token_tile):
             shares = _shares(scores, first + offset, size, best, temperature)
             uniform = tl.rand(seed, step * 2**32 + first + offset)
-            speed = shares / tl.maximum(-tl.log(1 - uniform), 1e-10)
+            speed = shares / exponential_noise(uniform)
             speed = tl.where((shares > floor) & (shares >= min_p), speed, -1.0)
             leader, is_faster = tl.argmax(speed, 0), tl.max(speed, 0) > fastest
             winner = tl.where(is_faster, first + leader, winner)

@@ -14,10 +14,11 @@ def attend_to_single_tokens(query: Tensor, cache: LayerCache, batch: Batch) -> T
     positions = batch.positions[: batch.decoding]
     longest = max(chunk.end for chunk in batch.chunks[: batch.decoding])
     seen = torch.arange(longest, device=query.device)
-    rows = batch.query_tiles.view(-1, 3)[: batch.decoding, 2]
+    slots = batch.query_tiles.view(-1, 3)[: batch.decoding, 2]
     # Short rows repeat their last slot, because a slot that is not theirs may hold NaN.
-    own = torch.minimum(seen, positions[:, None])
-    blocks, offsets = batch.tables[rows[:, None], own // BLOCK_SIZE], own % BLOCK_SIZE
+    clamped = torch.minimum(seen, positions[:, None])
+    blocks = batch.tables[slots[:, None], clamped // BLOCK_SIZE]
+    offsets = clamped % BLOCK_SIZE
     key = cache.keys[blocks, :, :, offsets].transpose(1, 2).contiguous()
     value = cache.values[blocks, :, offsets].transpose(1, 2)
     mask = _mask(positions, seen, cache.spec.window, query.dtype)
@@ -27,7 +28,7 @@ def attend_to_single_tokens(query: Tensor, cache: LayerCache, batch: Batch) -> T
 def attend_to_chunk(query: Tensor, cache: LayerCache, batch: Batch, index: int) -> Tensor:
     """One chunk of several tokens. `query` and the result are [tokens, heads, head size]."""
     chunk, spec = batch.chunks[index], cache.spec
-    table = batch.tables[batch.table_rows[index], : blocks_for(chunk.end)]
+    table = batch.tables[chunk.slot, : blocks_for(chunk.end)]
     key = cache.keys[table].permute(1, 0, 3, 2).flatten(1, 2)[None, :, : chunk.end].contiguous()
     value = cache.values[table].transpose(0, 1).flatten(1, 2)[None, :, : chunk.end]
     mask = None  # plain causal attention is faster, where it will do

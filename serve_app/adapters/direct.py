@@ -1,0 +1,105 @@
+"""Convert a plain LoRA's tensors without PEFT, once PEFT has loaded another of its layout.
+
+A layout is the config, with every tensor's name, shape and dtype. It decides where each tensor
+belongs and how it is scaled, so adapters of one layout differ only in their values.
+"""
+
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from serve_app.adapters.adapter import LinearChange, LoweredAdapter
+from serve_app.adapters.peft.apply import AppliedAdapter
+from serve_app.adapters.peft.formulas import NAME
+from serve_app.adapters.read import SavedAdapter
+
+_LORA_TENSOR = re.compile(r"(?P<module>.+)\.(?P<part>lora_A\.weight|lora_B\.weight|lora_B\.bias)")
+# The other ways to start a LoRA read the base's weights, and rewrite them on every load.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_NOT_THE_ARITHMETIC = ("base_model_name_or_path", "revision", "auto_mapping", "lora_dropout")
+
+
+@dataclass(frozen=True)
+class _Term:
+    """The saved names of one module's tensors."""
+
+    a: str
+    b: str
+    bias: str | None
+    scale: float
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to convert any adapter of one layout."""
+
+    terms: dict[str, _Term]
+    """By the module's name in the base."""
+    vocabulary_size: int
+
+    def convert(self, saved: SavedAdapter) -> LoweredAdapter:
+        linears = {}
+        for module, term in self.terms.items():
+            shift = saved.tensors[term.bias].float() * term.scale if term.bias else None
+            b = saved.tensors[term.b].float() * term.scale
+            linears[module] = LinearChange(a=saved.tensors[term.a], b=b, shift=shift)
+        return LoweredAdapter(
+            digest=saved.digest, vocabulary_size=self.vocabulary_size, linears=linears
+        )
+
+    def has_effect(self, saved: SavedAdapter) -> bool:
+        return any(self._acts(term, saved.tensors) for term in self.terms.values())
+
+    @property
+    def tensor_count(self) -> int:
+        return sum(3 if term.bias else 2 for term in self.terms.values())
+
+    @staticmethod
+    def _acts(term: _Term, tensors: dict[str, Tensor]) -> bool:
+        if term.bias and tensors[term.bias].any():
+            return bool(term.scale)
+        return bool(term.scale and tensors[term.b].any() and tensors[term.a].any())
+
+
+def layout_of(saved: SavedAdapter) -> Hashable | None:
+    """None if only PEFT can load it: it is no plain LoRA, or has other tensors too."""
+    config = saved.config
+    if saved.method != "LORA" or config.init_lora_weights not in _PLAIN_STARTS:
+        return None
+    if not all(map(_LORA_TENSOR.fullmatch, saved.tensors)):
+        return None
+    options = {k: _in_order(v) for k, v in vars(config).items() if k not in _NOT_THE_ARITHMETIC}
+    tensors = frozenset((name, t.shape, t.dtype) for name, t in saved.tensors.items())
+    return repr(options), saved.peft_version, tensors
+
+
+def recipe_from(applied: AppliedAdapter) -> Recipe | None:
+    """Where PEFT put each tensor, and the scale that it gave it. None if it did more than that."""
+    model, tensor_map = applied.model.get_base_model(), applied.tensor_map
+    if applied.lost or tensor_map.unplaced or tensor_map.untrained:
+        return None
+    saved_names = {name: saved for saved, name in tensor_map.names.items()}
+    terms = {}
+    for module in _modules_of(saved_names):
+        layer: Any = model.get_submodule(module)
+        if not hasattr(layer, "lora_variant") or layer.lora_variant:
+            return None
+        terms[module] = _Term(
+            a=saved_names[f"{module}.lora_A.weight"],
+            b=saved_names[f"{module}.lora_B.weight"],
+            bias=saved_names.get(f"{module}.lora_B.bias"),
+            scale=layer.scaling[NAME],
+        )
+    return Recipe(terms, model.config.get_text_config().vocab_size)
+
+
+def _modules_of(names: dict[str, str]) -> Iterator[str]:
+    return (name.removesuffix(".lora_A.weight") for name in names if ".lora_A." in name)
+
+
+def _in_order(value: object) -> object:
+    """PEFT keeps targets in a set, whose order differs from one save to the next."""
+    return sorted(value) if isinstance(value, set) else value

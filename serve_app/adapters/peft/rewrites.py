@@ -1,0 +1,80 @@
+"""Keep the weights that PiSSA and OLoRA rewrite off the card, but for one layer at a time.
+
+They rewrite every weight that they target, which together can be a second copy of the model.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from peft.tuners.lora.layer import LoraLayer
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from transformers import PreTrainedModel
+
+from serve_app.base.linears import inner_linears, is_unquantized
+
+_PARKED = "parked_weight"
+
+
+class _ParkedWeight:
+    """A rewritten weight on the host. Its layer has it only during a forward pass."""
+
+    def __init__(self, layer: Any, original: Tensor) -> None:
+        self._weight = layer.get_base_layer().weight
+        self._original = original
+        self._rewritten: Tensor = self._weight.data.cpu()
+        self._hooks = [
+            layer.register_forward_pre_hook(self.bring),
+            layer.register_forward_hook(self.put_away, always_call=True),
+        ]
+        self.put_away()
+
+    def unpark(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self.bring()
+
+    def bring(self, *_: object) -> None:
+        self._weight.data = self._rewritten.to(self._original.device)
+
+    def put_away(self, *_: object) -> None:
+        self._weight.data = self._original
+
+
+@contextmanager
+def parking_rewrites(view: PreTrainedModel) -> Iterator[None]:
+    """While PEFT wraps `view`, park each rewritten weight as soon as its layer is in place."""
+    linears = filter(is_unquantized, inner_linears(view).values())
+    originals = {linear: linear.get_parameter("weight").data for linear in linears}
+
+    def park(parent: nn.Module, name: str, layer: Any) -> None:
+        if not isinstance(layer, LoraLayer) or layer.get_base_layer() not in originals:
+            return
+        original = originals[layer.get_base_layer()]
+        if layer.get_base_layer().weight.data_ptr() != original.data_ptr():
+            vars(layer)[_PARKED] = _ParkedWeight(layer, original)
+
+    with register_module_module_registration_hook(park):
+        yield
+
+
+@contextmanager
+def unparked(layer: nn.Module) -> Iterator[None]:
+    """Inside the block, the layer has its rewritten weight."""
+    parked = vars(layer).get(_PARKED)
+    if parked is None:
+        yield
+        return
+    parked.bring()
+    try:
+        yield
+    finally:
+        parked.put_away()
+
+
+def unpark(model: nn.Module) -> None:
+    """For a model whose own layers are to serve requests."""
+    for layer in model.modules():
+        if _PARKED in vars(layer):
+            vars(layer).pop(_PARKED).unpark()

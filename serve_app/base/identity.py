@@ -1,0 +1,107 @@
+"""Whether the base that an adapter names is the one that is served.
+
+People write one model in many ways: a mirror, a quantized copy, a path on the training machine.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from serve_app.files.sources import local_path
+
+_WORD = re.compile(r"\d+(?:\.\d+)*(?:[bm](?![a-z]))?|[a-z]+")
+_SIZE = re.compile(r"[\d.]+[bm]")
+# What sets a copy apart from its original, and not one model from another.
+_COPY_MARK = re.compile(
+    r"(?<![a-z0-9])(meta|hf|unsloth|bnb|mlx|awq|gptq|nf4|[48]-?bits?|(bf|fp|int|mxfp)\d+|sharded"
+    r"|safetensors)(?![a-z0-9])"
+)
+_GENERIC_WORDS = frozenset(
+    """base model models merged final best last latest checkpoint ckpt output outputs out weights
+    pretrained llm local copy repository train trained run cache data input""".split()
+)
+_REVISION_FOLDER = re.compile(r"[0-9a-f]{7,}|\d+|snapshots|main|master|default")
+_SAMPLE_VALUES = 256
+_ROUNDING = 2**-7  # bfloat16's
+
+
+def is_same_base(named: str, served_names: Sequence[str], served_folder: Path) -> bool:
+    """The weights decide where both are on this machine. Otherwise the names must."""
+    folder = local_path(named)
+    if folder and folder.is_dir():
+        same_weights = _have_same_weights(folder.resolve(), served_folder.resolve())
+        if same_weights is not None:
+            return same_weights
+    if folder and not _telling_words(named):
+        return True  # a path such as /opt/ml/model says nothing against it
+    return any(_names_agree(named, served) for served in served_names)
+
+
+def _names_agree(first: str, second: str) -> bool:
+    if _name_words(first) == _name_words(second):
+        return True
+    return _abbreviates(first, second) or _abbreviates(second, first)
+
+
+def _abbreviates(path: str, full: str) -> bool:
+    """A folder may shorten a name, or spread it over its path. With a size, it is a full name."""
+    words = _telling_words(path)
+    if not local_path(path) or not words or not words <= set(_name_words(full)):
+        return False
+    has_size = any(map(_SIZE.fullmatch, words))
+    return not has_size or set(_name_words(full)) <= set(_words(path))
+
+
+def _telling_words(name: str) -> set[str]:
+    words = set(_name_words(name)) - _GENERIC_WORDS
+    return words if any(len(word) > 2 or _SIZE.fullmatch(word) for word in words) else set()
+
+
+def _name_words(name: str) -> list[str]:
+    """Those of the model's own name, without its owner, its folder or its revision."""
+    parts = [part for part in re.split(r"[/\\]", name.partition("@")[0]) if part]
+    while len(parts) > 1 and _REVISION_FOLDER.fullmatch(parts[-1]):
+        parts.pop()
+    own_name = parts[-1].rpartition("--")[2] if parts else ""  # as the hub's cache writes it
+    return _words(own_name)
+
+
+def _words(text: str) -> list[str]:
+    dotted = re.sub(r"(?<=\d)_+(?=\d(?![\d.]*[bm]))", ".", text.lower())  # as in Qwen2___5
+    return _WORD.findall(_COPY_MARK.sub(" ", dotted))
+
+
+def _have_same_weights(first: Path, second: Path) -> bool | None:
+    """None if they cannot be compared, as when one is quantized."""
+    if first == second:
+        return True
+    ours = _samples(first)
+    theirs = _samples(second)
+    if not ours or ours.keys() != theirs.keys():
+        return None
+    return all(
+        ours[name].shape == theirs[name].shape
+        and torch.allclose(ours[name], theirs[name], rtol=_ROUNDING, atol=1e-6)
+        for name in ours
+    )
+
+
+@lru_cache(maxsize=16)
+def _samples(folder: Path) -> dict[str, Tensor]:
+    """The first values of each tensor. Training moves them, and saving in 16 bits hardly does."""
+    samples = {}
+    try:
+        for file in sorted(folder.glob("model*.safetensors")):
+            with safe_open(file, "pt", backend="pread") as opened:
+                for name in opened.keys():  # noqa: SIM118
+                    if opened.get_slice(name).get_shape():
+                        first_row = opened.get_slice(name)[:1]
+                        samples[name] = first_row.flatten()[:_SAMPLE_VALUES].float().clone()
+    except (SafetensorError, OSError):
+        return {}
+    return samples

@@ -1,0 +1,103 @@
+"""What a device must compute. `plain` is the reference; `cpu` and `gpu` are faster.
+
+Activations are contiguous [tokens, width] tensors of `Kernels.dtype`.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+
+from serve_app.engine.cache.specs import LayerCache
+from serve_app.engine.kernels.weights import Linear, Norm, Product
+from serve_app.engine.model.batch import Batch
+
+Rotary = tuple[Tensor, Tensor]
+"""The cosines and sines of each token's position, both [tokens, head size]."""
+
+Pass = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """How to choose one row's token. Temperature 0 takes the largest score."""
+
+    vocabulary_size: int
+    temperature: float = 0
+    top_p: float = 1
+    min_p: float = 0
+    seed: int = 0
+    step: int = 0
+    random_state: Tensor | None = None
+    """What the row's last draw returned, or None for its first."""
+
+
+@runtime_checkable
+class PackedProduct(Protocol):
+    """A Product that holds the weights in a layout of its own, and no longer reads its modules."""
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    def unpack(self, columns: slice) -> Tensor:
+        """The weights of these outputs as they were given, [outputs, inputs]."""
+
+
+class Recorder(Protocol):
+    """Turns a forward pass into a replay on the same tensors, which needs no Python."""
+
+    def sizes(self, most_tokens: int) -> list[int]:
+        """The numbers of tokens for which a decode step is worth recording, in ascending order."""
+
+    def record(self, run: Pass) -> Pass | None:
+        """None if this pass cannot be replayed."""
+
+
+class Kernels(Protocol):
+    name: str
+    device: torch.device
+    model_dtype: torch.dtype
+    """What weights, adapters and the KV cache are stored in."""
+    dtype: torch.dtype
+    """That of activations."""
+    tile_tokens: int
+    """How many tokens of one adapter or one chunk a compiled kernel takes at a time."""
+    free_tokens: int
+    """A step with this many tokens takes hardly longer than a step with one."""
+
+    def product(self, modules: Sequence[nn.Module]) -> Product:
+        """The linear `modules` as one product, whose outputs lie side by side."""
+
+    def project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
+        """The base's product, with each token's own adapter applied to it."""
+
+    def norm(self, x: Tensor, norm: Norm, batch: Batch, add: Tensor | None = None) -> Tensor:
+        """Add `add` to `x` in place, then normalize each stretch that is as wide as the weight."""
+
+    def rotary(self, frequencies: Tensor, scale: float, batch: Batch) -> Rotary:
+        """`frequencies` is float32 [head size / 2]."""
+
+    def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, rotary: Rotary | None) -> Tensor:
+        """Rotate the queries and keys, write keys and values to the cache, and attend to it.
+
+        `qkv` holds each token's query heads, key heads and value heads. It may be overwritten.
+        """
+
+    def swiglu(self, gate_up: Tensor) -> Tensor: ...
+
+    def sample(self, scores: Tensor, draws: Sequence[Draw]) -> list[tuple[int, Tensor | None]]:
+        """Each row's token and new random state. The token is -1 if no score is finite.
+
+        `scores` is float32 [rows, vocabulary]. A row draws the token with the largest probability
+        over exponential noise, as `torch.multinomial` does, and no other row can change it.
+        """
+
+    def queued(self) -> AbstractContextManager[None]:
+        """Inside it, kernels may run late. Call `synchronize` before PyTorch reads a result."""
+
+    def synchronize(self) -> None: ...
+
+    def recorder(self) -> Recorder | None:
+        """A new one, if steps can be replayed on this device."""

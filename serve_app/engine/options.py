@@ -1,0 +1,24 @@
+"""The settings that the engines take."""
+
+from dataclasses import dataclass
+
+_STEP_TOKENS = {"cpu": 256, "cuda": 2048}
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    context_length: int
+    max_rows: int = 64
+    max_adapters: int = 16
+    max_padded_rows: int = 16
+    adapter_bytes: int | None = None
+    step_tokens: int | None = None
+    kv_tokens: int | None = None
+    prefix_cache: bool = True
+    speculation: bool = True
+    tuning: bool = True
+    gpu_share: float = 1.0
+    """The part of the card's memory that an engine may count as its own."""
+
+    def step_tokens_on(self, device_type: str) -> int:
+        return self.step_tokens or _STEP_TOKENS[device_type]

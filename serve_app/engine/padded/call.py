@@ -1,0 +1,167 @@
+"""One padded call of PEFT's own `generate`, which pauses after every token."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from serve_app.adapters.adapter import Adapter, PeftAdapter
+from serve_app.base.views import make_view
+from serve_app.engine.continuous.sequence import MOST_SCORED
+from serve_app.engine.kernels.plain.kernels import PlainKernels
+from serve_app.engine.tasks.generate import Advance, Generate, finish
+from serve_app.engine.tasks.row import Row
+from serve_app.messages import Event
+
+_FILLER = 0  # any valid id: padding is masked, and a finished row's tokens are never read
+
+
+class GenerateCall:
+    """Its thread runs only inside `step`."""
+
+    def __init__(self, rows: list[Row], room: int, idle_views: list[nn.Module]) -> None:
+        """`room` is the most tokens that the padded prompts and the answers may take together."""
+        self.rows = rows
+        self.ended = False
+        self.error: Exception | None = None
+        self._generating = {row: row.task for row in rows if isinstance(row.task, Generate)}
+        self._room = room
+        self._idle_views = idle_views
+        self._steps = 0
+        self._events: list[Event] = []
+        self._resumed = threading.Semaphore(0)
+        self._paused = threading.Semaphore(0)
+        threading.Thread(target=self._run, name="generate", daemon=True).start()
+
+    def step(self) -> list[Event]:
+        self._events = []
+        self._resumed.release()
+        self._paused.acquire()
+        return self._events
+
+    def _run(self) -> None:
+        self._resumed.acquire()
+        try:
+            # `generate` keeps state on the model, so each call needs a view of its own. Weights
+            # that a layer writes to, as PaCA's do, became the adapter's own in its first pass.
+            original = whole_adapter(self.rows[0].adapter).model
+            model: Any = self._idle_views.pop() if self._idle_views else make_view(original)
+            self._pool(model)
+            if self._generating:
+                self._generate(model)
+            self._idle_views.append(model)
+        except Exception as error:
+            self.error = error
+        self.ended = True
+        self._paused.release()
+
+    def _pool(self, model: Any) -> None:
+        """A pass for each row that does not generate, so that no padding can change it."""
+        for row in self.rows:
+            if isinstance(row.task, Generate):
+                continue
+            if row.cancelled:
+                self._events.append(row.cancel())
+                continue
+            self._events.append(row.task.finish(row, _last_hidden_state(model, row)))
+            if row is not self.rows[-1]:
+                self._take_turns()
+
+    def _generate(self, model: Any) -> None:
+        for row, task in self._generating.items():
+            while task.scores.unscored and not row.cancelled:
+                task.scores.add(_scoring_logits(model, row, task.scores.unscored))
+                self._take_turns()
+        inputs = _model_inputs(model, list(self._generating))
+        taken = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+        wanted = max(task.options.max_new_tokens or 1 for task in self._generating.values())
+        model.generate(
+            **inputs,
+            generation_config=GenerationConfig(
+                max_new_tokens=min(wanted, self._room - taken), pad_token_id=_FILLER
+            ),
+            # Functions, not methods: PEFT deep-copies these for some methods.
+            logits_processor=LogitsProcessorList([lambda _, logits: self._choose(logits)]),
+            stopping_criteria=StoppingCriteriaList([lambda ids, _: self._finished(ids)]),
+        )
+
+    def _take_turns(self) -> None:
+        self._paused.release()
+        self._resumed.acquire()
+
+    def _choose(self, logits: Tensor) -> Tensor:
+        """Sample each row in its own way, and leave greedy `generate` no other choice."""
+        due = {}
+        for line, (row, task) in enumerate(self._generating.items()):
+            if row.cancelled and not row.finished:
+                self._events.append(row.cancel())
+            # A row that is run again after a fault is first led through the tokens it already has.
+            if not row.finished and len(task.answer) == self._steps:
+                due[line] = Advance(row, task)
+        kernels = PlainKernels(logits.dtype, logits.device)
+        self._events += finish(list(due.values()), logits[list(due)].float(), kernels)
+        chosen = [
+            _FILLER if row.finished else task.answer[self._steps]
+            for row, task in self._generating.items()
+        ]
+        self._steps += 1
+        if not all(row.finished for row in self._generating):
+            self._take_turns()
+        ids = torch.tensor(chosen, device=logits.device)[:, None]
+        return torch.zeros_like(logits).scatter_(1, ids, 1.0)
+
+    def _finished(self, input_ids: Tensor) -> Tensor:
+        return torch.tensor([row.finished for row in self._generating], device=input_ids.device)
+
+
+def whole_adapter(adapter: Adapter) -> PeftAdapter:
+    if not isinstance(adapter, PeftAdapter):
+        raise TypeError("the padded engine runs only whole models")
+    return adapter
+
+
+def hand_over_decoding(model: Any) -> None:
+    """Strip a model's own sampling and stopping rules: each row's sampler applies them."""
+    saved = model.generation_config
+    model.generation_config = GenerationConfig(
+        bos_token_id=saved.bos_token_id, decoder_start_token_id=saved.decoder_start_token_id
+    )
+
+
+def _model_inputs(model: Any, rows: list[Row]) -> dict[str, Tensor]:
+    width = max(len(row.prompt) for row in rows)
+    ids = torch.full((len(rows), width), _FILLER)
+    mask = torch.zeros_like(ids)
+    for line, row in enumerate(rows):
+        # An encoder counts positions from the left; a decoder must end on a real token.
+        first = 0 if model.config.is_encoder_decoder else width - len(row.prompt)
+        place = slice(first, first + len(row.prompt))
+        ids[line, place] = torch.tensor(row.prompt)
+        mask[line, place] = 1
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    if whole_adapter(rows[0].adapter).task_count:
+        inputs["task_ids"] = torch.tensor([row.peft_task_id for row in rows])
+    return {name: tensor.to(model.device) for name, tensor in inputs.items()}
+
+
+@torch.no_grad()
+def _scoring_logits(model: Any, row: Row, unscored: range) -> Tensor:
+    """For the next slice of a prompt. Each slice takes a whole pass, which any method can make."""
+    # Counted from the end, because virtual tokens go in front.
+    places = torch.tensor(unscored[:MOST_SCORED], device=model.device) - 1 - len(row.prompt)
+    keep = {"logits_to_keep": places} if model._supports_logits_to_keep() else {}
+    logits: Tensor = model(**_model_inputs(model, [row]), **keep).logits[0]
+    if len(logits) != len(places):
+        logits = logits[places]
+    return logits.float()
+
+
+@torch.no_grad()
+def _last_hidden_state(model: Any, row: Row) -> Tensor:
+    states: list[Tensor] = []
+    keep = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
+    with model.get_decoder().register_forward_hook(lambda _, __, out: states.append(out[0])):
+        model(**_model_inputs(model, [row]), **keep)
+    return states[-1][0, -1]

@@ -1,0 +1,75 @@
+"""Everything here affects the whole process, and not only one engine.
+
+A few such effects must stand beside their cause:
+- `serving/replica/model.py` freezes the garbage collector's heap after its imports;
+- `runtime/user_handler.py` puts a handler's folder on `sys.path`;
+- `kernels/cpu/team.py` registers OpenMP's functions with LLVM, under names of our own;
+- `adapters/peft` silences PEFT's warnings and hooks torch's modules, while an adapter loads.
+"""
+
+import ctypes
+import gc
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+import torch
+from transformers import AttentionInterface
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
+
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_has_checked_for_waits = threading.Event()
+
+
+def prepare_for_gpus() -> None:
+    """Call it before any weights are on a card."""
+    # cuDNN's attention builds a plan for every new shape on every thread, in about 0.4 s.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # transformers loads all weights into one allocation. Fusing them leaves holes in it, which
+    # the allocator can give back only if its segments are expandable.
+    if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
+def register_attention(name: str, function: Callable[..., object]) -> None:
+    """Only models whose config names it will call it."""
+    AttentionInterface.register(name, function)
+
+
+def check_once_for_waits(run: Callable[[], object]) -> None:
+    """Raises if `run` waits for the card. It affects every thread, so only start-up does it."""
+    if _has_checked_for_waits.is_set():
+        return
+    _has_checked_for_waits.set()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def release_freed_memory() -> None:
+    """PEFT's models refer to themselves, and glibc keeps what each thread has freed."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    trim = getattr(_LIBC, "malloc_trim", None)
+    if trim:
+        trim(0)
+
+
+def on_a_passing_thread(
+    function: Callable[Arguments, Returned], *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Returned:
+    """Call it on a thread that then ends, and takes its OpenMP pool with it.
+
+    While a second pool exists, the engine's pool sleeps between kernels, which slows every step.
+    """
+    with ThreadPoolExecutor(1, "load") as thread:
+        return thread.submit(function, *args, **kwargs).result()

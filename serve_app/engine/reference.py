@@ -1,0 +1,64 @@
+"""PEFT's own logits, and how far other logits may be from them by rounding alone."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+from transformers import PreTrainedModel
+
+from serve_app.base.views import CopyOnWrite
+
+# The error allowed, as a share of the logits' spread. A wrong mask or adapter gives about 1.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+_QUANTIZED_TOLERANCE = 0.25  # 8-bit picks its outlier columns from the whole batch
+_NARROW = (torch.float16, torch.bfloat16)
+
+
+@torch.no_grad()
+def peft_logits(
+    model: Any, tokens: list[int], in_float32: bool = False, **inputs: Tensor
+) -> Tensor:
+    """[tokens, vocabulary]. With `in_float32`, a 16-bit model computes without its rounding."""
+    ids = torch.tensor([tokens], device=model.device)
+    # PaCA's layers write into the weights that the engine reads.
+    with CopyOnWrite(model), _InFloat32() if in_float32 else nullcontext():
+        output = model(input_ids=ids, attention_mask=torch.ones_like(ids), **inputs)
+    logits: Tensor = output.logits[0, -len(tokens) :].float()
+    return logits
+
+
+def relative_error(ours: Tensor, theirs: Tensor) -> float:
+    """Between two [rows, vocabulary] results, as a share of the spread of `theirs`."""
+    errors = (ours - theirs).std(-1) / theirs.std(-1)
+    return float(errors.mean().maximum(errors.max() / 3))  # a mean would hide one wrong row
+
+
+def tolerance(base: PreTrainedModel) -> float:
+    return _QUANTIZED_TOLERANCE if getattr(base, "is_quantized", False) else _TOLERANCE[base.dtype]
+
+
+def is_narrow(base: PreTrainedModel) -> bool:
+    return base.dtype in _NARROW
+
+
+class _InFloat32(TorchFunctionMode):
+    """Widens each operation's inputs as it runs, so no second copy of the model is needed."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        if not (is_in_place or name in ("__get__", "__set__", "__setitem__")):
+            args, kwargs = tree_map(_widened, (args, kwargs))
+        return func(*args, **kwargs or {})
+
+
+def _widened(value: object) -> object:
+    if isinstance(value, Tensor) and value.dtype in _NARROW:
+        return value.float()
+    return torch.float32 if isinstance(value, torch.dtype) and value in _NARROW else value

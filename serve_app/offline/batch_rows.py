@@ -1,0 +1,151 @@
+"""Answer the rows of a data file, and tell whether earlier answers came from the same model."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from serve_app.errors import Fault, RequestError
+from serve_app.files.preflight import read_chat_template
+from serve_app.files.versions import content_version
+from serve_app.messages import Result, RowSpec, plain_adapter_name
+from serve_app.offline.batch_output import OutputRow, input_hash
+from serve_app.offline.bulk import complete_in_order
+from serve_app.offline.data_files import Record
+from serve_app.protocols.dialect import Exchange
+from serve_app.protocols.exchanges import open_exchange
+from serve_app.protocols.native import NativeExchange
+from serve_app.protocols.payload import without_nulls
+from serve_app.runtime.host import ModelHost
+from serve_app.runtime.loaded import LoadedAdapter
+from serve_app.settings import Settings, TextSettings
+
+_CHANGE_ANSWERS = {*TextSettings.model_fields, "dtype", "quantization", "max_total_tokens"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What an earlier answer says that it came from."""
+
+    asked: str | None
+    """The adapter that its input names."""
+    version: str
+    base_version: str | None
+    settings_hash: str | None
+
+
+def origin_of(row: OutputRow, record: Record) -> Origin:
+    """The input is read by hand, since today's checks may refuse one that was once answered."""
+    payload = record.parse()
+    parameters = payload.get("parameters") or {}
+    nested = (parameters.get(key) for key in ("generate_kwargs", "generation_parameters"))
+    named: dict[str, Any] = {}
+    for layer in (payload.get("body"), payload, *nested, parameters):
+        if isinstance(layer, dict):
+            named |= without_nulls(layer)
+    asked = named.get("adapter_id") or named.get("adapter") or named.get("model")
+    return Origin(asked, row["version"], row.get("base_version"), row.get("settings_hash"))
+
+
+class BatchAnswers:
+    def __init__(self, host: ModelHost, settings: Settings) -> None:
+        self._host = host
+        self._settings = settings
+        self._base_version = host.model.base.version
+        self._settings_hash = _settings_hash(settings)
+
+    def difference(self, origin: Origin) -> str | None:
+        """Why such an answer would not be given now. Format 1 recorded only the version."""
+        if origin.base_version not in (None, self._base_version):
+            return "Its answers are from another base model"
+        if origin.settings_hash not in (None, self._settings_hash):
+            return "Its answers were made with other settings"
+        versions = list(self._versions(origin.asked))
+        if origin.settings_hash is None:  # nor did that cover subfolders
+            versions = [version.partition("-")[0] for version in versions]
+        if origin.version not in versions:
+            now = " or ".join(versions) or "none"
+            return f"It has answers of version {origin.version}, where this run has {now}"
+        return None
+
+    def answer(self, records: Iterable[Record]) -> Iterator[OutputRow]:
+        jobs = map(self._job, records)
+        batch_rows = self._settings.batching.max_running_rows
+        for (row, exchange), results in complete_in_order(self._host, jobs, batch_rows):
+            if isinstance(results, RequestError):
+                if results.fault is Fault.UNAVAILABLE and self._host.failure():
+                    raise results  # every later row would fail too
+                yield row | {"error": results.message}
+            elif exchange:
+                yield row | self._answer(exchange, results)
+
+    def _versions(self, asked: str | None) -> Iterator[str]:
+        catalog = self._host.catalog
+        name = plain_adapter_name(asked)
+        for side in catalog.aliases.get(name, [name]):
+            with suppress(RequestError):
+                found = catalog.find_side(side)
+                yield found.version if isinstance(found, LoadedAdapter) else content_version(found)
+
+    def _job(
+        self, record: Record
+    ) -> tuple[tuple[OutputRow, Exchange | None], list[RowSpec] | RequestError]:
+        row: OutputRow = {"line": record.number, "input_hash": input_hash(record)}
+        try:
+            payload = record.parse()
+            row |= {key: payload.pop(key) for key in ("id", "custom_id") if key in payload}
+            exchange = self._exchange(payload)
+        except RequestError as error:
+            return (row, None), error
+        return (row, exchange), exchange.requests
+
+    def _exchange(self, payload: dict[str, Any]) -> Exchange:
+        if "inputs" not in payload and isinstance(payload.get("body"), dict):  # OpenAI's batch file
+            body = payload["body"] | {"stream": None}
+            return open_exchange(str(payload.get("url")), body, self._settings)
+        for key in ("messages", "prompt"):
+            if "inputs" not in payload and key in payload:
+                payload["inputs"] = payload.pop(key)
+                _refuse_an_answered_chat(payload["inputs"], key)
+        payload.pop("stream", None)
+        return NativeExchange(payload, self._settings)
+
+    def _answer(self, exchange: Exchange, results: list[Result]) -> OutputRow:
+        origin = {
+            "adapter": results[0].start.model,
+            "version": results[0].start.version,
+            "base_version": self._base_version,
+            "settings_hash": self._settings_hash,
+        }
+        if not isinstance(exchange, NativeExchange):
+            return origin | {"response": {"status_code": 200, "body": exchange.reply(results)}}
+        answers = [_native_answer(exchange, result) for result in results]
+        return origin | (answers[0] if len(answers) == 1 else {"outputs": answers})
+
+
+def _native_answer(exchange: NativeExchange, result: Result) -> OutputRow:
+    if result.classification:
+        return {"labels": exchange.labels(result)}
+    return {**exchange.generated(result), "finish_reason": result.finish}
+
+
+def _refuse_an_answered_chat(given: object, key: str) -> None:
+    last = given[-1] if isinstance(given, list) and given else None
+    if isinstance(last, dict) and last.get("role") == "assistant":
+        raise RequestError(
+            f"{key}: this chat has its answer already. Remove that, or give the chat as `inputs` "
+            "to have it continued."
+        )
+
+
+def _settings_hash(settings: Settings) -> str:
+    """Of the values that differ from their defaults, so that a new setting leaves it as it is."""
+    values = settings.model_dump(mode="json", include=_CHANGE_ANSWERS, exclude_defaults=True)
+    if settings.chat_template:
+        values["chat_template"] = read_chat_template(settings.chat_template)
+    if settings.tokenizer:
+        values["tokenizer"] = Path(settings.tokenizer).name
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]

@@ -1,0 +1,117 @@
+"""Read held-out rows in the shapes that trainers and providers take."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+from pydantic_core import from_json
+
+from serve_app.errors import RequestError, listed
+from serve_app.messages import Chat, Tools
+from serve_app.offline.data_files import Record
+from serve_app.protocols.payload import (
+    Message,
+    Messages,
+    Payload,
+    Text,
+    check_template_arguments,
+    without_nulls,
+)
+
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_CHANGE_THE_PROMPT = ("images", "image", "videos", "audios", "documents", "functions", "history")
+
+
+@dataclass(frozen=True)
+class Example:
+    place: str
+    """Where it stands in its file, such as `line 3`."""
+    whole: str | Chat
+    prompt: str | Chat | None = None
+    """The part of `whole` that is given and not scored."""
+    answer: str | None = None
+
+
+def _from_json_text(value: object) -> object:
+    """Tables cannot nest, so datasets hold such columns as JSON text."""
+    return from_json(value or "null") if isinstance(value, str) else value
+
+
+def _from_sharegpt(turns: object) -> object:
+    if not isinstance(turns, list):
+        return turns
+    messages = []
+    for turn in turns:
+        if isinstance(turn, Mapping) and "from" in turn:
+            role = str(turn["from"])
+            if role == "function_call":
+                raise ValueError("a function_call turn is not read; write it as `tool_calls`")
+            turn = {**turn, "role": _SHAREGPT_ROLES.get(role, role), "content": turn.get("value")}
+        messages.append(turn)
+    return messages
+
+
+_JSON_TEXT = BeforeValidator(_from_json_text)
+_Turns = Annotated[Messages | None, BeforeValidator(_from_sharegpt), _JSON_TEXT]
+
+
+class _Row(Payload):
+    text: Text | None = None
+    prompt: Text | Messages | None = None
+    completion: str | Messages | None = None
+    messages: _Turns = None
+    conversations: _Turns = None
+    system: str | None = None
+    tools: Annotated[list[dict[str, Any]] | None, _JSON_TEXT] = None
+    chat_template_kwargs: Annotated[dict[str, Any] | None, _JSON_TEXT] = None
+
+
+def read_example(record: Record) -> Example:
+    values = record.parse()
+    row = _Row.parse(values)
+    unread = [key for key in _CHANGE_THE_PROMPT if values.get(key)]
+    if unread:
+        raise RequestError(f"It has `{unread[0]}`, which cannot be put into the prompt.")
+    if values.get("label") is False:
+        raise RequestError("Its `label` is false, so it is an answer to avoid. Leave it out.")
+    if isinstance(row.prompt, str) and isinstance(row.completion, str):
+        return Example(record.place, row.prompt + row.completion, row.prompt, row.completion)
+    turns = row.messages or row.conversations
+    if isinstance(row.prompt, list) and isinstance(row.completion, list):
+        turns = row.prompt + row.completion
+    if turns:
+        return _chat_example(record.place, turns, row)
+    if row.text:
+        return Example(record.place, row.text)
+    raise RequestError(
+        "A row needs `text`, `messages`, or `prompt` with a `completion` of the same kind. "
+        f"This one has {listed((key[:40] for key in values), 8) or 'no keys'}. Write it out as "
+        "the model saw it in training."
+    )
+
+
+def _chat_example(place: str, turns: list[Message], row: _Row) -> Example:
+    messages = [turn.plain() for turn in turns]
+    if row.system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": row.system})
+    *given, last = messages
+    if not given or last["role"] != "assistant":
+        raise RequestError("A chat should have a question, and end with the assistant.")
+    if (turns[-1].model_extra or {}).get("weight") == 0:
+        raise RequestError("Its last turn has a `weight` of 0, so it is not to be learned.")
+    # Datasets fill the keys that a row lacks with nulls.
+    arguments = without_nulls(row.chat_template_kwargs or {})
+    check_template_arguments(arguments)
+    tools = Tools([_as_tool(each) for each in row.tools]) if row.tools else None
+    prompt = Chat(given, template_arguments=arguments, tools=tools)
+    whole = replace(prompt, messages=messages, add_generation_prompt=False)
+    answer = None if "tool_calls" in last else "".join(last["content"])
+    return Example(place, whole, prompt, answer)
+
+
+def _as_tool(given: dict[str, Any]) -> dict[str, Any]:
+    tool = given if "function" in given else {"type": "function", "function": given}
+    if not (isinstance(tool["function"], dict) and isinstance(tool["function"].get("name"), str)):
+        raise RequestError("tools: each needs a name.")
+    return tool

@@ -1,0 +1,42 @@
+"""The base or one adapter, ready to run."""
+
+from dataclasses import dataclass
+
+from serve_app.adapters.adapter import Adapter
+from serve_app.adapters.heads import Classifier
+from serve_app.engine.interface import Admission, Engine
+from serve_app.findings import Finding
+from serve_app.messages import AdapterInfo
+from serve_app.text.config import TextConfig
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LoadedAdapter:
+    name: str
+    version: str
+    engine: Engine
+    admission: Admission
+    text_config: TextConfig
+    findings: tuple[Finding, ...]
+    nbytes: int = 0
+    classifier: Classifier | None = None
+    info: AdapterInfo | None = None
+    """None for the base."""
+
+    @property
+    def adapter(self) -> Adapter:
+        return self.admission.variants[0]
+
+    @property
+    def task_count(self) -> int:
+        """How many of PEFT's task ids it has. Most methods have one."""
+        return len(self.admission.variants)
+
+    @property
+    def context_length(self) -> int:
+        return self.engine.limits.context_length - self.adapter.virtual_tokens
+
+    def forget(self) -> None:
+        """Free what its engine keeps for it."""
+        for variant in self.admission.variants:
+            self.engine.forget(variant)

@@ -1,0 +1,142 @@
+"""What a replica loads once: the base, its engines, and the adapter in `model`."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from serve_app.adapters.peft.lowering import why_never_batched
+from serve_app.base import limits
+from serve_app.base.load import load_base
+from serve_app.engine.assembly import Engines
+from serve_app.engine.options import EngineOptions
+from serve_app.errors import LoadError
+from serve_app.files.locate import Artifact, fetch, fetch_side_files
+from serve_app.files.resolve import Resolved
+from serve_app.files.sources import read_json
+from serve_app.files.weight_files import CONFIG_FILE
+from serve_app.findings import Code, Finding, enforce, refuse_unless_allowed
+from serve_app.messages import BASE_NAME
+from serve_app.runtime.first_pass import first_logits, sample_tokens
+from serve_app.runtime.loaded import LoadedAdapter
+from serve_app.runtime.loaders import AdapterLoader
+from serve_app.settings import EngineSettings, Settings
+from serve_app.text.config import TextConfigs, unapplied_settings
+
+logger = logging.getLogger(__name__)
+
+
+class ServedModel:
+    """Adapters load at once. Rows run after `start`, which gives the KV cache what is left."""
+
+    def __init__(self, settings: Settings, resolved: Resolved, gpus: int) -> None:
+        self._settings = settings
+        self.artifact = fetch(resolved.model)
+        base_artifact = fetch(resolved.base) if self.artifact.kind == "adapter" else self.artifact
+        refuse_unless_allowed({*self.artifact.findings, *base_artifact.findings}, settings.allow)
+        if self.artifact.checkpoint:
+            logger.info("Serving %s of %s.", self.artifact.checkpoint, self.artifact.name)
+
+        logger.info("Loading the weights of %s.", base_artifact.name)
+        self.base = load_base(
+            base_artifact, gpus, settings.dtype, settings.quantization, settings.trust_remote_code
+        )
+        model = self.base.model
+        tokenizer_folder = _tokenizer_folder(resolved, base_artifact, self.artifact)
+        self.text_configs = TextConfigs(settings, self.base, tokenizer_folder)
+        generation_config = self.text_configs.base.generation_config
+        findings = (
+            *base_artifact.findings,
+            *self.base.findings,
+            *unapplied_settings(base_artifact.name, generation_config),
+        )
+        enforce(findings, settings.allow)
+        first_logits(model, sample_tokens(model))
+
+        self._options = engine_options(settings, limits.context_length(model.config))
+        self.engines = Engines(model, self._options, settings.engine)
+        self.loader = AdapterLoader(settings, self.base, self.engines, self.text_configs)
+        self.bare = LoadedAdapter(
+            name=base_artifact.name,
+            version=self.base.version,
+            engine=self.engines.default,
+            admission=self.engines.admit_base(),
+            text_config=self.text_configs.base,
+            findings=findings,
+        )
+        """The base without any adapter."""
+        self.default = self.bare
+        """What `model` names."""
+        if self.artifact.kind == "adapter":
+            is_taken = self.artifact.name in (BASE_NAME, self.bare.name, *settings.adapters)
+            name = "default" if is_taken else self.artifact.name
+            self.default = self.loader.load(name, self.artifact, chose_the_base=True)
+        self.findings = list(findings)
+        """The base's. Each adapter has its own."""
+
+    @property
+    def decoder_start(self) -> int | None:
+        """The first token of an encoder-decoder model's answer. None for other models."""
+        if not self.base.model.config.is_encoder_decoder:
+            return None
+        config = self.text_configs.base.generation_config
+        start: int | None = config.get("decoder_start_token_id")
+        return config.get("bos_token_id") if start is None else start
+
+    @property
+    def adapter_bytes(self) -> int:
+        """The budget for adapters that are loaded and idle."""
+        plan = self.engines.default.limits.memory_plan
+        planned = plan.adapter_bytes if plan else self.base.model.get_memory_footprint()
+        return self._settings.batching.max_adapter_bytes or planned
+
+    def start(self, loaded: Iterable[LoadedAdapter]) -> None:
+        has_padded = any(each.engine is not self.engines.default for each in loaded)
+        self.engines.start(has_padded or _holds_a_padded_method(self._settings.adapter_dir))
+        held = self.bare.context_length
+        if held < self._options.context_length and not self._settings.kv_cache_tokens:
+            message = (
+                f"Memory holds a context of {held} tokens, and the model's is "
+                f"{self._options.context_length}. Set `quantization`, or give it more memory."
+            )
+            self.findings.append(Finding(Code.SHORT_CONTEXT, message))
+            enforce(self.findings[-1:], self._settings.allow)
+
+
+def engine_options(settings: EngineSettings, context_length: int) -> EngineOptions:
+    return EngineOptions(
+        context_length=min(context_length, settings.max_total_tokens or context_length),
+        max_rows=settings.batching.max_running_rows,
+        max_adapters=settings.batching.max_running_adapters,
+        max_padded_rows=settings.batching.max_batch_size,
+        adapter_bytes=settings.batching.max_adapter_bytes,
+        step_tokens=settings.batching.max_step_tokens,
+        kv_tokens=settings.kv_cache_tokens,
+        prefix_cache=bool(settings.prefix_cache),
+        speculation=settings.speculation,
+        tuning=settings.tuning,
+        gpu_share=1 if settings.num_gpus == "auto" else min(1, settings.num_gpus),
+    )
+
+
+def _tokenizer_folder(resolved: Resolved, base: Artifact, model: Artifact) -> Path:
+    if resolved.tokenizer:
+        return fetch_side_files(resolved.tokenizer.open())
+    folder = base.tokenizer_folder or model.tokenizer_folder
+    if folder is None:
+        raise LoadError(
+            f"{base.folder} holds no tokenizer. Set `tokenizer` to the folder or hub id of the "
+            "one that it was trained with."
+        )
+    return folder
+
+
+def _holds_a_padded_method(adapter_dir: str | None) -> bool:
+    files = (
+        Path(adapter_dir).expanduser().glob(f"*/{CONFIG_FILE['adapter']}") if adapter_dir else ()
+    )
+    for file in files:
+        with suppress(LoadError, OSError):  # loading it will say why
+            if why_never_batched(read_json(file)):
+                return True
+    return False

@@ -1,0 +1,92 @@
+"""Which rows may reuse each other's prefixes.
+
+A reused prefix makes an answer come sooner, which tells that someone has sent the same tokens.
+So a request that names no scope shares only what tells it nothing: the operator's text, the rows
+of the same request, and a whole earlier turn that it continues.
+"""
+
+import hashlib
+import threading
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from cachetools import LRUCache
+
+from serve_app.engine.cache.blocks import Sharing
+from serve_app.messages import Chat, Prompt, RowSpec
+from serve_app.text.truncation import shared_length
+
+_OPERATOR = "operator"
+_REMEMBERED_TOKENS = 2_000_000
+_LEAST_TOKENS_COUNTED = 1000  # which bounds the number of turns that a lookup goes through
+
+
+@dataclass(frozen=True)
+class _Turn:
+    tokens: Sequence[int]
+    """Those of the prompt and the answer."""
+    sharing: Sharing
+    size: int
+
+
+class Scopes:
+    def __init__(self, prefix_cache: bool | Literal["scoped"]) -> None:
+        self.is_scoped = prefix_cache == "scoped"
+        self._turns = LRUCache[str, _Turn](_REMEMBERED_TOKENS, lambda turn: turn.size)
+        self._lock = threading.Lock()
+
+    def sharing(self, spec: RowSpec, ids: list[int], opening: Sequence[int]) -> Sharing:
+        """`opening` is the operator's text, as tokens."""
+        caller = spec.caller
+        if not self.is_scoped:
+            return Sharing(_named("salt", caller.cache_salt) or "")
+        operators = ((shared_length(ids, opening), _OPERATOR),)
+        scope = (
+            _named("salt", caller.cache_salt)
+            or _named("key", caller.cache_key)
+            or _named("user", caller.user)
+        )
+        if scope:
+            return Sharing(scope, operators)
+        inherited = self._inherited(spec.prompt, ids) or operators
+        return Sharing(f"request {spec.request_id or spec.id}", inherited, outlives_request=False)
+
+    def remember(self, prompt: Prompt, answer: str, tokens: list[int], sharing: Sharing) -> None:
+        """Let a later request that repeats this whole turn reuse its `tokens`."""
+        if sharing.outlives_request or not (answer or isinstance(prompt, Chat)):
+            return
+        transcript = _transcript(prompt, answer)
+        size = max(len(tokens), len(transcript) // 4, _LEAST_TOKENS_COUNTED)
+        if transcript and size <= _REMEMBERED_TOKENS:
+            with self._lock:
+                self._turns[transcript] = _Turn(array("i", tokens), sharing, size)
+
+    def _inherited(self, prompt: Prompt, ids: list[int]) -> tuple[tuple[int, str], ...]:
+        """The scopes of the longest turn that `prompt` continues, as far as their tokens agree."""
+        transcript = _transcript(prompt)
+        with self._lock:
+            continued = max(filter(transcript.startswith, self._turns), key=len, default=None)
+            if continued is None:
+                return ()
+            turn = self._turns[continued]
+        reach = shared_length(ids, turn.tokens)
+        earlier = ((min(end, reach), scope) for end, scope in turn.sharing.inherited)
+        return (*earlier, (reach, turn.sharing.scope))
+
+
+def _named(kind: str, value: str | None) -> str | None:
+    return f"{kind} {hashlib.sha256(ascii(value).encode()).hexdigest()}" if value else None
+
+
+def _transcript(prompt: Prompt, answer: str | None = None) -> str:
+    """A text with which the transcript of any continuation begins. Token ids have none."""
+    if isinstance(prompt, str):
+        return f"text\0{prompt}{(answer or '').rstrip()}"
+    if not isinstance(prompt, Chat):
+        return ""
+    messages = list(prompt.messages)
+    if answer is not None:
+        messages.append({"role": "assistant", "content": answer})
+    return "".join(f"{each['role']}\0{''.join(each['content']).strip()}\0" for each in messages)
