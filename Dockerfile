@@ -18,4 +18,5 @@ WORKDIR /home/serve
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 ENV RAY_USAGE_STATS_ENABLED=0
 EXPOSE 8000
+# It starts only with a key: `docker run -e PEFT_SERVE_API_KEY=...`.
 CMD ["peft-serve", "run", "demo:ticket", "--host", "0.0.0.0"]

@@ -1,16 +1,15 @@
 """One way to send a task for each kind of server. All ignore EOS."""
 
 import asyncio
-import json
 import time
 from typing import Any
 
-import aiohttp
+import httpx2
 
 from benchmarks.workloads import SAMPLING, Task, Workload, measure
 
 
-async def stream_completion(session: aiohttp.ClientSession, task: Task, **extra: Any) -> float:
+async def stream_completion(session: httpx2.AsyncClient, task: Task, **extra: Any) -> float:
     body = {
         "model": f"a{task.adapter}",
         "prompt": task.prompt,
@@ -22,37 +21,38 @@ async def stream_completion(session: aiohttp.ClientSession, task: Task, **extra:
     }
     if task.seed is not None:
         body |= {**SAMPLING, "seed": task.seed}
-    first, usage = 0.0, {}
-    async with session.post("/v1/completions", json=body | extra, raise_for_status=True) as reply:
-        async for line in reply.content:
+    first = 0.0
+    usage = {}
+    async with session.sse("/v1/completions", method="POST", json=body | extra) as events:
+        events.response.raise_for_status()
+        async for event in events:
             first = first or time.perf_counter()
-            if b'"usage"' in line:
-                usage = json.loads(line.removeprefix(b"data:"))["usage"]
+            if event.data != "[DONE]":
+                usage = event.json().get("usage") or usage
     if usage.get("completion_tokens") != task.new_tokens:
         raise RuntimeError(f"{task.new_tokens} tokens were asked for, and the usage is {usage}")
     return first
 
 
-async def stream_from_llama_cpp(session: aiohttp.ClientSession, task: Task) -> float:
+async def stream_from_llama_cpp(session: httpx2.AsyncClient, task: Task) -> float:
     extra: dict[str, Any] = {"lora": [{"id": task.adapter, "scale": 1.0}]}
     if task.seed is not None:
         extra["repeat_penalty"] = SAMPLING["repetition_penalty"]
     return await stream_completion(session, task, **extra)
 
 
-async def call_handler(session: aiohttp.ClientSession, task: Task) -> float:
+async def call_handler(session: httpx2.AsyncClient, task: Task) -> float:
     """A handler does not stream, so its first token comes with its last."""
     parameters = {"adapter_id": f"a{task.adapter}", "max_new_tokens": task.new_tokens}
     body = {"inputs": task.prompt, "parameters": parameters}
-    async with session.post("/", json=body, raise_for_status=True) as reply:
-        await reply.read()
+    (await session.post("/", json=body)).raise_for_status()
     return time.perf_counter()
 
 
-def open_session(url: str) -> aiohttp.ClientSession:
+def open_session(url: str) -> httpx2.AsyncClient:
     # A new connection each time, for every server, since llama.cpp closes its own after a stream.
-    connector = aiohttp.TCPConnector(force_close=True, limit=0)
-    return aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout(900))
+    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
+    return httpx2.AsyncClient(base_url=url, limits=limits, timeout=900)
 
 
 def over_http(

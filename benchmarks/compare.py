@@ -20,7 +20,6 @@ Plan = list[tuple[str, Workload, int]]
 _SETTINGS: dict[str, dict[str, Any]] = {
     "4-bit": {"quantization": "4bit"},
     "8-bit": {"quantization": "8bit"},
-    "no-reuse": {"prefix_cache": False},
     "padded": {"engine": "padded"},
 }
 _BESIDE_LLAMA_CPP = ["solo", "single", "solo-of-8", "mixed", "sampled"]
@@ -30,7 +29,6 @@ _TAKES = {
     "llama.cpp": _BESIDE_LLAMA_CPP,
     "engine": ["solo-of-8", "mixed"],
     "8-bit": ["mixed"],
-    "no-reuse": ["prefix"],
     "haproxy": ["solo-of-8", "mixed"],
     "padded": ["mixed"],
     "handler": ["mixed"],
@@ -91,7 +89,7 @@ def _plan(peer: str, names: list[str], round_number: int, most_requests: int) ->
     for index, name in enumerate(names):
         workload = WORKLOADS[name]
         requests = min(workload.requests, most_requests, _MOST_REQUESTS.get(peer, most_requests))
-        if name in _TAKES[peer] and not (round_number and name == "prefix"):
+        if name in _TAKES[peer]:
             # New words each time, or a prefix cache would do the prefill.
             plan.append((name, replace(workload, requests=requests), 100 * round_number + index))
     return plan

@@ -20,9 +20,10 @@ from benchmarks.fixtures import eight_methods
 from benchmarks.machine import best_seconds, read_bytes_per_s
 from benchmarks.workloads import SAMPLING
 from serve_app.base.views import CopyOnWrite, make_view
-from serve_app.engine.assembly import EngineOptions, build_continuous
+from serve_app.engine.options import EngineOptions
+from serve_app.engine.process import prepare_for_gpus
 from tests.support import tiny
-from tests.support.bare import adapter_of, make_row
+from tests.support.bare import adapter_of, make_row, started
 
 ROWS, ADAPTERS, PROMPT_TOKENS, STEPS = 16, 8, 256, 32
 _ALL_SECONDS = 460
@@ -43,15 +44,16 @@ def _step_seconds(generate: Callable[[int], object]) -> float:
 
 def time_engine(model: Any, prompts: torch.Tensor, report: Report) -> None:
     options = EngineOptions(512, max_rows=ROWS, kv_tokens=512 * ROWS, speculation=False)
-    engine, reason = build_continuous(model, options)
-    print(f"Continuous engine: {reason}. Memory {engine.memory_plan}.", flush=True)
+    engine = started(model, options)
+    print(f"Continuous engine: {engine.reason}. Memory {engine.limits.memory_plan}.", flush=True)
 
     def lowered(config: Any, seed: int) -> Any:
         if getattr(config, "init_lora_weights", None) == "pissa":
             config.init_lora_weights = "pissa_niter_2"  # a full SVD of every layer takes minutes
         view = make_view(model)
         with CopyOnWrite(view), torch.device(model.device):
-            return adapter_of(tiny.trained(view, config, seed, 0.002), model)
+            trained = tiny.trained(view, config, seed, 0.002)
+        return engine.admit(adapter_of(trained, model), model).variants[0]
 
     def run(name: str, adapters: list[Any], **how: Any) -> None:
         rows = [
@@ -59,7 +61,7 @@ def time_engine(model: Any, prompts: torch.Tensor, report: Report) -> None:
         ]
         for row in rows:
             engine.add(row)
-        while any(len(row.answer) < 3 and not row.finished for row in rows):
+        while any(len(row.task.answer) < 3 and not row.finished for row in rows):
             engine.step()
         began = time.perf_counter()
         tokens = sum(hasattr(event, "token") for _ in range(STEPS) for event in engine.step())
@@ -118,7 +120,7 @@ def run_part(part: str, small: bool) -> None:
     if small:
         model = tiny.make_model("mistral", sliding_window=None).to(device)
     else:
-        torch.backends.cuda.enable_cudnn_sdp(False)  # as a replica does
+        prepare_for_gpus()  # as a replica does
         dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
         with torch.device(device):  # the config's defaults are Mistral-7B's
             model = AutoModelForCausalLM.from_config(MistralConfig(), dtype=dtype).eval()

@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -17,19 +17,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, MistralConfig
 
-from serve_app.adapters.adapter import Adapter
+from serve_app.adapters.adapter import LoweredAdapter
 from serve_app.base.views import make_view
-from serve_app.engine.assembly import EngineOptions, assemble, gpu_kernels
+from serve_app.engine.assembly import gpu_kernels
 from serve_app.engine.cache.blocks import blocks_for
 from serve_app.engine.cache.tables import BlockTables
 from serve_app.engine.continuous.engine import ContinuousEngine
 from serve_app.engine.continuous.sequence import Chunk
 from serve_app.engine.kernels.gpu import attention, layers, sampling
 from serve_app.engine.model.batch import Batch
-from serve_app.engine.model.runner import Model
+from serve_app.engine.options import EngineOptions
 from serve_app.engine.tasks.sampling import choose
 from tests.support import tiny
-from tests.support.bare import adapter_of, make_row
+from tests.support.bare import adapter_of, make_row, unchecked
 
 SAMPLED = {"do_sample": True, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
 _SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 8, "vocab_size": 320}
@@ -64,12 +64,12 @@ def triton_kernels() -> dict[str, Any]:
 
 
 @contextmanager
-def stubbed_kernels(on_launch: Callable[[str, tuple[Any, ...]], object]) -> Iterator[None]:
+def stubbed_kernels(on_launch: Callable[[str, dict[str, Any]], object]) -> Iterator[None]:
     def stub(name: str) -> Callable[..., None]:
-        def run(*arguments: Any, **_: Any) -> None:
+        def run(grid: object, warmup: bool, **arguments: Any) -> None:
             on_launch(name, arguments)
             if name == "sample_kernel":
-                arguments[3].numpy()[:] = 5
+                arguments["tokens"].numpy()[:] = 5
 
         return run
 
@@ -81,7 +81,7 @@ def stubbed_kernels(on_launch: Callable[[str, tuple[Any, ...]], object]) -> Iter
 
 def make_engine(
     layers: int, small: bool, with_adapters: bool = True
-) -> tuple[ContinuousEngine, list[Adapter]]:
+) -> tuple[ContinuousEngine, list[LoweredAdapter]]:
     """Mistral-7B's layers, with six LoRAs, a DoRA and an IA3."""
     config = MistralConfig(num_hidden_layers=layers, **_SMALL if small else {"vocab_size": 320})
     base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -90,7 +90,7 @@ def make_engine(
     adapters = [
         adapter_of(tiny.trained(make_view(base), each), base) for each in configs if with_adapters
     ]
-    return assemble(Model(base, gpu_kernels(base)), options), adapters
+    return unchecked(base, gpu_kernels, options), adapters
 
 
 def count_step(rows: int, layers: int, small: bool) -> Counts:
@@ -112,7 +112,7 @@ def count_step(rows: int, layers: int, small: bool) -> Counts:
                 engine.step()
             step, waits, logits = counter.launches, counter.waits, torch.zeros(rows, 320)
             with counter:
-                choose([row.sampler for row in batch], logits, engine.model.kernels)
+                choose([row.task.sampler for row in batch], logits, engine.model.kernels)
         return step, counter.launches - step, waits
 
     (one, _, _), (more, to_sample, waits) = measure(1), measure(layers)
@@ -125,12 +125,23 @@ def layout_seconds(longest: int) -> float:
         engine, adapters = make_engine(layers=1, small=True)
     placed, times = engine.runner.adapters.fetch(adapters[:1]) * 64, []
     blocks = [list(range(blocks_for(length))) for length in (longest, *[200] * 63)]
-    chunks = [Chunk(adapters[0], [5], 32 * len(own) - 1, own, 1) for own in blocks]
+    chunks = [
+        Chunk(
+            adapter=adapters[0],
+            tokens=[5],
+            start=32 * len(table) - 1,
+            slot=slot,
+            blocks=table,
+            outputs=1,
+        )
+        for slot, table in enumerate(blocks)
+    ]
     tables = BlockTables(64, blocks_for(longest), torch.device("cpu"))
     for _ in range(200):
         began = time.perf_counter()
         Batch(chunks, placed, tables, 16)
         times.append(time.perf_counter() - began)
+        chunks = [replace(chunk, known_blocks=len(chunk.blocks)) for chunk in chunks]
     return statistics.median(times)
 
 

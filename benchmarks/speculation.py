@@ -43,7 +43,7 @@ def _measure(speculation: bool) -> dict[str, tuple[float, list[str]]]:
         for kind, (adapter, prompts) in _prompts().items():
             began, replies = time.perf_counter(), []
             for prompt in prompts:
-                body = {"model": adapter, "max_tokens": 128, "temperature": 0}
+                body = {"model": adapter, "max_tokens": 128, "temperature": 0, "user": "one client"}
                 body["messages"] = [{"role": "user", "content": prompt}]
                 reply = client.post(f"{server.url}/v1/chat/completions", json=body)
                 replies.append(reply.raise_for_status().json())

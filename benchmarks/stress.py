@@ -8,9 +8,9 @@ import time
 from collections import Counter
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 from typing import Any
 
-import aiohttp
 import httpx2
 
 from benchmarks import clients, servers
@@ -36,11 +36,7 @@ def _save_tiny(folder: object) -> None:
 
 
 def _info(server: Server) -> Any:
-    async def get() -> Any:
-        async with clients.open_session(server.url) as session, session.get("/info") as reply:
-            return await reply.json()
-
-    return asyncio.run(get())
+    return httpx2.get(f"{server.url}/info", timeout=60).json()
 
 
 def overload() -> dict[str, Any]:
@@ -51,9 +47,7 @@ def overload() -> dict[str, Any]:
 
             async def send() -> int:
                 body = {"inputs": "the river", "max_new_tokens": 200, "ignore_eos": True}
-                async with session.post("/", json=body) as reply:
-                    await reply.read()
-                    return reply.status
+                return (await session.post("/", json=body)).status_code
 
             return Counter(await asyncio.gather(*(send() for _ in range(5120))))
 
@@ -65,7 +59,7 @@ def soak() -> dict[str, Any]:
     """10,000 streams over 100 adapters. One client in four leaves after its first token."""
     choices = random.Random(0)
 
-    async def client(session: aiohttp.ClientSession, requests: int) -> None:
+    async def client(session: httpx2.AsyncClient, requests: int) -> None:
         for _ in range(requests):
             leaves = choices.random() < 0.25
             body = {
@@ -74,8 +68,11 @@ def soak() -> dict[str, Any]:
                 "max_new_tokens": 400 if leaves else 4,
                 "ignore_eos": True,
             }
-            async with session.post("/generate_stream", json=body, raise_for_status=True) as reply:
-                await (reply.content.readline() if leaves else reply.read())
+            async with session.sse("/generate_stream", method="POST", json=body) as events:
+                events.response.raise_for_status()
+                async for _ in events:
+                    if leaves:
+                        break
 
     async def two_thousand(url: str) -> None:
         async with clients.open_session(url) as session:
@@ -93,8 +90,17 @@ def soak() -> dict[str, Any]:
 
 
 def many_adapters() -> dict[str, Any]:
-    """`mixed` over 8 and over 1,000 adapters of rank 4 on q_proj and v_proj, taking turns."""
-    folder = adapter_folder(DEFAULT_MODEL, 1000, 4, ["q_proj", "v_proj"])
+    """Of rank 4, on q_proj and v_proj."""
+    return _eight_against_a_thousand(adapter_folder(DEFAULT_MODEL, 1000, 4, ["q_proj", "v_proj"]))
+
+
+def many_large_adapters() -> dict[str, Any]:
+    """Of rank 16, on every projection. They take 20 GB of disk."""
+    return _eight_against_a_thousand(adapter_folder(DEFAULT_MODEL, 1000))
+
+
+def _eight_against_a_thousand(folder: Path) -> dict[str, Any]:
+    """`mixed` over 8 and over 1,000 adapters, taking turns."""
     figures: dict[str, Any] = {"8": [], "1000": [], "replica_mb": []}
     with servers.peft_serve(servers.our_settings(DEFAULT_MODEL, folder)) as server:
         for seed, count in enumerate((8, 1000, 1000, 8)):
@@ -107,14 +113,14 @@ def many_adapters() -> dict[str, Any]:
             speed = clients.over_http(server.url, workload, seed, send)["tokens_per_s"]
             figures[str(count)].append(round(speed, 1))
             figures["replica_mb"].append(round(servers.model_memory_mb(server)))
-        return figures | {"adapters_loaded": len(_info(server)["adapters"])}
+        return figures | {"loads": _info(server)["load"]["adapter_loads"]}
 
 
 def affinity() -> dict[str, Any]:
     """Loads for 1,600 requests over 200 adapters on two replicas, and then for one hot adapter."""
 
     def loads(server: Server) -> list[float]:
-        return parse(httpx2.get(f"{server.url}/metrics").text)("adapter_loads")
+        return parse(httpx2.get(f"{server.url}/metrics").text)("adapter_loads_total")
 
     async def ask(url: str, names: list[str], tokens: int) -> None:
         queue = iter(names)
@@ -128,8 +134,7 @@ def affinity() -> dict[str, Any]:
                         "max_tokens": tokens,
                         "ignore_eos": True,
                     }
-                    async with session.post("/", json=body, raise_for_status=True) as reply:
-                        await reply.read()
+                    (await session.post("/", json=body)).raise_for_status()
 
             await asyncio.gather(*(client() for _ in range(16)))
 
@@ -172,7 +177,8 @@ def growth() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    runs = {run.__name__: run for run in (overload, soak, many_adapters, affinity, growth)}
+    every = (overload, soak, many_adapters, many_large_adapters, affinity, growth)
+    runs = {run.__name__: run for run in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", default=list(runs), metavar=" | ".join(runs))
     for name in parser.parse_args().runs:

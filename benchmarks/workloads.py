@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import psutil
 
 # Each is one token for SmolLM2, so that a prompt's length is known without a tokenizer.
-_WORDS = """river stone light paper green table music window garden market winter letter bridge
+WORDS = """river stone light paper green table music window garden market winter letter bridge
 coffee engine forest island doctor summer travel yellow animal circle dinner flower ground heart
 horse metal ocean plant road salt ship snow song star street train tree wall wind wood""".split()
 
@@ -36,7 +36,6 @@ class Workload:
     requests: int
     clients: int
     adapters: int
-    shared_prefix: int = 0
     prompt_scale: int = 1
     sampled: bool = False
     deployment: str = "eight"
@@ -45,14 +44,13 @@ class Workload:
     def tasks(self, seed: int) -> list[Task]:
         """Prompts of 32 to 256 tokens, answers of 16 to 192. `seed` changes only the words."""
         sizes, words = random.Random(0), random.Random(seed)
-        opening = words.choices(_WORDS, k=self.shared_prefix)
 
         def task() -> Task:
-            own = words.choices(_WORDS, k=sizes.randint(32, 256) * self.prompt_scale)
+            prompt = words.choices(WORDS, k=sizes.randint(32, 256) * self.prompt_scale)
             answer = round(16 * 12 ** sizes.random())
             adapter = math.floor(sizes.random() * self.adapters)
             draw = words.getrandbits(31) if self.sampled else None
-            return Task(adapter, " ".join(opening + own), answer, draw)
+            return Task(adapter, " ".join(prompt), answer, draw)
 
         return [task() for _ in range(self.requests)]
 
@@ -63,7 +61,6 @@ WORKLOADS = {
     "solo-of-8": Workload(requests=8, clients=1, adapters=1),
     "mixed": Workload(requests=64, clients=16, adapters=8),
     "sampled": Workload(requests=64, clients=16, adapters=8, sampled=True),
-    "prefix": Workload(requests=64, clients=16, adapters=1, shared_prefix=768),
     "methods": Workload(requests=64, clients=16, adapters=8, deployment="methods"),
 }
 

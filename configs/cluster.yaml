@@ -1,5 +1,5 @@
-# A cluster with several GPUs: `serve deploy configs/cluster.yaml` on its head node.
-# Export PEFT_SERVE_API_KEY before `ray start`, and mount /models on every node.
+# A cluster with several GPUs. docs/operations.md has the steps.
+# Export PEFT_SERVE_API_KEY before `ray start`, and mount /models, on every node.
 proxy_location: EveryNode
 http_options:
   host: 0.0.0.0

@@ -24,14 +24,18 @@ spec:
           autoscaling: {min_replicas: 1, max_replicas: 8, target_ongoing_requests: 32}
   rayClusterConfig:
     rayVersion: "2.61.0"
+    authOptions: {mode: token} # Ray starts only with a token, which KubeRay then hands out
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
         spec:
+          terminationGracePeriodSeconds: 660 # an evicted pod must finish its answers too
           containers:
             - name: ray-head
               image: peft-serve:latest
+              env: &drain
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "630"}
               envFrom: &secrets
                 - secretRef: {name: peft-serve}
               volumeMounts: &mounts
@@ -53,9 +57,11 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            terminationGracePeriodSeconds: 660
             containers:
               - name: ray-worker
                 image: peft-serve:latest
+                env: *drain
                 envFrom: *secrets
                 volumeMounts: *mounts
                 resources:

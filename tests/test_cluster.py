@@ -1,11 +1,13 @@
-"""A real Ray cluster on one machine, with made-up GPUs. The tests follow one deployment's life."""
+"""A real Ray cluster on one machine, with made-up GPUs.
+
+Each test first brings the deployment to the state that it needs. In order, that costs no time.
+"""
 
 import logging
 import os
 import shutil
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
@@ -19,7 +21,9 @@ from ray.cluster_utils import Cluster
 from ray.serve.context import _get_global_client
 
 from serve_app import build
+from serve_app.errors import SettingsError
 from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
+from serve_app.serving.wire.placement import adapter_key, placement_of
 from tests.support import tiny
 from tests.support.http import at_once, events, payload
 from tests.support.metrics import scrape
@@ -48,20 +52,86 @@ class Site:
     def __init__(self, cluster, port, args, expected):
         self.cluster, self.args, self.expected = cluster, args, expected
         self.http = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=200)
-        self.nodes, self.streams = {}, []
+        self.nodes = {}
+        self.streams = []
+        self.scaling = None
 
     def deploy(self, **changes):
         # Serve would wait for every replica that is wanted, and some may have no GPU to go to.
         target = serve.RunTarget(build(self.args | changes), name="llm")
         serve.run_many([target], wait_for_applications_running=False)
+        self.scaling = (self.args | changes)["autoscaling"]
+
+    def with_gpus(self, count):
+        """Nodes without a replica go first."""
+        used = {each.get("node_id") for each in self.replicas(None)} if self.scaling else ()
+        for node in sorted(self.nodes, key=lambda node: node not in used)[count:]:
+            self.cluster.remove_node(self.nodes.pop(node), allow_graceful=False)
+        while len(self.nodes) < count:
+            self.add_gpu_node()
+
+    def deployed(self):
+        if self.scaling is None:
+            self.deploy()
+            wait_for(lambda: self.http.get("/health").status_code == 200, "the ingress")
+
+    def asleep(self):
+        self.deployed()
+        self.close_streams()
+        wait_for(lambda: self.replicas(state=None) == [], "the last replica to stop")
+
+    def with_one_replica(self, gpus):
+        self.deployed()
+        self.close_streams()
+        self.with_gpus(gpus)
+
+        def is_alone():
+            return self.ask().is_success and len(self.replicas(state=None)) == 1
+
+        wait_for(is_alone, "a single replica")
+
+    def with_one_replica_that_may_scale(self, gpus):
+        self.with_one_replica(gpus)
+        if self.scaling != SCALING:
+            before = self.ids()
+            self.deploy()
+            wait_for(lambda: self.ask().is_success and self.ids() - before, "a new replica")
+            wait_for(lambda: serve.status().applications["llm"].status == "RUNNING", "the rest")
+
+    def with_two_replicas(self):
+        """The older has eight streams."""
+        if self.streams and len(self.replicas()) == 2:
+            return
+        self.with_one_replica_that_may_scale(gpus=1)
+        for _ in range(8):
+            self.open_stream()
+        self.add_gpu_node()
+        wait_for(lambda: self.rows_by_replica() == [0, 8], "a second replica")
+
+    def with_two_busy_replicas(self):
+        self.with_two_replicas()
+        while len(self.streams) < 15:
+            self.open_stream()
+
+    def is_known_to_every_ingress(self, names):
+        def reported(_):
+            replicas = placement_of("llm", "Model")._replicas.values()
+            return {key for replica in replicas for key in replica.adapters}
+
+        actors = [
+            ray.get_actor(each["actor_name"], namespace="serve")
+            for each in self.replicas(deployment="Ingress")
+        ]
+        views = ray.get([actor.__ray_call__.remote(reported) for actor in actors])
+        return all(view >= set(map(adapter_key, names)) for view in views)
 
     def add_gpu_node(self):
         node = self.cluster.add_node(num_cpus=1, num_gpus=1, object_store_memory=10**8)
         self.nodes[node.node_id] = node
 
-    def replicas(self, state="RUNNING"):
+    def replicas(self, state="RUNNING", deployment="Model"):
         details = _get_global_client().get_serve_details()["applications"]["llm"]
-        replicas = details["deployments"]["Model"]["replicas"]
+        replicas = details["deployments"][deployment]["replicas"]
         return [replica for replica in replicas if state in (None, replica["state"])]
 
     def ids(self):
@@ -115,7 +185,7 @@ class Site:
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, slow_base, references):
+def site(tmp_path_factory, slow_base, adapters, references):
     args = {
         "model": slow_base,
         "trust_remote_code": True,
@@ -125,6 +195,7 @@ def site(tmp_path_factory, slow_base, references):
         "autoscaling": SCALING,
         "limits": {"stuck_after_s": 20},
     }
+    shutil.copytree(adapters["one"], args["adapter_dir"] / "one")
     with short_temporary_folder() as home, pytest.MonkeyPatch.context() as patch:
         for name, value in (loopback_environment(home) | CONTROLLER_ENVIRONMENT).items():
             patch.setenv(name, value)
@@ -141,8 +212,10 @@ def site(tmp_path_factory, slow_base, references):
 
 
 def test_an_unmet_gpu_is_explained_and_health_does_not_wake_the_model(site, caplog):
+    site.asleep()
+    site.with_gpus(0)
     with caplog.at_level(logging.WARNING):
-        site.deploy()
+        build(site.args)
     assert "`num_gpus` is 1, and no node of this cluster has more than 0" in caplog.text
     wait_for(lambda: serve.status().applications["llm"].status == "RUNNING", "the ingress")
     wait_for(lambda: site.http.get("/health").status_code == 200, "its route")
@@ -152,8 +225,9 @@ def test_an_unmet_gpu_is_explained_and_health_does_not_wake_the_model(site, capl
     assert site.replicas(state=None) == []
 
 
-def test_a_request_is_held_through_the_cold_start(site, adapters):
-    shutil.copytree(adapters["one"], site.args["adapter_dir"] / "one")
+def test_a_request_is_held_through_the_cold_start(site):
+    site.asleep()
+    site.with_gpus(0)
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(site.ask)
         wait_for(lambda: site.replicas("STARTING"), "a replica to be asked for")
@@ -163,6 +237,7 @@ def test_a_request_is_held_through_the_cold_start(site, adapters):
 
 
 def test_rows_add_one_replica_for_each_gpu_and_go_to_the_emptier(site):
+    site.with_one_replica_that_may_scale(gpus=1)
     for _ in range(8):  # they all ride on a call or two, which Ray's own count would not scale on
         site.open_stream()
     [wanted] = wait_for(lambda: site.replicas("STARTING"), "a second replica to be wanted")
@@ -177,12 +252,14 @@ def test_rows_add_one_replica_for_each_gpu_and_go_to_the_emptier(site):
 
 
 def test_metrics_cover_every_replica(site):
+    site.with_two_busy_replicas()
     values = scrape(site.http)
     assert (values("replicas"), sorted(values("rows_running"))) == ([2, 2], [7, 8])
     assert (len(values("pending_rows")), sum(values("pending_rows"))) == (2, 15)
 
 
 def test_rows_go_to_the_replica_that_holds_their_adapter(site, adapters, references):
+    site.with_two_busy_replicas()
     names = [f"copy-{index}" for index in range(6)]
     for name in names:
         shutil.copytree(adapters["two"], site.args["adapter_dir"] / name)
@@ -190,16 +267,17 @@ def test_rows_go_to_the_replica_that_holds_their_adapter(site, adapters, referen
     def ask(name):
         return site.http.post("/", json=payload(PROMPT, name, 2)).json()
 
-    before = sum(scrape(site.http)("adapter_loads"))
+    before = sum(scrape(site.http)("adapter_loads_total"))
     for _ in range(8):
         expected = [{"generated_text": references["two"].text(PROMPT, 2)}]
         assert at_once(ask, names) == [expected] * len(names)
-        time.sleep(2)
-    # One ingress hears of the other's rows only from reports, which a busy machine may delay.
-    assert 6 <= sum(scrape(site.http)("adapter_loads")) - before <= 9
+        # One ingress hears of the other's rows only from the replicas' reports.
+        wait_for(lambda: site.is_known_to_every_ingress(names), "the reports")
+    assert sum(scrape(site.http)("adapter_loads_total")) - before == 6
 
 
 def test_a_killed_replica_costs_only_the_streams_it_had_begun(site):
+    site.with_two_busy_replicas()
     with site.under_load():
         # The newer is the emptier, so the load's requests are on it.
         spared, killed = sorted(site.replicas(), key=lambda replica: replica["start_time_s"])
@@ -209,11 +287,13 @@ def test_a_killed_replica_costs_only_the_streams_it_had_begun(site):
         wait_for(lambda: killed["replica_id"] not in site.ids(), "the loss to be noticed")
         assert site.http.get("/health").status_code == 200
         wait_for(lambda: len(site.ids()) == 2, "its replacement")
+    del site.streams[8:]
     assert spared["replica_id"] in site.ids()
     wait_for(lambda: site.rows_by_replica() == [0, 8], "only the spared streams to be left")
 
 
 def test_a_replica_goes_when_the_load_falls(site):
+    site.with_two_replicas()
     with site.under_load(clients=1):
         site.close_streams()
         wait_for(lambda: len(site.replicas(state=None)) == 1, "a replica to stop")
@@ -221,6 +301,7 @@ def test_a_replica_goes_when_the_load_falls(site):
 
 def test_a_lost_node_loses_no_request_and_its_replica_moves(site):
     """The ingresses began on the head node, before there was any other."""
+    site.with_one_replica(gpus=2)
     with site.under_load():
         stream, [lost] = site.open_stream(), site.replicas()
         site.cluster.remove_node(site.nodes.pop(lost["node_id"]), allow_graceful=False)
@@ -232,6 +313,7 @@ def test_a_lost_node_loses_no_request_and_its_replica_moves(site):
 
 
 def test_a_frozen_replica_is_killed_and_replaced(site):
+    site.with_one_replica(gpus=1)
     [frozen] = site.replicas()
     process = psutil.Process(frozen["pid"])
     process.suspend()
@@ -242,6 +324,7 @@ def test_a_frozen_replica_is_killed_and_replaced(site):
 
 def test_a_redeploy_drains_streams_and_loses_no_request(site):
     """One GPU is left, so requests are held until the old replica has given it up."""
+    site.with_one_replica(gpus=1)
     before = site.ids()
     with site.under_load():
         stream = site.open_stream(150)
@@ -253,7 +336,7 @@ def test_a_redeploy_drains_streams_and_loses_no_request(site):
 
 
 def test_old_and_new_replicas_serve_side_by_side_in_a_redeploy(site):
-    site.add_gpu_node()
+    site.with_one_replica(gpus=2)
     [old] = site.ids()
     with site.under_load():
         stream = site.open_stream()
@@ -268,6 +351,7 @@ def test_old_and_new_replicas_serve_side_by_side_in_a_redeploy(site):
 
 
 def test_the_command_attaches_and_removes_only_its_own_application(site, base, references):
+    site.deployed()
     with site.attached(base) as run:
         wait_for(lambda: "Serving at" in run.log or run.process.poll() is not None, "its start")
         assert f"Serving at {site.http.base_url}/extra/" in run.log
@@ -279,6 +363,7 @@ def test_the_command_attaches_and_removes_only_its_own_application(site, base, r
 
 
 def test_the_command_exits_with_the_cause_when_loading_fails(site, tmp_path, adapters):
+    site.deployed()
     with site.attached(adapters["one"], "--base-model", tiny.save_model(tmp_path, "gpt2")) as run:
         assert run.process.wait(180) == 1
         assert "trained on another base" in run.log
@@ -286,15 +371,18 @@ def test_the_command_exits_with_the_cause_when_loading_fails(site, tmp_path, ada
     assert list(serve.status().applications) == ["llm"]
 
 
-@pytest.mark.parametrize(("key", "warns"), [("", True), ("sesame", False)])
-def test_listening_beyond_loopback_needs_a_key(site, monkeypatch, caplog, key, warns):
-    monkeypatch.setenv("PEFT_SERVE_API_KEY", key)
+def test_listening_beyond_loopback_needs_a_key_or_a_decision(site, monkeypatch):
+    monkeypatch.setenv("PEFT_SERVE_API_KEY", "")
     monkeypatch.setattr(_get_global_client().http_config, "host", "0.0.0.0")  # nothing binds to it
-    build(site.args)
-    assert ("with no API key" in caplog.text) == warns
+    with pytest.raises(SettingsError, match="0.0.0.0 with no API key.*auth: none"):
+        build(site.args)
+    assert isinstance(build(site.args | {"auth": "none"}), serve.Application)
+    monkeypatch.setenv("PEFT_SERVE_API_KEY", "sesame")
+    assert isinstance(build(site.args), serve.Application)
 
 
 def test_it_scales_back_to_zero(site):
+    site.with_one_replica(gpus=1)
     # Prometheus never stops scraping, and that must not keep a replica up.
     wait_for(lambda: scrape(site.http)("replicas", deployment="Model") == [0], "no replica")
     wait_for(lambda: site.replicas(state=None) == [], "the last replica to stop")

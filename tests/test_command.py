@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from serve_app import __version__
 from serve_app.cli import app
+from serve_app.cli.options import gather
 from serve_app.serving.driver.controller import CONTROLLER_OPTIONS
 from serve_app.settings import parse_settings
 from tests.support import tiny
@@ -37,7 +38,7 @@ def test_version():
 
 @pytest.mark.parametrize("as_chat", [True, False])
 def test_check_proves_that_adapters_act(adapters, references, as_chat):
-    flags = ["--json", "--prompt", "hi", *([] if as_chat else ["--set=text_as_chat=false"])]
+    flags = ["--json", "--prompt", "hi", *(["--set=text_as_chat=true"] if as_chat else [])]
     result = invoke("check", adapters["one"], "--adapter", f"d={adapters['dora']}", *flags)
     report = json.loads(result.stdout)
     one, dora = report["adapters"]
@@ -56,12 +57,13 @@ def test_check_proves_that_adapters_act(adapters, references, as_chat):
     answers = [report["base_answer"], one["answer"], dora["answer"]]
     tokenizer, chat = references["base"].tokenizer, [{"role": "user", "content": "hi"}]
     inputs = tokenizer("hi", return_tensors="pt")
+    other = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     if as_chat:
-        inputs = tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_tensors="pt"
-        )
+        inputs, other = other, inputs
     ids = inputs["input_ids"][0].tolist()
     assert answers == [references[name].text(ids, 40) for name in ("base", "one", "dora")]
+    assert one["other_answer"] == references["one"].text(other["input_ids"][0].tolist(), 40)
+    assert report["findings"] == []
     assert report["sent_as_chat"] == as_chat
     plain, adapted = (references[n].model(**inputs).logits[0, -1] for n in ("base", "one"))
     assert one["logit_difference"] == pytest.approx((plain - adapted).abs().max().item(), rel=1e-3)
@@ -80,16 +82,49 @@ def test_an_alias_on_the_command_line_keeps_its_name(base):
     assert args["aliases"] == {"prod-1.5": {"base": 9, "default": 1}}
 
 
-def test_check_warns_of_an_untrained_adapter(tmp_path, base):
-    result = invoke("check", tiny.save_adapter(tmp_path / "[bold]fresh", base, strength=0))
-    assert "28 applied of 28 saved" in result.stdout
-    assert "'[bold]fresh' changes nothing" in result.stderr
+def test_check_refuses_what_the_server_would(tmp_path, base):
+    fresh = tiny.save_adapter(tmp_path / "[bold]fresh", base, strength=0)
+    refused = invoke("check", fresh, "--json")
+    report = json.loads(refused.stdout)
+    assert refused.exit_code == 1
+    assert report["ok"] is False
+    assert [finding["code"] for finding in report["findings"]] == ["no_effect"]
+
+    allowed = invoke("check", fresh, "--set=allow=no_effect")
+    assert allowed.exit_code == 0
+    assert "28 applied of 28 saved" in allowed.stdout
+    assert "'[bold]fresh' changes nothing" in allowed.stdout
 
 
-def test_check_warns_of_special_tokens_that_an_answer_loses(tmp_path):
-    base = tiny.save_parrot(tmp_path / "base", ["<label>"], special=["<label>"])
-    result = invoke("check", tiny.save_adapter(tmp_path / "mine", base, strength=0.01))
-    assert re.search(r"loses the special tokens\s+<label>", result.stderr)
+@pytest.mark.parametrize(
+    ("setting", "key", "value"),
+    [
+        ("aliases.prod=1.10", "aliases", {"prod": {"1.10": 1}}),
+        ("aliases.prod={1.10: 3, no: 1}", "aliases", {"prod": {"1.10": 3, "no": 1}}),
+        ("checkpoint=010", "checkpoint", "010"),
+        ("revision=1e3", "revision", "1e3"),
+        (r"tokenizer=C:\new", "tokenizer", r"C:\new"),
+        (r"system_prompt=See C:\\new\nthen", "system_prompt", "See C:\\new\nthen"),
+        ("num_gpus=0.5", "num_gpus", 0.5),
+        ("prefix_cache=true", "prefix_cache", True),
+        ("max_total_tokens=null", "max_total_tokens", None),
+    ],
+)
+def test_a_setting_is_read_by_its_own_type(setting, key, value):
+    settings = parse_settings(gather("any", None, [setting], None, None, None))
+    assert getattr(settings, key) == value
+
+
+def test_a_key_that_is_given_twice_is_refused(base):
+    result = invoke("config", base, "--dtype=float16", "--set=dtype=float32")
+    assert "`dtype` is given twice" in result.stderr
+
+
+def test_run_refuses_a_public_address_without_a_key(base, monkeypatch):
+    monkeypatch.delenv("PEFT_SERVE_API_KEY", raising=False)
+    result = invoke("run", base, "--host", "0.0.0.0")
+    assert result.exit_code == 1
+    assert "with no API key" in result.stderr
 
 
 @pytest.mark.parametrize("command", ["check", "config", "run"])
@@ -151,7 +186,7 @@ def test_run_prints_a_curl_line_that_works_and_drains_on_sigterm(tmp_path, slow_
     key = {"PEFT_SERVE_API_KEY": "sesame"}
     with running(command, port, key) as server:
         curl = wait_for(lambda: re.search(r"curl .*\n", server.log), "the curl line")[0]
-        stages = "Starting Ray.*Loading the weights.*Engine: continuous.*was trained on"
+        stages = "Starting Ray.*Loading the weights.*Engine: continuous"
         wait_for(lambda: re.search(stages, server.log, re.DOTALL), "what it did while it started")
         assert b"generated_text" in subprocess.check_output(curl, shell=True, env=os.environ | key)
         assert httpx2.post(server.url, json=payload("hi")).status_code == 401

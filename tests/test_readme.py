@@ -1,7 +1,9 @@
 """The README's examples, run from an empty folder against a wheel that is built here."""
 
+import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import zipfile
@@ -10,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
+from tests.support import tiny
 from tests.support.ray_server import BIN, free_port, running
 
 ROOT = Path(__file__).parent.parent
@@ -51,6 +54,18 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
 
 
+def assert_is_nearly_greedy(command, answer):
+    """Plain transformers finds each of the base's tokens about as likely as its best."""
+    body = json.loads(shlex.split(command)[-1])
+    base = tiny.Reference("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+    chat = [{"role": "user", "content": body["inputs"]}]
+    prompt = base.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    ids = base.tokenizer.encode(answer)
+    logprobs = base.logprobs(prompt + ids)[-len(ids) :]
+    assert len(ids) > 10
+    assert (logprobs.amax(1) - logprobs[range(len(ids)), ids]).max() < 0.5
+
+
 def test_the_curl_examples(server):
     examples = re.findall(
         r"^\$ (curl (?:.*\\\n)*.*)\n(.*)", "".join(blocks("console")), re.MULTILINE
@@ -60,10 +75,11 @@ def test_the_curl_examples(server):
     for command, shown in examples:
         command = command.replace(":8000", f":{server.port}")
         answers.append(subprocess.check_output(command, shell=True, text=True))
-        # The base is unsure of its words, and bfloat16 rounds differently on each kind of CPU.
-        assert answers[-1] == shown or "adapter_id" not in command
-    assert len(set(answers)) == 3
-    assert all(answer.startswith('[{"generated_text":') for answer in answers)
+        if "adapter_id" in command:
+            assert answers[-1] == shown
+        else:  # the base is unsure of its words, and each kind of CPU rounds in its own way
+            assert_is_nearly_greedy(command, json.loads(answers[-1])[0]["generated_text"])
+            assert_is_nearly_greedy(command, json.loads(shown)[0]["generated_text"])
 
 
 def test_serves_processes_keep_the_pace_that_the_benchmark_gives_them(server):

@@ -7,8 +7,9 @@ from ray.serve.schema import ServeDeploySchema
 
 from scripts.settings_reference import render
 from serve_app.errors import PeftServeError, SettingsError
-from serve_app.files.preflight import check_files
-from serve_app.protocols import classify, native, openai_shapes, parameters
+from serve_app.files.resolve import resolve
+from serve_app.findings import Code
+from serve_app.protocols import classify, native, openai_shapes, unknown_keys
 from serve_app.serving.driver.controller import CONTROLLER_OPTIONS
 from serve_app.settings import Limits, parse_settings
 
@@ -35,7 +36,16 @@ ROOT = Path(__file__).parent.parent
         ({"aliases": {"a": ["x", "y"]}}, "`aliases.a`.*name, or names with weights"),
         ({"hub_adapters": ["my-org"]}, "OWNER/NAME"),
         ({"prompt_template": "Answer:"}, "add {inputs}"),
-        ({"autoscaling": {"min_replicas": 9}}, "min_replicas is above max_replicas"),
+        ({"autoscaling": {"min_replicas": 9, "max_replicas": 4}}, "min_replicas is above max"),
+        ({"allow": ["other_bass"]}, "`allow.0`.*'other_base'"),
+        ({"allowed_origins": "example.com"}, "a scheme and a host"),
+        ({"prefix_cache": "all"}, "`scoped`, `true` or `false`"),
+        ({"compile": True}, "`compile` is not a setting"),
+        ({"handler": "h.py", "adapters": {"a": "x"}}, "so adapters would do nothing"),
+        (
+            {"handler": "h.py", "system_prompt": "x", "generation": {"seed": 1}},
+            "so generation, system_prompt would do nothing",
+        ),
     ],
 )
 def test_a_wrong_key_is_named(args, message):
@@ -46,7 +56,7 @@ def test_a_wrong_key_is_named(args, message):
 @pytest.mark.parametrize("key", ["model", "adapter_dir", "handler", "chat_template"])
 def test_a_missing_path_is_found_before_any_weights_load(key, base):
     with pytest.raises(PeftServeError, match="/no/such/place"):
-        check_files(parse_settings({"model": base, key: "/no/such/place"}))
+        resolve(parse_settings({"model": base, key: "/no/such/place"}))
 
 
 def test_empty_sections_mean_the_defaults():
@@ -73,18 +83,21 @@ def test_shipped_configs_are_valid_and_safe(file):
         assert config["controller_options"] == CONTROLLER_OPTIONS
 
 
-@pytest.mark.parametrize(
-    ("batching", "slowdown"),
-    [
-        ({}, 4),
-        ({"stream_interval_s": 0.1}, 1),
-        ({"stream_interval_s": 0.1, "max_stream_slowdown": None}, 1),
-        ({"stream_interval_s": 1, "max_stream_slowdown": 3}, 3),
-    ],
-)
-def test_a_chosen_stream_interval_is_not_stretched_unasked(batching, slowdown):
-    settings = parse_settings({"model": "m", "batching": batching})
-    assert settings.batching.max_stream_slowdown == slowdown
+def test_kuberay_gets_a_token_and_time_to_drain():
+    cluster = yaml.safe_load((ROOT / "configs/kuberay.yaml").read_text())["spec"][
+        "rayClusterConfig"
+    ]
+    assert cluster["authOptions"] == {"mode": "token"}
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = group["template"]["spec"]
+        variables = {each["name"]: each["value"] for each in pod["containers"][0]["env"]}
+        drain_s = float(variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        assert Limits().deadline_s < drain_s < pod["terminationGracePeriodSeconds"]
+
+
+def test_the_manual_explains_every_finding():
+    explained = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
+    assert set(Code) <= set(explained)
 
 
 def test_the_settings_reference_is_current():
@@ -100,4 +113,4 @@ def test_the_api_page_names_every_parameter():
         classify.ClassifyRequest,
     )
     taken = {name for payload in payloads for name in payload.model_fields}
-    assert (taken | parameters.NOT_IMPLEMENTED.keys()) - named == set()
+    assert (taken | unknown_keys.NOT_IMPLEMENTED.keys()) - named == set()

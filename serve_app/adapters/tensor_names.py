@@ -80,10 +80,10 @@ class _Finder:
         head = model.get_output_embeddings()
         self._head = next((name for name, module in modules.items() if module is head), "lm_head")
         # The names that a class with less around it would count from: the root comes first.
-        inner = [
-            model.base_model,
-            *([] if model.config.is_encoder_decoder else [model.get_decoder()]),
-        ]
+        inner = [model.base_model]
+        if not model.config.is_encoder_decoder:
+            decoder = model.get_decoder()
+            inner += [decoder, getattr(decoder, "base_model", decoder)]  # Llama 4's has a head
         self._roots = [name for name, module in modules.items() if module in (model, *inner)]
 
     def current_name(self, saved: str) -> str:

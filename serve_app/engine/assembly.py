@@ -19,6 +19,7 @@ from serve_app.engine.continuous.engine import ContinuousEngine
 from serve_app.engine.continuous.sequence import Chunk
 from serve_app.engine.decoders.choice import cache_specs
 from serve_app.engine.faults import is_out_of_memory
+from serve_app.engine.first_pass import first_logits, sample_tokens
 from serve_app.engine.interface import Admission, Engine
 from serve_app.engine.kernels.contract import Kernels
 from serve_app.engine.kernels.plain.kernels import PlainKernels
@@ -44,6 +45,7 @@ class Engines:
 
     def __init__(self, base: PreTrainedModel, options: EngineOptions, wanted: Wanted) -> None:
         hand_over_decoding(base)
+        first_logits(base, sample_tokens(base))
         self._base = base
         self._continuous: ContinuousEngine | None = None
         try:

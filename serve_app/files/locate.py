@@ -84,6 +84,8 @@ def choose(source: Source, spec: str, checkpoint: str | None, wanted: Wanted) ->
     """Which weights of `source` are meant. None are downloaded."""
     try:
         pin = _choose_subfolder(source, spec, checkpoint, wanted)
+    except WrongKindError:
+        raise
     except LoadError as error:
         raise source.hub_error or error from None  # the cache may hold only a part
     is_branch = source.commit is not None and source.commit not in spec

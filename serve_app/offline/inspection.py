@@ -9,12 +9,12 @@ from serve_app.adapters.peft.lowering import whole_model
 from serve_app.adapters.peft.rewrites import unpark
 from serve_app.adapters.read import SavedAdapter, read_adapter
 from serve_app.base.packed import with_weights
+from serve_app.engine.first_pass import first_logits
 from serve_app.engine.memory_plan import MemoryPlan
 from serve_app.files.locate import Artifact, fetch
 from serve_app.files.resolve import Resolved
 from serve_app.findings import Finding
 from serve_app.messages import BASE_NAME, AdapterInfo, Chat, ModelInfo, Options, Prompt, RowSpec
-from serve_app.runtime.first_pass import first_logits
 from serve_app.runtime.gpus import local_gpus
 from serve_app.runtime.host import ModelHost
 from serve_app.runtime.loaded import LoadedAdapter

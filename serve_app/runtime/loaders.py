@@ -24,6 +24,7 @@ from serve_app.adapters.training import other_base, other_config
 from serve_app.base.load import Base
 from serve_app.base.packed import with_weights
 from serve_app.engine.assembly import Engines
+from serve_app.engine.first_pass import NO_EFFECT, first_logits, sample_tokens
 from serve_app.engine.interface import Admission, Engine
 from serve_app.engine.process import on_a_passing_thread, release_freed_memory
 from serve_app.errors import LoadError, listed
@@ -31,7 +32,6 @@ from serve_app.files.locate import Artifact
 from serve_app.files.versions import unchanged
 from serve_app.findings import Code, Finding, enforce, refuse_unless_allowed
 from serve_app.messages import AdapterInfo
-from serve_app.runtime.first_pass import NO_EFFECT, first_logits, sample_tokens
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.settings import ModelSettings
 from serve_app.text.config import (

@@ -17,7 +17,6 @@ from serve_app.files.sources import read_json
 from serve_app.files.weight_files import CONFIG_FILE
 from serve_app.findings import Code, Finding, enforce, refuse_unless_allowed
 from serve_app.messages import BASE_NAME
-from serve_app.runtime.first_pass import first_logits, sample_tokens
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.loaders import AdapterLoader
 from serve_app.settings import EngineSettings, Settings
@@ -51,7 +50,6 @@ class ServedModel:
             *unapplied_settings(base_artifact.name, generation_config),
         )
         enforce(findings, settings.allow)
-        first_logits(model, sample_tokens(model))
 
         self._options = engine_options(settings, limits.context_length(model.config))
         self.engines = Engines(model, self._options, settings.engine)

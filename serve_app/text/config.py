@@ -28,6 +28,7 @@ from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.turns.formats import TurnFormat, turn_format
 
 _RECENT_CONFIGS = 4
+_FRAMING_IDS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
 _PASSED_OVER = ("max_length", "seed", "return_full_text")  # a saved max_length is rarely a choice
 _NOT_APPLIED = {
     "num_beams": 1,
@@ -115,6 +116,8 @@ class TextConfigs:
             text_files.as_id_set(tokenizer.eos_token_id),
             parent.eos_ids if parent else (),
         )
+        framing_ids = text_files.as_id_set([generation_config.get(key) for key in _FRAMING_IDS])
+        framing_ids &= vocabulary.special_ids
         plain = tokenizer.encode("a", add_special_tokens=False)
         wrapped = tokenizer.encode("a", add_special_tokens=True)
         ends_in_eos = wrapped[-1:] != plain[-1:] and wrapped[-1] in eos_ids
@@ -122,7 +125,7 @@ class TextConfigs:
             vocabulary=vocabulary,
             chat_template=template,
             turns=turns,
-            control_ids=self._control_ids(vocabulary, template_text, turns, eos_ids),
+            control_ids=self._control_ids(vocabulary, template_text, turns, eos_ids | framing_ids),
             eos_ids=eos_ids,
             appends_eos=ends_in_eos and not self._model_config.is_encoder_decoder,
             generation_config=generation_config,
@@ -148,7 +151,7 @@ class TextConfigs:
         vocabulary: Vocabulary,
         template: str,
         turns: TurnFormat,
-        eos_ids: frozenset[int],
+        known_ids: frozenset[int],
     ) -> dict[str, int]:
         """Added tokens that nothing here mentions are the task's own, such as labels."""
         tokenizer = vocabulary.tokenizer
@@ -160,7 +163,7 @@ class TextConfigs:
         return {
             text: token_id
             for text, token_id in vocabulary.added_ids.items()
-            if token_id in eos_ids or text in roles or (text in mentions and _is_markup(text))
+            if token_id in known_ids or text in roles or (text in mentions and _is_markup(text))
         }
 
     def _vocabulary(self, folder: Path) -> Vocabulary:

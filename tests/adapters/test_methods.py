@@ -8,11 +8,13 @@ import pytest
 import torch
 from transformers import BitsAndBytesConfig
 
+from serve_app import EndpointHandler
 from serve_app.adapters.peft import apply as peft_adapter
 from serve_app.adapters.peft import lowering
 from serve_app.base.linears import inner_linears, weight_matrix
 from serve_app.engine.model.modules import AdaptableModules
 from serve_app.errors import RequestError
+from serve_app.findings import RefusedError
 from serve_app.messages import Grammar
 from tests.support import tiny
 from tests.support.hosting import hosting, request, tokens
@@ -188,7 +190,9 @@ def test_a_tensor_that_peft_drops_is_not_counted_as_applied(adapters, monkeypatc
         "set_peft_model_state_dict",
         lambda model, tensors: load(model, dict(sorted(tensors.items())[1:])),
     )
-    with hosting(adapters["one"]) as host:
+    with pytest.raises(RefusedError, match=r"down_proj.lora_A.*allow: \[lost_tensors\]"):
+        EndpointHandler(adapters["one"])
+    with hosting(adapters["one"], allow="lost_tensors") as host:
         [info] = host.info().adapters
     assert (info.tensors_applied, info.tensors_saved) == (27, 28)
     assert "down_proj.lora_A" in caplog.text

@@ -69,6 +69,15 @@ def test_a_wrapper_and_an_adapter_that_also_matched_its_tower(tmp_path, kind):
     assert (info.engine, info.tensors_applied < info.tensors_saved) == (WRAPPERS[kind][2], True)
 
 
+def test_an_adapter_that_was_trained_on_a_wrappers_language_model(tmp_path):
+    wrapper(tmp_path / "base", "llama4")
+    text_only = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base").eval()
+    model = tiny.trained(text_only, tiny.lora(target_modules=QV))
+    model.save_pretrained(tmp_path / "mine")
+    [info] = assert_serves(tmp_path / "mine", model).adapters
+    assert info.tensors_applied == info.tensors_saved
+
+
 @pytest.mark.parametrize(
     ("kind", "old"),
     [

@@ -89,10 +89,16 @@ def test_it_shares_a_step_with_rows_that_generate(
         runner, steps = host.model.engines.default.runner, []
         run = runner.run
         monkeypatch.setattr(runner, "run", lambda chunks: steps.append(chunks) or run(chunks))
+        logits = runner.logits
+        head_lines = []
+        monkeypatch.setattr(
+            runner, "logits", lambda h, c: head_lines.append(len(h)) or logits(h, c)
+        )
         rows = [request("one", "one"), RowSpec("one", adapter="judge", task="classify")]
         rows.append(request("one", seed=3, temperature=1))
         written, judged, _ = host.complete(rows)
-    assert [bool(chunk.adapter.classifier) for chunk in steps[0]] == [False, True, False]
+    assert len({chunk.adapter.digest for chunk in steps[0]}) == 3
+    assert head_lines[0] == 2
     assert [update.token.id for update in written.updates] == references["one"].tokens("one")
     expected = tiny.class_logits(model, "one").tolist()
     assert judged.classification.logits == pytest.approx(expected, abs=2e-4)
@@ -213,3 +219,27 @@ def test_an_encoders_classifier_is_refused(tmp_path, folder):
     assert json.loads((folder / "adapter_config.json").read_text())["task_type"] == "SEQ_CLS"
     with pytest.raises(LoadError, match="only on decoders"):
         EndpointHandler(folder, num_gpus=0)
+
+
+@pytest.mark.parametrize("where", ["tokenizer", "config", "text_config", "the run's config"])
+def test_the_pad_token_is_the_one_that_it_was_trained_with(tmp_path, where):
+    """The base pads with its EOS. Training had a real pad token, and so read the closing EOS."""
+    base = tiny.save_model(tmp_path / "base", pad_token_id=2)
+    folder = tmp_path / "run" / "checkpoint-1"
+    model = tiny.save_classifier(folder, base, pad_token_id=0)
+    (folder / "config.json").unlink()
+    if where == "tokenizer":
+        tokenizer = tiny.make_tokenizer()
+        tokenizer.pad_token = "<pad>"
+        tokenizer.save_pretrained(folder)
+    else:
+        saved = (
+            {"text_config": {"pad_token_id": 0}} if where == "text_config" else {"pad_token_id": 0}
+        )
+        place = folder.parent if where == "the run's config" else folder
+        (place / "config.json").write_text(json.dumps(saved))
+    ids = [1, 40, 41, 2]
+    with hosting(folder) as host:
+        [result] = host.complete([RowSpec(ids, task="classify")])
+    expected = tiny.class_logits(model, ids).tolist()
+    assert result.classification.logits == pytest.approx(expected, abs=2e-4)

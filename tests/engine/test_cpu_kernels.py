@@ -10,12 +10,11 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from serve_app.base.linears import inner_linears, weight_matrix
-from serve_app.engine.assembly import assemble, build_continuous, cpu_kernels
+from serve_app.engine.assembly import cpu_kernels
 from serve_app.engine.kernels.cpu import target
 from serve_app.engine.kernels.cpu.kernels import CpuKernels
-from serve_app.engine.model.runner import Model
 from tests.support import tiny
-from tests.support.bare import adapter_of, finish, make_row
+from tests.support.bare import adapter_of, finish, make_row, started, unchecked
 from tests.support.kernels import OPTIONS, compare_with_plain_kernels, tiers
 
 # No width is a multiple of a vector, and the vocabulary ends inside a panel.
@@ -74,7 +73,7 @@ def test_a_rows_logprobs_are_the_same_bits_alone_and_in_a_batch(dtype):
     adapters = [adapter_of(models[name], base) for name in ("lora", "dora", "ia3", "lora", "base")]
 
     def logprobs(batch):
-        engine, found = assemble(Model(base, cpu_kernels(base)), OPTIONS), {}
+        engine, found = unchecked(base, cpu_kernels, OPTIONS), {}
         rows = [make_row(a, list(range(9, 30 + 7 * i)), 20, top_logprobs=0) for i, a in batch]
         for row in rows:
             engine.add(row)
@@ -90,7 +89,7 @@ def test_a_rows_logprobs_are_the_same_bits_alone_and_in_a_batch(dtype):
 @pytest.mark.parametrize(("architecture", "replays"), [("llama", True), ("gpt2", False)])
 def test_only_a_step_that_is_all_kernels_is_replayed(architecture, replays):
     base = tiny.make_model(architecture)
-    engine, _ = build_continuous(base, OPTIONS)
+    engine = started(base, OPTIONS)
     row = make_row(adapter_of(base, base), [5, 6], 40)
     assert finish(engine, [row]) == [tiny.generate(base, [5, 6], 40, eos_token_id=None)]
     assert bool(engine.runner.graphs.recorded) == replays
@@ -99,17 +98,20 @@ def test_only_a_step_that_is_all_kernels_is_replayed(architecture, replays):
 @pytest.mark.skipif(not target.HAS_BFLOAT16_DOT, reason="every CPU with AMX has these instructions")
 def test_long_prompts_go_to_the_library_where_there_is_amx(monkeypatch):
     monkeypatch.setattr(target, "HAS_AMX", True)
-    module, calls = torch.nn.Linear(64, 40, dtype=torch.bfloat16), []
-    module.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0])))
-    product, x = CpuKernels(torch.bfloat16, packs=True).product([module]), torch.randn(100, 64)
+    product = CpuKernels(torch.bfloat16, packs=True).product([torch.nn.Linear(64, 40).bfloat16()])
+    x = torch.randn(200, 64)
+    calls = []
+    linear = torch.nn.functional.linear
+    monkeypatch.setattr(
+        torch.nn.functional, "linear", lambda *a: calls.append(len(a[0])) or linear(*a)
+    )
     torch.testing.assert_close(product(x)[:9], product(x[:9]), atol=0.02, rtol=0)
-    assert calls == [100]
+    assert calls == [200]
 
 
 def test_pytorch_takes_over_if_the_kernels_cannot_be_built(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "serve_app.engine.kernels.cpu.kernels", None)
-    _, reason = build_continuous(tiny.make_model(), OPTIONS)
-    assert "plain PyTorch" in reason
+    assert "plain PyTorch" in started(tiny.make_model(), OPTIONS).reason
     assert "will not use its tuned kernels" in caplog.text
 
 

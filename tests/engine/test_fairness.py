@@ -3,11 +3,12 @@
 import pytest
 
 from serve_app.adapters.peft.lowering import whole_model
-from serve_app.engine.assembly import EngineOptions, assemble, plain_kernels
-from serve_app.engine.model.runner import Model
-from serve_app.engine.padded.engine import PaddedEngine, hand_over_decoding
+from serve_app.engine.assembly import plain_kernels
+from serve_app.engine.options import EngineOptions
+from serve_app.engine.padded.call import hand_over_decoding
+from serve_app.engine.padded.engine import PaddedEngine
 from tests.support import tiny
-from tests.support.bare import adapter_of, make_row
+from tests.support.bare import adapter_of, make_row, unchecked
 
 
 @pytest.fixture(scope="module")
@@ -16,13 +17,17 @@ def model():
 
 
 def continuous(model, **options):
-    return assemble(Model(model, plain_kernels(model)), EngineOptions(512, **options))
+    return unchecked(model, plain_kernels, EngineOptions(512, **options))
 
 
-def rows(adapter, count, length, new_tokens, group):
+def padded():
+    return PaddedEngine(EngineOptions(512, max_adapters=1, max_padded_rows=4), 512)
+
+
+def rows(adapter, count, length, new_tokens, request_id):
     made = [make_row(adapter, [9 + i, *[5] * length], new_tokens) for i in range(count)]
     for row in made:
-        row.group = group
+        row.request_id = request_id
     return made
 
 
@@ -54,7 +59,9 @@ def test_beside_a_request_that_takes_all_the(model, options, count, length, new_
     large, short = rows(base, count, length, new_tokens, "large"), rows(base, 1, 3, 4, "short")
     assert steps_until_each_ends(continuous(model, **options), large, short)[1] == 4
     for row in (large[0], large[-1], *short):
-        assert row.answer == tiny.generate(model, row.prompt, len(row.answer), eos_token_id=None)
+        assert row.task.answer == tiny.generate(
+            model, row.prompt, len(row.task.answer), eos_token_id=None
+        )
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +74,9 @@ def test_behind_a_row_that_waits_for_an_adapters_place(model, loras):
     one, two = loras
     requests = rows(one, 1, 3, 60, "long"), rows(two, 1, 3, 4, "waits"), rows(one, 1, 3, 4, "short")
     long, waits, short = steps_until_each_ends(continuous(model, max_adapters=1), *requests)
-    assert (long, waits > 55, short) == (60, True, 4)
+    assert long == 60
+    assert waits > 55
+    assert short == 4
 
 
 def test_that_row_is_not_overtaken_for_ever(model, loras):
@@ -84,9 +93,11 @@ def test_beside_a_long_padded_answer(base):
     hand_over_decoding(model)
     adapter = whole_model(model, "base")
     large, short = rows(adapter, 6, 3, 40, "large"), rows(adapter, 1, 3, 4, "short")
-    assert steps_until_each_ends(PaddedEngine(512, 512, 4, 1), large, short)[1] == 4
+    assert steps_until_each_ends(padded(), large, short)[1] == 4
     for row in (*large, *short):
-        assert row.answer == reference.tokens(row.prompt, len(row.answer), eos_token_id=None)
+        assert row.task.answer == reference.tokens(
+            row.prompt, len(row.task.answer), eos_token_id=None
+        )
 
 
 def test_no_row_gives_way_unless_that_makes_enough_room(model):
@@ -104,4 +115,4 @@ def test_overlapping_padded_calls_do_not_keep_another_adapter_out(base):
     one, two = whole_model(model, "one"), whole_model(model, "two")
     stream = [rows(one, 1, 3, 7, str(index)) for index in range(40)]
     requests = stream[0], rows(two, 1, 3, 2, "waits"), *stream[1:]
-    assert steps_until_each_ends(PaddedEngine(512, 512, 4, 1), *requests)[1] < 3 * 22
+    assert steps_until_each_ends(padded(), *requests)[1] < 3 * 22

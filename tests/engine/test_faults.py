@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from serve_app.engine.continuous import engine as continuous
-from serve_app.errors import Fault
+from serve_app.engine.tasks.detokenize import Detokenizer
+from serve_app.errors import Fault, RequestError
+from serve_app.runtime.rows import RowFactory
 from tests.support import tiny
 from tests.support.hosting import Watcher, hosting, request, tokens
 from tests.support.ray_server import wait_for
@@ -83,7 +85,7 @@ def test_running_out_of_memory(host, references, embedding_fault):
     watcher.submit(*rows, huge, hopeless)
     assert [watcher.outcome(row) for row in rows] == expected
     assert "out of memory" in watcher.outcome(hopeless).message
-    if host.model.engines.default:  # which reads a prompt in smaller chunks
+    if host.info().engine == "continuous":  # which reads a prompt in smaller chunks
         assert watcher.outcome(huge) == in_chunks
     else:
         assert "out of memory" in watcher.outcome(huge).message
@@ -169,10 +171,27 @@ def test_a_row_that_raises_while_sampling_leaves_its_neighbours_text(tmp_path, b
 
 
 def test_a_fault_while_rows_are_sorted_fails_only_its_row(host, references, monkeypatch):
-    is_loaded = host.catalog.is_loaded
-    monkeypatch.setattr(host.catalog, "is_loaded", lambda n, key: 1 / len(n) and is_loaded(n, key))
+    acquire = host.catalog.acquire_if_loaded
+    monkeypatch.setattr(
+        host.catalog, "acquire_if_loaded", lambda n, k: 1 / len(n) and acquire(n, k)
+    )
     watcher, bad, good = Watcher(host), request("hello", ""), request("hello", "one")
     watcher.submit(bad, good)
     assert watcher.outcome(good) == references["one"].tokens("hello")
     assert watcher.outcome(bad).fault is Fault.GENERATION
     assert_idle(host)
+
+
+@pytest.mark.parametrize("stage", ["preparing", "generating"])
+def test_a_logged_exception_does_not_quote_the_prompt(host, monkeypatch, caplog, stage):
+    prompt = " ".join(["a", "private", "prompt"])
+
+    def quoting(*_):
+        raise ValueError(f"cannot handle {prompt!r}")
+
+    owner, method = (RowFactory, "make") if stage == "preparing" else (Detokenizer, "push")
+    monkeypatch.setattr(owner, method, quoting)
+    with pytest.raises(RequestError):
+        tokens(host, request(prompt))
+    assert "ValueError, raised at" in caplog.text
+    assert prompt not in caplog.text

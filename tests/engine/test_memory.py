@@ -1,16 +1,25 @@
 """The memory plan, and what a replica does about its cards. None of this needs one."""
 
+import gc
 import json
+import os
 import shutil
+import weakref
 
+import peft
 import pytest
 import torch
 import transformers as hf
 from typer.testing import CliRunner
 
 from serve_app.base import load as base_model
+from serve_app.base.linears import inner_linears
+from serve_app.base.views import private_bytes
 from serve_app.cli import app
+from serve_app.engine import probe
+from serve_app.engine.continuous import engine as continuous
 from serve_app.engine.memory_plan import Demand, plan_memory
+from serve_app.engine.process import prepare_for_gpus
 from serve_app.errors import LoadError
 from serve_app.files.locate import locate
 from serve_app.runtime import gpus
@@ -115,12 +124,12 @@ def test_overflow_in_float16_fails_the_start(tmp_path):
         pass
 
 
-def test_experts_that_stay_unquantized_are_warned_of(tmp_path, caplog):
+def test_experts_that_stay_unquantized_are_noted(tmp_path):
     sizes = {"hidden_size": 64, "num_attention_heads": 4, "vocab_size": 320, "num_hidden_layers": 1}
     config = hf.Qwen3MoeConfig(**sizes, num_experts=8, moe_intermediate_size=64)
     hf.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    base_model.load_base(locate(str(tmp_path)), gpus=0, quantization="4bit")
-    assert "stacked experts, so 69%" in caplog.text
+    [finding] = base_model.load_base(locate(str(tmp_path)), gpus=0, quantization="4bit").findings
+    assert "stacked experts, so 69%" in finding.message
 
 
 def test_idle_peft_models_are_evicted_by_their_bytes_and_when_memory_runs_out(
@@ -144,3 +153,121 @@ def test_idle_peft_models_are_evicted_by_their_bytes_and_when_memory_runs_out(
         monkeypatch.setattr(loader, "apply_adapter", needs_room)
         tokens(host, request("one", "d", 1))
         assert [each.name for each in host.info().adapters] == ["d"]
+
+
+@pytest.mark.parametrize(
+    "method",
+    [tiny.lora(modules_to_save=["lm_head"]), peft.LoHaConfig(target_modules=["up_proj"])],
+    ids=["lowered", "by segment"],
+)
+def test_the_byte_budget_holds_in_the_continuous_engine(tmp_path, base, method):
+    for seed in range(4):
+        tiny.save_adapter(tmp_path / str(seed), base, method, seed)
+    size = (tmp_path / "0" / "adapter_model.safetensors").stat().st_size
+    with hosting(base, adapter_dir=tmp_path, batching={"max_adapter_bytes": 3 * size}) as host:
+        tokens(host, request("one", "0", 1))
+        first = host.catalog.find("0").adapter
+        held = weakref.ref(first.layers.get("model.layers.0.mlp.up_proj", first.buffer))
+        del first
+        for name in "123":
+            tokens(host, request("one", name, 1))
+        assert len(host.info().adapters) < 4
+        assert host.load()["adapter_bytes_used"] <= 3 * size
+        gc.collect()
+        assert held() is None
+
+
+def with_free_memory(monkeypatch, kv_tokens, base):
+    """A device on which the plan leaves about this many tokens of KV cache."""
+    with hosting(base) as host:
+        plan = host.model.engines.default.limits.memory_plan
+    kv_bytes = kv_tokens * plan.kv_bytes / plan.kv_tokens
+    free = int(plan.activation_bytes + kv_bytes / 0.3 / 0.8)
+    monkeypatch.setattr(continuous, "free_bytes", lambda *_: free)
+
+
+def test_a_replica_with_no_room_for_a_context_does_not_start(tmp_path, monkeypatch):
+    base = tiny.save_model(tmp_path, max_position_embeddings=8192)
+    with_free_memory(monkeypatch, 64, base)
+    with pytest.raises(LoadError, match="does not fit.*4bit"):
+        ModelHost(parse_settings({"model": base}), 0)
+
+
+def test_a_context_that_memory_cuts_is_noted(tmp_path, monkeypatch):
+    base = tiny.save_model(tmp_path, max_position_embeddings=8192)
+    with_free_memory(monkeypatch, 2048, base)
+    with hosting(base) as host:
+        info = host.info()
+    assert 1024 <= info.max_total_tokens < 8192
+    assert [finding.code for finding in info.findings] == ["short_context"]
+
+
+def test_adapters_load_before_the_cache_is_taken_and_padded_ones_keep_room(
+    tmp_path, base, adapters, monkeypatch
+):
+    happened = []
+    start = continuous.ContinuousEngine.start
+    apply = loader.apply_adapter
+    monkeypatch.setattr(loader, "apply_adapter", lambda *a: happened.append("load") or apply(*a))
+    monkeypatch.setattr(
+        continuous.ContinuousEngine,
+        "start",
+        lambda e, padded: happened.append(padded) or start(e, padded),
+    )
+    with hosting(base, adapters={"one": adapters["one"]}, adapter_dir=tmp_path):
+        assert happened == ["load", False]
+    tiny.save_adapter(tmp_path / "deeper", base, tiny.lora(layer_replication=[[0, 2], [0, 1]]))
+    with hosting(base, adapter_dir=tmp_path):
+        assert happened[2:] == [True]
+
+
+def test_a_rewriting_method_holds_one_rewritten_weight_at_a_time(tmp_path, base):
+    folder = tiny.save_adapter(tmp_path, base, tiny.lora(init_lora_weights="pissa"))
+    model = tiny.load_model(base)
+    saved = loader.read_adapter(locate(str(folder)))
+    adapted = loader.apply_adapter(saved, model).model
+    assert private_bytes([adapted], model) == sum(each.nbytes for each in saved.tensors.values())
+    assert tiny.generate(adapted, [5, 6]) == tiny.Reference(base, folder).tokens([5, 6])
+
+
+def test_running_out_of_memory_in_the_probe_is_no_mismatch(tmp_path, base, adapters, monkeypatch):
+    shutil.copytree(adapters["one"], tmp_path / "one")
+    failures = [torch.OutOfMemoryError()]
+    logits = probe.peft_logits
+
+    def short_of_memory_once(*arguments, **options):
+        if failures:
+            raise failures.pop()
+        return logits(*arguments, **options)
+
+    with hosting(base, adapter_dir=tmp_path) as host:
+        monkeypatch.setattr(probe, "peft_logits", short_of_memory_once)
+        tokens(host, request("one", "one", 1))
+        assert not failures
+        assert [each.tier for each in host.info().adapters] == ["lowered"]
+
+
+def test_a_saved_4_bit_model_computes_in_the_dtype_that_is_asked_for(tmp_path, base):
+    config = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+    tiny.load_model(base, quantization_config=config, device_map="cpu").save_pretrained(tmp_path)
+    model = base_model.load_base(locate(str(tmp_path)), gpus=0, dtype="float16").model
+    assert {linear.compute_dtype for linear in inner_linears(model).values()} == {torch.float16}
+
+
+@pytest.mark.parametrize("chosen", [None, "max_split_size_mb:64"])
+def test_the_allocator_can_give_back_what_fusing_frees(monkeypatch, chosen):
+    applied = []
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", applied.append)
+    monkeypatch.setattr(os, "environ", {"PYTORCH_ALLOC_CONF": chosen} if chosen else {})
+    prepare_for_gpus()
+    assert applied == ([] if chosen else ["expandable_segments:True"])
+
+
+@pytest.mark.parametrize(("architecture", "engine"), [("llama", "continuous"), ("t5", "padded")])
+def test_the_plan_for_a_card_is_that_of_the_engine_that_would_run(tmp_path, architecture, engine):
+    folder = str(tiny.save_model(tmp_path, architecture))
+    report = json.loads(
+        CliRunner().invoke(app, ["check", folder, "--gpu-memory=8", "--json"]).stdout
+    )
+    assert report["engine"] == engine
+    assert bool(report["memory_plan"]["kv_tokens"]) == (engine == "continuous")

@@ -1,6 +1,7 @@
 """A prompt's own log probabilities, against plain PEFT."""
 
 import random
+import threading
 
 import peft
 import pytest
@@ -11,6 +12,7 @@ from serve_app.errors import RequestError
 from serve_app.protocols.openai import CompletionExchange
 from tests.support import tiny
 from tests.support.hosting import hosting, request
+from tests.support.ray_server import wait_for
 
 LONG = random.Random(0).choices(range(3, 300), k=MOST_SCORED + 70)
 VIRTUAL = {"num_virtual_tokens": 4, "task_type": "CAUSAL_LM"}
@@ -103,15 +105,36 @@ def test_an_encoder_decoder_cannot_score(tmp_path):
     assert {token["logprob"] for token in reply["details"]["prefill"]} == {None}
 
 
-def test_a_handler_streams_and_closing_frees_the_row(handler, references):
+def test_a_handler_streams_and_closing_frees_the_row(handler, references, monkeypatch):
     events = list(handler.stream({"inputs": "the river", "max_new_tokens": 12}))
     assert "".join(event["token"]["text"] for event in events) == references["base"].text(
         "the river"
     )
-    cancelled, cancel = [], handler.host.cancel
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(handler.host, "cancel", lambda ids: cancelled.extend(ids) or cancel(ids))
-        stream = handler.stream({"inputs": "the river", "max_new_tokens": 400, "ignore_eos": True})
-        next(stream)
-        stream.close()
-    assert len(cancelled) == 1
+    steps = []
+    engine = handler.host.model.engines.default
+    step = engine.step
+    is_closed = threading.Event()
+
+    def after_the_first_token_wait_for_the_close():
+        if any(steps):
+            is_closed.wait(60)
+        steps.append(step())
+        return steps[-1]
+
+    monkeypatch.setattr(engine, "step", after_the_first_token_wait_for_the_close)
+    stream = handler.stream({"inputs": "the river", "max_new_tokens": 400, "ignore_eos": True})
+    next(stream)
+    stream.close()
+    is_closed.set()
+    wait_for(lambda: handler.host.rows == 0, "the row to end")
+    assert sum(map(len, steps)) < 20
+    assert handler.host.load().get("kv_tokens_used", 0) == 0
+
+
+@pytest.mark.parametrize("prompt", ["the river", "Grüße, 世界! what"])
+def test_each_echoed_token_stands_at_its_offset(handler, prompt):
+    [choice] = complete(handler, prompt=prompt, logprobs=0, max_tokens=1)["choices"]
+    bos, *placed = zip(choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"], strict=True)
+    assert bos == ("<s>", 0)
+    assert all(choice["text"].startswith(*each) for each in placed if "\ufffd" not in each[0])
+    assert placed[-1][1] == len(prompt)

@@ -102,8 +102,21 @@ def test_drafting_stops_while_it_is_refused_and_resumes_when_it_would_be_right()
     assert [try_once(7) for _ in range(20)][-1] == [7]
 
 
-def test_the_history_is_bounded():
+def test_the_history_forgets_its_oldest_answers():
     history = AnswerHistory()
+
+    def answer(tokens):
+        drafter = Drafter([1], history, False)
+        drafter.accept(tokens)
+        drafter.close()
+
+    def guess():
+        drafter = Drafter([1], history, False)
+        drafter.accept([5, 6, 7])
+        return drafter.propose(1)
+
+    answer([5, 6, 7, 8])
+    assert guess() == [8]
     for _ in range(100):
-        history.add("x" * 1000)
-    assert len(history.answers) == 16_384
+        answer([9] * 1000)
+    assert guess() == []

@@ -165,8 +165,9 @@ def test_a_trainer_folder(tmp_path, adapters, references):
     expected = {name: reference.tokens(PROMPT) for name, reference in references.items()}
     for step, name in {90: "one", 100: "two", 200: "one"}.items():
         shutil.copytree(adapters[name], tmp_path / f"checkpoint-{step}")
+    assert answer(tmp_path) == expected["one"]
     (tmp_path / "checkpoint-200" / WEIGHTS).write_text("")  # the run died while saving
-    assert answer(tmp_path) == expected["two"]
+    assert answer(tmp_path, allow="broken_checkpoint") == expected["two"]
     assert answer(tmp_path, checkpoint=90) == expected["one"]
     with pytest.raises(LoadError, match="no subfolder checkpoint-7.*checkpoint-100"):
         answer(tmp_path, checkpoint="checkpoint-7")

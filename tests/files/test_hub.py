@@ -1,19 +1,31 @@
 """The hub's cache, and commits."""
 
 import shutil
+from contextlib import closing
+from pathlib import Path
 
 import httpx2
 import huggingface_hub
 import pytest
+import tenacity
 
 from serve_app.errors import Fault, LoadError, RequestError
-from serve_app.files.locate import locate
-from serve_app.files.preflight import pin_revisions
+from serve_app.files import hub
+from serve_app.files.locate import fetch, locate
+from serve_app.files.resolve import resolve
+from serve_app.findings import Code, RefusedError
+from serve_app.runtime.host import ModelHost
+from serve_app.serving.application import _resolve_for_all_replicas
 from serve_app.settings import parse_settings
 from tests.support.folders import config
 from tests.support.hosting import hosting, request, tokens
 
 GPT2 = "distilbert/distilgpt2"
+
+
+@pytest.fixture(autouse=True)
+def no_waits_between_tries(monkeypatch):
+    monkeypatch.setattr(hub._ask_the_hub.retry, "wait", tenacity.wait_none())
 
 
 def fail_with(monkeypatch, error):
@@ -25,7 +37,7 @@ def fail_with(monkeypatch, error):
 
 def outage(status):
     response = httpx2.Response(status, request=httpx2.Request("GET", "http://127.0.0.1"))
-    return huggingface_hub.errors.HfHubHTTPError("down", response=response)
+    return huggingface_hub.errors.HfHubHTTPError(f"status {status}", response=response)
 
 
 @pytest.mark.parametrize("error", [None, httpx2.ConnectError("down"), outage(503)], ids=str)
@@ -36,9 +48,10 @@ def test_a_hub_id_that_was_served_once_needs_no_hub(tmp_path, monkeypatch, error
         fail_with(monkeypatch, error)
     else:
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    pinned = pin_revisions(parse_settings({"model": GPT2})).model
-    assert pinned == f"{GPT2}@{online.folder.name}"
-    assert locate(pinned).weight_files == locate(GPT2).weight_files == online.weight_files
+    pinned = resolve(parse_settings({"model": GPT2})).model
+    assert pinned.commit == online.folder.name
+    assert [each.code for each in pinned.findings] == [Code.CACHED_REVISION] * bool(error)
+    assert fetch(pinned).weight_files == locate(GPT2).weight_files == online.weight_files
 
 
 @pytest.fixture
@@ -62,14 +75,11 @@ def test_a_later_replica_loads_the_commits_of_the_first(cached, base, adapters, 
         cached("mine", adapters["one"], "b")
     )
     cached("extra", adapters["two"], "c")
-    settings = pin_revisions(
-        parse_settings({"model": "team/mine", "adapters": {"x": "team/extra"}})
-    )
+    settings = parse_settings({"model": "team/mine", "adapters": {"x": "team/extra"}})
+    resolved = resolve(settings)
     for name in ("base", "mine", "extra"):
         cached(name, adapters["dora"], "d")
-    with hosting(
-        settings.model, base_model=settings.base_model, adapters=settings.adapters
-    ) as host:
+    with closing(ModelHost(settings, 0, resolved)) as host:
         assert tokens(host, request("one"), request("one", "x")) == [
             references[name].tokens("one") for name in ("one", "two")
         ]
@@ -124,3 +134,79 @@ def test_a_repository_that_the_hub_lacks_is_an_unknown_model(base, monkeypatch):
     with hosting(base, hub_adapters="team/*") as host, pytest.raises(RequestError) as caught:
         tokens(host, request("one", "team/typo"))
     assert caught.value.fault is Fault.UNKNOWN_MODEL
+
+
+class Mirror:
+    """Stands in for the hub's two calls. Like some mirrors, it cannot list a tree."""
+
+    def __init__(self, cache):
+        self.commits = {}
+        self.errors = []
+        self.lookups = 0
+        self._cache = cache
+
+    def model_info(self, repository, revision, timeout):
+        self.lookups += 1
+        if self.errors:
+            raise self.errors.pop()
+        commit = revision if revision in self.commits else list(self.commits)[-1]
+        siblings = [{"rfilename": file.name} for file in self.commits[commit].iterdir()]
+        return huggingface_hub.ModelInfo(id=repository, sha=commit, siblings=siblings)
+
+    def download(self, repository, file, revision):
+        folder = self._cache / f"models--{repository.replace('/', '--')}" / "snapshots" / revision
+        folder.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(self.commits[revision] / file, folder / file)
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch, adapters):
+    mirror = Mirror(tmp_path)
+    mirror.commits["a" * 40] = Path(adapters["one"])
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr(hub, "HfApi", lambda: mirror)
+    monkeypatch.setattr(hub, "hf_hub_download", mirror.download)
+    return mirror
+
+
+def test_a_busy_hub_is_asked_again_and_a_branch_only_once(mirror):
+    mirror.errors = [outage(429), outage(503)]
+    assert locate("team/mine").folder.name == "a" * 40
+    assert mirror.lookups == 3
+
+
+def test_a_commit_that_is_here_needs_no_valid_token(mirror):
+    first = locate("team/mine")
+    mirror.errors = [outage(401)]
+    assert locate(f"team/mine@{'a' * 40}") == first
+    assert mirror.lookups == 1
+
+
+def test_an_outage_is_not_blamed_on_a_cache_that_holds_only_configs(mirror):
+    locate("team/mine").weight_files[0].unlink()
+    mirror.errors = [outage(429)] * 20
+    with pytest.raises(hub.HubOutageError, match="429"):
+        locate("team/mine")
+
+
+def test_during_an_outage_a_hub_adapter_is_unavailable_and_not_broken(mirror, base):
+    mirror.errors = [outage(503)] * 20
+    with hosting(base, hub_adapters="team/*") as host, pytest.raises(RequestError) as caught:
+        tokens(host, request("one", "team/mine"))
+    assert caught.value.fault is Fault.UNAVAILABLE
+
+
+def test_replicas_are_not_left_to_choose_a_commit(mirror, base):
+    mirror.errors = [outage(503)] * 20
+    with pytest.raises(RefusedError, match=r"503.*allow: \[unpinned_revision\]"):
+        _resolve_for_all_replicas(parse_settings({"model": "team/mine"}))
+    allowed = parse_settings({"model": "team/mine", "allow": "unpinned_revision"})
+    assert _resolve_for_all_replicas(allowed) is None
+
+    mirror.errors = []
+    with hosting(base) as host:
+        with pytest.raises(RefusedError, match=f"write team/mine@{'a' * 40}"):
+            host.reconfigure({"adapters": {"x": "team/mine"}})
+        host.reconfigure({"adapters": {"x": f"team/mine@{'a' * 40}"}})
+        assert host.info().adapter_names == ["x"]

@@ -21,7 +21,8 @@ wanted.append(("attention_kernel", calls["attention_kernel"][-1]))  # the one fo
 for card, half in ((75, "*fp16"), (80, "*bf16"), (90, "*bf16")):
     for name, arguments in wanted:
         kernel, signature, constants = launches.triton_kernels()[name], {}, {}
-        for parameter, value in zip(kernel.params, arguments, strict=True):
+        for parameter in kernel.params:
+            value = arguments[parameter.name]
             if parameter.is_constexpr:
                 signature[parameter.name], constants[parameter.name] = "constexpr", value
             elif isinstance(value, torch.Tensor):

@@ -9,23 +9,28 @@ import sys
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+import triton
 import triton.language as tl
 from triton.runtime.interpreter import interpreter_builder
 
 from benchmarks import launches
 from serve_app.engine import assembly
-from serve_app.engine.assembly import assemble, build_continuous, gpu_kernels, plain_kernels
+from serve_app.engine.assembly import gpu_kernels, plain_kernels
+from serve_app.engine.kernels.contract import Draw
 from serve_app.engine.kernels.gpu import kernels
-from serve_app.engine.kernels.plain.kernels import Draw, Kernels
-from serve_app.engine.model.runner import Model
+from serve_app.engine.kernels.gpu.recorder import graph_sizes
+from serve_app.engine.kernels.gpu.sampling import exponential_noise
+from serve_app.engine.kernels.plain.kernels import PlainKernels
+from serve_app.engine.model.runner import BatchedModel, Runner
 from tests.support import tiny
-from tests.support.bare import adapter_of, finish, make_row
+from tests.support.bare import adapter_of, finish, make_row, started, unchecked
 from tests.support.kernels import OPTIONS, PROMPTS, compare_with_plain_kernels, tiers
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -45,11 +50,19 @@ def short_splits(monkeypatch):
     monkeypatch.setattr(kernels.GpuKernels, "least_split_blocks", 1)
 
 
+class RunsAgain:
+    """Without a card, a replay runs the pass again on the recorded tensors, as a graph would."""
+
+    sizes = staticmethod(graph_sizes)
+
+    def record(self, run):
+        return run
+
+
 @pytest.fixture
 def graph_kernels(monkeypatch):
-    """Without a card, a replay runs the pass again on the recorded tensors, as a graph would."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(kernels, "CudaRecorder", lambda: lambda run: run)
+        monkeypatch.setattr(kernels, "CudaRecorder", RunsAgain)
     return partial(gpu_kernels, graphs=True)
 
 
@@ -60,8 +73,8 @@ def test_the_kernels_give_pefts_tokens_and_the_plain_kernels_logits(architecture
 
 def test_one_recorded_step_serves_every_lowered_adapter(graph_kernels):
     base = tiny.make_model().to(DEVICE)
-    engine, reason = build_continuous(base, replace(OPTIONS, speculation=False), [graph_kernels])
-    assert "graphs" in reason
+    engine = started(base, replace(OPTIONS, speculation=False), graph_kernels)
+    assert "graphs" in engine.reason
     models, replayed, replay = tiers("llama", DEVICE), [], engine.runner.graphs.replay
     engine.runner.graphs.replay = lambda *a: replayed.append(replay(*a)) or replayed[-1]
     for names in (["lora", "dora", "base"], ["norms", "tokens", "prefix", "ia3"]):
@@ -73,7 +86,7 @@ def test_one_recorded_step_serves_every_lowered_adapter(graph_kernels):
 
 def test_a_recorded_step_verifies_drafts(graph_kernels):
     base = tiny.make_model(num_hidden_layers=1).to(DEVICE)
-    engine = assemble(Model(base, graph_kernels(base)), OPTIONS)
+    engine = unchecked(base, graph_kernels, OPTIONS)
     expected = tiny.generate(base, PROMPTS[1], 6, eos_token_id=None)
     for _ in range(2):
         assert finish(engine, [make_row(adapter_of(base, base), PROMPTS[1], 6)]) == [expected]
@@ -102,17 +115,17 @@ def test_traffic_compiles_nothing_that_start_up_has_not(monkeypatch):
         parameters = inspect.signature(kernel.fn).parameters.values()
         free = re.findall(r'"(\w+)"', inspect.getsource(kernel.fn).partition("def ")[0])
 
-        def run(*arguments, name=name, parameters=parameters, free=free, **_):
-            pairs = zip(parameters, arguments, strict=True)
+        def run(name=name, parameters=parameters, free=free, **arguments):
+            pairs = [(parameter, arguments[parameter.name]) for parameter in parameters]
             kinds = [kind_of(v, p.annotation is tl.constexpr, p.name not in free) for p, v in pairs]
             seen.add((name, *kinds))
             if name == "sample_kernel":
-                arguments[3].fill_(5)
+                arguments["tokens"].fill_(5)
 
         monkeypatch.setattr(kernel, "run", run)
     models = tiers("qwen3", DEVICE)
     base = models["base"]
-    engine = assemble(Model(base, gpu_kernels(base)), OPTIONS)
+    engine = unchecked(base, gpu_kernels, OPTIONS)
     at_start = set(seen)
     models["wide"] = tiny.trained(tiny.make_model("qwen3").to(DEVICE), tiny.lora(r=37))
     adapters = [adapter_of(model, base) for model in models.values()]
@@ -125,7 +138,7 @@ def test_traffic_compiles_nothing_that_start_up_has_not(monkeypatch):
 def test_other_groups_of_heads(heads, kv_heads):
     shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "hidden_size": 60}
     base = tiny.make_model(num_hidden_layers=1, head_dim=10, **shape).to(DEVICE)
-    engine, _ = build_continuous(base, OPTIONS, [gpu_kernels])
+    engine = started(base, OPTIONS, gpu_kernels)
     expected = tiny.generate(base, PROMPTS[0], 3, eos_token_id=None)
     assert finish(engine, [make_row(adapter_of(base, base), PROMPTS[0], 3)]) == [expected]
 
@@ -133,10 +146,13 @@ def test_other_groups_of_heads(heads, kv_heads):
 def test_fused_weights_are_held_once():
     base = tiny.make_model().to(DEVICE)
     before = copy.deepcopy(base.state_dict())
-    Model(base, gpu_kernels(base))
     attention = base.model.layers[0].self_attn
     weights = (attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight)
-    assert len({weight.untyped_storage().data_ptr() for weight in weights}) == 1
+    BatchedModel(base, gpu_kernels(base))
+    fused = {weight.untyped_storage().data_ptr() for weight in weights}
+    assert len(fused) == 1
+    BatchedModel(base, gpu_kernels(base))  # as when the first candidate has failed
+    assert {weight.untyped_storage().data_ptr() for weight in weights} == fused
     torch.testing.assert_close(base.state_dict(), before, atol=0, rtol=0)
 
 
@@ -163,21 +179,66 @@ def test_sampling_keeps_the_distribution_and_each_rows_seed(monkeypatch):
 
 @pytest.mark.parametrize("faster", ["Triton kernels", "plain PyTorch"])
 def test_before_ampere_the_faster_kernels_are_chosen(monkeypatch, faster):
-    timer = assembly._step_seconds
+    """Both are really stepped, on a clock that only the slower one moves."""
+    clock = SimpleNamespace(now=0)
+    run = Runner.run
+
+    def timed(runner, chunks):
+        clock.now += runner.model.kernels.name != faster
+        return run(runner, chunks)
+
+    monkeypatch.setattr(Runner, "run", timed)
+    monkeypatch.setattr(assembly, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     monkeypatch.setattr(assembly, "_lacks_tensor_cores", lambda _: True)
-    monkeypatch.setattr(assembly, "_step_seconds", lambda model: model.kernels.name != faster)
     base = tiny.make_model(num_hidden_layers=1).to(DEVICE)
-    engine, _ = build_continuous(base, OPTIONS, [gpu_kernels])
+    engine = started(base, OPTIONS, gpu_kernels)
     assert engine.model.kernels.name == faster
-    assert faster != "plain PyTorch" or timer(engine.model) > 0
+    expected = tiny.generate(base, PROMPTS[1], 3, eos_token_id=None)
+    assert finish(engine, [make_row(adapter_of(base, base), PROMPTS[1], 3)]) == [expected]
 
 
-class WithoutAdapters(Kernels):
+@triton.jit
+def noise_of(uniforms, noises, count: tl.constexpr):
+    places = tl.arange(0, count)
+    tl.store(noises + places, exponential_noise(tl.load(uniforms + places)))
+
+
+def test_the_noise_is_right_at_the_smallest_draws():
+    """An unlikely token wins only on these, and in float32 `1 - uniform` loses them."""
+    steps = [0, 1, 2, 3, 10, 63, 64, 1000, 2**16, 2**20, 2**24, 21_474_000, 21_475_000]
+    uniforms = torch.tensor([*steps, 2**26, 2**30, 2**31 - 128], device=DEVICE) * 2.0**-31
+    noises = torch.empty_like(uniforms)
+    noise_of[1,](uniforms, noises, len(uniforms))
+    exact = -torch.log1p(-uniforms.double() - 2.0**-32)
+    torch.testing.assert_close(noises.double(), exact, rtol=1e-3, atol=0)
+
+
+def test_a_failed_recording_costs_only_the_graphs(monkeypatch, caplog):
+    class SpoilsTheSecond(RunsAgain):
+        recorded = 0
+
+        def record(self, run):
+            self.recorded += 1
+            if self.recorded == 2:
+                raise torch.AcceleratorError("operation not permitted when stream is capturing")
+            return run
+
+    monkeypatch.setattr(kernels, "CudaRecorder", SpoilsTheSecond)
+    base = tiny.make_model(num_hidden_layers=1).to(DEVICE)
+    engine = started(base, OPTIONS, partial(gpu_kernels, graphs=True))
+    assert engine.model.kernels.name == "Triton kernels"
+    assert engine.runner.graphs.recorded == 0
+    assert "not replayed" in caplog.text
+    expected = tiny.generate(base, PROMPTS[1], 3, eos_token_id=None)
+    assert finish(engine, [make_row(adapter_of(base, base), PROMPTS[1], 3)]) == [expected]
+
+
+class WithoutAdapters(PlainKernels):
     def project(self, x, linear, batch):
         return linear.product(x)
 
 
-class Raising(Kernels):
+class Raising(PlainKernels):
     def attend(self, *_, **__):
         return 1 / 0
 
@@ -187,8 +248,8 @@ class Raising(Kernels):
 )
 def test_the_probe_falls_back_and_says_why(broken, cause, caplog):
     candidates = [lambda base: broken(base.dtype, base.device), plain_kernels]
-    engine, _ = build_continuous(tiny.make_model().to(DEVICE), OPTIONS, candidates)
-    assert type(engine.model.kernels) is Kernels
+    engine = started(tiny.make_model().to(DEVICE), OPTIONS, *candidates)
+    assert type(engine.model.kernels) is PlainKernels
     assert cause in caplog.text
 
 
@@ -201,7 +262,7 @@ def test_the_kernels_on_a_quantized_base(base, adapters, bits):
     loading = {"quantization_config": config, "device_map": DEVICE}
     reference = tiny.Reference(base, adapters["one"], **loading)
     model = tiny.load_model(base, **loading)
-    engine, _ = build_continuous(model, OPTIONS, [gpu_kernels])
+    engine = started(model, OPTIONS, gpu_kernels)
     row = make_row(adapter_of(reference.model, model), PROMPTS[1], 3)
     assert finish(engine, [row]) == [reference.tokens(PROMPTS[1], 3, eos_token_id=None)]
 
@@ -209,8 +270,9 @@ def test_the_kernels_on_a_quantized_base(base, adapters, bits):
 @pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_card_takes_the_fastest_path(dtype):
-    _, reason = build_continuous(tiny.make_model("mistral").to(DEVICE, dtype), OPTIONS)
-    assert "CUDA graphs" in reason
+    engine = started(tiny.make_model("mistral").to(DEVICE, dtype), OPTIONS)
+    assert "Triton kernels" in engine.reason
+    assert "replayed from graphs" in engine.reason
 
 
 def test_the_kernels_compile_for_real_cards(tmp_path):

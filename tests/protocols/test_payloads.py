@@ -5,7 +5,7 @@ import json
 import pytest
 
 from serve_app.errors import RequestError
-from serve_app.messages import Grammar
+from serve_app.messages import Caller, Grammar
 from serve_app.protocols.body import parse_body
 from serve_app.protocols.native import NativeExchange
 from serve_app.protocols.openai import ChatExchange, CompletionExchange
@@ -21,20 +21,9 @@ def native(**parameters):
     return NativeExchange({"inputs": "hi", "parameters": parameters}, SETTINGS).requests[0]
 
 
-@pytest.mark.parametrize(
-    ("content", "content_type"),
-    [
-        (BODY.encode(), ""),
-        (BODY.encode(), "application/x-www-form-urlencoded"),
-        (BODY.encode(), "application/json; charset=ISO-8859-1"),
-        (BODY.encode(), "application/json; charset=nonsense"),
-        (BODY.encode("utf-8-sig") + b"\r\n", "application/json; charset=UTF-8"),
-        (BODY.encode("utf-16"), "application/json"),
-        (BODY.encode("cp1252"), 'text/plain; charset="windows-1252"'),
-    ],
-)
-def test_bodies_as_people_send_them(content, content_type):
-    assert parse_body(content, content_type) == {"inputs": "café"}
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_bodies_as_people_send_them(encoding):
+    assert parse_body(f"{BODY}\r\n".encode(encoding)) == {"inputs": "café"}
 
 
 @pytest.mark.parametrize(
@@ -55,9 +44,56 @@ def test_unreadable_bodies(content, cause):
         parse_body(content)
 
 
-def test_a_codec_that_is_no_charset_is_not_run():
-    with pytest.raises(RequestError, match="not UTF-8"):
-        parse_body(b'{"inputs": "caf\xe9"}', "application/json; charset=unicode_escape")
+@pytest.mark.parametrize(
+    ("key", "hint"),
+    [
+        ("max_new_token", "Did you mean max_new_tokens"),
+        ("maxTokens", "Did you mean max_tokens"),
+        ("temprature", "Did you mean temperature"),
+        ("topp", "Did you mean top_p"),
+        ("paramaters", "Did you mean parameters"),
+        ("model_id", "Use model"),
+        ("max_output_tokens", "Use max_tokens"),
+        ("return_tokens_as_token_ids", "not supported"),
+    ],
+)
+def test_a_key_that_was_meant_to_act_is_not_ignored(key, hint):
+    with pytest.raises(RequestError, match=f"{key} .*{hint}"):
+        NativeExchange({"inputs": "hi", key: 1}, SETTINGS)
+
+
+def test_what_clients_send_besides_is_ignored():
+    sent = """store metadata service_tier prompt_cache_retention prediction use_cache options
+    pad_token_id clean_up_tokenization_spaces request_id priority return_tensors""".split()
+    extra = dict.fromkeys(sent, "x")
+    assert NativeExchange({"inputs": "hi", **extra}, SETTINGS).requests[0].prompt == "hi"
+    assert ChatExchange(CHAT | extra, SETTINGS).requests[0].prompt.messages == CHAT["messages"]
+
+
+def test_the_newer_name_for_a_length_wins():
+    [row] = ChatExchange(CHAT | {"max_tokens": 9, "max_completion_tokens": 2}, SETTINGS).requests
+    assert row.options.max_new_tokens == 2
+
+
+def test_a_request_says_who_sent_it():
+    names = {"safety_identifier": 7, "prompt_cache_key": "k", "cache_salt": "s"}
+    assert ChatExchange(CHAT | names, SETTINGS).requests[0].caller == Caller("s", "k", "7")
+    assert native(cache_salt="s" * 5000 + "a").caller != native(cache_salt="s" * 5000 + "b").caller
+
+
+@pytest.mark.parametrize(
+    ("given", "arguments"),
+    [
+        ({"reasoning_effort": "none"}, {"reasoning_effort": "none", "enable_thinking": False}),
+        (
+            {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}},
+            {"reasoning_effort": "low", "enable_thinking": False},
+        ),
+        ({"reasoning_effort": "high"}, {"reasoning_effort": "high", "enable_thinking": True}),
+    ],
+)
+def test_reasoning_effort_reaches_the_template(given, arguments):
+    assert ChatExchange(CHAT | given, SETTINGS).requests[0].prompt.template_arguments == arguments
 
 
 @pytest.mark.parametrize(

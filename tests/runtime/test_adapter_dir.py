@@ -6,6 +6,7 @@ import pytest
 from serve_app.errors import Fault, RequestError
 from serve_app.messages import Grammar
 from serve_app.runtime import loaders as loader
+from tests.support import tiny
 from tests.support.hosting import Watcher, hosting, request, tokens
 
 PROMPT = "the river"
@@ -124,3 +125,12 @@ def test_rows_of_a_loading_adapter_hold_up_no_other(host, root, adapters, refere
     assert not watcher.events
     go_on.set()
     assert [watcher.outcome(row) for row in many] == [references["one"].tokens(PROMPT)] * 20
+
+
+def test_tokenizing_loads_no_adapter(host, root, adapters):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["<label>"])
+    tokenizer.save_pretrained(shutil.copytree(adapters["one"], root / "mine"))
+    assert host.tokenizers.encode("<label>", "mine") == tokenizer.encode("<label>")
+    assert host.tokenizers.detokenize([320], "mine") == "<label>"
+    assert host.load()["adapter_loads"] == 0

@@ -12,13 +12,16 @@ import pytest
 from serve_app import EndpointHandler
 from serve_app.errors import LoadError, SettingsError
 from serve_app.files.locate import locate
+from serve_app.files.resolve import resolve
 from serve_app.files.versions import content_version
+from serve_app.messages import Caller
 from serve_app.protocols.lookups import model_list
+from serve_app.runtime.catalog import on_demand
 from serve_app.runtime.catalog.aliases import choose_side
 from serve_app.runtime.host import ModelHost
 from serve_app.settings import parse_settings
 from tests.support import tiny
-from tests.support.folders import WEIGHTS, config
+from tests.support.folders import CONFIG, WEIGHTS, config, edit_json
 from tests.support.hosting import Watcher, hosting, request, tokens
 
 USERS = [f"user {index}" for index in range(4000)]
@@ -29,7 +32,9 @@ def version(folder):
 
 
 def answered_by(host, adapter=None, user=None):
-    return host.complete([replace(request("one", adapter, 1), user=user)])[0].start.model
+    return host.complete([replace(request("one", adapter, 1), caller=Caller(user=user))])[
+        0
+    ].start.model
 
 
 CHANGES = {
@@ -147,10 +152,14 @@ def test_a_bad_update_changes_nothing_and_says_why(tmp_path, base, adapters, upd
         assert answered_by(host, "prod") == "v2"
 
 
-def test_a_new_replica_needs_nothing_that_user_config_has_replaced(base, adapters):
-    gone = {"adapters": {"mine": "/no/such/place"}, "aliases": {"prod": "gone"}}
-    settings = parse_settings({"model": base, **gone})
-    with closing(ModelHost(settings, 0, awaits_user_config=True)) as host:
+def test_a_new_replica_needs_nothing_that_user_config_has_replaced(tmp_path, base, adapters):
+    old = shutil.copytree(adapters["two"], tmp_path / "old")
+    settings = parse_settings(
+        {"model": base, "adapters": {"mine": old}, "aliases": {"prod": "gone"}}
+    )
+    resolved = resolve(settings)
+    shutil.rmtree(old)
+    with closing(ModelHost(settings, 0, resolved, awaits_user_config=True)) as host:
         host.reconfigure({"adapters": {"mine": str(adapters["one"])}, "aliases": {"prod": "mine"}})
         assert answered_by(host, "prod") == "mine"
 
@@ -158,9 +167,9 @@ def test_a_new_replica_needs_nothing_that_user_config_has_replaced(base, adapter
 def test_while_an_update_loads_old_names_answer_and_new_ones_wait(base, adapters, monkeypatch):
     began, may_end = threading.Event(), threading.Event()
     with hosting(base, aliases={"prod": "base"}) as host, ThreadPoolExecutor() as pool:
-        load = host.loader.load_adapter
+        load = host.model.loader.load
         monkeypatch.setattr(
-            host.loader, "load_adapter", lambda *a: began.set() or (may_end.wait(60) and load(*a))
+            host.model.loader, "load", lambda *a: began.set() or (may_end.wait(60) and load(*a))
         )
         update = {"adapters": {"new": str(adapters["one"])}, "aliases": {"prod": "new"}}
         pool.submit(host.reconfigure, update)
@@ -173,7 +182,8 @@ def test_while_an_update_loads_old_names_answer_and_new_ones_wait(base, adapters
         assert (watcher.of(waits)[0].start.model, answered_by(host, "prod")) == ("new", "new")
 
 
-def test_a_side_that_fails_to_load_is_named(tmp_path, base, adapters):
+def test_a_side_that_fails_to_load_is_named(tmp_path, base, adapters, monkeypatch):
+    monkeypatch.setattr(on_demand, "_HALF_WRITTEN_FOR_S", 0)
     folder = shutil.copytree(adapters["one"], tmp_path / "canary")
     with hosting(base, adapter_dir=tmp_path, aliases={"prod": "canary"}) as host:
         (folder / WEIGHTS).write_text("")
@@ -181,3 +191,22 @@ def test_a_side_that_fails_to_load_is_named(tmp_path, base, adapters):
         watcher.submit(row)
         assert "cannot be loaded" in watcher.outcome(row).message
         assert watcher.of(row)[0].start.model == "canary"
+
+
+def test_a_later_replica_serves_the_checkpoint_of_the_first(tmp_path, adapters, references):
+    shutil.copytree(adapters["one"], tmp_path / "checkpoint-1")
+    settings = parse_settings({"model": tmp_path})
+    resolved = resolve(settings)
+    shutil.copytree(adapters["two"], tmp_path / "checkpoint-2")
+    with closing(ModelHost(settings, 0, resolved)) as host:
+        assert tokens(host, request("one")) == [references["one"].tokens("one")]
+
+
+def test_a_version_covers_an_x_loras_experts(tmp_path, adapters):
+    folder = shutil.copytree(adapters["one"], tmp_path / "router")
+    edit_json(folder / CONFIG, peft_type="XLORA", adapters={"0": "/training/expert"})
+    versions = set()
+    for name in ("one", "two"):
+        shutil.copytree(adapters[name], folder / "0", dirs_exist_ok=True)
+        versions.add(content_version(locate(str(folder))))
+    assert len(versions) == 2

@@ -16,6 +16,7 @@ from tests.support.turns import PIECES, TEMPLATES
 
 ROOT = Path(__file__).parents[2]
 KEY = "open-sesame-7"
+ORIGIN = "https://app.example"
 HOSTILE_NAME = "<img src=x onerror=alert(1)>"
 HANDLER = """
 import os, time
@@ -98,6 +99,7 @@ def server(tmp_path_factory, base, slow_base, adapters, judge, replaced_handlers
             "engine": "padded",
             "adapters": {"one": adapters["one"]},
             "adapter_dir": root / "adapters",
+            "allowed_origins": [ORIGIN],
             "api_key_sha256": hashlib.sha256(KEY.encode()).hexdigest(),
             "batching": {"max_batch_size": 4, "wait_s": 1},
             "limits": {"max_pending_rows": 4, "deadline_s": 8},

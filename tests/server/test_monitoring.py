@@ -131,3 +131,18 @@ def test_an_alert_fires_on_its_fault_and_not_before(tmp_path, alert):
     tests = {"rule_files": [str(ALERTS)], "tests": [case(False), case(True)]}
     (tmp_path / "tests").write_text(yaml.safe_dump(tests))
     subprocess.run([PROMTOOL, "test", "rules", tmp_path / "tests"], check=True)
+
+
+def test_a_handlers_failures_are_counted(http):
+    def failures():
+        return sum(scrape(http, "/bridge/metrics")("requests_total", outcome="generation"))
+
+    before = failures()
+    assert http.post("/bridge/", json={"inputs": "fail"}).status_code == 424
+    wait_for(lambda: failures() == before + 1, "it to be counted")
+
+
+def test_running_totals_are_counters(http):
+    text = http.get("/metrics").text
+    for name in ("adapter_loads", "prefix_tokens_reused", "draft_tokens", "draft_tokens_accepted"):
+        assert f"# TYPE peft_serve_{name}_total counter" in text

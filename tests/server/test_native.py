@@ -110,3 +110,8 @@ def test_the_ingress_never_loads_torch(server, http):
     for name, loads_torch in (("Ingress", False), ("Model", True)):
         [replica] = server.replicas(f"ServeReplica:main:{name}")
         assert ("libtorch" in Path(f"/proc/{replica.pid}/maps").read_text()) == loads_torch
+
+
+def test_a_whole_reply_says_why_each_answer_ended(http, references):
+    body = {"inputs": ["the river", "one"], "stop": references["base"].text("one")[:2]}
+    assert http.post("/", json=body).headers["x-finish-reason"] == "length, stop_sequence"

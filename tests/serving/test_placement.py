@@ -1,5 +1,6 @@
 import random
 from collections import Counter, OrderedDict
+from types import SimpleNamespace
 
 from serve_app.messages import RowSpec
 from serve_app.serving.wire import placement as placements
@@ -59,12 +60,14 @@ def test_rows_with_no_replica_or_a_lost_one_go_to_the_emptiest():
 
 def test_200_adapters_on_two_replicas_need_under_half_the_loads(monkeypatch):
     """Replicas that keep 128 each, and report after every 16 rows."""
-    monkeypatch.setattr(placements, "_UNTIL_REPORTED_S", 0.001)
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(placements, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def loads(by_adapter):
         random.seed(0)
         placement, caches, count = Placement(), {"a": OrderedDict(), "b": OrderedDict()}, 0
         for _ in range(100):
+            clock.now += 1
             placement.update({n: report(random.randint(4, 12), *c) for n, c in caches.items()})
             for _ in range(4):
                 group = [str(random.randrange(200)) for _ in range(4)]

@@ -149,7 +149,9 @@ def start_job(link, requests):
         link.send([request])
         return 1
 
-    return Job("job", requests, link, enqueue, retries=2)
+    job = Job("job", requests, link, enqueue, retries=2)
+    job.start()
+    return job
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -219,7 +221,7 @@ def test_a_client_that_leaves_costs_no_other_request_a_retry(seed):
             await ray.pause()
             leaves.close()
         await ray.settle(link)
-        assert [(job.finished(), job._retries) for job in stays] == [(True, [2])] * 6
+        assert [(job.finished(), job._rows[0].retries_left) for job in stays] == [(True, 2)] * 6
 
     asyncio.run(run())
 

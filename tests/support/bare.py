@@ -1,16 +1,18 @@
 """Drive an engine directly, with nothing installed but torch, transformers and peft."""
 
-from serve_app.engine.tasks.generate import Generate
-from serve_app.engine.tasks.score import PromptScores
-from serve_app.engine.assembly import continuous_engine
 import uuid
 from functools import cache
 
 from serve_app.adapters.adapter import base_adapter
 from serve_app.adapters.peft.lowering import lower, whole_model
+from serve_app.engine.assembly import continuous_engine
+from serve_app.engine.continuous.engine import ContinuousEngine
+from serve_app.engine.model.runner import BatchedModel
 from serve_app.engine.tasks.detokenize import Detokenizer, StopScanner, Vocabulary
+from serve_app.engine.tasks.generate import Generate
 from serve_app.engine.tasks.row import Row
 from serve_app.engine.tasks.sampling import Sampler
+from serve_app.engine.tasks.score import PromptScores
 from serve_app.messages import Failure, Options, Start
 from tests.support import tiny
 
@@ -58,3 +60,10 @@ def finish(engine, rows):
             if isinstance(event, Failure):
                 raise event.error
     return [row.task.answer for row in rows]
+
+
+def unchecked(base, make_kernels, options):
+    """The same without the probe, which is slow in Triton's interpreter."""
+    engine = ContinuousEngine(BatchedModel(base, make_kernels(base)), options)
+    engine.start()
+    return engine

@@ -7,7 +7,7 @@ from serve_app.base.linears import inner_linears
 from serve_app.engine.assembly import plain_kernels
 from serve_app.engine.options import EngineOptions
 from tests.support import tiny
-from tests.support.bare import adapter_of, finish, make_row, started
+from tests.support.bare import adapter_of, finish, make_row, started, unchecked
 
 OPTIONS = EngineOptions(context_length=128, max_rows=8, kv_tokens=1024, step_tokens=48)
 PROMPTS = [list(range(5, 36)), [9, 8, 7]]
@@ -39,7 +39,7 @@ def compare_with_plain_kernels(architecture, make_kernels, device="cpu", count=3
     models = tiers(architecture, device, **changes)
     base = models["base"]
     engine = started(base, OPTIONS, make_kernels)
-    plain = started(base, OPTIONS, plain_kernels)
+    plain = unchecked(base, plain_kernels, OPTIONS)
     # Unwritten slots may hold anything, and no kernel may let that reach an answer.
     with torch.inference_mode():
         for layer in [*engine.runner.cache.layers.values(), *plain.runner.cache.layers.values()]:

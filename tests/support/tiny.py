@@ -224,7 +224,7 @@ class Reference:
         """For each token but the first, the log probabilities of all that could stand there."""
         inputs = torch.tensor([ids])
         logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs)).logits
-        return logits[0, -len(ids) : -1].log_softmax(-1)
+        return logits[0, -len(ids) : -1].float().log_softmax(-1)
 
     def scores(self, ids):
         return self.logprobs(ids)[range(len(ids) - 1), ids[1:]].tolist()

@@ -8,6 +8,8 @@ import sentencepiece
 
 from serve_app import EndpointHandler
 from serve_app.errors import RequestError
+from serve_app.protocols.openai import CompletionExchange
+from serve_app.text import encoding, prompts, truncation
 from tests.support import tiny
 from tests.support.hosting import request
 
@@ -130,7 +132,43 @@ def test_the_copies_of_a_long_prompt_are_tokenized_once(base, monkeypatch):
             tokenizer, "encode", lambda text, **k: lengths.append(len(text)) or encode(text, **k)
         )
         handler.host.complete([request(LONG * 60, count=1, truncate=20) for _ in range(16)])
-    assert sum(length > 1000 for length in lengths) == 1
+        read = sum(lengths)
+        handler.host.complete([request(LONG * 61, count=1, truncate=20)])
+    assert read == sum(lengths) - read
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_a_huge_prompt_is_refused_or_cut_without_being_read(base, monkeypatch, as_chat):
+    huge = "".join(f"{number} the river, </s>" for number in range(200_000))
+    with EndpointHandler(base, engine="padded", text_as_chat=as_chat) as handler:
+        tokenizer = handler.host.catalog.default.text_config.vocabulary.tokenizer
+        lengths = []
+        encode = encoding.encode_text
+        for module in (truncation, prompts):
+            monkeypatch.setattr(
+                module,
+                "encode_text",
+                lambda t, *a, **k: lengths.append(len(t)) or encode(t, *a, **k),
+            )
+        with pytest.raises(RequestError, match="has over .* tokens, and the context holds 512"):
+            handler({"inputs": huge})
+        asked = {"truncate": 100, "max_new_tokens": 1, "decoder_input_details": True}
+        [cut] = handler({"inputs": huge, **asked})
+        [short] = handler({"inputs": huge[-1000:], **asked})
+    assert sum(lengths) < len(huge) / 100
+    assert cut["details"]["prefill"] == short["details"]["prefill"]
+    assert cut["details"]["prefill"][0]["id"] == tokenizer.bos_token_id
+
+
+def test_lengths_and_special_tokens_are_as_the_request_or_the_deployment_says(base):
+    with EndpointHandler(base, engine="padded", generation={"max_new_tokens": 20}) as handler:
+        with pytest.raises(RequestError, match="max_length: the prompt has .* leaves none"):
+            handler({"inputs": LONG, "max_length": 5})
+        exchange = CompletionExchange({"prompt": "one", "ignore_eos": True}, handler.settings)
+        usage = exchange.reply(handler.host.complete(exchange.requests))["usage"]
+        assert usage["completion_tokens"] == 20
+        [bare] = handler({"inputs": "one", "add_special_tokens": False, "details": True})
+        assert bare["details"]["prompt_tokens"] == usage["prompt_tokens"] - 1
 
 
 PARTS = [{"role": "user", "content": [{"type": "text", "text": text} for text in "ab"]}]

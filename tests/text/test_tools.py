@@ -109,7 +109,20 @@ def test_an_unknown_format_is_refused_until_a_setting_names_it(tmp_path):
     with EndpointHandler(folder) as handler, pytest.raises(RequestError, match="`tool_format`"):
         ask(handler, tools=TOOLS)
     with EndpointHandler(folder, tool_format="hermes") as handler:
-        assert calls_of(ask(handler, tools=TOOLS)[0]) == CALLS
+        with pytest.raises(RequestError, match="does not show add, weather to the model"):
+            ask(handler, tools=TOOLS)
+        described = [{"role": "system", "content": "You can call weather and add."}, *HELLO]
+        assert calls_of(ask(handler, messages=described, tools=TOOLS)[0]) == CALLS
+
+
+def test_a_stop_acts_on_the_answer_and_not_on_reasoning_or_calls(hermes):
+    message, _ = ask(hermes, tools=TOOLS, stop=["Hmm", "Köln"])
+    assert message["reasoning"] == "Hmm"
+    assert calls_of(message) == CALLS
+    message, finish = ask(hermes, tools=TOOLS, stop=["Hmm", " moment"])
+    assert (message["content"], finish) == ("One", "stop")
+    message, _ = ask(hermes, stop="</think>")
+    assert (message["reasoning"], message["content"]) == ("Hmm", "")
 
 
 def test_each_adapter_has_its_own_format(tmp_path):
@@ -164,16 +177,25 @@ def text(handler, **parameters):
     return handler({"inputs": "hi", "parameters": parameters})[0]["generated_text"]
 
 
-def test_special_tokens_are_kept_on_request(labeller):
+def test_an_adapters_own_special_tokens_are_kept_unless_a_request_says_otherwise(labeller):
     whole = "<label_1> because<sep><plain>"
-    assert text(labeller) == " because<plain>"
-    assert text(labeller, skip_special_tokens=False) == whole
-    assert ask(labeller, skip_special_tokens=False)[0]["content"] == whole
+    assert text(labeller) == whole
+    assert ask(labeller)[0]["content"] == whole
+    assert text(labeller, skip_special_tokens=True) == " because<plain>"
+
+
+def test_control_tokens_are_hidden_unless_a_request_says_otherwise(tmp_path):
+    pieces = ["a word", "<|turn|>"]
+    template = tiny.CHAT_TEMPLATE + "<|turn|>"
+    with EndpointHandler(tiny.save_parrot(tmp_path, pieces, template, pieces[1:])) as handler:
+        assert text(handler) == "a word"
+        assert text(handler, skip_special_tokens=False) == "a word<|turn|>"
 
 
 def test_a_stop_that_is_a_special_token_fires(labeller):
-    assert text(labeller, stop="<sep>") == " because<sep>"
-    assert ask(labeller, stop="<sep>") == ({"role": "assistant", "content": " because"}, "stop")
+    assert text(labeller, stop="<sep>", skip_special_tokens=True) == " because<sep>"
+    message, finish = ask(labeller, stop="<sep>")
+    assert (message["content"], finish) == ("<label_1> because", "stop")
 
 
 @pytest.mark.parametrize("pattern", ["<label_[12]>", "x<label_1>y<plain>", "a</s>b"])
@@ -218,7 +240,9 @@ def test_tools_cannot_multiply_into_a_huge_grammar(tmp_path):
     }
     schema = {"properties": properties, "$defs": {"n": {"description": "x" * 100_000}}}
     tools = [{"function": {"name": "f", "parameters": schema}}]
-    folder = tiny.save_parrot(tmp_path, ["no"], TEMPLATES["qwen_xml"].replace("t | tojson", "1"))
+    folder = tiny.save_parrot(
+        tmp_path, ["no"], TEMPLATES["qwen_xml"].replace("t | tojson", "t.function.name")
+    )
     with (
         EndpointHandler(folder) as handler,
         pytest.raises(RequestError, match="grammar would have"),

@@ -107,3 +107,47 @@ def test_the_template_may_open_the_reasoning():
 
 def test_without_parallel_calls_the_first_ends_the_turn():
     assert parse("hermes", "".join(PIECES), parallel=False) == ("Hmm", "One moment.", CALLS[:1])
+
+
+SPELLED = (
+    'a "quote, <tool_call> </tool_call> </c> <c> [TOOL_CALLS]x[ARGS] <|python_tag|> </think> '
+    "</parameter> and <parameter=other> </function></tool_call> \\"
+)
+SPELLING = json.dumps({"name": "weather", "arguments": {"city": SPELLED}})
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("hermes", f"<tool_call>{SPELLING}</tool_call><tool_call>{ADD}</tool_call>"),
+        ("qwen_xml", XML.format("weather", "city", SPELLED) + XML.format("add", "n", 2)),
+        ("llama3", f"<|python_tag|>{SPELLING}; {ADD}"),
+        ("mistral", f"[TOOL_CALLS][{SPELLING}, {ADD}]"),
+        (
+            "mistral_args",
+            f"[TOOL_CALLS]weather[ARGS]{json.dumps({'city': SPELLED})}[TOOL_CALLS]{ADD}",
+        ),
+        ("own", f"<c>{SPELLING}</c><c>{ADD}</c>"),
+    ],
+)
+def test_a_mark_inside_a_value_is_part_of_it(kind, text):
+    assert parse(kind, text) == ("", "", [("weather", {"city": SPELLED}), CALLS[1]])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "<parameter=days>\n2\n<parameter=city>\nKöln\n</parameter>",
+        "<parameter=city>\nKöln",
+        "<parameter=city>\nBonn\n</parameter>\n<parameter=city>\nKöln\n</parameter>",
+        "Köln <parameter=city>\nBonn\n</parameter>",
+    ],
+)
+def test_xml_whose_parameters_are_unclear_stays_text(body):
+    text = f"<tool_call>\n<function=weather>\n{body}\n</function>\n</tool_call>"
+    assert parse("qwen_xml", text) == ("", text, [])
+
+
+def test_a_string_that_never_ends_loses_no_text():
+    text = '<tool_call>{"name": "add}</tool_call> and on </tool_call> and on'
+    assert parse("hermes", text) == ("", text, [])

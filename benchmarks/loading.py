@@ -1,0 +1,68 @@
+"""How long an adapter takes to load, and whether loads leave memory behind. It needs no Ray."""
+
+import argparse
+import json
+import statistics
+import time
+from typing import Any
+
+import psutil
+
+from benchmarks.fixtures import DEFAULT_MODEL, adapter_folder
+from serve_app import EndpointHandler
+
+_ADAPTERS = 8
+
+
+def _handler(**folder: Any) -> EndpointHandler:
+    """It keeps one idle adapter, so that taking them in turn loads each time."""
+    adapter_dir = adapter_folder(DEFAULT_MODEL, **folder)
+    settings = {"dtype": "bfloat16", "speculation": False, "max_cached_adapters": 1}
+    return EndpointHandler(DEFAULT_MODEL, adapter_dir=adapter_dir, **settings)
+
+
+def _seconds(handler: EndpointHandler, index: int, tokens: int = 1) -> float:
+    body = {"inputs": "the", "adapter_id": f"a{index % _ADAPTERS}", "ignore_eos": True}
+    began = time.perf_counter()
+    handler(body | {"max_new_tokens": tokens})
+    return time.perf_counter() - began
+
+
+def first_step() -> dict[str, float]:
+    """For a rank-16 LoRA on every projection, in ms: a one-token answer, less one with no load."""
+    with _handler() as handler:
+        first_of_its_layout = _seconds(handler, 0)
+        loads = []
+        steps = []
+        for index in range(1, 41):
+            cold = _seconds(handler, index)
+            warm = _seconds(handler, index)
+            loads.append(cold - warm)
+            steps.append((_seconds(handler, index, tokens=11) - warm) / 10)
+    seconds = {
+        "first_of_its_layout": first_of_its_layout,
+        "load": statistics.median(loads),
+        "slowest_load": max(loads),
+        "step_of_a_lone_row": statistics.median(steps),
+    }
+    return {name: round(1000 * value, 1) for name, value in seconds.items()}
+
+
+def memory() -> dict[int, int]:
+    """The process's MB after each 1,000 loads, of rank 4 on q_proj and v_proj."""
+    sizes = {}
+    with _handler(count=1000, rank=4, targets=["q_proj", "v_proj"]) as handler:
+        for index in range(10_000):
+            handler({"inputs": "the", "adapter_id": f"a{index % 1000}", "max_new_tokens": 1})
+            if index % 1000 == 999:
+                loads = handler.host.load()["adapter_loads"]
+                sizes[loads] = round(psutil.Process().memory_info().rss / 1e6)
+    return sizes
+
+
+if __name__ == "__main__":
+    runs = {run.__name__: run for run in (first_step, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", default=list(runs), metavar=" | ".join(runs))
+    for name in parser.parse_args().runs:
+        print(name, json.dumps(runs[name]()), flush=True)

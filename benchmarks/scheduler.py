@@ -1,0 +1,35 @@
+"""What scheduling a step costs, as requests queue up behind a full batch. It needs no model."""
+
+import statistics
+import time
+
+from serve_app.adapters.adapter import LoweredAdapter
+from serve_app.engine.cache.blocks import BlockPool
+from serve_app.engine.continuous.scheduler import Scheduler
+from serve_app.engine.continuous.sequence import Sequence
+
+_RUNNING = 16
+_ADAPTERS = [LoweredAdapter(digest=str(index), vocabulary_size=9) for index in range(2)]
+
+
+def schedule_seconds(waiting: int, max_rows: int) -> float:
+    """With rows to spare, the waiting ones are held back by their adapter, and each is looked at."""
+    scheduler = Scheduler(BlockPool(4096), max_rows, 4096, True, lambda each: len(each) == 1)
+    for index in range(_RUNNING + waiting):
+        scheduler.waiting.append(Sequence(_ADAPTERS[index >= _RUNNING], [1] * 100, str(index)))
+    times = []
+    for _ in range(50):
+        began = time.perf_counter()
+        work = scheduler.schedule()
+        times.append(time.perf_counter() - began)
+        for sequence, chunk in work.items():
+            scheduler.commit(sequence, chunk, [3] * chunk.outputs)
+    return statistics.median(times)
+
+
+if __name__ == "__main__":
+    for waiting in (0, 112, 496, 4960):
+        full, blocked = (1000 * schedule_seconds(waiting, rows) for rows in (_RUNNING, 64))
+        print(
+            f"{waiting:5} waiting: {full:.2f} ms for a row's place, {blocked:.2f} for an adapter's"
+        )
