@@ -55,7 +55,7 @@ def memory() -> dict[int, int]:
         for index in range(10_000):
             handler({"inputs": "the", "adapter_id": f"a{index % 1000}", "max_new_tokens": 1})
             if index % 1000 == 999:
-                loads = handler.host.load()["adapter_loads"]
+                loads = handler.host.gauges()["adapter_loads"]
                 sizes[loads] = round(psutil.Process().memory_info().rss / 1e6)
     return sizes
 

@@ -13,7 +13,7 @@ _ADAPTERS = [LoweredAdapter(digest=str(index), vocabulary_size=9) for index in r
 
 
 def schedule_seconds(waiting: int, max_rows: int) -> float:
-    """With rows to spare, the waiting ones are held back by their adapter, and each is looked at."""
+    """With rows to spare, the waiting ones are held back by their adapter."""
     scheduler = Scheduler(BlockPool(4096), max_rows, 4096, True, lambda each: len(each) == 1)
     for index in range(_RUNNING + waiting):
         scheduler.waiting.append(Sequence(_ADAPTERS[index >= _RUNNING], [1] * 100, str(index)))

@@ -87,6 +87,18 @@ class LoweredAdapter(Adapter):
             yield from parameters.values()
         yield from (tensor for tensor in (self.prompt, self.prefix) if tensor is not None)
 
+    def places(self) -> list[object]:
+        """Where its tensors belong."""
+        return [*self.linears, *self.norms]
+
+    def equals(self, other: Adapter) -> bool:
+        """Whether the two have the same tensors in the same places, bit for bit."""
+        if not isinstance(other, LoweredAdapter) or self.places() != other.places():
+            return False
+        ours = list(self.tensors())
+        theirs = list(other.tensors())
+        return len(ours) == len(theirs) and all(map(Tensor.equal, ours, theirs))
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SegmentedAdapter(LoweredAdapter):

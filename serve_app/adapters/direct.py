@@ -18,12 +18,13 @@ from serve_app.adapters.read import SavedAdapter
 
 _LORA_TENSOR = re.compile(r"(?P<module>.+)\.(?P<part>lora_A\.weight|lora_B\.weight|lora_B\.bias)")
 # The other ways to start a LoRA read the base's weights, and rewrite them on every load.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# An orthogonal start has no zeros, so only a forward pass shows that it was never trained.
+_PLAIN_STARTS = (True, False, "gaussian", "eva")
 _NOT_THE_ARITHMETIC = ("base_model_name_or_path", "revision", "auto_mapping", "lora_dropout")
 
 
 @dataclass(frozen=True)
-class _Term:
+class _SavedNames:
     """The saved names of one module's tensors."""
 
     a: str
@@ -36,29 +37,24 @@ class _Term:
 class Recipe:
     """How to convert any adapter of one layout."""
 
-    terms: dict[str, _Term]
+    terms: dict[str, _SavedNames]
     """By the module's name in the base."""
     vocabulary_size: int
 
     def convert(self, saved: SavedAdapter) -> LoweredAdapter:
+        """Its digest is left empty, so that the caller can go on while the file is hashed."""
         linears = {}
         for module, term in self.terms.items():
             shift = saved.tensors[term.bias].float() * term.scale if term.bias else None
             b = saved.tensors[term.b].float() * term.scale
             linears[module] = LinearChange(a=saved.tensors[term.a], b=b, shift=shift)
-        return LoweredAdapter(
-            digest=saved.digest, vocabulary_size=self.vocabulary_size, linears=linears
-        )
+        return LoweredAdapter(digest="", vocabulary_size=self.vocabulary_size, linears=linears)
 
     def has_effect(self, saved: SavedAdapter) -> bool:
         return any(self._acts(term, saved.tensors) for term in self.terms.values())
 
-    @property
-    def tensor_count(self) -> int:
-        return sum(3 if term.bias else 2 for term in self.terms.values())
-
     @staticmethod
-    def _acts(term: _Term, tensors: dict[str, Tensor]) -> bool:
+    def _acts(term: _SavedNames, tensors: dict[str, Tensor]) -> bool:
         if term.bias and tensors[term.bias].any():
             return bool(term.scale)
         return bool(term.scale and tensors[term.b].any() and tensors[term.a].any())
@@ -78,7 +74,8 @@ def layout_of(saved: SavedAdapter) -> Hashable | None:
 
 def recipe_from(applied: AppliedAdapter) -> Recipe | None:
     """Where PEFT put each tensor, and the scale that it gave it. None if it did more than that."""
-    model, tensor_map = applied.model.get_base_model(), applied.tensor_map
+    model = applied.model.get_base_model()
+    tensor_map = applied.tensor_map
     if applied.lost or tensor_map.unplaced or tensor_map.untrained:
         return None
     saved_names = {name: saved for saved, name in tensor_map.names.items()}
@@ -87,7 +84,7 @@ def recipe_from(applied: AppliedAdapter) -> Recipe | None:
         layer: Any = model.get_submodule(module)
         if not hasattr(layer, "lora_variant") or layer.lora_variant:
             return None
-        terms[module] = _Term(
+        terms[module] = _SavedNames(
             a=saved_names[f"{module}.lora_A.weight"],
             b=saved_names[f"{module}.lora_B.weight"],
             bias=saved_names.get(f"{module}.lora_B.bias"),

@@ -21,58 +21,81 @@ _COPY_MARK = re.compile(
     r"(?<![a-z0-9])(meta|hf|unsloth|bnb|mlx|awq|gptq|nf4|[48]-?bits?|(bf|fp|int|mxfp)\d+|sharded"
     r"|safetensors)(?![a-z0-9])"
 )
-_GENERIC_WORDS = frozenset(
-    """base model models merged final best last latest checkpoint ckpt output outputs out weights
-    pretrained llm local copy repository train trained run cache data input""".split()
+_FOLDER_WORDS = frozenset(
+    "model models weights pretrained llm local copy repository cache data input".split()
 )
+# Alone these name no model. Beside a name they tell it from another: Qwen3-8B-Base is not Qwen3-8B.
+_STAGE_WORDS = frozenset(
+    "base merged final best last latest checkpoint ckpt output outputs out train trained run".split()
+)
+_UNSLOTHS_NAMES = {
+    "mistral-7b": "Mistral-7B-v0.1",
+    "tinyllama": "TinyLlama-1.1B-intermediate-step-1431k-3T",
+    "tinyllama-chat": "TinyLlama-1.1B-Chat-v1.0",
+    "zephyr-sft": "mistral-7b-sft-beta",
+}
 _REVISION_FOLDER = re.compile(r"[0-9a-f]{7,}|\d+|snapshots|main|master|default")
 _SAMPLE_VALUES = 256
 _ROUNDING = 2**-7  # bfloat16's
 
 
 def is_same_base(named: str, served_names: Sequence[str], served_folder: Path) -> bool:
-    """The weights decide where both are on this machine. Otherwise the names must."""
+    """The weights decide where both are on this machine. Otherwise the names must.
+
+    The first of `served_names` is the served base's hub id, or its whole path.
+    """
     folder = local_path(named)
     if folder and folder.is_dir():
         same_weights = _have_same_weights(folder.resolve(), served_folder.resolve())
         if same_weights is not None:
             return same_weights
-    if folder and not _telling_words(named):
-        return True  # a path such as /opt/ml/model says nothing against it
+    # A path such as /opt/ml/model says nothing against any model.
+    if any(local_path(name) and not _telling_words(name) for name in (named, served_names[0])):
+        return True
     return any(_names_agree(named, served) for served in served_names)
 
 
 def _names_agree(first: str, second: str) -> bool:
-    if _name_words(first) == _name_words(second):
+    if _name_words(first, _owner(second)) == _name_words(second, _owner(first)):
         return True
     return _abbreviates(first, second) or _abbreviates(second, first)
 
 
 def _abbreviates(path: str, full: str) -> bool:
     """A folder may shorten a name, or spread it over its path. With a size, it is a full name."""
-    words = _telling_words(path)
-    if not local_path(path) or not words or not words <= set(_name_words(full)):
+    if not local_path(path) or not _telling_words(path):
+        return False
+    words = set(_name_words(path)) - _FOLDER_WORDS
+    if not words <= set(_name_words(full)):
         return False
     has_size = any(map(_SIZE.fullmatch, words))
     return not has_size or set(_name_words(full)) <= set(_words(path))
 
 
 def _telling_words(name: str) -> set[str]:
-    words = set(_name_words(name)) - _GENERIC_WORDS
+    words = set(_name_words(name)) - _FOLDER_WORDS - _STAGE_WORDS
     return words if any(len(word) > 2 or _SIZE.fullmatch(word) for word in words) else set()
 
 
-def _name_words(name: str) -> list[str]:
+def _owner(name: str) -> str:
+    return "" if local_path(name) else name.rpartition("/")[0]
+
+
+def _name_words(name: str, owner: str = "") -> list[str]:
     """Those of the model's own name, without its owner, its folder or its revision."""
     parts = [part for part in re.split(r"[/\\]", name.partition("@")[0]) if part]
     while len(parts) > 1 and _REVISION_FOLDER.fullmatch(parts[-1]):
         parts.pop()
-    own_name = parts[-1].rpartition("--")[2] if parts else ""  # as the hub's cache writes it
-    return _words(own_name)
+    last = parts[-1].rpartition("--")[2] if parts else ""  # as the hub's cache writes it
+    words = _words(last.removeprefix(f"{owner}_"))
+    if "unsloth" in name.lower():
+        return _words(_UNSLOTHS_NAMES.get("-".join(words), "")) or words
+    return words
 
 
 def _words(text: str) -> list[str]:
-    dotted = re.sub(r"(?<=\d)_+(?=\d(?![\d.]*[bm]))", ".", text.lower())  # as in Qwen2___5
+    dotted = text.lower().replace("___", ".")  # as ModelScope writes Qwen2.5
+    dotted = re.sub(r"(?<=\d)_(?=\d(?![\d.]*[bm]))", ".", dotted)
     return _WORD.findall(_COPY_MARK.sub(" ", dotted))
 
 

@@ -35,6 +35,10 @@ def print_scores(
         raise SettingsError("--exact-match needs rows with `completion` or `messages`.")
 
     settings = parse_settings(args)
+    if settings.max_input_tokens:
+        raise SettingsError(
+            "`max_input_tokens` would cut what is scored. Shorten the rows instead."
+        )
     (first, folder), *others = _adapters_of(settings).items()
     named = dict(others) | settings.adapters
     models = {BASE_NAME: BASE_NAME, first: None} | {name: name for name in named}

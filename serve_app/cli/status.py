@@ -12,12 +12,15 @@ def await_release(address: str, name: str | None, timeout_s: float) -> None:
     with connected(address):
         deployed = find(name)
         deployed.wait_until_ready(give_up=lambda: time.monotonic() > deadline)
-        if time.monotonic() > deadline:
+        try:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            refusals = deployed.refusals(deadline - time.monotonic())
+        except TimeoutError:
             raise PeftServeError(
                 f"{deployed.name!r} is still being deployed after {timeout_s:g} s. `serve status` "
                 "shows what it waits for."
-            )
-        refusals = deployed.refusals()
+            ) from None
     if refusals:
         causes = " ".join(refusals)
         raise PeftServeError(f"The update is refused, and the one before is served. {causes}")

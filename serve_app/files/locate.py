@@ -219,7 +219,9 @@ def pinned_location(source: Source, spec: str) -> str:
     """A link is followed now, since it may point elsewhere by the time a later replica starts."""
     if source.folder is None:
         return source.name
-    return str(source.folder.resolve()) if source.folder.is_symlink() else spec
+    # A relative path, or the demo's, may start from another place on each node.
+    is_fixed = Path(spec).is_absolute() or source.folder.is_symlink()
+    return str(source.folder.resolve()) if is_fixed else spec
 
 
 def _is_a_full_model(source: Source, subfolder: str, weight_file: str) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from serve_app.errors import LoadError
 from serve_app.files.locate import NAMED_TEMPLATES, SIDE_FILES, Artifact
 from serve_app.files.sources import optional_json
-from serve_app.files.weight_files import CONFIG_FILE
+from serve_app.files.weight_files import CONFIG_FILE, WEIGHT_SUFFIXES
 
 TOKENIZER_FILES = ("*token*", "vocab*", "merges.txt", "*.model", "chat_template*")
 _SIDE_PATTERNS = (*CONFIG_FILE.values(), "generation_config.json", *TOKENIZER_FILES)
@@ -20,6 +20,9 @@ _HASHING_THREADS = 8  # a large model has many shards
 
 class FilesChangedError(LoadError):
     """Something wrote to the files while they were read."""
+
+    def __str__(self) -> str:
+        return f"The files of {self.args[0]} changed while they were read. Try again."
 
 
 def content_version(artifact: Artifact) -> str:
@@ -31,11 +34,22 @@ def deciding_files(artifact: Artifact) -> dict[str, Path]:
     files = {}
     for folder in reversed(artifact.config_folders):
         for file in folder.iterdir():
-            is_named = any(fnmatchcase(file.name, pattern) for pattern in _SIDE_PATTERNS)
-            if is_named and file.suffix in SIDE_FILES and file.is_file():
+            if _is_a_side_file(file) and file.is_file():
                 files[file.name] = file
     files |= {file.name: file for file in artifact.weight_files}
     return files | {f"{file.parent.name}/{file.name}": file for file in _inner_files(artifact)}
+
+
+def may_decide_answers(file: Path) -> bool:
+    """By its name alone. A log that a trainer still appends to does not."""
+    return _is_a_side_file(file) or file.name.endswith((*WEIGHT_SUFFIXES, ".index.json", ".jinja"))
+
+
+def side_digests_of(adapter: Artifact) -> dict[str, str]:
+    """Those of an adapter's deciding files, other than its weights and its config."""
+    main_files = (adapter.folder / CONFIG_FILE["adapter"], *adapter.weight_files)
+    files = deciding_files(adapter).items()
+    return digests_of({name: file for name, file in files if file not in main_files})
 
 
 def digests_of(files: Mapping[str, Path]) -> dict[str, str]:
@@ -63,14 +77,18 @@ def unchanged(artifact: Artifact) -> Iterator[dict[str, Path]]:
     files = deciding_files(artifact)
     before = [file_signature(file) for file in files.values()]
     yield files
-    if before != [file_signature(file) for file in files.values()]:
-        raise FilesChangedError(f"The files of {artifact.name} changed while they were read.")
+    if before != [file_signature(file) for file in deciding_files(artifact).values()]:
+        raise FilesChangedError(artifact.name)
 
 
 def file_signature(file: Path) -> tuple[int, int, int]:
     """The change time catches copies that keep the old mtime."""
     stat = file.stat()
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def _is_a_side_file(file: Path) -> bool:
+    return file.suffix in SIDE_FILES and any(fnmatchcase(file.name, p) for p in _SIDE_PATTERNS)
 
 
 def _inner_files(artifact: Artifact) -> list[Path]:

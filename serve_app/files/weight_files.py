@@ -107,5 +107,6 @@ def is_trainer_state(file: Path) -> bool:
 
 def _was_trained_on_rewards(folder: Path) -> bool:
     """LLaMA-Factory saves a value head for a policy too. Only a policy's log has rewards in it."""
-    history = optional_json(folder / "trainer_state.json").get("log_history") or ()
-    return any("reward" in entry for entry in history)
+    run = folder.parent if folder.name.startswith("checkpoint-") else folder
+    states = (optional_json(place / "trainer_state.json") for place in (folder, run))
+    return any("reward" in entry for state in states for entry in state.get("log_history") or ())

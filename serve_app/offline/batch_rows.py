@@ -109,7 +109,7 @@ class BatchAnswers:
         for key in ("messages", "prompt"):
             if "inputs" not in payload and key in payload:
                 payload["inputs"] = payload.pop(key)
-                _refuse_an_answered_chat(payload["inputs"], key)
+                _check_question(payload["inputs"], key)
         payload.pop("stream", None)
         return NativeExchange(payload, self._settings)
 
@@ -132,7 +132,9 @@ def _native_answer(exchange: NativeExchange, result: Result) -> OutputRow:
     return {**exchange.generated(result), "finish_reason": result.finish}
 
 
-def _refuse_an_answered_chat(given: object, key: str) -> None:
+def _check_question(given: object, key: str) -> None:
+    if key == "messages" and not isinstance(given, list):
+        raise RequestError("messages: this should be a list of messages, in JSON.")
     last = given[-1] if isinstance(given, list) and given else None
     if isinstance(last, dict) and last.get("role") == "assistant":
         raise RequestError(

@@ -3,6 +3,7 @@
 import csv
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, dropwhile
 from pathlib import Path
@@ -87,7 +88,16 @@ def _table(lines: Iterable[str], path: Path) -> Iterator[Record]:
         for row in table:
             if None in row:
                 raise csv.Error("it has more cells than the first line has names")
-            cells = {name.strip(): cell for name, cell in row.items() if cell}
+            cells = {name.strip(): _as_chat_or_text(cell) for name, cell in row.items() if cell}
             yield Record(table.line_num, json.dumps(cells, ensure_ascii=False))
     except csv.Error as error:
         raise SettingsError(f"{path}, line {table.line_num}: {error}.") from None
+
+
+def _as_chat_or_text(cell: str) -> object:
+    """A table cannot nest, so it holds a chat as JSON text."""
+    with suppress(ValueError):
+        turns = from_json(cell) if cell.startswith("[") else None
+        if turns and all(isinstance(turn, dict) and "role" in turn for turn in turns):
+            return turns
+    return cell

@@ -75,6 +75,9 @@ def read_example(record: Record) -> Example:
         raise RequestError(f"It has `{unread[0]}`, which cannot be put into the prompt.")
     if values.get("label") is False:
         raise RequestError("Its `label` is false, so it is an answer to avoid. Leave it out.")
+    is_chat = row.messages or row.conversations or isinstance(row.prompt, list)
+    if row.system and not is_chat and not row.text:
+        raise RequestError("It has `system`, and no chat to put that in. Write it as `messages`.")
     if isinstance(row.prompt, str) and isinstance(row.completion, str):
         return Example(record.place, row.prompt + row.completion, row.prompt, row.completion)
     turns = row.messages or row.conversations

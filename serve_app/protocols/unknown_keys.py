@@ -23,7 +23,8 @@ NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {
         guided_whitespace_pattern structural_tag json_schema regex ebnf return_tokens_as_token_ids
         return_token_ids prompt_embeds logits_processors logits_processor custom_logit_processor
         echo system system_prompt tool_prompt thinking_token_budget mirostat mirostat_mode
-        dry_multiplier xtc_probability dynatemp_range model_id model_name
+        dry_multiplier xtc_probability dynatemp_range model_id model_name chat_template_kwargs
+        continue_final_message reasoning_effort
         """.split(),
         (0, "", [], {}),
     ),
@@ -35,6 +36,7 @@ NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {
         enable_thinking reasoning thinking""".split(),
         (),
     ),
+    "add_generation_prompt": (True,),
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
@@ -42,7 +44,7 @@ NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {
 """Parameters of other servers that would change the output, with the values that would not."""
 
 _INSTEAD = {
-    "tools": "/v1/chat/completions",
+    **dict.fromkeys(("tools", "chat_template_kwargs", "reasoning_effort"), "/v1/chat/completions"),
     "functions": "tools",
     "eos_token_id": "stop_token_ids",
     "min_length": "min_new_tokens",
@@ -60,7 +62,7 @@ _INSTEAD = {
         "max_tokens",
     ),
 }
-_NAMES_AN_ADAPTER = re.compile(r"adapter(?!_source)|lora|peft", re.IGNORECASE)
+_NAMES_AN_ADAPTER = re.compile(r"adapter(?!_source)|(?<![a-z])(q?lora|peft)")
 
 _NEAR = 0.85
 _MOST_KEYS = 200
@@ -78,7 +80,7 @@ def refuse_unknown_keys(extra: Mapping[str, object], known: frozenset[str]) -> N
             if value not in NOT_IMPLEMENTED[name]:
                 hint = f" Use {_INSTEAD[name]}." if name in _INSTEAD else ""
                 raise RequestError(f"{name} is not supported.{hint}", field=name)
-        elif _NAMES_AN_ADAPTER.search(key):
+        elif _NAMES_AN_ADAPTER.search(_snake_case(name)):
             if value:  # ignoring it would answer from the wrong weights
                 raise RequestError(f"{name} is not a parameter. Use adapter_id.", field=name)
         elif meant := _near_miss(name, known):
@@ -87,5 +89,8 @@ def refuse_unknown_keys(extra: Mapping[str, object], known: frozenset[str]) -> N
 
 @lru_cache(1024)
 def _near_miss(name: str, known: frozenset[str]) -> str | None:
-    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
-    return next(iter(difflib.get_close_matches(snake_case, sorted(known), 1, _NEAR)), None)
+    return next(iter(difflib.get_close_matches(_snake_case(name), sorted(known), 1, _NEAR)), None)
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|[A-Z]$)|-", "_", name).lower()

@@ -65,6 +65,8 @@ class _Ticket:
     loaded: LoadedAdapter | None = None
     row: Row | None = None
     answer: list[str] = field(default_factory=list)
+    is_plain_text: bool = True
+    """False once the answer has reasoning or a call."""
     cancelled: bool = False
 
 
@@ -161,7 +163,7 @@ class ModelHost:
             coming = {plain_adapter_name(ticket.spec.adapter) for ticket in self._tickets.values()}
         return self.catalog.ready_names() | coming
 
-    def load(self) -> dict[str, int]:
+    def gauges(self) -> dict[str, int]:
         stats = [engine.stats() for engine in self._workers]
         running = sum(each.running for each in stats)
         load = {
@@ -197,7 +199,7 @@ class ModelHost:
             prompt_fields=self.factory.prompts.fields,
             adapter_names=names,
             adapters=[each.info for each in loaded if each.info],
-            load=self.load(),
+            load=self.gauges(),
             broken_adapters=broken,
             base_version=self.model.bare.version,
             expects_chat=self.factory.prompts.expects_chat(default.text_config),
@@ -293,6 +295,7 @@ class ModelHost:
                 by_sink[ticket.sink].append(event)
                 if isinstance(event, Update):
                     ticket.answer.append(event.text)
+                    ticket.is_plain_text &= not (event.reasoning or event.tool_calls)
                 if is_last(event):
                     self._close(ticket, is_answered=isinstance(event, Update))
         for sink, its_events in by_sink.items():
@@ -304,7 +307,7 @@ class ModelHost:
             self.catalog.release(ticket.loaded)
         row = ticket.row
         if is_answered and row and isinstance(row.task, Generate):
-            tokens = row.prompt + row.task.answer
+            tokens = row.prompt + row.task.answer if ticket.is_plain_text else row.prompt
             self._scopes.remember(ticket.spec.prompt, "".join(ticket.answer), tokens, row.sharing)
 
     def _give_up(self, failure: str) -> None:

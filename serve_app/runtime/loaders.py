@@ -10,11 +10,10 @@ import threading
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
-import torch
 from cachetools import LRUCache
 from transformers import PreTrainedModel
 
-from serve_app.adapters.adapter import Adapter, LoweredAdapter, PeftAdapter, Tier
+from serve_app.adapters.adapter import LoweredAdapter, PeftAdapter, Tier
 from serve_app.adapters.direct import Recipe, layout_of, recipe_from
 from serve_app.adapters.heads import Classifier, read_classifier
 from serve_app.adapters.peft.apply import apply_adapter
@@ -62,11 +61,13 @@ class AdapterLoader:
     def __init__(
         self, settings: ModelSettings, base: Base, engines: Engines, text_configs: TextConfigs
     ) -> None:
-        self._allow = settings.allow
+        self.allow = settings.allow
         self._base = base
         self._engines = engines
         self._text_configs = text_configs
-        self._base_names = [base.artifact.name, *filter(None, [settings.base_model])]
+        is_from_the_hub = "/" in base.artifact.name
+        served = base.artifact.name if is_from_the_hub else str(base.artifact.folder.resolve())
+        self._base_names = [served, base.artifact.name, *filter(None, [settings.base_model])]
         self._recipes = LRUCache[Hashable, Recipe](_REMEMBERED_LAYOUTS)
         self._recipes_lock = threading.Lock()
         self._one_peft_load = threading.Lock()
@@ -76,7 +77,6 @@ class AdapterLoader:
         return on_a_passing_thread(self._load, name, artifact, chose_the_base)
 
     def _load(self, name: str, artifact: Artifact, chose_the_base: bool) -> LoadedAdapter:
-        refuse_unless_allowed(artifact.findings, self._allow)
         with unchanged(artifact):
             saved = read_adapter(artifact)
             text_config = self._text_configs.of_adapter(artifact, saved.side_digests)
@@ -84,12 +84,13 @@ class AdapterLoader:
             findings = [*artifact.findings, *other_config(name, saved, self._base)]
             if not classifier:
                 findings += unapplied_settings(name, saved_generation_config(artifact))
+            if chose_the_base:
+                self._base_names.append(str(saved.config.base_model_name_or_path))
+            findings += other_base(name, saved, self._base, self._base_names)
+            refuse_unless_allowed(findings, self.allow)  # before the slow part
             converted = self._convert(saved)
-        if chose_the_base:
-            self._base_names.append(str(saved.config.base_model_name_or_path))
-        findings += other_base(name, saved, self._base, self._base_names)
         findings += _conversion_findings(name, saved, converted)
-        enforce(findings, self._allow)
+        enforce(findings, self.allow)
 
         if classifier:
             text_config = replace(text_config, appends_eos=False)  # its inputs had it in training
@@ -118,18 +119,24 @@ class AdapterLoader:
                         release_freed_memory()
         return self._convert_directly(saved, recipe)
 
-    def _recipe(self, layout: Hashable) -> Recipe | None:
+    def _recipe(self, layout: Hashable | None) -> Recipe | None:
+        if layout is None:
+            return None
         with self._recipes_lock:
             return self._recipes.get(layout)
 
     def _convert_directly(self, saved: SavedAdapter, recipe: Recipe) -> _Converted:
         engine = self._engines.default
         admission = engine.admit(recipe.convert(saved), self._base.model)
-        reason = f"{admission.reason}, like an adapter of its layout whose logits matched PEFT's"
         has_effect = recipe.has_effect(saved)
-        return _Converted(engine, replace(admission, reason=reason), has_effect, len(saved.tensors))
+        admission = replace(
+            admission,
+            variants=(replace(admission.variants[0], digest=saved.digest),),
+            reason=f"{admission.reason}, like an adapter of its layout that matched PEFT",
+        )
+        return _Converted(engine, admission, has_effect, len(saved.tensors))
 
-    def _convert_with_peft(self, saved: SavedAdapter, layout: Hashable) -> _Converted:
+    def _convert_with_peft(self, saved: SavedAdapter, layout: Hashable | None) -> _Converted:
         base = with_weights(self._base.model)
         applied = apply_adapter(saved, base)
         whole = whole_model(applied.model, saved.digest)
@@ -140,8 +147,8 @@ class AdapterLoader:
             has_effect = recipe.has_effect(saved)  # so that both roads judge alike
         # With weights of zero, a wrong recipe would give the right tensors too.
         if recipe and has_effect and admission.tier is Tier.LOWERED:
-            direct = self._convert_directly(saved, recipe).admission
-            if _have_equal_tensors(direct.variants[0], admission.variants[0]):
+            [direct] = self._convert_directly(saved, recipe).admission.variants
+            if isinstance(direct, LoweredAdapter) and direct.equals(admission.variants[0]):
                 with self._recipes_lock:
                     self._recipes[layout] = recipe
         tensor_map = applied.tensor_map
@@ -175,14 +182,6 @@ def _try_out(saved: SavedAdapter, whole: PeftAdapter, base: PreTrainedModel) -> 
     adapted = first_logits(whole.model, tokens, whole.task_count, f"The adapter in {saved.folder}")
     plain = first_logits(base, tokens)
     return adapted.shape != plain.shape or bool((adapted - plain).abs().max() >= NO_EFFECT)
-
-
-def _have_equal_tensors(first: Adapter, second: Adapter) -> bool:
-    if not (isinstance(first, LoweredAdapter) and isinstance(second, LoweredAdapter)):
-        return False
-    ours = list(first.tensors())
-    theirs = list(second.tensors())
-    return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
 
 
 def _conversion_findings(

@@ -26,7 +26,7 @@ _LEAST_TOKENS_COUNTED = 1000  # which bounds the number of turns that a lookup g
 @dataclass(frozen=True)
 class _Turn:
     tokens: Sequence[int]
-    """Those of the prompt and the answer."""
+    """Those of the prompt, and of the answer if the transcript has all of it."""
     sharing: Sharing
     size: int
 
@@ -86,7 +86,11 @@ def _transcript(prompt: Prompt, answer: str | None = None) -> str:
         return f"text\0{prompt}{(answer or '').rstrip()}"
     if not isinstance(prompt, Chat):
         return ""
-    messages = list(prompt.messages)
+    # All that can reach the prompt is in it, or one who knew only the words could probe the rest.
+    parts = [repr((prompt.tools and prompt.tools.definitions, prompt.template_arguments))]
+    for message in prompt.messages:
+        rest = {key: value for key, value in message.items() if key != "content"}
+        parts += [message["role"], "".join(message["content"]).strip(), repr(rest)]
     if answer is not None:
-        messages.append({"role": "assistant", "content": answer})
-    return "".join(f"{each['role']}\0{''.join(each['content']).strip()}\0" for each in messages)
+        parts += ["assistant", answer.strip()]
+    return "".join(f"{part!r}\0" for part in parts)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from serve_app.errors import Fault, LoadError, RequestError, without_paths
 from serve_app.files.locate import Artifact
 from serve_app.files.sources import read_json
-from serve_app.files.versions import deciding_files, digests_of
+from serve_app.files.versions import side_digests_of
 from serve_app.files.weight_files import CONFIG_FILE
 from serve_app.messages import Prompt, RowSpec, Tokenized, TokenizerInfo
 from serve_app.runtime.catalog.names import Catalog
@@ -89,11 +89,8 @@ class Tokenizers:
             raise RequestError(message, Fault.GENERATION, "model") from None
 
     def _read(self, artifact: Artifact) -> _TextSide:
-        config_file = artifact.folder / CONFIG_FILE["adapter"]
-        files = deciding_files(artifact).items()
-        side_files = {n: f for n, f in files if f not in (config_file, *artifact.weight_files)}
-        config = self._model.text_configs.of_adapter(artifact, digests_of(side_files))
-        saved = read_json(config_file)
+        config = self._model.text_configs.of_adapter(artifact, side_digests_of(artifact))
+        saved = read_json(artifact.folder / CONFIG_FILE["adapter"])
         if saved.get("task_type") == "SEQ_CLS":
             config = replace(config, appends_eos=False)
         bare = self._model.bare

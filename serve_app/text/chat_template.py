@@ -30,6 +30,10 @@ class ChatTemplate:
                 f"messages: the chat template refused them. {summary(error, 200)}", field="messages"
             ) from None
 
+    @property
+    def reads_tools(self) -> bool:
+        return re.search(r"\{[{%][^}]*\btools\b", self.for_tools) is not None
+
     @cached_property
     def _takes_parts(self) -> bool:
         """Some processors' templates loop over a message's parts, and drop a plain string."""

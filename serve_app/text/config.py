@@ -19,7 +19,14 @@ from serve_app.errors import listed
 from serve_app.files.locate import NAMED_TEMPLATES, Artifact
 from serve_app.files.preflight import read_chat_template
 from serve_app.files.sources import optional_json
-from serve_app.files.versions import TOKENIZER_FILES, combined_digest, digests_of, unchanged
+from serve_app.files.versions import (
+    TOKENIZER_FILES,
+    FilesChangedError,
+    combined_digest,
+    digests_of,
+    side_digests_of,
+    unchanged,
+)
 from serve_app.findings import Code, Finding
 from serve_app.messages import Options
 from serve_app.settings import GenerationDefaults, Settings
@@ -76,12 +83,14 @@ class TextConfigs:
     def of_adapter(self, adapter: Artifact, side_digests: Mapping[str, str]) -> TextConfig:
         """`side_digests` are the hashes of its files, other than its weights and its config."""
         beside_it = frozenset(name for name in side_digests if (adapter.folder / name).exists())
-        key = (combined_digest(side_digests), beside_it)
+        key = (combined_digest(side_digests), beside_it, adapter.tokenizer_folder is None)
         with self._lock:
             config = self._recent.get(key)
         if config is None:
             with unchanged(adapter):
                 config = self._read(adapter)
+                if side_digests_of(adapter) != side_digests:  # or other adapters would get it
+                    raise FilesChangedError(adapter.name)
             with self._lock:
                 self._recent[key] = config
         return config

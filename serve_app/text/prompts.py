@@ -156,7 +156,9 @@ class PromptEncoder:
             replace(chat, messages=messages, tools=tools, template_arguments=arguments)
         )
         if chat.tools:
-            _refuse_unseen_tools(chat.tools, text)
+            described = ("".join(each["content"]) for each in messages if each["role"] == "system")
+            shown = text if config.chat_template.reads_tools else " ".join(described)
+            _refuse_unseen_tools(chat.tools, shown)
         tokenizer = config.vocabulary.tokenizer
         kept = clipped(text, config, limit, context, keep_end=True, has_markers=True)
         if len(kept) < len(text) and tokenizer.bos_token and text.startswith(tokenizer.bos_token):

@@ -137,13 +137,13 @@ def test_seeds_grammars_and_prefix_reuse_work_in_every_tier(zoo):
     names = ["dora", "PROMPT_TUNING", "PREFIX_TUNING", "OFT", "modules_to_save"]
     references = [tiny.Reference(base, base.parent / "adapters" / name) for name in names]
     for seed in (1, 2):
-        reused, expected = host.load()["prefix_tokens_reused"], []
+        reused, expected = host.gauges()["prefix_tokens_reused"], []
         for reference in references:
             torch.manual_seed(seed)
             expected.append(reference.tokens([*opening, seed], do_sample=True, temperature=1.5))
         rows = [request([*opening, seed], name, seed=seed, temperature=1.5) for name in names]
         assert tokens(host, *rows) == expected
-    assert host.load()["prefix_tokens_reused"] - reused == 64 * len(names)
+    assert host.gauges()["prefix_tokens_reused"] - reused == 64 * len(names)
     digits = Grammar("regex", "[0-9]{4}")
     results = host.complete([request(opening, name, grammar=digits) for name in names])
     assert all(re.fullmatch("[0-9]{4}", result.text) for result in results)
@@ -160,9 +160,9 @@ def test_alora_acts_from_its_last_invocation(tmp_path, base, references, saving)
         assert tokens(host, request(opening, "base")) == [references["base"].tokens(opening)]
         reused = []
         for prompt in prompts:
-            before = host.load()["prefix_tokens_reused"]
+            before = host.gauges()["prefix_tokens_reused"]
             assert tokens(host, request(prompt)) == [reference.tokens(prompt)]
-            reused.append(host.load()["prefix_tokens_reused"] - before)
+            reused.append(host.gauges()["prefix_tokens_reused"] - before)
         assert host.info().adapters[0].engine == "continuous"
     assert reused == [0 if saving else 64, 64, 64, 0, 0]
 

@@ -9,6 +9,7 @@ import transformers as hf
 from tokenizers.processors import TemplateProcessing
 
 from serve_app import EndpointHandler
+from serve_app.adapters.heads import Classifier
 from serve_app.errors import LoadError, RequestError
 from serve_app.messages import RowSpec
 from serve_app.protocols.classify import ClassifyExchange
@@ -243,3 +244,15 @@ def test_the_pad_token_is_the_one_that_it_was_trained_with(tmp_path, where):
         [result] = host.complete([RowSpec(ids, task="classify")])
     expected = tiny.class_logits(model, ids).tolist()
     assert result.classification.logits == pytest.approx(expected, abs=2e-4)
+
+
+@pytest.mark.parametrize("engine", ["continuous", "padded"])
+def test_a_head_that_raises_fails_only_its_row(folder, base, references, monkeypatch, engine):
+    with hosting(base, adapters={"judge": folder}, engine=engine) as host:
+        monkeypatch.setattr(Classifier, "__call__", lambda *_: 1 / 0)
+        watcher = Watcher(host)
+        judged = RowSpec("one", adapter="judge", task="classify")
+        written = request("one")
+        watcher.submit(judged, written)
+        assert "ZeroDivisionError" in watcher.outcome(judged).message
+        assert watcher.outcome(written) == references["base"].tokens("one")

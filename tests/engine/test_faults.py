@@ -30,7 +30,7 @@ def embedding_fault(monkeypatch):
 
 
 def assert_idle(host):
-    load = host.load()
+    load = host.gauges()
     assert (host.rows, load["adapters_in_use"], load.get("kv_tokens_used", 0)) == (0, 0, 0)
     assert host.failure() is None
 

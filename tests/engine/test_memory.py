@@ -172,7 +172,7 @@ def test_the_byte_budget_holds_in_the_continuous_engine(tmp_path, base, method):
         for name in "123":
             tokens(host, request("one", name, 1))
         assert len(host.info().adapters) < 4
-        assert host.load()["adapter_bytes_used"] <= 3 * size
+        assert host.gauges()["adapter_bytes_used"] <= 3 * size
         gc.collect()
         assert held() is None
 

@@ -115,10 +115,10 @@ def test_an_adapter_costs_its_own_bytes_and_gives_them_back(tmp_path, base, adap
         held = []
         for name in ("one", "two", "wide", "two"):
             assert tokens(host, request("one", name)) == [expected[name]]
-            held.append(host.load()["adapter_bytes_used"] / rank)
+            held.append(host.gauges()["adapter_bytes_used"] / rank)
         assert held == [4, 6, 64, 2]
         assert tokens(host, *(request("one", name) for name in expected)) == [*expected.values()]
-        assert host.load()["adapter_bytes_used"] == 64 * rank
+        assert host.gauges()["adapter_bytes_used"] == 64 * rank
 
 
 def test_a_prefix_is_reused_only_under_the_same_weights(base, adapters, references):
@@ -128,7 +128,7 @@ def test_a_prefix_is_reused_only_under_the_same_weights(base, adapters, referenc
         for end, name in enumerate(("one", "two", "base", "one", "copy")):
             expected = references[name.replace("copy", "one")].tokens([*opening, end + 5])
             assert tokens(host, request([*opening, end + 5], name)) == [expected]
-            reused.append(host.load()["prefix_tokens_reused"])
+            reused.append(host.gauges()["prefix_tokens_reused"])
     assert reused == [0, 0, 0, 96, 192]
 
 
@@ -136,7 +136,7 @@ def test_a_burst_computes_its_shared_prefix_once(base, references):
     rows = [request([*range(10, 110), end]) for end in range(5, 10)]
     with hosting(base) as host:
         assert tokens(host, *rows) == [references["base"].tokens(row.prompt) for row in rows]
-        assert host.load()["prefix_tokens_reused"] == 4 * 96
+        assert host.gauges()["prefix_tokens_reused"] == 4 * 96
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -128,7 +128,7 @@ def test_a_handler_streams_and_closing_frees_the_row(handler, references, monkey
     is_closed.set()
     wait_for(lambda: handler.host.rows == 0, "the row to end")
     assert sum(map(len, steps)) < 20
-    assert handler.host.load().get("kv_tokens_used", 0) == 0
+    assert handler.host.gauges().get("kv_tokens_used", 0) == 0
 
 
 @pytest.mark.parametrize("prompt", ["the river", "Grüße, 世界! what"])

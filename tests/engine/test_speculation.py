@@ -13,7 +13,7 @@ LONG = {"count": 60, "ignore_eos": True}
 
 
 def drafts(host):
-    load = host.load()
+    load = host.gauges()
     return load["draft_tokens"], load["draft_tokens_accepted"]
 
 
@@ -25,7 +25,7 @@ def test_an_earlier_answer_drafts_the_next_one(base, adapters, references, name)
         before = drafts(host)[1]
         assert tokens(host, request(PROMPT, name, **LONG)) == [expected]
         assert drafts(host)[1] - before > 30
-        assert host.load()["kv_tokens_used"] == 0
+        assert host.gauges()["kv_tokens_used"] == 0
 
 
 def test_a_seed_gives_the_same_text_with_right_and_wrong_drafts(base, references):

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import BitsAndBytesConfig, LlamaModel
 
+from serve_app.base.identity import is_same_base
 from serve_app.errors import LoadError, RequestError
 from serve_app.findings import RefusedError
 from tests.support import tiny
@@ -68,6 +69,7 @@ def broken_newer_checkpoint(folder):
 
 
 def trls_value_head(folder):
+    """PPO trains one beside its policy, which generates without it."""
     base_config()(folder)
     torch.save(VALUE_HEAD, folder / "pytorch_model.bin")
 
@@ -76,6 +78,7 @@ def trls_value_head(folder):
     "change",
     [
         trainer_state,
+        trls_value_head,
         base_config(use_cache=False, pad_token_id=2, dtype="float16"),
         generation_config(num_beams=1, pad_token_id=0, transformers_version="4.40"),
     ],
@@ -94,7 +97,6 @@ def test_what_cannot_change_an_answer_needs_no_allow(tmp_path, adapters, referen
             "rope",
         ),
         (lambda f: save_file(VALUE_HEAD, f / "value_head.safetensors"), "value_head", "reward"),
-        (trls_value_head, "value_head", "value head"),
         (lambda f: torch.save({}, f / "non_lora_trainables.bin"), "unused_weights", "non_lora"),
         (empty_above_a_checkpoint, "broken_checkpoint", "checkpoint: checkpoint-5"),
         (broken_newer_checkpoint, "broken_checkpoint", "checkpoint-10 cannot be used"),
@@ -138,6 +140,7 @@ def marked_as_4_bit(folder):
     ("change", "notes"),
     [
         (shard_of_another_name, []),
+        (adding(VALUE_HEAD), []),
         (adding({f"{UP}.bias": torch.zeros(96), "model.rotary_emb.inv_freq": torch.ones(8)}), []),
         (index_of_deleted_shards, []),
         (newer_shards, ["stale_file"]),
@@ -152,7 +155,7 @@ def test_a_full_model_whose_meaning_is_clear_is_served(tmp_path, base, reference
 @pytest.mark.parametrize(
     ("change", "code", "cause"),
     [
-        (adding(VALUE_HEAD), "value_head", "value head"),
+        (adding({"value_head.weight": torch.ones(1, 64)}), "value_head", "reward"),
         (adding({"model.layers.0.self_attn.k_scale": torch.ones(1)}), "unknown_tensors", "k_scale"),
         (lambda f: tiny.save_adapter(f / "lora_adapter", f), "inner_adapter", "lora_adapter"),
         (generation_config(num_beams=4, eos_token_id=2), "generation_config", "num_beams"),
@@ -214,6 +217,7 @@ def named_base(tmp_path_factory):
         (f"/cache/models--meta-llama--Llama-3.1-8B-Instruct/snapshots/{'a' * 40}", True),
         ("/opt/ml/input/data/model", True),
         (None, True),
+        ("/data/Llama-3.1-8B-Instruct-merged", False),
         ("meta-llama/Llama-3.1-8B", False),
         ("meta-llama/Meta-Llama-3-8B-Instruct", False),
         ("/mnt/models/Mistral-7B-v0.3", False),
@@ -228,6 +232,23 @@ def test_the_base_that_an_adapter_names(named_base, adapters, references, named,
     else:
         with pytest.raises(RequestError, match=r"was trained on.*allow: \[other_base\]"):
             tokens(host, request(PROMPT, name))
+
+
+@pytest.mark.parametrize(
+    ("named", "served_as", "is_the_same"),
+    [
+        ("/m/Qwen2___5-0___5B-Instruct", "Qwen/Qwen2.5-0.5B-Instruct", True),
+        ("/m/google_gemma-2-2b", "google/gemma-2-2b", True),
+        ("unsloth/mistral-7b-bnb-4bit", "mistralai/Mistral-7B-v0.1", True),
+        ("Qwen/Qwen2.5-7B-Instruct", "/models/qwen", True),
+        ("Qwen/Qwen2.5-7B-Instruct", "/opt/ml/model", True),
+        ("unsloth/mistral-7b-bnb-4bit", "mistralai/Mistral-7B-v0.3", False),
+        ("/data/Qwen3-8B-Base", "Qwen/Qwen3-8B", False),
+        ("Qwen/Qwen2.5-7B-Instruct", "/models/llama", False),
+    ],
+)
+def test_two_names_of_a_base(tmp_path, named, served_as, is_the_same):
+    assert is_same_base(named, [served_as], tmp_path) == is_the_same
 
 
 def test_where_both_bases_are_here_their_weights_decide(tmp_path, base, adapters):

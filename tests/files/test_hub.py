@@ -108,7 +108,7 @@ def test_hub_adapters_load_on_first_use_if_a_pattern_allows_them(
             host, request("one", "team/mine"), request("one", f"team/mine@{'a' * 40}")
         ) == [references[name].tokens("one") for name in ("two", "one")]
         tokens(host, request("one", "team/mine"))
-        assert (host.load()["adapter_loads"], len(host.info().adapter_names)) == (2, 2)
+        assert (host.gauges()["adapter_loads"], len(host.info().adapter_names)) == (2, 2)
         for name, cause in (("broken", "is empty"), ("full", "should hold an adapter")):
             with pytest.raises(RequestError, match=cause) as caught:
                 tokens(host, request("one", f"team/{name}"))

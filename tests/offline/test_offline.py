@@ -104,6 +104,7 @@ def test_eval_counts_exact_matches_and_draws(tmp_path):
         ({"question": "?"}, "line 3: A row needs `text`"),
         ({"instruction": "a", "output": "b"}, "This one has instruction, output"),
         ({"prompt": "a", "completion": "b", "label": False}, "an answer to avoid"),
+        ({"prompt": "a", "completion": "b", "system": "c"}, "`system`"),
         ({"messages": CHAT, "images": ["a.png"]}, "`images`"),
         ({"messages": [CHAT[0], CHAT[1] | {"weight": 0}]}, "`weight` of 0"),
         ({"messages": CHAT, "tools": "[{"}, "line 3: tools"),
@@ -284,6 +285,16 @@ def test_a_file_that_has_no_rows_is_refused_once(tmp_path, base, content, cause)
     assert result.exit_code == 1
     assert re.search(cause, result.stderr)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_chat_in_a_table_is_answered_as_a_chat(tmp_path, adapters):
+    with (tmp_path / "in.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["messages"], [json.dumps(CHAT[:1])], [str(CHAT[:1])]])
+    for data in (tmp_path / "in.csv", save(tmp_path / "in", [{"inputs": CHAT[:1]}])):
+        invoke("batch", adapters["one"], "--data", data, "--output", f"{data}.out")
+    chat, not_json = read(tmp_path / "in.csv.out")
+    assert chat["generated_text"] == read(tmp_path / "in.out")[0]["generated_text"]
+    assert "a list of messages" in not_json["error"]
 
 
 def test_batch_answers_an_openai_batch_file(tmp_path, adapters, references):

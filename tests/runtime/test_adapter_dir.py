@@ -133,4 +133,31 @@ def test_tokenizing_loads_no_adapter(host, root, adapters):
     tokenizer.save_pretrained(shutil.copytree(adapters["one"], root / "mine"))
     assert host.tokenizers.encode("<label>", "mine") == tokenizer.encode("<label>")
     assert host.tokenizers.detokenize([320], "mine") == "<label>"
-    assert host.load()["adapter_loads"] == 0
+    assert host.gauges()["adapter_loads"] == 0
+
+
+def test_a_log_that_grows_is_no_new_version(host, root, adapters):
+    folder = shutil.copytree(adapters["one"], root / "training")
+    for line in range(3):
+        (folder / "trainer_log.jsonl").write_text("{}\n" * line)
+        tokens(host, request(PROMPT, "training"))
+    assert host.gauges()["adapter_loads"] == 1
+
+
+def test_a_file_that_lands_during_a_load_reaches_no_other_adapter(
+    host, root, adapters, references, monkeypatch
+):
+    late = shutil.copytree(adapters["one"], root / "late")
+    shutil.copytree(adapters["one"], root / "plain")
+    read = loader.read_adapter
+
+    def read_while_it_is_copied(artifact):
+        saved = read(artifact)
+        if not (late / "generation_config.json").exists():
+            (late / "generation_config.json").write_text('{"repetition_penalty": 5.0}')
+        return saved
+
+    monkeypatch.setattr(loader, "read_adapter", read_while_it_is_copied)
+    penalized = references["one"].tokens(PROMPT, repetition_penalty=5.0)
+    assert tokens(host, request(PROMPT, "late")) == [penalized]
+    assert tokens(host, request(PROMPT, "plain")) == [references["one"].tokens(PROMPT)]

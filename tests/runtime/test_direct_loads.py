@@ -26,12 +26,12 @@ DIRECT = {
     "a bias": {"lora_bias": True},
     "dropout": {"lora_dropout": 0.5},
     "gaussian": {"init_lora_weights": "gaussian"},
-    "orthogonal": {"init_lora_weights": "orthogonal"},
     "random": {"init_lora_weights": False},
 }
 THROUGH_PEFT = {
     "DoRA": tiny.lora(use_dora=True),
     "PiSSA": tiny.lora(init_lora_weights="pissa"),
+    "orthogonal": tiny.lora(init_lora_weights="orthogonal"),
     "aLoRA": tiny.lora(alora_invocation_tokens=[7, 8]),
     "a saved head": tiny.lora(modules_to_save=["lm_head"]),
     "a LoRA on the head": tiny.lora(target_modules=["q_proj", "lm_head"]),
@@ -80,6 +80,7 @@ def test_both_roads_give_equal_terms(tmp_path, peft_loads, architecture, dtype, 
     with hosting(base, adapters={"first": first, "second": second}, dtype=dtype) as host:
         assert peft_loads == ["s1"]
         direct = terms(host, "second")
+        assert not torch.equal(direct[-1], terms(host, "first")[-1])
         answer = tokens(host, request(PROMPT, "second"))
     with hosting(base, adapters={"second": second}, dtype=dtype) as host:
         assert peft_loads == ["s1", "s2"]

@@ -145,10 +145,10 @@ def test_a_bad_update_changes_nothing_and_says_why(tmp_path, base, adapters, upd
         host.reconfigure({"adapters": {"v1": str(adapters["one"])}, "aliases": {"prod": "v1"}})
         with pytest.raises((SettingsError, LoadError), match=message) as caught:
             host.reconfigure(update)
-        assert (answered_by(host, "prod"), host.load()["update_failed"]) == ("v1", 1)
+        assert (answered_by(host, "prod"), host.gauges()["update_failed"]) == ("v1", 1)
         assert host.info().update_error == str(caught.value).replace("/no/such/", "")
         host.reconfigure({"aliases": {"prod": "v2"}})
-        assert (host.info().update_error, host.load()["adapter_loads"]) == (None, 1)
+        assert (host.info().update_error, host.gauges()["adapter_loads"]) == (None, 1)
         assert answered_by(host, "prod") == "v2"
 
 

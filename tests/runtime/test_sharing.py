@@ -20,9 +20,9 @@ def host(base):
 
 def reused(host, *prompts, **caller):
     """How many tokens a request reuses, and its first answer."""
-    before = host.load()["prefix_tokens_reused"]
+    before = host.gauges()["prefix_tokens_reused"]
     results = host.complete([replace(request(each), caller=Caller(**caller)) for each in prompts])
-    return host.load()["prefix_tokens_reused"] - before, results[0]
+    return host.gauges()["prefix_tokens_reused"] - before, results[0]
 
 
 def user(text):
@@ -49,10 +49,10 @@ def assistant(text):
 )
 def test_requests_share_within_their_scope(host, references, first, second, shares):
     reused(host, SECRET, **first)
-    drafted = host.load()["draft_tokens_accepted"]
+    drafted = host.gauges()["draft_tokens_accepted"]
     count, result = reused(host, SECRET, **second)
     assert (count > 0) == shares
-    assert (host.load()["draft_tokens_accepted"] > 2 * drafted) == shares
+    assert (host.gauges()["draft_tokens_accepted"] > 2 * drafted) == shares
     assert result.text == references["base"].text(SECRET)
 
 
@@ -113,3 +113,12 @@ def test_whoever_guesses_a_first_turn_learns_nothing_of_the_next(host):
 def test_a_turn_with_another_answer_is_not_continued(host):
     reused(host, Chat([user(SECRET)]))
     assert reused(host, Chat([user(SECRET), assistant("a guess"), user("so")]))[0] == 0
+
+
+def test_whoever_guesses_the_words_learns_nothing_of_the_templates_arguments(base):
+    template = "{{ note }}" + tiny.CHAT_TEMPLATE
+    with hosting(base, prefix_cache="scoped", chat_template=template) as host:
+        _, hello = reused(host, Chat([user("Hi")], template_arguments={"note": SECRET + " 1234"}))
+        again = [user("Hi"), assistant(hello.text), user("so")]
+        assert reused(host, Chat(again, template_arguments={"note": SECRET + " 0000"}))[0] == 0
+        assert reused(host, Chat(again, template_arguments={"note": SECRET + " 1234"}))[0] > 0

@@ -110,7 +110,7 @@ def test_an_unknown_format_is_refused_until_a_setting_names_it(tmp_path):
         ask(handler, tools=TOOLS)
     with EndpointHandler(folder, tool_format="hermes") as handler:
         with pytest.raises(RequestError, match="does not show add, weather to the model"):
-            ask(handler, tools=TOOLS)
+            ask(handler, messages=[{"role": "user", "content": "add the weather"}], tools=TOOLS)
         described = [{"role": "system", "content": "You can call weather and add."}, *HELLO]
         assert calls_of(ask(handler, messages=described, tools=TOOLS)[0]) == CALLS
 

@@ -20,7 +20,7 @@ from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.probe import lower_and_check
 from serve_app.engine.tasks.generate import Advance, Generate, finish
-from serve_app.engine.tasks.row import Row
+from serve_app.engine.tasks.row import PoolingTask, Row
 from serve_app.messages import Event
 
 logger = logging.getLogger(__name__)
@@ -180,7 +180,7 @@ class ContinuousEngine:
             if isinstance(row.task, Generate):
                 advances[sequence] = Advance(row, row.task, sequence.draft)
             else:
-                events.append(row.task.finish(row, outputs.hidden[sequence]))
+                events.append(_pool(row, row.task, outputs.hidden[sequence]))
         events += finish(list(advances.values()), logits, self.model.kernels)
         for sequence, chunk in work.items():
             new_tokens = []
@@ -213,6 +213,14 @@ class ContinuousEngine:
         for sequence in [sequence for sequence, row in self._rows.items() if row.finished]:
             self._speculation.forget(self._rows.pop(sequence))
             self.scheduler.remove(sequence)
+
+
+def _pool(row: Row, task: PoolingTask, hidden: Tensor) -> Event:
+    try:
+        return task.finish(row, hidden)
+    except Exception as error:
+        raise_if_fatal(error)
+        return row.fail(error)
 
 
 def _lowered(adapter: Adapter) -> LoweredAdapter:

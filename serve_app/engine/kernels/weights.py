@@ -59,10 +59,6 @@ class Term:
     def rank(self) -> int:
         return 0 if self.a is None else self.a.shape[1]
 
-    def tensors(self) -> Iterator[Tensor]:
-        parts = (self.a, *self.bs, self.scale_in, self.scale_out, self.shift)
-        return (part for part in parts if part is not None)
-
     def within(self, buffer: Tensor) -> "Term":
         """The same term, in a copy of the buffer that holds it."""
 
@@ -95,11 +91,14 @@ class PackedAdapter(SegmentedAdapter):
     buffer: Tensor
     """The bytes of all terms, so that one copy brings them to the device."""
     terms: Mapping[int, Term]
-    term_bytes: int
 
-    @property
-    def nbytes(self) -> int:
-        return super().nbytes + self.term_bytes
+    def tensors(self) -> Iterator[Tensor]:
+        yield from super().tensors()
+        yield self.buffer
+
+    def places(self) -> list[object]:
+        in_products = {index: [b is None for b in term.bs] for index, term in self.terms.items()}
+        return [*super().places(), in_products]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -131,15 +131,14 @@ class AdaptableModules:
             if name in adapter.norms
         }
         buffer, terms = pack_terms(changes, norm_weights, self.kernels.model_dtype)
-        term_bytes = sum(tensor.nbytes for term in terms.values() for tensor in term.tensors())
         rest = replace(adapter, linears=other_linears, norms=other_norms)
-        return PackedAdapter(**vars(rest), buffer=buffer, terms=terms, term_bytes=term_bytes)
+        return PackedAdapter(**vars(rest), buffer=buffer, terms=terms)
 
     def to_device(self, adapter: LoweredAdapter) -> DeviceAdapter:
         packed = self.pack(adapter)
         device = self.kernels.device
         terms = packed.terms
-        if device.type != "cpu":
+        if packed.buffer.device != device:
             buffer = packed.buffer.to(device)
             terms = {index: term.within(buffer) for index, term in terms.items()}
         rows = [terms[i].table_row() if i in terms else _NO_TERM for i in range(self._count())]

@@ -76,7 +76,8 @@ class Catalog:
         loaded[self.default.name] = loaded[DEFAULT_NAME] = self.default
         if self.default.info and self.default.name in settings.adapters:
             raise SettingsError(f"`adapters`: {self.default.name!r} is the name of `model`.")
-        if taken := settings.aliases.keys() & loaded.keys() - {DEFAULT_NAME}:
+        taken = (settings.aliases.keys() & loaded.keys()) - {DEFAULT_NAME}
+        if taken:
             raise SettingsError(f"`aliases`: {min(taken)!r} is the name of `model` or its base.")
         for name, spec in settings.adapters.items():
             if old.specs.get(name) == spec:

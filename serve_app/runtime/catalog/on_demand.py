@@ -13,6 +13,7 @@ from serve_app.errors import Fault, LoadError, RequestError
 from serve_app.files.hub import HubOutageError, NotOnHubError
 from serve_app.files.locate import Artifact
 from serve_app.files.versions import FilesChangedError
+from serve_app.findings import refuse_unless_allowed
 from serve_app.runtime.catalog.sources import AdapterFolders, AdapterSource, HubAdapters
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.served_model import ServedModel
@@ -86,7 +87,8 @@ class OnDemandAdapters:
         for name, signature in signatures.items():
             if self._looked_whole.get(name) != signature and name not in self._problems:
                 try:
-                    self.folders.locate(name)
+                    findings = self.folders.locate(name).findings
+                    refuse_unless_allowed(findings, self._model.loader.allow)
                 except (LoadError, OSError) as error:
                     self._note(name, signature, error)
         broken = {n: p.cause for n, p in list(self._problems.items()) if n in signatures}
@@ -188,14 +190,13 @@ class OnDemandAdapters:
         if problem and problem.signature == signature and time.monotonic() < problem.retry_at:
             return problem
         source = self._source(name)
-        changed = FilesChangedError("Its files are being written. Try again.")
         try:
             artifact = source.locate(name)
-            if name in self._cache and not self._stays_still(name, signature):
-                raise changed
+            if not self._stays_still(name, signature):
+                raise FilesChangedError(name)
             loaded = self._load_making_room(name, artifact)
             if source.signature(name) != signature:
-                raise changed
+                raise FilesChangedError(name)
         except (LoadError, OSError) as error:
             return self._note(name, signature, error)
         with self._lock:
@@ -207,16 +208,17 @@ class OnDemandAdapters:
             return self.hold(loaded)
 
     def _load_making_room(self, name: str, artifact: Artifact) -> LoadedAdapter:
-        try:
-            return self._model.loader.load(name, artifact)
-        except Exception as error:
-            cause = error.__cause__ if isinstance(error, LoadError) else error
-            if not (isinstance(cause, Exception) and is_out_of_memory(cause)):
-                raise
-        with self._lock:
-            self._evict(0)
-        release_freed_memory()
-        return self._model.loader.load(name, artifact)
+        for _ in range(2):
+            try:
+                return self._model.loader.load(name, artifact)
+            except Exception as error:
+                cause = error.__cause__ if isinstance(error, LoadError) else error
+                if not (isinstance(cause, Exception) and is_out_of_memory(cause)):
+                    raise
+            with self._lock:
+                self._evict(0)
+            release_freed_memory()
+        raise LoadError("There is too little memory for it, even with no idle adapter loaded.")
 
     def _note(self, name: str, signature: Hashable, error: Exception) -> _Problem:
         logger.warning("Adapter %r cannot be loaded: %s", name, error)

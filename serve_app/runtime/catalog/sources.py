@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 from serve_app.files.locate import Artifact, locate
 from serve_app.files.sources import open_repository
-from serve_app.files.versions import file_signature
+from serve_app.files.versions import file_signature, may_decide_answers
 from serve_app.messages import DEFAULT_NAMES
 
 _PART = r"\w(?:[\w-]|\.(?!\.)){0,95}"
@@ -101,7 +101,7 @@ class HubAdapters:
 
 def _signatures(folder: Path) -> dict[Path, tuple[int, int, int]]:
     signatures = {}
-    for file in (*folder.glob("*"), *folder.glob("*/*")):
+    for file in filter(may_decide_answers, (*folder.glob("*"), *folder.glob("*/*"))):
         with suppress(OSError):  # a dangling link, or a file that has just gone
             signatures[file] = file_signature(file)
     return signatures

@@ -90,11 +90,11 @@ class Deployed:
         info: ModelInfo = model.info.remote().result()
         return info
 
-    def refusals(self) -> list[str]:
+    def refusals(self, timeout_s: float) -> list[str]:
         """Why replicas have refused the latest `user_config`. It waits until all have tried it."""
         model: Any = serve.get_deployment_handle(MODEL, self.name)
-        first = model.update_outcome.remote().result()  # which wakes a model that sleeps
-        outcomes = [first, *model.broadcast("update_outcome").results()]
+        first = model.update_outcome.remote().result(timeout_s=timeout_s)  # it wakes the model
+        outcomes = [first, *model.broadcast("update_outcome").results(timeout_s=timeout_s)]
         return list(dict.fromkeys(filter(None, outcomes)))
 
     def remove(self, give_up: Callable[[], bool]) -> None:

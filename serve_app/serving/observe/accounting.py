@@ -6,7 +6,9 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Self
 
-from serve_app.errors import RequestError
+from starlette.requests import ClientDisconnect
+
+from serve_app.errors import Fault, RequestError
 from serve_app.serving.observe.logs import outcome_of
 from serve_app.serving.observe.metrics import RequestMetrics
 from serve_app.serving.wire.job import Job
@@ -41,6 +43,9 @@ class Account:
         if isinstance(error, RequestError):
             outcome = error.fault.value
             said = outcome_of(error)
+        elif isinstance(error, Exception) and not isinstance(error, ClientDisconnect):
+            outcome = Fault.GENERATION.value
+            said = f"{outcome} ({type(error).__name__})"
         elif error or (job and not job.finished()):
             outcome = said = "disconnected"
         else:

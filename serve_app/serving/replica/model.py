@@ -113,11 +113,11 @@ class Model:
         return await asyncio.to_thread(self._host.catalog.folder_version, name)
 
     async def metrics_snapshot(self) -> Snapshot:
-        self._metrics.record(self._host.load())
+        self._metrics.record(self._host.gauges())
         return serve.get_replica_context().replica_tag, self._metrics.collect()
 
     async def check_health(self) -> None:
-        self._metrics.record(self._host.load())
+        self._metrics.record(self._host.gauges())
         for message in set(lost_options(self._num_gpus)) - self._logged:
             self._logged.add(message)
             logger.error("%s", message)

@@ -31,10 +31,11 @@ class EventBuffer:
         now = time.monotonic()
         with self._lock:
             self._held += events
-            leaving = {event.row_id for event in self._held}
-            slowdown = min(math.sqrt(len(leaving)), self._max_slowdown)
+            waiting = {event.row_id for event in self._held}
+            slowdown = min(math.sqrt(len(waiting)), self._max_slowdown)
             if now - self._last_sent >= self._interval_s * slowdown:
                 self._last_sent = now
+                leaving = waiting
             else:
                 leaving = {event.row_id for event in events if not _may_wait(event)}
             if leaving:

@@ -29,7 +29,7 @@ Enqueue = Callable[[RowSpec], Awaitable[int]]
 
 
 @dataclass(eq=False)
-class _Row:
+class _Progress:
     spec: RowSpec
     retries_left: int
     outputs: list[Output] = field(default_factory=list)
@@ -38,8 +38,8 @@ class _Row:
     has_compiled: bool = False
 
     @property
-    def is_compiling(self) -> bool:
-        """That is native code on a client's input. If it killed one replica, it would kill all."""
+    def may_be_compiling(self) -> bool:
+        """A client's grammar could crash the replica that compiles it, and then each next one."""
         tools = self.spec.prompt.tools if isinstance(self.spec.prompt, Chat) else None
         has_grammar = self.spec.options.grammar or (tools and tools.required)
         return bool(has_grammar) and not self.has_compiled
@@ -57,7 +57,7 @@ class Job:
         self._enqueue = enqueue
         request_id = uuid.uuid4().hex
         specs = [replace(spec, request_id=request_id, reports_compiling=True) for spec in specs]
-        self._rows = [_Row(spec, retries) for spec in specs]
+        self._rows = [_Progress(spec, retries) for spec in specs]
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
 
@@ -95,7 +95,7 @@ class Job:
     def close(self) -> None:
         self._link.abandon(row.spec.id for row in self._rows)
 
-    def _send(self, row: _Row, delay_s: float = 0) -> None:
+    def _send(self, row: _Progress, delay_s: float = 0) -> None:
         """Each try has an id of its own, so that a late event of the last one is not mistaken."""
         row.spec = replace(row.spec, id=f"{self._name}/{uuid.uuid4().hex[:16]}")
         row.outputs = []
@@ -107,7 +107,7 @@ class Job:
         await asyncio.sleep(delay_s)
         self.group_size = max(await self._enqueue(spec), self.group_size)
 
-    def _receive(self, row: _Row, event: Event | Lost) -> None:
+    def _receive(self, row: _Progress, event: Event | Lost) -> None:
         if isinstance(event, Update | Classification):
             row.outputs.append(event)
             self.first_token_at = self.first_token_at or time.monotonic()
@@ -115,7 +115,7 @@ class Job:
             row.has_compiled = True
         elif event is Lost.WITH_A_WITHDRAWN_CALL:
             self._send(row)
-        elif event is Lost.WHILE_IT_RAN and row.is_compiling:
+        elif event is Lost.WHILE_IT_RAN and row.may_be_compiling:
             message = (
                 "The replica was lost while it read this request's grammar, so it is not retried."
             )
@@ -126,16 +126,18 @@ class Job:
             self._retry_or_fail(row, event.error, event.start)
         self._changed.set()
 
-    def _retry_or_fail(self, row: _Row, error: RequestError, start: Start | None = None) -> None:
+    def _retry_or_fail(
+        self, row: _Progress, error: RequestError, start: Start | None = None
+    ) -> None:
         if error.fault is not Fault.UNAVAILABLE or row.taken or not row.retries_left:
             self.failed_start = self.failed_start or start
             self._fail(row, error)
             return
         row.retries_left -= 1
-        if row.is_compiling:  # a crash can take the first reply with it, so it has one more try
+        if row.may_be_compiling:  # and so it is retried at most once
             row.retries_left = 0
         self._send(row, RETRY_AFTER_S)
 
-    def _fail(self, row: _Row, error: RequestError) -> None:
+    def _fail(self, row: _Progress, error: RequestError) -> None:
         which = f" (item {self._rows.index(row)})" if len(self._rows) > 1 else ""
         self._error = self._error or RequestError(error.message + which, error.fault, error.field)

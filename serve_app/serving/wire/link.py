@@ -50,7 +50,7 @@ class Lost(Enum):
 
 
 @dataclass
-class _Row:
+class _Awaited:
     receive: Callable[[Event | Lost], None]
     call: str | None = None
     """The call that is to bring its events."""
@@ -60,8 +60,8 @@ class ModelLink:
     def __init__(self, model: DeploymentHandle[Any]) -> None:
         self._model = model
         self._streaming = model.options(method_name="generate", stream=True)
-        self._id = uuid.uuid4().hex
-        self._rows: dict[str, _Row] = {}
+        self._stream_key = uuid.uuid4().hex
+        self._rows: dict[str, _Awaited] = {}
         self._calls: set[str] = set()
         self._unanswered: dict[str, asyncio.Task[None]] = {}
         self._withdrawn = deque[str](maxlen=_REMEMBERED_WITHDRAWALS)
@@ -70,11 +70,11 @@ class ModelLink:
 
     def expect(self, spec: RowSpec, receive: Callable[[Event | Lost], None]) -> None:
         """`receive` gets the row's events, and exactly one end unless the row is abandoned."""
-        self._rows[spec.id] = _Row(receive)
+        self._rows[spec.id] = _Awaited(receive)
 
     def send(self, specs: list[RowSpec], replica: str | None = None) -> None:
         wanted = [spec for spec in specs if spec.id in self._rows]
-        group = Group(uuid.uuid4().hex, self._id, wanted, replica)
+        group = Group(uuid.uuid4().hex, self._stream_key, wanted, replica)
         if group.rows:
             self._assign(group, group.id)
             self._calls.add(group.id)
@@ -91,7 +91,7 @@ class ModelLink:
                 self._unanswered.pop(row.call).cancel()
                 self._calls.discard(row.call)
                 self._withdrawn.append(row.call)
-                self._id = uuid.uuid4().hex  # so that later groups cannot join that call
+                self._start_a_new_stream()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run `work` to its end, whatever becomes of the request that started it."""
@@ -107,19 +107,16 @@ class ModelLink:
         try:
             replies = self._streaming.remote(group)
             async for reply in replies:
-                if not isinstance(reply, Accepted):
-                    if self._deliver(reply) and not (self._unanswered or self._rows_of(group.id)):
-                        # Only abandoned rows are left, and no broadcast reaches a draining replica.
-                        self._id = uuid.uuid4().hex
-                        replies.cancel()
-                        break
+                if isinstance(reply, Accepted):
+                    end = self._accept(group, reply.stream_id)
                     continue
-                self._unanswered.pop(group.id, None)
-                end = Lost.WHILE_IT_RAN
-                if reply.stream_id in self._calls:
-                    self._assign(group, reply.stream_id)
-                elif reply.stream_id in self._withdrawn:
-                    end = Lost.WITH_A_WITHDRAWN_CALL
+                has_strays = self._deliver(reply)
+                is_awaited = self._unanswered or self._rows_of(group.id)
+                if has_strays and not is_awaited:
+                    # Only abandoned rows are left, and no broadcast reaches a draining replica.
+                    self._start_a_new_stream()
+                    replies.cancel()
+                    break
         except REPLICA_ERRORS as error:
             logger.warning("A call to the model ended with %s.", type(error).__name__)
             end = fault_in_replica(error) or end
@@ -133,6 +130,19 @@ class ModelLink:
                 last = Failure(row_id, end) if isinstance(end, RequestError) else end
                 if row := self._rows.pop(row_id, None):
                     row.receive(last)
+
+    def _accept(self, group: Group, stream_id: str) -> Lost:
+        """Returns the end that its rows have if they are left when its own call ends."""
+        self._unanswered.pop(group.id, None)
+        if stream_id in self._calls:
+            self._assign(group, stream_id)
+        elif stream_id in self._withdrawn:
+            return Lost.WITH_A_WITHDRAWN_CALL
+        return Lost.WHILE_IT_RAN
+
+    def _start_a_new_stream(self) -> None:
+        """So that later groups cannot join a call that is being cancelled."""
+        self._stream_key = uuid.uuid4().hex
 
     def _assign(self, group: Group, call: str) -> None:
         for spec in group.rows:

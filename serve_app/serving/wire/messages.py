@@ -20,7 +20,8 @@ ADAPTERS = "adapters"
 @dataclass(frozen=True)
 class Group:
     id: str
-    ingress: str
+    stream_key: str
+    """Groups with the same one share a stream. Each ingress has its own."""
     rows: list[RowSpec]
     replica: str | None = None
     """Where it should go, if that replica is still there."""

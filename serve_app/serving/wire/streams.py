@@ -22,13 +22,13 @@ class EventStreams:
 
     async def run(self, group: Group) -> AsyncGenerator[Reply, None]:
         """messages.py says which call the group's events come back on."""
-        buffer = self._buffers.get(group.ingress) or EventBuffer(group.id, *self._pace)
+        buffer = self._buffers.get(group.stream_key) or EventBuffer(group.id, *self._pace)
         self._host.submit(group.rows, buffer.put)
         buffer.expect(group.rows)
         if buffer.stream_id != group.id:
             yield Accepted(buffer.stream_id)
             return
-        self._buffers[group.ingress] = buffer
+        self._buffers[group.stream_key] = buffer
         try:
             yield Accepted(group.id)
             while buffer.open_rows:
@@ -36,5 +36,5 @@ class EventStreams:
                 if events:
                     yield events
         finally:
-            del self._buffers[group.ingress]
+            del self._buffers[group.stream_key]
             self._host.cancel(buffer.open_rows)
