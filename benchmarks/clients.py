@@ -71,7 +71,8 @@ def in_process(host: Any, workload: Workload, seed: int) -> dict[str, float]:
 
     async def send(task: Task) -> float:
         loop = asyncio.get_running_loop()
-        ended, times = loop.create_future(), []
+        ended = loop.create_future()
+        times = []
 
         def sink(events: list[Any]) -> None:
             times.append(time.perf_counter())
@@ -81,7 +82,8 @@ def in_process(host: Any, workload: Workload, seed: int) -> dict[str, float]:
         how = {"do_sample": False} if task.seed is None else SAMPLING
         options = Options(max_new_tokens=task.new_tokens, ignore_eos=True, seed=task.seed, **how)
         host.submit([RowSpec(task.prompt, options, f"a{task.adapter}")], sink)
-        if isinstance(last := await ended, Failure):
+        last = await ended
+        if isinstance(last, Failure):
             raise last.error
         return times[0]
 

@@ -50,7 +50,8 @@ def export(model: str, adapters: Path) -> None:
 
 def _describe(file: gguf.GGUFWriter, config: AutoConfig, folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    ids, added = range(len(tokenizer)), tokenizer.added_tokens_decoder
+    ids = range(len(tokenizer))
+    added = tokenizer.added_tokens_decoder
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     facts = {
         "block_count": config.num_hidden_layers,

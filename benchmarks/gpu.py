@@ -25,7 +25,10 @@ from serve_app.engine.process import prepare_for_gpus
 from tests.support import tiny
 from tests.support.bare import adapter_of, make_row, started
 
-ROWS, ADAPTERS, PROMPT_TOKENS, STEPS = 16, 8, 256, 32
+ROWS = 16
+ADAPTERS = 8
+PROMPT_TOKENS = 256
+STEPS = 32
 _ALL_SECONDS = 460
 _MOST_SECONDS = {"engine": 190, "peft": 70, "transformers": 70, "tests": 200}
 
@@ -149,7 +152,8 @@ def main() -> None:
         return
     commands = {part: ["benchmarks.gpu", "--part", part, *sys.argv[1:]] for part in PARTS}
     commands["tests"] = ["pytest", "-q", "tests/gpu", "-k", "not real_cards and not counts"]
-    failed, end = [], time.monotonic() + _ALL_SECONDS
+    failed = []
+    end = time.monotonic() + _ALL_SECONDS
     for part, command in commands.items():
         seconds = max(1, min(_MOST_SECONDS[part], end - time.monotonic()))
         try:

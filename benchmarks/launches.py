@@ -49,7 +49,8 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self:
-            if (opened := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+            opened = func.decompose(*args, **kwargs or {})
+            if opened is not NotImplemented:
                 return opened
         name = func.overloadpacket.__name__
         self.launches += not (func.is_view or "empty" in name or name == "_unsafe_view")
@@ -95,7 +96,8 @@ def make_engine(
 
 def count_step(rows: int, layers: int, small: bool) -> Counts:
     def measure(layers: int) -> tuple[int, int, int]:
-        counter, tolist = _Counter(), torch.Tensor.tolist
+        counter = _Counter()
+        tolist = torch.Tensor.tolist
 
         def read_back(tensor: torch.Tensor) -> Any:
             counter.waits += 1
@@ -110,12 +112,15 @@ def count_step(rows: int, layers: int, small: bool) -> Counts:
             counter.launches = 0
             with counter, mock.patch.object(torch.Tensor, "tolist", read_back):
                 engine.step()
-            step, waits, logits = counter.launches, counter.waits, torch.zeros(rows, 320)
+            step = counter.launches
+            waits = counter.waits
+            logits = torch.zeros(rows, 320)
             with counter:
                 choose([row.task.sampler for row in batch], logits, engine.model.kernels)
         return step, counter.launches - step, waits
 
-    (one, _, _), (more, to_sample, waits) = measure(1), measure(layers)
+    one, _, _ = measure(1)
+    more, to_sample, waits = measure(layers)
     return Counts((more - one) / (layers - 1), to_sample, waits)
 
 
@@ -123,7 +128,8 @@ def layout_seconds(longest: int) -> float:
     """Python's work to lay out a decode step of 64 rows, one of which has this many tokens."""
     with stubbed_kernels(lambda *_: None):
         engine, adapters = make_engine(layers=1, small=True)
-    placed, times = engine.runner.adapters.fetch(adapters[:1]) * 64, []
+    placed = engine.runner.adapters.fetch(adapters[:1]) * 64
+    times = []
     blocks = [list(range(blocks_for(length))) for length in (longest, *[200] * 63)]
     chunks = [
         Chunk(

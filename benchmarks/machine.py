@@ -40,7 +40,8 @@ def describe(model: str, workloads: dict[str, Workload]) -> dict[str, object]:
     loaded = AutoModelForCausalLM.from_pretrained(model)
     weights = loaded.num_parameters()
     body = loaded.num_parameters(exclude_embeddings=True)
-    bandwidth, speed = read_bytes_per_s(), flops()
+    bandwidth = read_bytes_per_s()
+    speed = flops()
     limits = {}
     for name, workload in workloads.items():
         tasks = workload.tasks(0)

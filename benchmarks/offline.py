@@ -57,7 +57,8 @@ def _peft_loop(run: Path, rows: list[dict[str, Any]], batch_size: int) -> list[f
 
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL, padding_side="left")
     base = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL)
-    model, matches = PeftModel.from_pretrained(base, run / _CHECKPOINTS[0]), []
+    model = PeftModel.from_pretrained(base, run / _CHECKPOINTS[0])
+    matches = []
     for name in _CHECKPOINTS:
         model.load_adapter(run / name, name)
         model.set_adapter(name)
@@ -101,7 +102,8 @@ def _batch_seconds(settings: dict[str, Any], tasks: list[Task]) -> float:
         {"inputs": t.prompt, "model": f"a{t.adapter}", "max_new_tokens": t.new_tokens, **same}
         for t in tasks
     ]
-    data, output = _save_rows(OUTPUT / "in.jsonl", rows), OUTPUT / "out.jsonl"
+    data = _save_rows(OUTPUT / "in.jsonl", rows)
+    output = OUTPUT / "out.jsonl"
     output.unlink(missing_ok=True)
     flags = [f"--adapter={name}={path}" for name, path in settings["adapters"].items()]
     flags += [f"--set={key}={settings[key]}" for key in ("dtype", "speculation")]
@@ -113,7 +115,8 @@ def _batch_seconds(settings: dict[str, Any], tasks: list[Task]) -> float:
 
 def batch(count: int) -> dict[str, Any]:
     """Tokens per second on `mixed`. Neither side's start-up counts."""
-    adapters, workload = adapter_folder(DEFAULT_MODEL), replace(WORKLOADS["mixed"], requests=count)
+    adapters = adapter_folder(DEFAULT_MODEL)
+    workload = replace(WORKLOADS["mixed"], requests=count)
     settings = servers.with_named_adapters(servers.our_settings(DEFAULT_MODEL, adapters), 8)
     # The least of three, since a slow start would flatter what is left after it.
     start_up = min(_batch_seconds(settings, [Task(0, "warm up", 1)]) for _ in range(3))

@@ -44,7 +44,8 @@ def model_memory_mb(server: Server) -> float:
 def llama_cpp(binary: Path, model: str, adapters: Path) -> Iterator[Server]:
     if not (adapters / "model.gguf").exists():
         apart(_export, model, adapters)
-    port, loras = free_port(), ",".join(sorted(map(str, adapters.glob("a*.gguf"))))
+    port = free_port()
+    loras = ",".join(sorted(map(str, adapters.glob("a*.gguf"))))
     command = [
         *(binary, "--model", adapters / "model.gguf", "--host", "127.0.0.1", "--port", port),
         *("--lora", loras, "--lora-init-without-apply"),

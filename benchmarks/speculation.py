@@ -26,7 +26,8 @@ def _prompts() -> dict[str, tuple[str, list[str]]]:
     """For each kind of traffic, its adapter and its messages. None is sent twice."""
     unseen = random.Random(1)  # the demo was trained on the messages of seed 0
     tickets = list(dict.fromkeys(make_case(unseen).message for _ in range(30)))
-    library, summaries = Path(sysconfig.get_path("stdlib")), []
+    library = Path(sysconfig.get_path("stdlib"))
+    summaries = []
     for name in _MODULES.split():  # prose that every machine has: Python's own module docstrings
         text = ast.get_docstring(ast.parse((library / f"{name}.py").read_bytes())) or ""
         summaries.append(f"Summarize this text.\n\n{' '.join(text.split()[:150])}")
@@ -41,7 +42,8 @@ def _measure(speculation: bool) -> dict[str, tuple[float, list[str]]]:
     with servers.peft_serve(settings) as server, httpx2.Client(timeout=300) as client:
         client.post(server.url, json={"inputs": "warm up", "max_new_tokens": 4})
         for kind, (adapter, prompts) in _prompts().items():
-            began, replies = time.perf_counter(), []
+            began = time.perf_counter()
+            replies = []
             for prompt in prompts:
                 body = {"model": adapter, "max_tokens": 128, "temperature": 0, "user": "one client"}
                 body["messages"] = [{"role": "user", "content": prompt}]
@@ -58,7 +60,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     ratios = defaultdict(list)
     for _ in range(parser.parse_args().rounds):
-        on, off = _measure(True), _measure(False)
+        on = _measure(True)
+        off = _measure(False)
         for kind, (speed, texts) in on.items():
             ratios[kind].append(speed / off[kind][0])
             same = "the same text" if texts == off[kind][1] else "OTHER TEXT"

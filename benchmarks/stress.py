@@ -149,7 +149,8 @@ def affinity() -> dict[str, Any]:
             wait_for(lambda: len(loads(server)) == 2, "both replicas")
             began = time.perf_counter()
             asyncio.run(ask(server.url, names, 8))
-            seconds, before = round(time.perf_counter() - began), sum(loads(server))
+            seconds = round(time.perf_counter() - began)
+            before = sum(loads(server))
             asyncio.run(ask(server.url, ["a200"] * 64, 200))
             figures[f"{cached} cached, affinity {is_on}"] = {
                 "loads": before,

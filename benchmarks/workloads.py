@@ -43,7 +43,8 @@ class Workload:
 
     def tasks(self, seed: int) -> list[Task]:
         """Prompts of 32 to 256 tokens, answers of 16 to 192. `seed` changes only the words."""
-        sizes, words = random.Random(0), random.Random(seed)
+        sizes = random.Random(0)
+        words = random.Random(seed)
 
         def task() -> Task:
             prompt = words.choices(WORDS, k=sizes.randint(32, 256) * self.prompt_scale)
@@ -69,7 +70,8 @@ async def measure(workload: Workload, send: Send, seed: int) -> dict[str, float]
     """Each client sends its next request when its last one has ended."""
     await asyncio.gather(*(send(Task(a, "warm up", 4)) for a in range(min(workload.adapters, 8))))
     tasks = workload.tasks(seed)
-    queue, waits = iter(tasks), []
+    queue = iter(tasks)
+    waits = []
 
     async def client() -> None:
         for task in queue:

@@ -46,7 +46,9 @@ class RequestError(PeftServeError):
         self, message: str, fault: Fault = Fault.INVALID, field: str | None = None
     ) -> None:
         super().__init__(message, fault, field)  # all three, so that it survives pickling
-        self.message, self.fault, self.field = message, fault, field
+        self.message = message
+        self.fault = fault
+        self.field = field
 
     def __str__(self) -> str:
         return self.message

@@ -249,7 +249,8 @@ class CatalogSettings(_Section):
                 raise ValueError(f"{name!r} is also an adapter's name; give this alias another")
             if not any(weights.values()):
                 raise ValueError(f"{name!r} needs an adapter whose weight is above 0")
-            if chained := weights.keys() & aliases.keys() - {DEFAULT_NAME}:
+            chained = weights.keys() & aliases.keys() - {DEFAULT_NAME}
+            if chained:
                 raise ValueError(f"{name!r} names the alias {min(chained)!r}; name an adapter")
         return aliases
 

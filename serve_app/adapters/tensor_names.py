@@ -104,10 +104,11 @@ class _Finder:
         """The module that a tensor of this name belongs to, if the base has it."""
         parts = name.split(".")
         for length in range(len(parts) - 1, 0, -1):
-            if (module := self._modules.get(".".join(parts[:length]))) is not None:
+            module = self._modules.get(".".join(parts[:length]))
+            if module is not None:
                 # `experts.0.up_proj` names a layer that has since been stacked into `experts`.
-                is_own = not module._modules and not parts[length].isdigit()
-                return ".".join(parts[:length]) if is_own else None
+                holds_it = not module._modules and not parts[length].isdigit()
+                return ".".join(parts[:length]) if holds_it else None
         return None
 
     def is_inside(self, name: str) -> bool:

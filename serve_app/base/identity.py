@@ -26,7 +26,8 @@ _FOLDER_WORDS = frozenset(
 )
 # Alone these name no model. Beside a name they tell it from another: Qwen3-8B-Base is not Qwen3-8B.
 _STAGE_WORDS = frozenset(
-    "base merged final best last latest checkpoint ckpt output outputs out train trained run".split()
+    """base merged final best last latest checkpoint ckpt output outputs out train trained
+    run""".split()
 )
 _UNSLOTHS_NAMES = {
     "mistral-7b": "Mistral-7B-v0.1",

@@ -10,7 +10,8 @@ _UNSTATED_CONTEXT = 4096  # for models with relative positions, such as T5 and B
 def context_length(config: PreTrainedConfig) -> int:
     text = config.get_text_config()
     for name in ("max_position_embeddings", "max_seq_len", "seq_length"):
-        if length := getattr(text, name, None):
+        length = getattr(text, name, None)
+        if length:
             stretch = [rope["factor"] for rope in _ropes(text) if rope["rope_type"] == "dynamic"]
             yarn = [
                 rope["factor"] * rope.get("original_max_position_embeddings", length)

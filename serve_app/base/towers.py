@@ -33,7 +33,8 @@ def remove_towers(model: PreTrainedModel) -> None:
     """
     if not is_wrapper(model.config):
         return
-    decoder, called = model.get_decoder(), set()
+    decoder = model.get_decoder()
+    called = set()
     wrappers = [m for m in model.modules() if m is not decoder and decoder in set(m.modules())]
     beside = [(parent, *child) for parent in wrappers for child in parent.named_children()]
     hooks = [m.register_forward_pre_hook(lambda m, _: called.add(m)) for m in model.modules()]

@@ -28,7 +28,8 @@ def make_view(model: Module) -> Module:
     for module in model.modules():
         # bitsandbytes moves data between a weight and these at run time, so they go together.
         for attribute in ("state", "quant_state"):
-            if (state := vars(module).get(attribute)) is not None:
+            state = vars(module).get(attribute)
+            if state is not None:
                 copies[id(state)] = state
     return copy.deepcopy(model, copies)
 

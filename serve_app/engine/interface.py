@@ -27,7 +27,7 @@ class Admission:
 
 
 @dataclass(frozen=True)
-class Limits:
+class EngineLimits:
     context_length: int
     memory_plan: MemoryPlan | None = None
     """None until the engine has started, and for one that sets no memory aside."""
@@ -58,7 +58,7 @@ class Engine(Protocol):
     name: str
     reason: str
     """Why this engine is used, as a phrase that can follow 'because'."""
-    limits: Limits
+    limits: EngineLimits
 
     def admit(self, adapter: Adapter, base: PreTrainedModel) -> Admission:
         """Make an adapter of `base` ready to run. Raises UnsupportedError if it cannot run here."""

@@ -53,8 +53,8 @@ def open_source(spec: str, revision: str | None = None) -> Source:
 
 def open_repository(spec: str, revision: str | None = None) -> Source:
     """On the hub, even if a folder here has the same name."""
-    repository, _, own_revision = spec.partition("@")
-    listing = hub.list_repository(repository, revision or own_revision or "main")
+    repository, _, named_revision = spec.partition("@")
+    listing = hub.list_repository(repository, revision or named_revision or "main")
     return Source(repository, listing.files, commit=listing.commit, hub_error=listing.hub_error)
 
 

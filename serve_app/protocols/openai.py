@@ -70,27 +70,27 @@ class _OpenAiExchange(ABC):
         yield "[DONE]"
 
     @abstractmethod
-    def _fill(self, choice: shapes.Choice, updates: list[Update], start: Start | None) -> None:
+    def _fill(self, choice: shapes.ReplyChoice, updates: list[Update], start: Start | None) -> None:
         """Add the text and the log probabilities. `start` is set at the row's beginning."""
 
     @abstractmethod
     def _kind(self) -> tuple[str, Any]:
         """The id's prefix, and `object`."""
 
-    def _account(self, index: int, updates: list[Update]) -> shapes.Choice:
+    def _account(self, index: int, updates: list[Update]) -> shapes.ReplyChoice:
         start = updates[0].start
         if start:
             self._model = start.model
             self._prompt_tokens += 0 if index % self._copies else start.prompt_tokens
         self._completion_tokens += len(updates)
-        choice = shapes.Choice(index=index, logprobs=None, finish_reason=None)
+        choice = shapes.ReplyChoice(index=index, logprobs=None, finish_reason=None)
         finish = updates[-1].finish
         if finish:
             choice["finish_reason"] = "length" if finish == "length" else "stop"
         self._fill(choice, updates, start)
         return choice
 
-    def _envelope(self, choices: list[shapes.Choice], with_usage: bool) -> shapes.Completion:
+    def _envelope(self, choices: list[shapes.ReplyChoice], with_usage: bool) -> shapes.Completion:
         prefix, kind = self._kind()
         reply = shapes.Completion(
             id=f"{prefix}-{self._id}",
@@ -128,7 +128,7 @@ class CompletionExchange(_OpenAiExchange):
     def _kind(self) -> tuple[str, Any]:
         return "cmpl", "text_completion"
 
-    def _fill(self, choice: shapes.Choice, updates: list[Update], start: Start | None) -> None:
+    def _fill(self, choice: shapes.ReplyChoice, updates: list[Update], start: Start | None) -> None:
         if self._is_echo_only:
             self._completion_tokens = 0
             choice["finish_reason"] = "length"
@@ -178,7 +178,7 @@ class ChatExchange(_OpenAiExchange):
     def _kind(self) -> tuple[str, Any]:
         return "chatcmpl", "chat.completion.chunk" if self.stream else "chat.completion"
 
-    def _fill(self, choice: shapes.Choice, updates: list[Update], start: Start | None) -> None:
+    def _fill(self, choice: shapes.ReplyChoice, updates: list[Update], start: Start | None) -> None:
         turn = shapes.Turn(content="".join(update.text for update in updates))
         if start:
             turn["role"] = "assistant"
@@ -187,7 +187,7 @@ class ChatExchange(_OpenAiExchange):
             turn["reasoning"] = turn["reasoning_content"] = reasoning  # clients differ
         for call in (call for update in updates for call in update.tool_calls):
             function = shapes.CalledFunction(name=call.name, arguments=call.arguments)
-            entry = shapes.ToolCall(id=call.id, type="function", function=function)
+            entry = shapes.ToolCallEntry(id=call.id, type="function", function=function)
             if self.stream:
                 entry["index"] = self._call_counts[choice["index"]]
             turn.setdefault("tool_calls", []).append(entry)

@@ -128,7 +128,7 @@ class CalledFunction(TypedDict):
     arguments: str
 
 
-class ToolCall(TypedDict):
+class ToolCallEntry(TypedDict):
     index: NotRequired[int]
     id: str
     type: Literal["function"]
@@ -140,10 +140,10 @@ class Turn(TypedDict):
     content: str | None
     reasoning: NotRequired[str]
     reasoning_content: NotRequired[str]
-    tool_calls: NotRequired[list[ToolCall]]
+    tool_calls: NotRequired[list[ToolCallEntry]]
 
 
-class Choice(TypedDict):
+class ReplyChoice(TypedDict):
     """`text` in a completion; in a chat `message`, or `delta` when it is streamed."""
 
     index: int
@@ -160,7 +160,7 @@ class Completion(TypedDict):
     created: int
     model: str
     system_fingerprint: str
-    choices: list[Choice]
+    choices: list[ReplyChoice]
     usage: NotRequired[Usage]
 
 

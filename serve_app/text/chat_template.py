@@ -64,7 +64,8 @@ class ChatTemplate:
 
 
 def _message(given: Mapping[str, Any], as_parts: bool, short_ids: bool) -> dict[str, Any]:
-    message, content = dict(given), given["content"]
+    message = dict(given)
+    content = given["content"]
     texts = [content] if isinstance(content, str) else content
     parts = [{"type": "text", "text": text} for text in texts]
     message["content"] = parts if as_parts else "\n".join(texts)
@@ -77,10 +78,12 @@ def _message(given: Mapping[str, Any], as_parts: bool, short_ids: bool) -> dict[
 
 def _one_call_in_each_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Llama 3's template refuses several calls in a turn, so each gets its own, then its result."""
-    rest, turns = deque(messages), []
+    rest = deque(messages)
+    turns = []
     while rest:
         message = rest.popleft()
-        if len(calls := message.get("tool_calls", ())) < 2:
+        calls = message.get("tool_calls", ())
+        if len(calls) < 2:
             turns.append(message)
             continue
         results = []
@@ -88,9 +91,9 @@ def _one_call_in_each_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any
             results.append(rest.popleft())
         for call in calls:
             turns.append(message | {"tool_calls": [call]})
-            own = [each for each in results if each.get("tool_call_id") == call.get("id")][:1]
-            turns += own
-            results = [each for each in results if not any(each is found for found in own)]
+            answers = [each for each in results if each.get("tool_call_id") == call.get("id")][:1]
+            turns += answers
+            results = [each for each in results if not any(each is found for found in answers)]
         turns += results
     return turns
 

@@ -23,10 +23,12 @@ def load_tokenizer(
 
 def saved_chat_template(folder: Path) -> str | None:
     """A chat template that was saved without the rest of a tokenizer."""
-    if (file := folder / "chat_template.jinja").is_file():
+    file = folder / "chat_template.jinja"
+    if file.is_file():
         return file.read_text(encoding="utf-8-sig")
     for name in ("tokenizer_config.json", "chat_template.json"):  # the second is a processor's
-        if isinstance(template := optional_json(folder / name).get("chat_template"), str):
+        template = optional_json(folder / name).get("chat_template")
+        if isinstance(template, str):
             return template
     return None
 

@@ -78,9 +78,11 @@ def _guidance_tokenizer(
     vocabulary: Vocabulary, width: int, eos_ids: frozenset[int], control_ids: frozenset[int]
 ) -> LLTokenizer:
     with _building:
-        built, key = _tokenizers.setdefault(vocabulary, {}), (width, eos_ids, control_ids)
+        built = _tokenizers.setdefault(vocabulary, {})
+        key = (width, eos_ids, control_ids)
         if key not in built:
-            size, eos = max(width, len(vocabulary.tokenizer)), sorted(eos_ids) or None
+            size = max(width, len(vocabulary.tokenizer))
+            eos = sorted(eos_ids) or None
             try:
                 default = llguidance.hf.from_tokenizer(vocabulary.tokenizer, size, eos)
                 tokens = _Tokens(default, min(width, len(vocabulary.tokenizer)), control_ids)
@@ -102,7 +104,8 @@ class _Tokens:
     def __init__(self, default: LLTokenizer, known: int, control_ids: frozenset[int]) -> None:
         self._default = default
         self._barred = control_ids | set(range(known, default.vocab_size))
-        self.eos_token_id, self.bos_token_id = default.eos_token, None
+        self.eos_token_id = default.eos_token
+        self.bos_token_id = None
         self.tokens = [default.decode_bytes([i]) for i in range(default.vocab_size)]
         self.special_token_ids = sorted(self._barred)
 

@@ -21,13 +21,15 @@ _NO_OPERATOR = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\\[])*\]", re.DOTALL)
 
 def check_size(grammar: Grammar, operators: int = 0) -> int:
     """Returns `operators`, the count for the schemas before this one, with its own added."""
-    patterns, depth = [grammar.source], 0
+    patterns = [grammar.source]
+    depth = 0
     if grammar.kind == "json":
         try:
             schema = from_json(grammar.source)  # which bounds the nesting of the text itself
         except ValueError as error:
             raise _too_large(grammar, f"it is not valid JSON: {error}") from None
-        patterns, depth = list(_patterns(schema)), _depth(schema)
+        patterns = list(_patterns(schema))
+        depth = _depth(schema)
     operators += sum(_NO_OPERATOR.sub("", each).count(c) for each in patterns for c in "?*+{(")
     if depth > MAX_DEPTH:
         cause = f"with references followed, it is {depth} levels deep, and may be {MAX_DEPTH}"
@@ -67,9 +69,11 @@ def _depth(schema: Any) -> int:
     references: dict[str, set[str]] = {}
     pending = ["#"]
     while pending:
-        if (name := pending.pop()) in heights:
+        name = pending.pop()
+        if name in heights:
             continue
-        if (target := _resolve(schema, name)) is None:
+        target = _resolve(schema, name)
+        if target is None:
             # A reference by `$id` or `$anchor` could lead anywhere, so every node is counted.
             return sum(1 for _ in _walk(schema, definitions=True))
         nodes = list(_walk(target, definitions=False))
@@ -78,7 +82,8 @@ def _depth(schema: Any) -> int:
         references[name] = {each for each in found if isinstance(each, str)}
         pending += references[name]
 
-    order, depths = TopologicalSorter(references), dict[str, int]()
+    order = TopologicalSorter(references)
+    depths = dict[str, int]()
     with suppress(CycleError):  # what leads to no cycle can still be sorted
         order.prepare()
     while ready := order.get_ready():

@@ -186,7 +186,8 @@ class PromptEncoder:
 
     def _marked_message(self, message: Mapping[str, Any], config: TextConfig) -> dict[str, Any]:
         marked: dict[str, Any] = self._as_text(dict(message), config)
-        if isinstance(parts := message["content"], list):
+        parts = message["content"]
+        if isinstance(parts, list):
             whole = self._as_text("".join(parts), config)
             if whole != "".join(marked["content"]):  # a template may join what the parts divide
                 marked["content"] = whole

@@ -66,7 +66,8 @@ def test_a_key_that_was_meant_to_act_is_not_ignored(key, hint):
 
 def test_what_clients_send_besides_is_ignored():
     sent = """store metadata service_tier prompt_cache_retention prediction use_cache options
-    pad_token_id clean_up_tokenization_spaces request_id priority return_tensors exploration""".split()
+    pad_token_id clean_up_tokenization_spaces request_id priority return_tensors
+    exploration""".split()
     extra = dict.fromkeys(sent, "x")
     assert NativeExchange({"inputs": "hi", **extra}, SETTINGS).requests[0].prompt == "hi"
     assert ChatExchange(CHAT | extra, SETTINGS).requests[0].prompt.messages == CHAT["messages"]

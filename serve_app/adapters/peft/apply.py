@@ -198,7 +198,8 @@ def _refuse_split_layers(where: str, missing: Set[str], extra: Set[str]) -> None
     lacking, spare = ({name.split(".lora_")[0] for name in each} for each in (missing, extra))
     for layer in sorted(lacking):
         block, _, name = layer.rpartition(".")
-        if others := [s.rpartition(".")[2] for s in spare if s.rpartition(".")[0] == block]:
+        others = [s.rpartition(".")[2] for s in spare if s.rpartition(".")[0] == block]
+        if others:
             raise LoadError(
                 f"{where} has terms for {listed(others)}, where the base has {name}. It was "
                 "trained by a program that splits or fuses these layers in another way. Merge it "
@@ -216,7 +217,8 @@ def _named_as_peft_does(
     tensors = {known[name]: tensor for name, tensor in adapter.tensors.items() if name in known}
     others = {saved: name for saved, name in tensor_map.names.items() if saved not in known}
     for saved, name in others.items():
-        tensor, full_name = adapter.tensors[saved], PEFT_PREFIX + name
+        tensor = adapter.tensors[saved]
+        full_name = PEFT_PREFIX + name
         if tensors.setdefault(known.get(full_name, full_name), tensor) is not tensor:
             raise LoadError(f"The adapter in {adapter.folder} holds {name} twice. Save it again.")
     if others.keys() & tensor_map.unplaced:  # perhaps saved before transformers stacked the experts

@@ -23,7 +23,8 @@ def prepare_for_stacking(adapter: SavedAdapter, config: Any, unplaced: Iterable[
         return
     patterns = [key for key in ("rank_pattern", "alpha_pattern") if getattr(config, key, None)]
     if getattr(config, "use_rslora", False) and not patterns:
-        config.use_rslora, config.lora_alpha = False, config.lora_alpha * math.sqrt(config.r)
+        config.use_rslora = False
+        config.lora_alpha = config.lora_alpha * math.sqrt(config.r)
     layers = {name.split(".lora_")[0] for name in unplaced}
     keys = [key for pattern in patterns for key in getattr(config, pattern)]
     on_experts = any(get_pattern_key(keys, layer) in keys for layer in layers)
@@ -50,6 +51,7 @@ def in_todays_layout(adapter: SavedAdapter, model: PeftModel, tensors: dict[str,
             is_old if is_square else (a.shape[1], len(b)) == (layer.out_features, layer.in_features)
         )
         if layer._did_swap_in_out_features and is_turned:
-            a, b = a.unflatten(0, (layer.num_experts, -1)), b.unflatten(1, (-1, layer.num_experts))
+            a = a.unflatten(0, (layer.num_experts, -1))
+            b = b.unflatten(1, (-1, layer.num_experts))
             tensors[f"{name}.lora_A.weight"] = b.permute(2, 1, 0).flatten(0, 1)
             tensors[f"{name}.lora_B.weight"] = a.permute(2, 1, 0).flatten(1)

@@ -51,8 +51,11 @@ def _lora(layer: Any) -> LinearChange | None:
         return None
     if isinstance(layer, ParamWrapper) and layer.base_layer is not layer.get_base_layer():
         return None  # several parameters of one module are targeted
-    down, up, scale = layer.lora_A[NAME], layer.lora_B[NAME], layer.scaling[NAME]
-    a, b = down.weight.float(), up.weight.float() * scale
+    down = layer.lora_A[NAME]
+    up = layer.lora_B[NAME]
+    scale = layer.scaling[NAME]
+    a = down.weight.float()
+    b = up.weight.float() * scale
     if variant is not DoraLinearVariant:
         return LinearChange(a, b, shift=None if up.bias is None else up.bias.float() * scale)
     base = layer.get_base_layer()
@@ -77,14 +80,16 @@ def with_weight(change: LinearChange, original: Tensor, loaded: Tensor) -> Linea
     """
     if change.a is None or change.b is None:
         return None
-    difference, rank = loaded.float() - original.float(), len(change.a)
+    difference = loaded.float() - original.float()
+    rank = len(change.a)
     # A randomized SVD. torch.svd_lowrank draws from the global generator, so replicas would differ.
     generator = torch.Generator("cpu").manual_seed(0)
     sketch = torch.randn(difference.shape[1], rank + 8, generator=generator, device="cpu")
     basis = torch.linalg.qr(difference @ sketch.to(difference.device)).Q
     basis = torch.linalg.qr(difference @ torch.linalg.qr(difference.T @ basis).Q).Q
     left, values, right = torch.linalg.svd(basis.T @ difference, full_matrices=False)
-    a, b = right[:rank], basis @ left[:, :rank] * values[:rank]
+    a = right[:rank]
+    b = basis @ left[:, :rank] * values[:rank]
     rounding = max(torch.finfo(loaded.dtype).eps, 1e-5) * original.float().norm()
     if not (difference - b @ a).norm() <= rounding:
         return None

@@ -253,7 +253,8 @@ def _token_change(original: Any, adapted: Any) -> TokenChange | None:
             return None
         if change.shift is not None:
             return None
-        a, b = change.a, change.b
+        a = change.a
+        b = change.b
 
     shared = min(len(weight), len(original.weight))
     bias = getattr(inner, "bias", None)

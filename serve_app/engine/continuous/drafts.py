@@ -46,12 +46,16 @@ class Drafter:
     """One row's guesses. Even those too unlikely to send are scored, so drafting can resume."""
 
     def __init__(self, prompt: list[int], history: AnswerHistory, is_sampled: bool) -> None:
-        self._text, self._answer = _as_text(prompt), ""
-        self._history, self._is_sampled = history, is_sampled
+        self._text = _as_text(prompt)
+        self._answer = ""
+        self._history = history
+        self._is_sampled = is_sampled
         self._guesses: list[_Guess] = []
 
     def propose(self, most: int) -> list[int]:
-        draft, chance, self._guesses = "", 1.0, []
+        draft = ""
+        chance = 1.0
+        self._guesses = []
         while len(draft) < most and (guess := self._guess(draft)):
             self._guesses.append(guess)
             chance *= self._history.chance(guess)
@@ -64,7 +68,9 @@ class Drafter:
         text = _as_text(tokens)
         for guess, token in zip(self._guesses, text, strict=False):
             self._history.score(guess, guess.token == token)
-        self._text, self._answer, self._guesses = self._text + text, self._answer + text, []
+        self._text = self._text + text
+        self._answer = self._answer + text
+        self._guesses = []
 
     def close(self) -> None:
         self._history.add(self._answer)
@@ -72,7 +78,7 @@ class Drafter:
     def _guess(self, draft: str) -> _Guess | None:
         recent = slice(-_LONGEST_MATCH, None)
         guesses = (
-            self._look_up(self._text, self._text[recent] + draft, "own"),
+            self._look_up(self._text, self._text[recent] + draft, "text"),
             self._look_up(
                 self._history.answers, _BETWEEN_ANSWERS + self._answer[recent] + draft, "earlier"
             ),
@@ -81,7 +87,8 @@ class Drafter:
 
     def _look_up(self, corpus: str, context: str, source: str) -> _Guess | None:
         """What most often followed the longest end of `context` that `corpus` holds."""
-        length, at = 0, len(corpus) - 2
+        length = 0
+        at = len(corpus) - 2
         while length < min(_LONGEST_MATCH, len(context)):
             # A longer match cannot end later than a shorter one.
             found = corpus.rfind(context[-length - 1 :], 0, at + 1)

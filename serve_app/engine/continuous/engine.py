@@ -13,7 +13,7 @@ from serve_app.engine.continuous.scheduler import Scheduler
 from serve_app.engine.continuous.sequence import Chunk, Sequence
 from serve_app.engine.continuous.speculation import Speculation
 from serve_app.engine.faults import is_out_of_memory, raise_if_fatal
-from serve_app.engine.interface import Admission, BatchStats, Limits, Stats
+from serve_app.engine.interface import Admission, BatchStats, EngineLimits, Stats
 from serve_app.engine.memory import free_bytes, stranded_bytes
 from serve_app.engine.memory_plan import MemoryPlan, demand_of, plan_memory, refuse_unless_it_fits
 from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
@@ -47,7 +47,7 @@ class ContinuousEngine:
     def __init__(self, model: BatchedModel, options: EngineOptions, reason: str = "") -> None:
         self.model = model
         self.reason = reason
-        self.limits = Limits(options.context_length)
+        self.limits = EngineLimits(options.context_length)
         self._options = options
         self._rows: dict[Sequence, Row] = {}
 
@@ -85,7 +85,7 @@ class ContinuousEngine:
             adapters_fit=self.runner.adapters.fit,
         )
         self._speculation = Speculation(draft_tokens, share_answers=options.prefix_cache)
-        self.limits = Limits(min(options.context_length, blocks * BLOCK_SIZE), plan)
+        self.limits = EngineLimits(min(options.context_length, blocks * BLOCK_SIZE), plan)
 
     def add(self, row: Row) -> None:
         scored = len(row.task.scores.unscored) if isinstance(row.task, Generate) else 0

@@ -12,7 +12,7 @@ from serve_app.adapters.adapter import Adapter, Tier
 from serve_app.adapters.peft.rewrites import unpark
 from serve_app.base.views import private_bytes
 from serve_app.engine.faults import raise_if_fatal
-from serve_app.engine.interface import Admission, Limits, Stats
+from serve_app.engine.interface import Admission, EngineLimits, Stats
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.padded.call import GenerateCall, whole_adapter
 from serve_app.engine.tasks.row import Row
@@ -34,7 +34,7 @@ class PaddedEngine:
 
     def __init__(self, options: EngineOptions, longest_padded_row: int, reason: str = "") -> None:
         self.reason = reason
-        self.limits = Limits(options.context_length)
+        self.limits = EngineLimits(options.context_length)
         self._options = options
         self._longest_padded_row = longest_padded_row
         self._waiting: deque[Row] = deque()

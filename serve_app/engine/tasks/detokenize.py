@@ -81,7 +81,8 @@ class Detokenizer:
         if (not piece or piece.endswith(_INCOMPLETE)) and len(self._held) < _MAX_HELD_TOKENS:
             return ""
         if piece:
-            self._sent, self._sent_text = self._held, self._decode(self._held)
+            self._sent = self._held
+            self._sent_text = self._decode(self._held)
         self._held = []
         return piece
 

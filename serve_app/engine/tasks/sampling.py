@@ -51,9 +51,12 @@ class Sampler:
         constraint: Constraint | None = None,
     ) -> None:
         """`history` is what the decoder has seen. `rules` come from the generation config."""
-        self.options, self.constraint = options, constraint
-        self._history, self._generated = array("q", history), 0
-        self._size, self._eos_ids = vocabulary_size, sorted(eos_ids)
+        self.options = options
+        self.constraint = constraint
+        self._history = array("q", history)
+        self._generated = 0
+        self._size = vocabulary_size
+        self._eos_ids = sorted(eos_ids)
         self._random_state: Tensor | None = None
         self._rules = list(rules)
         if options.no_repeat_ngram_size:
@@ -79,7 +82,8 @@ class Sampler:
         self.has_masks = bool(self._rules or constraint or options.min_new_tokens or self._filters)
 
     def accept(self, choice: Choice) -> None:
-        token, options = choice.token, self.options
+        token = choice.token
+        options = self.options
         if self.constraint:
             self.constraint.accept(token)
         self._history.append(token)
@@ -97,18 +101,18 @@ class Sampler:
 
     def apply_masks(self, scores: Tensor) -> None:
         """Rule tokens out of this row's [vocabulary] scores, in place."""
-        own = scores[None, : self._size]
+        line = scores[None, : self._size]
         if self._rules:
             history = upload(self._history, scores.device)[None]
             for rule in self._rules:
-                own = rule(history, own)
+                line = rule(history, line)
         if self.constraint:
-            own = self.constraint.mask(own)
+            line = self.constraint.mask(line)
         elif self._generated < (self.options.min_new_tokens or 0):
-            own[0, self._eos_ids] = -torch.inf
+            line[0, self._eos_ids] = -torch.inf
         for warper in self._filters:
-            own = warper(None, own)
-        scores[: self._size] = own[0]
+            line = warper(None, line)
+        scores[: self._size] = line[0]
 
     def draw(self) -> Draw:
         options = self.options
@@ -126,7 +130,8 @@ def choose(samplers: Sequence[Sampler], logits: Tensor, kernels: Kernels) -> lis
     if any(s.options.logit_bias or s.has_penalties or s.has_masks or s.top_k for s in samplers):
         scores = logits.clone()
         for row, sampler in enumerate(samplers):
-            if bias := sampler.options.logit_bias:
+            bias = sampler.options.logit_bias
+            if bias:
                 scores[row, list(bias)] += scores.new_tensor(list(bias.values()))
         _penalize(scores, samplers)
         for row, sampler in enumerate(samplers):
@@ -150,17 +155,20 @@ def log_probabilities(
 ) -> list[tuple[float, list[tuple[int, float]]]]:
     """For each line, its token's log probability, and the `top` likeliest tokens with theirs."""
     logprobs = logits.log_softmax(-1).clamp_(min=_LOWEST_LOGPROB)
-    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
+    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
     values, ids = logprobs.topk(min(top, logits.shape[1]))
     best = (
         list(zip(*line, strict=True)) for line in zip(ids.tolist(), values.tolist(), strict=True)
     )
-    return list(zip(own, best, strict=True))
+    return list(zip(chosen, best, strict=True))
 
 
 def _penalize(scores: Tensor, samplers: Sequence[Sampler]) -> None:
     """Every row's repetition, frequency and presence penalties, in one gather and one scatter."""
-    rows, ids, factors, deductions = array("q"), array("q"), array("f"), array("f")
+    rows = array("q")
+    ids = array("q")
+    factors = array("f")
+    deductions = array("f")
     for row, sampler in enumerate(samplers):
         rows += array("q", [row]) * len(sampler.seen)
         factors += array("f", [sampler.repetition_penalty]) * len(sampler.seen)
@@ -170,8 +178,9 @@ def _penalize(scores: Tensor, samplers: Sequence[Sampler]) -> None:
         return
     row_of, id_of = upload(rows + ids, scores.device).view(2, -1)
     amounts = upload(factors + deductions, scores.device)
-    (factor, deduction), own = amounts.view(2, -1), scores[row_of, id_of]
-    scores[row_of, id_of] = torch.where(own < 0, own * factor, own / factor) - deduction
+    factor, deduction = amounts.view(2, -1)
+    before = scores[row_of, id_of]
+    scores[row_of, id_of] = torch.where(before < 0, before * factor, before / factor) - deduction
 
 
 def _keep_top_k(scores: Tensor, samplers: Sequence[Sampler]) -> None:

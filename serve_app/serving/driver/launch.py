@@ -49,7 +49,8 @@ def _shut_down() -> None:
     children = psutil.Process(os.getpid()).children(recursive=True)
     # A handle's thread would outlive Ray, and its next report would start a new one.
     with suppress(*REPLICA_ERRORS):
-        if client := _get_global_client(raise_if_no_controller_running=False):
+        client = _get_global_client(raise_if_no_controller_running=False)
+        if client:
             client.shutdown_cached_handles()
     ray.shutdown()
     survivors = psutil.wait_procs(children, timeout=2)[1]

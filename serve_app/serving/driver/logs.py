@@ -29,7 +29,8 @@ def forwarding(application: str, show: Show) -> Iterator[None]:
             return
         in_our_error = False
         for line in batch["lines"]:
-            if found := _LINE.fullmatch(line):
+            found = _LINE.fullmatch(line)
+            if found:
                 level, time, logger, message = found.groups()
                 is_ours = logger.startswith("serve_app")
                 in_our_error = is_ours and level == "ERROR"

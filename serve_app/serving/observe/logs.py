@@ -24,7 +24,8 @@ def log_through_serve() -> None:
 
 def _shorten_request_id(record: logging.LogRecord) -> bool:
     """Serve puts the client's own header into every line."""
-    if isinstance(request_id := vars(record).get("request_id"), str):
+    request_id = vars(record).get("request_id")
+    if isinstance(request_id, str):
         vars(record)["request_id"] = safe_request_id(request_id)
     return True
 

@@ -128,7 +128,8 @@ class ModelLink:
             self._calls.discard(group.id)
             for row_id in self._rows_of(group.id):
                 last = Failure(row_id, end) if isinstance(end, RequestError) else end
-                if row := self._rows.pop(row_id, None):
+                row = self._rows.pop(row_id, None)
+                if row:
                     row.receive(last)
 
     def _accept(self, group: Group, stream_id: str) -> Lost:
@@ -146,7 +147,8 @@ class ModelLink:
 
     def _assign(self, group: Group, call: str) -> None:
         for spec in group.rows:
-            if row := self._rows.get(spec.id):
+            row = self._rows.get(spec.id)
+            if row:
                 row.call = call
 
     def _rows_of(self, call: str) -> list[str]:
@@ -157,7 +159,8 @@ class ModelLink:
         has_strays = False
         for event in events:
             find = self._rows.pop if is_last(event) else self._rows.get
-            if row := find(event.row_id, None):
+            row = find(event.row_id, None)
+            if row:
                 row.receive(event)
             elif not is_last(event):  # its cancellation overtook it
                 self._cancel(event.row_id)

@@ -171,7 +171,8 @@ def _recognise(template: str) -> str | None:
 
 def _saved_tool_format(field: Mapping[str, Any], recognised: ToolFormat | None) -> ToolFormat:
     """A template says how to read calls. How to write one is known only for the usual ways."""
-    opening, closing = field.get("open"), field.get("close")
+    opening = field.get("open")
+    closing = field.get("close")
     is_plain_json = field.get("content") == "json" and not (
         field.get("content_args", {}).keys() - {"allow_non_json"}
     )
@@ -194,9 +195,11 @@ def xml_properties(parameters: object) -> dict[str, dict[str, Any]]:
         if not isinstance(node, dict) or depth > 2:
             return node if isinstance(node, dict) else {}
         section, _, name = str(node.get("$ref")).removeprefix("#/").partition("/")
-        if isinstance(definitions := schema.get(section), dict) and name in definitions:
+        definitions = schema.get(section)
+        if isinstance(definitions, dict) and name in definitions:
             return followed(definitions[name], depth + 1)
-        if isinstance(choices := node.get("anyOf"), list):
+        choices = node.get("anyOf")
+        if isinstance(choices, list):
             return node | {"anyOf": [followed(choice, depth + 1) for choice in choices[:32]]}
         return node
 

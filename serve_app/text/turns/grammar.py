@@ -32,7 +32,8 @@ def turn_grammar(
     must_call = bool(tools and tools.required)
     if not must_call and not (answer and (tags or tools)):
         return answer
-    writer, options = _Writer(control_ids), []
+    writer = _Writer(control_ids)
+    options = []
     if tools and turns.tools and turns.tools.call:
         options.append(writer.calls(turns.tools, tools))
     elif must_call:
@@ -90,10 +91,13 @@ class _Writer:
 
     def _xml(self, schema: Mapping[str, Any]) -> str:
         """Qwen's parameters: strings are written bare, and all else as JSON."""
-        parts, closing = [], "\n</parameter>\n"
+        parts = []
+        closing = "\n</parameter>\n"
         shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        for name, own in xml_properties(schema).items():
-            options = own["anyOf"] if isinstance(own.get("anyOf"), list) else [own]
+        for name, parameter in xml_properties(schema).items():
+            options = (
+                parameter["anyOf"] if isinstance(parameter.get("anyOf"), list) else [parameter]
+            )
             values = [self._xml_value(shared, option, closing) for option in options]
             value = f"({' | '.join(values)})"
             opening = self._literal(f"<parameter={name}>\n")
@@ -103,7 +107,8 @@ class _Writer:
         return " ".join(parts)
 
     def _xml_value(self, shared: dict[str, Any], schema: dict[str, Any], closing: str) -> str:
-        choices, kinds = schema.get("enum") or [schema.get("const")], schema.get("type")
+        choices = schema.get("enum") or [schema.get("const")]
+        kinds = schema.get("type")
         if isinstance(choices, list) and all(isinstance(choice, str) for choice in choices):
             return " | ".join(self._literal(choice + closing) for choice in choices)
         if kinds == "string" or (isinstance(kinds, list) and "string" in kinds):

@@ -15,7 +15,7 @@ from serve_app.engine.kernels.cpu.scalars import (
     store,
 )
 from serve_app.engine.kernels.cpu.target import ITEM_BYTES, LANES, PANEL
-from serve_app.engine.kernels.cpu.team import (
+from serve_app.engine.kernels.cpu.threads import (
     Argument,
     arguments_of,
     compiled,
@@ -31,7 +31,8 @@ _BLOCKS_AHEAD = 3
 @compiled
 def _rotate(head: Pointer, cos: Pointer, sin: Pointer, half: int) -> None:
     for i in range(half):
-        first, second = head[i], head[half + i]
+        first = head[i]
+        second = head[half + i]
         head[i] = first * cos[i] - second * sin[i]
         head[half + i] = second * cos[i] + first * sin[i]
 
@@ -44,12 +45,14 @@ def _softmax(scores: Pointer, count: int, start: int, end: int, softcap: float) 
         small = exp(f32(-2) * abs(seen[i]) / softcap)
         seen[i] = math.copysign(softcap * (f32(1) - small) / (f32(1) + small), seen[i])
     # Whole blocks leave the vectorized loops no remainder.
-    low, high = start // BLOCK_SIZE * BLOCK_SIZE, -(-end // BLOCK_SIZE) * BLOCK_SIZE
+    low = start // BLOCK_SIZE * BLOCK_SIZE
+    high = -(-end // BLOCK_SIZE) * BLOCK_SIZE
     for i in range(low, start):
         scores[i] = -math.inf
     for i in range(end, high):
         scores[i] = -math.inf
-    blocks, total = scores + low, f32(0)
+    blocks = scores + low
+    total = f32(0)
     best = largest(blocks, high - low)
     for i in range(high - low):
         blocks[i] = exp(blocks[i] - best)
@@ -102,26 +105,23 @@ class AttendArguments(NamedTuple):
 @kernel
 def attend(launch: Pointer) -> None:
     args = arguments_of(launch, AttendArguments)
-    group, width, item = (
-        args.heads // args.kv_heads,
-        (args.heads + 2 * args.kv_heads) * args.size,
-        ITEM_BYTES[args.kind],
-    )
+    group = args.heads // args.kv_heads
+    width = (args.heads + 2 * args.kv_heads) * args.size
+    item = ITEM_BYTES[args.kind]
     head_bytes = args.size * BLOCK_SIZE * item
 
     for task in tasks(launch, 0, args.tile_count * args.kv_heads):
-        tile, kv_head = integers(args.tiles) + 3 * (task // args.kv_heads), task % args.kv_heads
+        tile = integers(args.tiles) + 3 * (task // args.kv_heads)
+        kv_head = task % args.kv_heads
         for token in range(tile[0], tile[0] + tile[1]):
-            own = floats(args.qkv) + token * width
-            key = own + (args.heads + kv_head) * args.size
+            token_qkv = floats(args.qkv) + token * width
+            key = token_qkv + (args.heads + kv_head) * args.size
             if args.cos:
-                own_cos, own_sin = (
-                    floats(args.cos) + token * args.size,
-                    floats(args.sin) + token * args.size,
-                )
-                _rotate(key, own_cos, own_sin, args.size // 2)
+                cos = floats(args.cos) + token * args.size
+                sin = floats(args.sin) + token * args.size
+                _rotate(key, cos, sin, args.size // 2)
                 for head in range(kv_head * group, (kv_head + 1) * group):
-                    _rotate(own + head * args.size, own_cos, own_sin, args.size // 2)
+                    _rotate(token_qkv + head * args.size, cos, sin, args.size // 2)
             at = (integers(args.kv_blocks)[token] * args.kv_heads + kv_head) * head_bytes
             offset = integers(args.positions)[token] % BLOCK_SIZE
             store(args.kind, args.keys + at + offset * item, BLOCK_SIZE, key, args.size)
@@ -135,19 +135,21 @@ def attend(launch: Pointer) -> None:
 
     # A task is a few tokens of one chunk, with the query heads that share one key head.
     for task in tasks(launch, 1, args.tile_count * args.kv_heads):
-        tile, kv_head = (
-            integers(args.tiles) + 3 * (args.tile_count - 1 - task // args.kv_heads),
-            task % args.kv_heads,
-        )
-        rows, position = tile[1] * group, integers(args.positions)[tile[0]]
-        table, end = integers(args.tables) + tile[2] * args.table_width, position + tile[1]
+        tile = integers(args.tiles) + 3 * (args.tile_count - 1 - task // args.kv_heads)
+        kv_head = task % args.kv_heads
+        rows = tile[1] * group
+        position = integers(args.positions)[tile[0]]
+        table = integers(args.tables) + tile[2] * args.table_width
+        end = position + tile[1]
         first = max(0, position + 1 - args.window) // BLOCK_SIZE if args.window else 0
         last = (end - 1) // BLOCK_SIZE
-        blocks, stride = last + 1 - first, args.size + PANEL
-        count, own_head = blocks * BLOCK_SIZE, kv_head * head_bytes
+        blocks = last + 1 - first
+        stride = args.size + PANEL
+        count = blocks * BLOCK_SIZE
+        head_offset = kv_head * head_bytes
         stream = (
-            args.keys + own_head,
-            args.values + own_head,
+            args.keys + head_offset,
+            args.values + head_offset,
             table + first,
             blocks,
             args.kv_heads * head_bytes,
@@ -155,16 +157,16 @@ def attend(launch: Pointer) -> None:
         for index in range(_BLOCKS_AHEAD):
             prefetch(_head_in(stream, index), head_bytes)
         queries = floats(args.scratch) + thread_index() * args.scratch_stride
-        results, scores = queries + rows * stride, queries + 2 * rows * stride
+        results = queries + rows * stride
+        scores = queries + 2 * rows * stride
         score_stride = count + LANES
         totals = scores + rows * score_stride
 
         for row in range(rows):
-            token, head = tile[0] + row // group, kv_head * group + row % group
-            query, to = (
-                floats(args.qkv) + (token * width + head * args.size),
-                queries + row * stride,
-            )
+            token = tile[0] + row // group
+            head = kv_head * group + row % group
+            query = floats(args.qkv) + (token * width + head * args.size)
+            to = queries + row * stride
             for i in range(args.size):
                 to[i] = query[i] * from_bits(args.scale)
         for block in range(first, last + 1):
@@ -179,8 +181,8 @@ def attend(launch: Pointer) -> None:
         for row in range(rows):
             seen = position + row // group + 1 - first * BLOCK_SIZE
             start = max(0, seen - args.window) if args.window else 0
-            own = scores + row * score_stride
-            totals[row] = _softmax(own, count, start, seen, from_bits(args.softcap))
+            row_scores = scores + row * score_stride
+            totals[row] = _softmax(row_scores, count, start, seen, from_bits(args.softcap))
         for block in range(first, last + 1):
             here = _head_in(stream, blocks + block - first)
             upcoming = _head_in(stream, blocks + block - first + _BLOCKS_AHEAD)
@@ -192,10 +194,9 @@ def attend(launch: Pointer) -> None:
                     block > first, upcoming + i * item,
                 )  # fmt: skip
         for row in range(rows):
-            token, head = tile[0] + row // group, kv_head * group + row % group
-            to, result = (
-                floats(args.out) + (token * args.heads + head) * args.size,
-                results + row * stride,
-            )
+            token = tile[0] + row // group
+            head = kv_head * group + row % group
+            to = floats(args.out) + (token * args.heads + head) * args.size
+            result = results + row * stride
             for i in range(args.size):
                 to[i] = result[i] / totals[row]

@@ -7,7 +7,7 @@ import numpy as np
 from serve_app.engine.kernels import weights
 from serve_app.engine.kernels.cpu.product import term_of
 from serve_app.engine.kernels.cpu.scalars import Pointer, exp, f32, floats, from_bits, integers
-from serve_app.engine.kernels.cpu.team import Argument, arguments_of, kernel, tasks
+from serve_app.engine.kernels.cpu.threads import Argument, arguments_of, kernel, tasks
 
 
 class NormArguments(NamedTuple):
@@ -28,9 +28,10 @@ def norm(launch: Pointer) -> None:
     args = arguments_of(launch, NormArguments)
     for task in tasks(launch, 0, args.tile_count):
         tile = integers(args.tiles) + 3 * task
-        own_weight = floats(term_of(tile, args.norm_index)[weights.SCALE_OUT] or args.weight)
+        weight = floats(term_of(tile, args.norm_index)[weights.SCALE_OUT] or args.weight)
         for row in range(tile[0] * args.per_token, (tile[0] + tile[1]) * args.per_token):
-            values, to = floats(args.x) + row * args.width, floats(args.out) + row * args.width
+            values = floats(args.x) + row * args.width
+            to = floats(args.out) + row * args.width
             for i in range(args.width if args.add else 0):
                 values[i] += floats(args.add)[row * args.width + i]
             squares = f32(0)
@@ -38,7 +39,7 @@ def norm(launch: Pointer) -> None:
                 squares += values[i] * values[i]
             scale = f32(1) / np.sqrt(squares / f32(args.width) + from_bits(args.epsilon))
             for i in range(args.width):
-                to[i] = values[i] * scale * own_weight[i]
+                to[i] = values[i] * scale * weight[i]
 
 
 class SwigluArguments(NamedTuple):
@@ -52,10 +53,8 @@ class SwigluArguments(NamedTuple):
 def swiglu(launch: Pointer) -> None:
     args = arguments_of(launch, SwigluArguments)
     for token in tasks(launch, 0, args.tokens):
-        gate, to = (
-            floats(args.gate_up) + 2 * token * args.width,
-            floats(args.out) + token * args.width,
-        )
+        gate = floats(args.gate_up) + 2 * token * args.width
+        to = floats(args.out) + token * args.width
         for i in range(args.width):
             small = exp(-abs(gate[i]))
             sigmoid = (f32(1) if gate[i] >= 0 else small) / (f32(1) + small)
@@ -76,11 +75,9 @@ class RotaryArguments(NamedTuple):
 def rotary(launch: Pointer) -> None:
     args = arguments_of(launch, RotaryArguments)
     for token in tasks(launch, 0, args.tokens):
-        own_cos, own_sin = (
-            floats(args.cos) + 2 * token * args.half,
-            floats(args.sin) + 2 * token * args.half,
-        )
+        token_cos = floats(args.cos) + 2 * token * args.half
+        token_sin = floats(args.sin) + 2 * token * args.half
         for i in range(args.half):
             angle = f32(integers(args.positions)[token]) * floats(args.frequencies)[i]
-            own_cos[i] = own_cos[args.half + i] = np.cos(angle) * from_bits(args.scale)
-            own_sin[i] = own_sin[args.half + i] = np.sin(angle) * from_bits(args.scale)
+            token_cos[i] = token_cos[args.half + i] = np.cos(angle) * from_bits(args.scale)
+            token_sin[i] = token_sin[args.half + i] = np.sin(angle) * from_bits(args.scale)

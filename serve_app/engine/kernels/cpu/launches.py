@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from serve_app.engine.kernels.contract import Pass
-from serve_app.engine.kernels.cpu.team import COUNTERS, HEADER, run_launches
+from serve_app.engine.kernels.cpu.threads import COUNTERS, HEADER, run_launches
 
 _LARGEST_RECORDING = 32  # with more tokens, Python's share of a step is small
 _MOST_HELD_BYTES = 2**21  # queued kernels keep their tensors alive, which should stay in the cache

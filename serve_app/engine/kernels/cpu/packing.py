@@ -81,7 +81,8 @@ def pack(modules: Sequence[Any], dtype: torch.dtype) -> Panels | None:
 
 def _arrange(matrix: Tensor, in_pairs: bool) -> Tensor:
     """[outputs, inputs] to [panels, inputs, PANEL], or to [panels, inputs / 2, PANEL, 2]."""
-    if extra := -len(matrix) % PANEL:
+    extra = -len(matrix) % PANEL
+    if extra:
         matrix = pad(matrix, (0, 0, 0, extra))
     panels = matrix.reshape(len(matrix) // PANEL, PANEL, -1, 2 if in_pairs else 1)
     return panels.transpose(1, 2).contiguous()

@@ -12,7 +12,7 @@ from serve_app.engine.kernels.cpu.scalars import (
     to_bfloat16,
 )
 from serve_app.engine.kernels.cpu.target import ITEM_BYTES, LANES, PAIRS, PANEL, ROWS
-from serve_app.engine.kernels.cpu.team import (
+from serve_app.engine.kernels.cpu.threads import (
     Argument,
     arguments_of,
     compiled,
@@ -40,9 +40,11 @@ def _shrink(
     term: Pointer, kind: int, x: Pointer, inputs: int, rows: int, shrunk: Pointer, stride: int
 ) -> None:
     """shrunk = x @ a"""
-    rank, item = term[weights.RANK], ITEM_BYTES[kind]
+    rank = term[weights.RANK]
+    item = ITEM_BYTES[kind]
     for first in range(0, rank, PANEL):
-        a, to = term[weights.A] + first * item, shrunk + first
+        a = term[weights.A] + first * item
+        to = shrunk + first
         multiply(kind, x, inputs, rows, a, rank * item, inputs, to, stride, PANEL, False, a + 2048)
 
 
@@ -59,22 +61,26 @@ def _expand(
     outputs: int,
 ) -> None:
     """For one part's columns: out = (out + shrunk @ b) * scale_out + shift"""
-    start, item = 0, ITEM_BYTES[kind]
+    start = 0
+    item = ITEM_BYTES[kind]
     for earlier in range(part):
-        start, shrunk = start + widths[earlier], shrunk + term[weights.PART_RANKS + earlier]
-    rank, width = term[weights.PART_RANKS + part], widths[part]
+        start = start + widths[earlier]
+        shrunk = shrunk + term[weights.PART_RANKS + earlier]
+    rank = term[weights.PART_RANKS + part]
+    width = widths[part]
     for first in range(0, width if rank else 0, PANEL):
-        b, to = term[weights.PART_BS + part] + first * item, out + (start + first)
+        b = term[weights.PART_BS + part] + first * item
+        to = out + (start + first)
         count = min(PANEL, width - first)
         multiply(
             kind, shrunk, stride, rows, b, width * item, rank, to, outputs, count, True, b + 256
         )
     for row in range(rows):
-        own = out + row * outputs
+        row_out = out + row * outputs
         for column in range(start, start + width if term[weights.SCALE_OUT] else 0):
-            own[column] *= floats(term[weights.SCALE_OUT])[column]
+            row_out[column] *= floats(term[weights.SCALE_OUT])[column]
         for column in range(start, start + width if term[weights.SHIFT] else 0):
-            own[column] += floats(term[weights.SHIFT])[column]
+            row_out[column] += floats(term[weights.SHIFT])[column]
 
 
 @compiled
@@ -119,26 +125,26 @@ def project(launch: Pointer) -> None:
     outputs = args.first_width + args.second_width + args.third_width
     depth = args.inputs // 2 if args.kind == PAIRS else args.inputs
     # Rows that lie a power of two apart would all fall into one set of the cache.
-    prepared, prepared_stride = floats(args.scratch), depth + LANES
-    shrunk, shrunk_stride = (
-        prepared + args.tokens * (args.inputs + PANEL),
-        args.largest_rank + PANEL,
-    )
+    prepared = floats(args.scratch)
+    prepared_stride = depth + LANES
+    shrunk = prepared + args.tokens * (args.inputs + PANEL)
+    shrunk_stride = args.largest_rank + PANEL
     expanded = shrunk + (args.tokens * shrunk_stride + thread_index() * args.inputs * PANEL)
 
     for task in tasks(
         launch, 0, (args.tile_count or (args.tokens + ROWS - 1) // ROWS) if args.panels else 0
     ):
-        first, count, scale = task * ROWS, min(ROWS, args.tokens - task * ROWS), 0
+        first = task * ROWS
+        count = min(ROWS, args.tokens - task * ROWS)
+        scale = 0
         if args.tile_count:
             tile = integers(args.tiles) + 3 * task
-            first, count, scale = (
-                tile[0],
-                tile[1],
-                term_of(tile, args.linear_index)[weights.SCALE_IN],
-            )
+            first = tile[0]
+            count = tile[1]
+            scale = term_of(tile, args.linear_index)[weights.SCALE_IN]
         for token in range(first, first + count):
-            source, to = floats(args.x) + token * args.inputs, prepared + token * prepared_stride
+            source = floats(args.x) + token * args.inputs
+            to = prepared + token * prepared_stride
             _prepare(source, scale, to, args.inputs, args.kind)
 
     # The first tasks shrink a tile each, and the others multiply a panel each.
@@ -146,7 +152,8 @@ def project(launch: Pointer) -> None:
     for task, following in tasks_and_next(launch, 1, args.tile_count + panel_count):
         if task < args.tile_count:
             tile = integers(args.tiles) + 3 * task
-            source, to = floats(args.x) + tile[0] * args.inputs, shrunk + tile[0] * shrunk_stride
+            source = floats(args.x) + tile[0] * args.inputs
+            to = shrunk + tile[0] * shrunk_stride
             _shrink(
                 term_of(tile, args.linear_index),
                 args.adapter_kind,
@@ -164,11 +171,12 @@ def project(launch: Pointer) -> None:
             lines = args.inputs // args.groups // 4
             for group in range(args.groups):
                 codes = floats(w) + group * lines * LANES
-                own_scales = floats(args.scales) + (panel * args.groups + group) * PANEL
+                panel_scales = floats(args.scales) + (panel * args.groups + group) * PANEL
                 to = expanded + group * (depth // args.groups) * PANEL
-                dequantize(codes, lines, own_scales, floats(args.levels), to, args.kind == PAIRS)
+                dequantize(codes, lines, panel_scales, floats(args.levels), to, args.kind == PAIRS)
             w = address_of(expanded)
-        to, count = floats(args.out) + panel * PANEL, min(PANEL, outputs - panel * PANEL)
+        to = floats(args.out) + panel * PANEL
+        count = min(PANEL, outputs - panel * PANEL)
         for token in range(args.tokens if args.bias else 0):
             for column in range(count):
                 to[token * outputs + column] = floats(args.bias)[panel * PANEL + column]

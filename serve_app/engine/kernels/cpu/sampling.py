@@ -19,7 +19,7 @@ from serve_app.engine.kernels.cpu.scalars import (
     largest,
     words,
 )
-from serve_app.engine.kernels.cpu.team import (
+from serve_app.engine.kernels.cpu.threads import (
     Argument,
     arguments_of,
     compiled,
@@ -60,22 +60,28 @@ def _temper(word: Any) -> Any:
 @compiled
 def _race(shares: Pointer, stream: Pointer, bounds: Pointer, size: int, floor: float) -> int:
     """The token with the largest share over noise, among those whose share is above `floor`."""
-    winner, best = -1, f32(0)
+    winner = -1
+    best = f32(0)
     for token in range(size):
         if shares[token] > best * bounds[token] and shares[token] > floor:
             high = np.int64(_temper(stream[2 * token]) & u32(2**21 - 1))
             uniform = (high * 2**32 + np.int64(_temper(stream[2 * token + 1]))) * 2.0**-53
             speed = shares[token] / f32(-math.log1p(-uniform))
             if speed > best:
-                winner, best = token, speed
+                winner = token
+                best = speed
     return winner
 
 
 @compiled
 def _draw(scores: Pointer, best: float, settings: Pointer, scratch: Pointer) -> Any:
-    size, temperature = settings[0], from_bits(settings[1])
-    top_p, min_p = from_bits(settings[2]), from_bits(settings[3])
-    shares, bounds, state = scratch, scratch + size, words(address_of(scratch + 2 * size))
+    size = settings[0]
+    temperature = from_bits(settings[1])
+    top_p = from_bits(settings[2])
+    min_p = from_bits(settings[3])
+    shares = scratch
+    bounds = scratch + size
+    state = words(address_of(scratch + 2 * size))
     if settings[5]:
         for i in range(STATE_WORDS):
             state[i] = words(settings[5])[i]
@@ -85,7 +91,8 @@ def _draw(scores: Pointer, best: float, settings: Pointer, scratch: Pointer) -> 
     for i in range(STATE_WORDS):
         words(settings[6])[i] = state[2 * size + i]
 
-    stream, total = state + STATE_WORDS, f32(0)
+    stream = state + STATE_WORDS
+    total = f32(0)
     for token in range(size):
         share = exp((scores[token] - best) / temperature)
         total += share
@@ -94,7 +101,8 @@ def _draw(scores: Pointer, best: float, settings: Pointer, scratch: Pointer) -> 
         bounds[token] = f32(np.int32(_temper(stream[2 * token]) & u32(2**21 - 1))) * f32(2**-21)
     floor = f32(0)
     while True:
-        winner, likelier = _race(shares, stream, bounds, size, floor), f32(0)
+        winner = _race(shares, stream, bounds, size, floor)
+        likelier = f32(0)
         floor = shares[winner]
         for token in range(size if top_p < 1 else 0):
             likelier += shares[token] if shares[token] > floor else f32(0)
@@ -121,18 +129,20 @@ def sample(launch: Pointer) -> None:
     """A row's settings: vocabulary size, temperature, top-p, min-p, seed, old and new state."""
     args = arguments_of(launch, SampleArguments)
     for row in tasks(launch, 0, args.rows):
-        own, own_settings = (
-            floats(args.scores) + row * args.width,
-            integers(args.settings) + row * _SETTINGS,
-        )
-        best, token = largest(own, own_settings[0]), 0
+        row_scores = floats(args.scores) + row * args.width
+        row_settings = integers(args.settings) + row * _SETTINGS
+        best = largest(row_scores, row_settings[0])
+        token = 0
         if not math.isfinite(best):
             token = -1
-        elif own_settings[1]:
+        elif row_settings[1]:
             token = _draw(
-                own, best, own_settings, floats(args.scratch) + thread_index() * args.scratch_stride
+                row_scores,
+                best,
+                row_settings,
+                floats(args.scratch) + thread_index() * args.scratch_stride,
             )
         else:
-            while own[token] != best:
+            while row_scores[token] != best:
                 token += 1
         integers(args.tokens)[row] = token

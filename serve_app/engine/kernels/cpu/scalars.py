@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
 from serve_app.engine.kernels.cpu.target import BFLOAT16, FLOAT32
-from serve_app.engine.kernels.cpu.team import compiled
+from serve_app.engine.kernels.cpu.threads import compiled
 
 Pointer = Any
 f32 = np.float32

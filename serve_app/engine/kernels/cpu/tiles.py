@@ -23,10 +23,12 @@ from serve_app.engine.kernels.cpu.target import (
     PANEL,
     ROWS,
 )
-from serve_app.engine.kernels.cpu.team import compiled
+from serve_app.engine.kernels.cpu.threads import compiled
 
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
-_FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
+_I32 = ir.IntType(32)
+_I64 = ir.IntType(64)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_WORDS = ir.VectorType(_I32, LANES)
 _KINDS = (FLOAT32, BFLOAT16, FLOAT16, *([PAIRS] if HAS_BFLOAT16_DOT else []))
 _POINTER = types.CPointer(types.float32)
 _CACHE_LINE = 64
@@ -52,7 +54,8 @@ def multiply(
     `w` is an address, and its stride is in bytes. PANEL columns of it are always read, and
     `columns` is at most that. Meanwhile as much memory is prefetched from the address `upcoming`.
     """
-    passes, spare = (rows + ROWS - 1) // ROWS, _tile_on_the_stack()
+    passes = (rows + ROWS - 1) // ROWS
+    spare = _tile_on_the_stack()
     pace = w_stride // passes
     for index in range(passes):
         first = rows * index // passes
@@ -61,7 +64,8 @@ def multiply(
         sums, stride = (target, out_stride) if columns == PANEL else (spare, PANEL)
         if columns < PANEL and add:
             _copy(spare, PANEL, target, out_stride, count, columns)
-        left, ahead = x + first * x_stride, upcoming + index * depth * pace
+        left = x + first * x_stride
+        ahead = upcoming + index * depth * pace
         _tile(kind, count, left, x_stride, w, w_stride, depth, sums, stride, add, ahead, pace)
         if columns < PANEL:
             _copy(target, out_stride, spare, PANEL, count, columns)
@@ -188,7 +192,8 @@ def _emit_dequantize(b: Any, as_pairs: bool, *values: Any) -> None:
     factors = [b.shuffle_vector(*halves, _WORDS(columns[v * LANES :][:LANES])) for v in range(8)]
     with cgutils.for_range(b, lines) as loop:
         line = b.load(_vector_at(b, codes, b.mul(loop.index, _I64(LANES))), align=4)
-        line, vectors = b.bitcast(line, _WORDS), []
+        line = b.bitcast(line, _WORDS)
+        vectors = []
         for v, factor in enumerate(factors):
             nibbles = b.lshr(line, _WORDS([4 * v] * LANES))
             vectors.append(b.fmul(_look_up(b, tables, nibbles), factor))
@@ -203,7 +208,8 @@ def _emit_dequantize(b: Any, as_pairs: bool, *values: Any) -> None:
 
 def _look_up(b: Any, tables: list[Any], nibbles: Any) -> Any:
     """Written lane by lane, which LLVM turns into a permute for each table."""
-    within, found = b.and_(nibbles, _WORDS([LANES - 1] * LANES)), []
+    within = b.and_(nibbles, _WORDS([LANES - 1] * LANES))
+    found = []
     for table in tables:
         vector = _FLOATS(None)
         for lane in map(_I32, range(LANES)):

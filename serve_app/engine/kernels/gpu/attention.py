@@ -30,7 +30,8 @@ def rotate_and_store_kernel(
     dim = tl.arange(0, padded_half)[None, :]
     exists = (head < heads + 2 * kv_heads) & (dim < size // 2)
     at = qkv + (token * (heads + 2 * kv_heads) + head) * size + dim
-    first, second = tl.load(at, mask=exists), tl.load(at + size // 2, mask=exists)
+    first = tl.load(at, mask=exists)
+    second = tl.load(at + size // 2, mask=exists)
     if rotates:
         turns = exists & (head < heads + kv_heads)
         angle_at = token * size + dim + 0 * head
@@ -42,7 +43,8 @@ def rotate_and_store_kernel(
         tl.store(at, first, mask=exists & (head < heads))
         tl.store(at + size // 2, second, mask=exists & (head < heads))
 
-    block, offset = tl.load(kv_blocks + token), tl.load(kv_offsets + token)
+    block = tl.load(kv_blocks + token)
+    offset = tl.load(kv_offsets + token)
     is_key = exists & (head >= heads) & (head < heads + kv_heads)
     key_at = keys + ((block * kv_heads + head - heads) * size + dim) * block_size + offset
     tl.store(key_at, first, mask=is_key)
@@ -82,18 +84,24 @@ def attention_kernel(
 
     `outputs` is [tokens, heads, splits, size]. With several splits, `merge_kernel` joins them.
     """
-    tile, split = tiles + 3 * (first_tile + tl.program_id(0)), tl.program_id(2)
-    kv_head, part = tl.program_id(1) % kv_heads, tl.program_id(1) // kv_heads
-    line, dim = tl.arange(0, token_tile * head_tile), tl.arange(0, padded_size)
-    member, count = part * head_tile + line % head_tile, tl.load(tile + 1)
+    tile = tiles + 3 * (first_tile + tl.program_id(0))
+    split = tl.program_id(2)
+    kv_head = tl.program_id(1) % kv_heads
+    part = tl.program_id(1) // kv_heads
+    line = tl.arange(0, token_tile * head_tile)
+    dim = tl.arange(0, padded_size)
+    member = part * head_tile + line % head_tile
+    count = tl.load(tile + 1)
     exists = (line // head_tile < count) & (member < group)
-    token, head = tl.load(tile) + line // head_tile, kv_head * group + member
+    token = tl.load(tile) + line // head_tile
+    head = kv_head * group + member
     mask = exists[:, None] & (dim < size)[None, :]
     query_at = (token * (group + 2) * kv_heads + head)[:, None] * size + dim[None, :]
     query = tl.load(qkv + query_at, mask=mask, other=0.0)
 
     start = tl.load(positions + tl.load(tile)).to(tl.int32)
-    own, end = start + line // head_tile, start + count.to(tl.int32)
+    query_position = start + line // head_tile
+    end = start + count.to(tl.int32)
     lowest = start * 0
     if window > 0:
         lowest = tl.maximum(start + 1 - window, 0) // block_size
@@ -104,7 +112,8 @@ def attention_kernel(
     largest = tl.full((token_tile * head_tile,), -1e30, tl.float32)
     total = tl.zeros((token_tile * head_tile,), tl.float32)
     output = tl.zeros((token_tile * head_tile, padded_size), tl.float32)
-    offset, table = tl.arange(0, block_size), tables + tl.load(tile + 2) * table_width
+    offset = tl.arange(0, block_size)
+    table = tables + tl.load(tile + 2) * table_width
     for column in range(lowest, tl.minimum(lowest + share, highest)):
         block = tl.load(table + column) * kv_heads + kv_head
         position = column * block_size + offset
@@ -113,7 +122,7 @@ def attention_kernel(
         scores = tl.dot(query, key, input_precision="ieee") * scale
         if softcap > 0:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
-        distance = own[:, None] - position[None, :]
+        distance = query_position[:, None] - position[None, :]
         visible = (distance >= 0) & (position < end)[None, :]
         if window > 0:
             visible &= distance < window
@@ -121,7 +130,8 @@ def attention_kernel(
 
         # A running softmax: what is summed so far is rescaled to each new largest score.
         new_largest = tl.maximum(largest, tl.max(scores, 1))
-        shares, rescale = tl.exp(scores - new_largest[:, None]), tl.exp(largest - new_largest)
+        shares = tl.exp(scores - new_largest[:, None])
+        rescale = tl.exp(largest - new_largest)
         value_at = (block * block_size + offset[:, None]) * size + dim[None, :]
         is_written = (position < end)[:, None] & (dim < size)[None, :]
         value = tl.load(values + value_at, mask=is_written, other=0.0)
@@ -151,7 +161,8 @@ def merge_kernel(
 ) -> None:
     """Weigh each split's result by its share of the softmax, for some heads of one token."""
     head = tl.program_id(1) * head_tile + tl.arange(0, head_tile)
-    dim, line = tl.arange(0, padded_size)[None, :], (tl.program_id(0) * heads + head)[:, None]
+    dim = tl.arange(0, padded_size)[None, :]
+    line = (tl.program_id(0) * heads + head)[:, None]
     exists = (head < heads)[:, None]
     logs = tl.load(
         log_totals + line * splits + tl.arange(0, splits)[None, :], mask=exists, other=0.0

@@ -10,10 +10,13 @@ import triton.language as tl
 from serve_app.engine.kernels import weights
 
 _COLUMNS = tl.constexpr(weights.COLUMNS)
-_RANK, _A = tl.constexpr(weights.RANK), tl.constexpr(weights.A)
+_RANK = tl.constexpr(weights.RANK)
+_A = tl.constexpr(weights.A)
 _SCALE_IN = tl.constexpr(weights.SCALE_IN)
-_SCALE_OUT, _SHIFT = tl.constexpr(weights.SCALE_OUT), tl.constexpr(weights.SHIFT)
-_PART_RANKS, _PART_BS = tl.constexpr(weights.PART_RANKS), tl.constexpr(weights.PART_BS)
+_SCALE_OUT = tl.constexpr(weights.SCALE_OUT)
+_SHIFT = tl.constexpr(weights.SHIFT)
+_PART_RANKS = tl.constexpr(weights.PART_RANKS)
+_PART_BS = tl.constexpr(weights.PART_BS)
 
 
 @triton.jit
@@ -70,7 +73,8 @@ def norm_kernel(
     """One token of a tile: add the update in place, normalize, and apply its adapter's weight."""
     first, _, term = _open_tile(tiles, index, 1)
     if tl.program_id(1) < tl.load(tiles + 3 * tl.program_id(0) + 1):
-        part, column = tl.arange(0, padded_per_token)[:, None], tl.arange(0, padded_width)[None, :]
+        part = tl.arange(0, padded_per_token)[:, None]
+        column = tl.arange(0, padded_width)[None, :]
         at = ((first + tl.program_id(1)) * per_token + part) * width + column
         mask = (part < per_token) & (column < width)
         values = tl.load(residual + at, mask=mask, other=0.0)
@@ -80,8 +84,8 @@ def norm_kernel(
         wide = values.to(tl.float32)
         unit = wide * tl.rsqrt(tl.sum(wide * wide, 1) / width + epsilon)[:, None]
         base = tl.load(weight + column, mask=column < width, other=0.0)
-        own = _vector(tl.load(term + _SCALE_OUT), column, width, base)
-        tl.store(outputs + at, (unit * own).to(values.dtype), mask=mask)
+        gain = _vector(tl.load(term + _SCALE_OUT), column, width, base)
+        tl.store(outputs + at, (unit * gain).to(values.dtype), mask=mask)
 
 
 @triton.jit
@@ -90,8 +94,10 @@ def swiglu_kernel(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * column_tile + tl.arange(0, column_tile)
-    at, mask = gate_up + 2 * token * width + column, column < width
-    gate, up = tl.load(at, mask=mask, other=0.0).to(tl.float32), tl.load(at + width, mask=mask)
+    at = gate_up + 2 * token * width + column
+    mask = column < width
+    gate = tl.load(at, mask=mask, other=0.0).to(tl.float32)
+    up = tl.load(at + width, mask=mask)
     tl.store(
         outputs + token * width + column, (gate * tl.sigmoid(gate) * up).to(up.dtype), mask=mask
     )
@@ -112,20 +118,21 @@ def shrink_kernel(
 ) -> None:
     """inputs @ a, for a tile of one adapter's tokens. The width is split to fill the card."""
     token, in_tile, term = _open_tile(tiles, index, token_tile)
-    rank, split = tl.load(term + _RANK).to(tl.int32), tl.program_id(2)
+    rank = tl.load(term + _RANK).to(tl.int32)
+    split = tl.program_id(2)
     for start in range(tl.program_id(1) * rank_tile, rank, tl.num_programs(1) * rank_tile):
         a = tl.load(term + _A).to(tl.pointer_type(inputs.dtype.element_ty))
-        own = (start + tl.arange(0, rank_tile))[None, :]
+        rank_index = (start + tl.arange(0, rank_tile))[None, :]
         total = tl.zeros((token_tile, rank_tile), tl.float32)
         for first in range(0, width, splits * input_tile):
             column = first + split * input_tile + tl.arange(0, input_tile)
             left_mask = in_tile & (column < width)[None, :]
             left = tl.load(inputs + token * width + column[None, :], mask=left_mask, other=0.0)
-            right_mask = (column < width)[:, None] & (own < rank)
-            right = tl.load(a + column[:, None] * rank + own, mask=right_mask, other=0.0)
+            right_mask = (column < width)[:, None] & (rank_index < rank)
+            right = tl.load(a + column[:, None] * rank + rank_index, mask=right_mask, other=0.0)
             total += tl.dot(left, right, input_precision="ieee")
-        at = (token * splits + split) * largest_rank + own
-        tl.store(partial_sums + at, total, mask=in_tile & (own < rank))
+        at = (token * splits + split) * largest_rank + rank_index
+        tl.store(partial_sums + at, total, mask=in_tile & (rank_index < rank))
 
 
 @triton.jit(do_not_specialize=["index", "largest_rank"])
@@ -161,13 +168,15 @@ def expand_kernel(
     at = outputs + token * (first_width + second_width + third_width) + start + column
     total = tl.load(at, mask=in_tile & in_width, other=0.0).to(tl.float32)
     for first in range(0, rank.to(tl.int32), rank_tile):
-        own = first + tl.arange(0, rank_tile)
+        rank_index = first + tl.arange(0, rank_tile)
         left = tl.zeros((token_tile, rank_tile), tl.float32)
         for split in tl.static_range(splits):
-            left_at = (token * splits + split) * largest_rank + earlier_ranks + own[None, :]
-            left += tl.load(partial_sums + left_at, mask=in_tile & (own < rank)[None, :], other=0.0)
-        right_mask = (own < rank)[:, None] & in_width
-        right = tl.load(b + own[:, None] * width + column, mask=right_mask, other=0.0)
+            left_at = (token * splits + split) * largest_rank + earlier_ranks + rank_index[None, :]
+            left += tl.load(
+                partial_sums + left_at, mask=in_tile & (rank_index < rank)[None, :], other=0.0
+            )
+        right_mask = (rank_index < rank)[:, None] & in_width
+        right = tl.load(b + rank_index[:, None] * width + column, mask=right_mask, other=0.0)
         total += tl.dot(left.to(right.dtype), right, input_precision="ieee")
     total *= _vector(tl.load(term + _SCALE_OUT), start + column, start + width, 1.0)
     total += _vector(tl.load(term + _SHIFT), start + column, start + width, 0.0)

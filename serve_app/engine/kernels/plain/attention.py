@@ -27,7 +27,8 @@ def attend_to_single_tokens(query: Tensor, cache: LayerCache, batch: Batch) -> T
 
 def attend_to_chunk(query: Tensor, cache: LayerCache, batch: Batch, index: int) -> Tensor:
     """One chunk of several tokens. `query` and the result are [tokens, heads, head size]."""
-    chunk, spec = batch.chunks[index], cache.spec
+    chunk = batch.chunks[index]
+    spec = cache.spec
     table = batch.tables[chunk.slot, : blocks_for(chunk.end)]
     key = cache.keys[table].permute(1, 0, 3, 2).flatten(1, 2)[None, :, : chunk.end].contiguous()
     value = cache.values[table].transpose(0, 1).flatten(1, 2)[None, :, : chunk.end]
@@ -56,7 +57,8 @@ def _attend(
     group = spec.heads // spec.kv_heads
     # On a GPU, the fused kernel that takes a mask does not take grouped heads.
     if group > 1 and (spec.softcap or query.is_cuda):
-        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+        key = key.repeat_interleave(group, 1)
+        value = value.repeat_interleave(group, 1)
     if spec.softcap and mask is not None:
         scores = (query @ key.mT * (spec.scale / spec.softcap)).tanh() * spec.softcap
         return (scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype) @ value
