@@ -11,6 +11,7 @@ import yaml
 
 from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
 from tests.support import tiny
+from tests.support.hosting import hosting
 from tests.support.ray_server import application, free_port, serve_run
 from tests.support.turns import PIECES, TEMPLATES
 
@@ -116,7 +117,8 @@ def server(tmp_path_factory, base, slow_base, adapters, judge, replaced_handlers
         apps[name] = shipped_args(name) | weights
     applications = [application(name, on_a_shared_machine(args)) for name, args in apps.items()]
     applications[0]["route_prefix"] = "/"
-    port = free_port()
+    with hosting(base):  # compiles the kernels once, or each replica would do it at the same time
+        port = free_port()
     # As a runtime_env, these variables would make each worker import Ray twice.
     config = {"applications": applications, "controller_options": None}
     with serve_run(config, "--metrics-export-port", port, env=CONTROLLER_ENVIRONMENT) as server:
