@@ -14,7 +14,7 @@ applications:
       num_gpus: auto
       require_gpu: true # false lets it run on a CPU
       prompt_template: "Question: {inputs}\nAnswer:"
-      max_input_tokens: 512 # the question is cut; "Answer:" never is
+      max_input_tokens: 496 # the question is cut, to leave room for an answer; "Answer:" never is
       reply_format: strings
       generation:
         max_length: 512 # prompt and answer together

@@ -42,13 +42,14 @@ class Recipe:
     vocabulary_size: int
 
     def convert(self, saved: SavedAdapter) -> LoweredAdapter:
-        """Its digest is left empty, so that the caller can go on while the file is hashed."""
         linears = {}
         for module, term in self.terms.items():
             shift = saved.tensors[term.bias].float() * term.scale if term.bias else None
             b = saved.tensors[term.b].float() * term.scale
             linears[module] = LinearChange(a=saved.tensors[term.a], b=b, shift=shift)
-        return LoweredAdapter(digest="", vocabulary_size=self.vocabulary_size, linears=linears)
+        return LoweredAdapter(
+            digest=saved.digest, vocabulary_size=self.vocabulary_size, linears=linears
+        )
 
     def has_effect(self, saved: SavedAdapter) -> bool:
         return any(self._acts(term, saved.tensors) for term in self.terms.values())

@@ -6,7 +6,6 @@ import io
 import json
 import pickle
 import re
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,24 +39,15 @@ class SavedAdapter:
     """On the CPU, by name, less what torch.compile, DDP and FSDP add."""
     largest_value: float
     """The largest magnitude in `tensors`."""
-    hashing: Future[dict[str, str]]
-    """Gives the hashes of its weights and its config. That takes as long as the rest of a load."""
+    digest: str
+    """Two adapters with the same digest compute the same thing."""
+    version: str
+    """Covers its tokenizer and its templates too."""
     side_digests: dict[str, str]
     """The hash of each file that is neither its weights nor its config."""
     peft_version: str | None
     head: dict[str, torch.Tensor] | None
     """A classifier's own tensors. `config` and `tensors` then describe the rest, as a causal LM."""
-
-    @property
-    def digest(self) -> str:
-        """Two adapters with the same digest compute the same thing."""
-        experts = {name: each for name, each in self.side_digests.items() if "/adapter_" in name}
-        return combined_digest(self.hashing.result() | experts)
-
-    @property
-    def version(self) -> str:
-        """Covers its tokenizer and its templates too."""
-        return version_of(self.hashing.result() | self.side_digests)
 
     @property
     def method(self) -> str:
@@ -71,11 +61,11 @@ def read_adapter(artifact: Artifact) -> SavedAdapter:
     config_file = artifact.folder / CONFIG_FILE["adapter"]
     [weight_file] = artifact.weight_files
     contents = {file.name: file.read_bytes() for file in (config_file, weight_file)}
-    hasher = ThreadPoolExecutor(1, "hash")
-    hashing = hasher.submit(_digests, contents)
-    hasher.shutdown(wait=False)
     # `locate` has reported its findings. This is for damage that has been done since.
     check_weights(io.BytesIO(contents[weight_file.name]), weight_file, "adapter")
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+    side_digests = side_digests_of(artifact)
+    expert_digests = {name: each for name, each in side_digests.items() if "/adapter_" in name}
 
     values = parse_json(contents[config_file.name], config_file)
     tensors = _parse_tensors(contents[weight_file.name], weight_file)
@@ -90,15 +80,12 @@ def read_adapter(artifact: Artifact) -> SavedAdapter:
         config=_parse_config(_without_head(values) if is_classifier else values, config_file),
         tensors=tensors,
         largest_value=largest_value,
-        hashing=hashing,
-        side_digests=side_digests_of(artifact),
+        digest=combined_digest(digests | expert_digests),
+        version=version_of(digests | side_digests),
+        side_digests=side_digests,
         peft_version=peft_version[0] if peft_version else None,
         head=head if is_classifier else None,
     )
-
-
-def _digests(contents: dict[str, bytes]) -> dict[str, str]:
-    return {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
 
 
 def _without_head(values: dict[str, Any]) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def _lower_case(value: object) -> object:
 
 
 class Parameters(Sampling):
-    outer_keys = ("inputs", "parameters", "stream", "generate_kwargs", "generation_parameters")
+    outer_keys = ("parameters", "stream", "generate_kwargs", "generation_parameters")
 
     return_full_text: bool | None = None
     """Put the prompt in front of the answer."""

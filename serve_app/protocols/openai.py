@@ -284,7 +284,7 @@ def _describe(error: RequestError, status: int) -> shapes.OpenAiError:
     usual = "server_error" if status >= 424 else "invalid_request_error"
     detail = shapes.ErrorDetail(
         # The model's side knows a prompt by its native name.
-        message=re.sub(r"^inputs\b", "prompt", error.message),
+        message=re.sub(r"^inputs(?=[:.])", "prompt", error.message),
         type=_ERROR_TYPES.get(status, usual),
         param="prompt" if error.field == "inputs" else error.field,
         code=status,

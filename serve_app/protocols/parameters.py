@@ -84,7 +84,7 @@ class Addressed(Payload):
     @model_validator(mode="after")
     def _asks_for_nothing_else(self) -> Self:
         if self.model_extra:
-            refuse_unknown_keys(self.model_extra, _known_keys(type(self)))
+            refuse_unknown_keys(self.model_extra, _known_keys(type(self)), self.model_fields_set)
         return self
 
     @property

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from functools import lru_cache
 
 from serve_app.errors import RequestError
@@ -69,7 +69,10 @@ _MOST_KEYS = 200
 _LONGEST_KEY = 80
 
 
-def refuse_unknown_keys(extra: Mapping[str, object], known: frozenset[str]) -> None:
+def refuse_unknown_keys(
+    extra: Mapping[str, object], known: frozenset[str], given: Set[str]
+) -> None:
+    """`given` are the known keys that the request has. A key beside one is no slip for it."""
     if len(extra) > _MOST_KEYS:
         raise RequestError(f"The request has over {_MOST_KEYS} keys that are no parameters.")
     for key, value in extra.items():
@@ -83,8 +86,10 @@ def refuse_unknown_keys(extra: Mapping[str, object], known: frozenset[str]) -> N
         elif _NAMES_AN_ADAPTER.search(_snake_case(name)):
             if value:  # ignoring it would answer from the wrong weights
                 raise RequestError(f"{name} is not a parameter. Use adapter_id.", field=name)
-        elif meant := _near_miss(name, known):
-            raise RequestError(f"{name} is not a parameter. Did you mean {meant}?", field=name)
+        else:
+            meant = _near_miss(name, known)
+            if meant and meant not in given:
+                raise RequestError(f"{name} is not a parameter. Did you mean {meant}?", field=name)
 
 
 @lru_cache(1024)

@@ -129,12 +129,8 @@ class AdapterLoader:
         engine = self._engines.default
         admission = engine.admit(recipe.convert(saved), self._base.model)
         has_effect = recipe.has_effect(saved)
-        admission = replace(
-            admission,
-            variants=(replace(admission.variants[0], digest=saved.digest),),
-            reason=f"{admission.reason}, like an adapter of its layout that matched PEFT",
-        )
-        return _Converted(engine, admission, has_effect, len(saved.tensors))
+        reason = f"{admission.reason}, like an adapter of its layout that matched PEFT"
+        return _Converted(engine, replace(admission, reason=reason), has_effect, len(saved.tensors))
 
     def _convert_with_peft(self, saved: SavedAdapter, layout: Hashable | None) -> _Converted:
         base = with_weights(self._base.model)

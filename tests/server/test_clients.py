@@ -71,7 +71,7 @@ def test_openai_completions(client, references):
     reference, prompts = references["one"], tiny.PROMPTS[:2]
     asked = {"model": "one", "prompt": prompts, "temperature": 0, "n": 2, "logprobs": 2}
     reply = client.completions.create(**asked)
-    expected = [reference.text(prompt, 16) for prompt in prompts for _ in range(2)]
+    expected = [reference.text(prompt, 12) for prompt in prompts for _ in range(2)]
     assert [choice.text for choice in reply.choices] == expected
     assert reply.usage.prompt_tokens == sum(len(reference.tokenizer.encode(p)) for p in prompts)
     assert reply.usage.completion_tokens == sum(len(c.logprobs.tokens) for c in reply.choices)

@@ -56,7 +56,7 @@ def test_it_samples_as_its_handler_did(http, replaced_handlers, name):
     ("name", "length", "prompt_tokens", "new_tokens"),
     [
         ("gptj-8bit-qa", 480, 492, 20),
-        ("gptj-8bit-qa", 900, 512, 1),
+        ("gptj-8bit-qa", 900, 496, 16),
         ("adapter-fp16", 1, 2, 510),  # 512, less what does not fit this small model's context
         ("mistral-hub-adapter", 1, 2, 50),
         ("full-model-cpu", 900, 512, 1024),
