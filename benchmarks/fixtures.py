@@ -16,6 +16,19 @@ def apart(function: Callable[..., Any], *arguments: object) -> Any:
         return pool.submit(function, *arguments).result()
 
 
+def tiny_model() -> str:
+    folder = OUTPUT / "tiny"
+    if not folder.exists():
+        apart(_save_tiny, folder)
+    return str(folder)
+
+
+def _save_tiny(folder: Path) -> None:
+    from tests.support.tiny import save_model
+
+    save_model(folder)
+
+
 def adapter_folder(
     model: str, count: int = 8, rank: int = 16, targets: str | list[str] = "all-linear"
 ) -> Path:

@@ -4,21 +4,20 @@ import argparse
 import json
 import statistics
 import time
-from typing import Any
+from pathlib import Path
 
 import psutil
 
-from benchmarks.fixtures import DEFAULT_MODEL, adapter_folder
+from benchmarks.fixtures import DEFAULT_MODEL, adapter_folder, tiny_model
 from serve_app import EndpointHandler
 
 _ADAPTERS = 8
 
 
-def _handler(**folder: Any) -> EndpointHandler:
+def _handler(model: str, adapter_dir: Path) -> EndpointHandler:
     """It keeps one idle adapter, so that taking them in turn loads each time."""
-    adapter_dir = adapter_folder(DEFAULT_MODEL, **folder)
     settings = {"dtype": "bfloat16", "speculation": False, "max_cached_adapters": 1}
-    return EndpointHandler(DEFAULT_MODEL, adapter_dir=adapter_dir, **settings)
+    return EndpointHandler(model, adapter_dir=adapter_dir, **settings)
 
 
 def _seconds(handler: EndpointHandler, index: int, tokens: int = 1) -> float:
@@ -30,7 +29,7 @@ def _seconds(handler: EndpointHandler, index: int, tokens: int = 1) -> float:
 
 def first_step() -> dict[str, float]:
     """For a rank-16 LoRA on every projection, in ms: a one-token answer, less one with no load."""
-    with _handler() as handler:
+    with _handler(DEFAULT_MODEL, adapter_folder(DEFAULT_MODEL)) as handler:
         first_of_its_layout = _seconds(handler, 0)
         loads = []
         steps = []
@@ -49,9 +48,9 @@ def first_step() -> dict[str, float]:
 
 
 def memory() -> dict[int, int]:
-    """The process's MB after each 1,000 loads, of rank 4 on q_proj and v_proj."""
+    """The process's MB after each 1,000 loads. The model is tiny, so that steps cost little."""
     sizes = {}
-    with _handler(count=1000, rank=4, targets=["q_proj", "v_proj"]) as handler:
+    with _handler(tiny_model(), adapter_folder(tiny_model(), 1000)) as handler:
         for index in range(10_000):
             handler({"inputs": "the", "adapter_id": f"a{index % 1000}", "max_new_tokens": 1})
             if index % 1000 == 999:

@@ -8,13 +8,12 @@ import time
 from collections import Counter
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import httpx2
 
 from benchmarks import clients, servers
-from benchmarks.fixtures import DEFAULT_MODEL, OUTPUT, adapter_folder, apart
+from benchmarks.fixtures import DEFAULT_MODEL, adapter_folder, tiny_model
 from benchmarks.workloads import WORKLOADS, Workload
 from tests.support.metrics import parse
 from tests.support.ray_server import Server, wait_for
@@ -22,17 +21,9 @@ from tests.support.ray_server import Server, wait_for
 
 def _tiny_settings(adapters: int = 100) -> dict[str, Any]:
     """A model that costs next to nothing, so that the server around it takes the strain."""
-    model = OUTPUT / "tiny"
-    if not model.exists():
-        apart(_save_tiny, model)
-    folder = adapter_folder(str(model), adapters, 4)
-    return servers.our_settings(str(model), folder, dtype="float32")
-
-
-def _save_tiny(folder: object) -> None:
-    from tests.support.tiny import save_model
-
-    save_model(folder)
+    return servers.our_settings(
+        tiny_model(), adapter_folder(tiny_model(), adapters, 4), dtype="float32"
+    )
 
 
 def _info(server: Server) -> Any:
@@ -90,17 +81,8 @@ def soak() -> dict[str, Any]:
 
 
 def many_adapters() -> dict[str, Any]:
-    """Of rank 4, on q_proj and v_proj."""
-    return _eight_against_a_thousand(adapter_folder(DEFAULT_MODEL, 1000, 4, ["q_proj", "v_proj"]))
-
-
-def many_large_adapters() -> dict[str, Any]:
-    """Of rank 16, on every projection. They take 20 GB of disk."""
-    return _eight_against_a_thousand(adapter_folder(DEFAULT_MODEL, 1000))
-
-
-def _eight_against_a_thousand(folder: Path) -> dict[str, Any]:
-    """`mixed` over 8 and over 1,000 adapters, taking turns."""
+    """`mixed` over 8 and over 1,000 adapters of rank 4 on q_proj and v_proj, taking turns."""
+    folder = adapter_folder(DEFAULT_MODEL, 1000, 4, ["q_proj", "v_proj"])
     figures: dict[str, Any] = {"8": [], "1000": [], "replica_mb": []}
     with servers.peft_serve(servers.our_settings(DEFAULT_MODEL, folder)) as server:
         for seed, count in enumerate((8, 1000, 1000, 8)):
@@ -178,7 +160,7 @@ def growth() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    every = (overload, soak, many_adapters, many_large_adapters, affinity, growth)
+    every = (overload, soak, many_adapters, affinity, growth)
     runs = {run.__name__: run for run in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", default=list(runs), metavar=" | ".join(runs))
