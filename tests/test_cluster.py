@@ -46,6 +46,11 @@ SCALING = {
     "metrics_interval_s": 0.5,
     "look_back_period_s": 1,
 }
+# Serve passes over a replica that takes 0.1 s to report its queue, as one does on a busy machine.
+PATIENT_ROUTER = {
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "5",
+    "RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "5",
+}
 
 
 class Site:
@@ -197,7 +202,9 @@ def site(tmp_path_factory, slow_base, adapters, references):
     }
     shutil.copytree(adapters["one"], args["adapter_dir"] / "one")
     with short_temporary_folder() as home, pytest.MonkeyPatch.context() as patch:
-        for name, value in (loopback_environment(home) | CONTROLLER_ENVIRONMENT).items():
+        for name, value in (
+            loopback_environment(home) | CONTROLLER_ENVIRONMENT | PATIENT_ROUTER
+        ).items():
             patch.setenv(name, value)
         head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 10**8}
         cluster, port = Cluster(initialize_head=True, head_node_args=head), free_port()
