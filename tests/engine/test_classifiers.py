@@ -247,7 +247,9 @@ def test_the_pad_token_is_the_one_that_it_was_trained_with(tmp_path, where):
 
 
 @pytest.mark.parametrize("engine", ["continuous", "padded"])
-def test_a_head_that_raises_fails_only_its_row(folder, base, references, monkeypatch, engine):
+def test_a_head_that_raises_fails_only_its_row(
+    folder, model, base, references, monkeypatch, engine
+):
     with hosting(base, adapters={"judge": folder}, engine=engine) as host:
         monkeypatch.setattr(Classifier, "__call__", lambda *_: 1 / 0)
         watcher = Watcher(host)
