@@ -83,7 +83,7 @@ class _Finder:
         inner = [model.base_model]
         if not model.config.is_encoder_decoder:
             decoder = model.get_decoder()
-            inner += [decoder, getattr(decoder, "base_model", decoder)]  # Llama 4's has a head
+            inner += [decoder, getattr(decoder, "model", decoder)]  # Llama 4's has a head
         self._roots = [name for name, module in modules.items() if module in (model, *inner)]
 
     def current_name(self, saved: str) -> str:
