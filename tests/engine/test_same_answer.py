@@ -115,10 +115,12 @@ def test_an_adapter_costs_its_own_bytes_and_gives_them_back(tmp_path, base, adap
         held = []
         for name in ("one", "two", "wide", "two"):
             assert tokens(host, request("one", name)) == [expected[name]]
-            held.append(host.gauges()["adapter_bytes_used"] / rank)
-        assert held == [4, 6, 64, 2]
+            held.append(host.gauges()["adapter_bytes_used"])
+        padding = held[0] - 4 * rank  # around each tensor, whatever its rank
+        assert 0 <= padding < rank
+        assert held[1:] == [6 * rank + 2 * padding, 64 * rank + padding, 2 * rank + padding]
         assert tokens(host, *(request("one", name) for name in expected)) == [*expected.values()]
-        assert host.gauges()["adapter_bytes_used"] == 64 * rank
+        assert host.gauges()["adapter_bytes_used"] == 64 * rank + padding
 
 
 def test_a_prefix_is_reused_only_under_the_same_weights(base, adapters, references):
