@@ -24,6 +24,7 @@ from serve_app.protocols.exchanges import open_exchange
 from serve_app.protocols.native import NATIVE
 from serve_app.protocols.openai import OPENAI
 from serve_app.serving.http.access import check_key, check_origin, is_for_this_machine, key_digest
+from serve_app.serving.http.disconnects import reporting_disconnects
 from serve_app.serving.http.openapi import complete_document, documented
 from serve_app.serving.http.responses import (
     EXPOSED_HEADERS,
@@ -75,6 +76,7 @@ def make_app(server: Server) -> FastAPI:
     )
 
     _guard_against_web_pages(app, server.settings)
+    app.add_middleware(reporting_disconnects)
 
     async def authorize(
         bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)],
