@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from serve_app.messages import BASE_NAME
 
-Layer = Callable[[Tensor], Tensor]
-"""Takes and returns [1, tokens, ...], as the module that it stands in for does."""
+Layer = Callable[..., Any]
+"""Takes and returns what the module does that it stands in for, most often [1, tokens, ...]."""
 
 
 class Tier(Enum):
@@ -23,7 +24,10 @@ class Tier(Enum):
 
 @dataclass(frozen=True)
 class LinearChange:
-    """y = scale_out * (base(scale_in * x) + b @ a @ x) + shift. None leaves a part out."""
+    """y = scale_out * (base(scale_in * x) + b @ a @ x) + shift. None leaves a part out.
+
+    On stacked experts it has only `a` and `b`, each with one more axis in front.
+    """
 
     a: Tensor | None = None  # [rank, inputs]
     b: Tensor | None = None  # [outputs, rank]
@@ -64,6 +68,7 @@ class LoweredAdapter(Adapter):
     """Tensors alone, on the host. The batched kernels compute all of it."""
 
     linears: Mapping[str, LinearChange] = field(default_factory=dict)
+    """By the name of the module, or for stacked experts by that of the weight."""
     norms: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
     """For each norm that it trained, the parameters by name."""
     embedding: TokenChange | None = None

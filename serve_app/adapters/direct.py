@@ -9,11 +9,12 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor
 
 from serve_app.adapters.adapter import LinearChange, LoweredAdapter
 from serve_app.adapters.peft.apply import AppliedAdapter
-from serve_app.adapters.peft.formulas import NAME
+from serve_app.adapters.peft.formulas import NAME, ExpertFactors, expert_factors
 from serve_app.adapters.read import SavedAdapter
 
 _LORA_TENSOR = re.compile(r"(?P<module>.+)\.(?P<part>lora_A\.weight|lora_B\.weight|lora_B\.bias)")
@@ -31,6 +32,14 @@ class _SavedNames:
     b: str
     bias: str | None
     scale: float
+    factors: ExpertFactors | None
+    """For stacked experts."""
+
+    def change(self, tensors: dict[str, Tensor]) -> LinearChange:
+        if self.factors:
+            return self.factors.change(tensors[self.a], tensors[self.b], self.scale)
+        shift = tensors[self.bias].float() * self.scale if self.bias else None
+        return LinearChange(a=tensors[self.a], b=tensors[self.b].float() * self.scale, shift=shift)
 
 
 @dataclass(frozen=True)
@@ -38,15 +47,11 @@ class Recipe:
     """How to convert any adapter of one layout."""
 
     terms: dict[str, _SavedNames]
-    """By the module's name in the base."""
+    """By the names that a LoweredAdapter gives them."""
     vocabulary_size: int
 
     def convert(self, saved: SavedAdapter) -> LoweredAdapter:
-        linears = {}
-        for module, term in self.terms.items():
-            shift = saved.tensors[term.bias].float() * term.scale if term.bias else None
-            b = saved.tensors[term.b].float() * term.scale
-            linears[module] = LinearChange(a=saved.tensors[term.a], b=b, shift=shift)
+        linears = {name: term.change(saved.tensors) for name, term in self.terms.items()}
         return LoweredAdapter(
             digest=saved.digest, vocabulary_size=self.vocabulary_size, linears=linears
         )
@@ -73,24 +78,30 @@ def layout_of(saved: SavedAdapter) -> Hashable | None:
     return repr(options), saved.peft_version, tensors
 
 
-def recipe_from(applied: AppliedAdapter) -> Recipe | None:
+def recipe_from(saved: SavedAdapter, applied: AppliedAdapter) -> Recipe | None:
     """Where PEFT put each tensor, and the scale that it gave it. None if it did more than that."""
     model = applied.model.get_base_model()
     tensor_map = applied.tensor_map
     if applied.lost or tensor_map.unplaced or tensor_map.untrained:
         return None
-    saved_names = {name: saved for saved, name in tensor_map.names.items()}
+    saved_names = {name: in_file for in_file, name in tensor_map.names.items()}
     terms = {}
     for module in _modules_of(saved_names):
         layer: Any = model.get_submodule(module)
         if not hasattr(layer, "lora_variant") or layer.lora_variant:
             return None
-        terms[module] = _SavedNames(
+        is_on_experts = isinstance(layer, ParamWrapper) and layer.get_param().ndim == 3
+        term = _SavedNames(
             a=saved_names[f"{module}.lora_A.weight"],
             b=saved_names[f"{module}.lora_B.weight"],
             bias=saved_names.get(f"{module}.lora_B.bias"),
             scale=layer.scaling[NAME],
+            factors=expert_factors(layer) if is_on_experts else None,
         )
+        if saved.tensors[term.a].shape != layer.lora_A[NAME].weight.shape:
+            return None  # it is in an older layout
+        name = module.replace(".base_layer", "")
+        terms[f"{name}.{layer.parameter_name}" if is_on_experts else name] = term
     return Recipe(terms, model.config.get_text_config().vocab_size)
 
 

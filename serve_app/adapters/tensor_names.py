@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from serve_app.base.experts import is_stacked
 from serve_app.base.towers import removed_towers
 
 PEFT_PREFIX = "base_model.model."
@@ -107,7 +108,8 @@ class _Finder:
             module = self._modules.get(".".join(parts[:length]))
             if module is not None:
                 # `experts.0.up_proj` names a layer that has since been stacked into `experts`.
-                holds_it = not module._modules and not parts[length].isdigit()
+                is_leaf = not module._modules or is_stacked(module)
+                holds_it = is_leaf and not parts[length].isdigit()
                 return ".".join(parts[:length]) if holds_it else None
         return None
 

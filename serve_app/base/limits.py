@@ -1,10 +1,15 @@
-"""What a model's config says about the positions that it can take."""
+"""What a model's config says about its positions and its attention."""
 
+import re
 from typing import Any
 
 from transformers import PreTrainedConfig
 
 _UNSTATED_CONTEXT = 4096  # for models with relative positions, such as T5 and BLOOM
+_THRESHOLD = re.compile(
+    r"floor_scale|attention_chunk_size|keep_window_size|index_topk|attention_window"
+    r"|(sparse|attention|moba)_(block|chunk)_(size|length)"
+)
 
 
 def context_length(config: PreTrainedConfig) -> int:
@@ -22,10 +27,28 @@ def context_length(config: PreTrainedConfig) -> int:
     return _UNSTATED_CONTEXT
 
 
+def rope_types(config: PreTrainedConfig) -> set[str]:
+    return {rope["rope_type"] for rope in _ropes(config.get_text_config())}
+
+
 def positions_depend_on_batch(config: PreTrainedConfig) -> bool:
     """Dynamic RoPE and LongRoPE rescale every row by the batch's largest position."""
-    ropes = _ropes(config.get_text_config())
-    return any(rope["rope_type"] in ("dynamic", "longrope") for rope in ropes)
+    return not rope_types(config).isdisjoint(("dynamic", "longrope"))
+
+
+def attention_thresholds(config: PreTrainedConfig) -> dict[str, int]:
+    """Counts of tokens from which attention works in another way, by their keys in the config."""
+    items = config.get_text_config().to_dict().items()
+    return {key: count for key, count in items if _THRESHOLD.fullmatch(key) and type(count) is int}
+
+
+def latent_expansion(config: PreTrainedConfig) -> float | None:
+    """For latent attention, the size of a token's keys and values over that of their latent."""
+    text = config.get_text_config()
+    if not getattr(text, "kv_lora_rank", None):
+        return None
+    head = text.qk_nope_head_dim + text.qk_rope_head_dim + text.v_head_dim
+    return float(text.num_attention_heads * head / (text.kv_lora_rank + text.qk_rope_head_dim))
 
 
 def _ropes(config: PreTrainedConfig) -> list[dict[str, Any]]:

@@ -6,19 +6,18 @@ The base then has only a placeholder for it. PEFT needs the usual layout to load
 
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from serve_app.base.views import Module, make_view
 
-_REBUILD = "rebuild_weight"
+_REBUILD = "rebuild_weights"
 
 
-def hand_over_weight(linear: Any, unpack: Callable[[], Tensor]) -> None:
-    """Free the weight of `linear`, or of a view of it. `unpack` must give back the same values."""
-    weight = linear.weight
+def hand_over_weight(model: nn.Module, name: str, unpack: Callable[[], Tensor]) -> None:
+    """Free the parameter of this name. `unpack` must give back the same values."""
+    weight = model.get_parameter(name)
     shape = weight.shape
     empty = weight.new_empty(0)
     last_built: Callable[[], UntypedStorage | None] = weakref.ref(weight.untyped_storage())
@@ -36,20 +35,21 @@ def hand_over_weight(linear: Any, unpack: Callable[[], Tensor]) -> None:
         rebuilt: Tensor = empty.new_empty(0).set_(storage, last_offset, shape)
         return rebuilt
 
-    vars(linear)[_REBUILD] = rebuild
-    drop_weight(linear)
+    module, _, leaf = name.rpartition(".")
+    vars(model.get_submodule(module)).setdefault(_REBUILD, {})[leaf] = rebuild
+    drop_weight(model, name)
 
 
-def drop_weight(linear: Any) -> None:
+def drop_weight(model: nn.Module, name: str) -> None:
     """The placeholder has the weight's shape and dtype. It is NaN, so no use goes unnoticed."""
-    linear.weight.data = linear.weight.new_full([], torch.nan).expand(linear.weight.shape)
+    weight = model.get_parameter(name)
+    weight.data = weight.new_full([], torch.nan).expand(weight.shape)
 
 
 def with_weights(module: Module) -> Module:
     """A view of `module` in which every weight is real."""
     view = make_view(module)
-    for linear in view.modules():
-        rebuild = vars(linear).pop(_REBUILD, None)
-        if rebuild:
-            linear.get_parameter("weight").data = rebuild()
+    for part in view.modules():
+        for name, rebuild in vars(part).pop(_REBUILD, {}).items():
+            part.get_parameter(name).data = rebuild()
     return view

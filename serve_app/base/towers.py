@@ -25,6 +25,13 @@ def auto_class(config: PreTrainedConfig) -> Any:
     return AutoModelForImageTextToText if is_wrapper(config) else AutoModelForCausalLM
 
 
+def backbone_of(model: Any) -> Any:
+    """The language model without its head: from tokens to the last hidden states."""
+    decoder = model.get_decoder()
+    has_head = model.get_output_embeddings() in set(decoder.modules())  # Llama 4's has
+    return getattr(decoder, "model", decoder) if has_head else decoder
+
+
 @torch.no_grad()
 def remove_towers(model: PreTrainedModel) -> None:
     """Drop the modules beside the language model that a pass over text does not call.

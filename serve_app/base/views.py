@@ -23,8 +23,9 @@ def make_view(model: Module) -> Module:
     for parameter in model.parameters():
         plain = type(parameter) is nn.Parameter
         copies[id(parameter)] = nn.Parameter(parameter.data, False) if plain else parameter
-    for buffer in model.buffers():
-        copies[id(buffer)] = buffer.detach()
+    for name, buffer in model.named_buffers():
+        # LongRoPE writes each call's frequencies into this small one.
+        copies[id(buffer)] = buffer.clone() if name.endswith("inv_freq") else buffer.detach()
     for module in model.modules():
         # bitsandbytes moves data between a weight and these at run time, so they go together.
         for attribute in ("state", "quant_state"):

@@ -37,15 +37,17 @@ def print_fit(args: dict[str, Any], card_gb: float, as_json: bool) -> bool:
     settings = parse_settings(args)
     from serve_app.offline.sizing import plan_for_card
 
-    engine, plan = plan_for_card(settings, int(card_gb * 2**30))  # a "24 GB" card has 24 GiB
+    sizing = plan_for_card(settings, int(card_gb * 2**30))  # a "24 GB" card has 24 GiB
+    plan = sizing.plan
+    engine = "padded" if sizing.why_padded else "continuous"
     if as_json:
         report = {"ok": True, "fits": plan.fits, "engine": engine, "memory_plan": asdict(plan)}
-        print(json.dumps(report, indent=2))
+        print(json.dumps(report | {"why_padded": sizing.why_padded}, indent=2))
     else:
         verdict = "It fits" if plan.fits else "It does not fit"
-        out.print(
-            plain(f"{verdict} a card of {card_gb:g} GB, in the {engine} engine. Memory {plan}.")
-        )
+        reason = f", because {sizing.why_padded}" if sizing.why_padded else ""
+        fit = f"{verdict} a card of {card_gb:g} GB, in the {engine} engine{reason}."
+        out.print(plain(f"{fit} Memory {plan}."))
     return plan.fits
 
 
@@ -57,6 +59,10 @@ def _facts(report: "Report") -> Table:
     memory = f"{decimal(report.weights_bytes)} of weights"
     if report.kv_bytes_per_token:
         memory += f", and {decimal(report.kv_bytes_per_token)} of KV cache for each token in flight"
+    if report.latent_expansion:
+        memory += (
+            f" ({report.latent_expansion:.0f} times what its latent attention compresses it to)"
+        )
     rows = [
         ("Holds", kind + where),
         ("Base", f"{model.base_model} ({model.architecture}, {precision}, on {model.device})"),

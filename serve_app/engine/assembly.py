@@ -15,6 +15,7 @@ from serve_app.adapters.peft.lowering import whole_model
 from serve_app.base.linears import inner_linears, linear_shape
 from serve_app.base.views import make_view
 from serve_app.engine.cache.blocks import BLOCK_SIZE
+from serve_app.engine.cache.storage import CacheSizes
 from serve_app.engine.continuous.engine import ContinuousEngine
 from serve_app.engine.continuous.sequence import Chunk
 from serve_app.engine.decoders.choice import cache_specs
@@ -29,7 +30,7 @@ from serve_app.engine.options import EngineOptions
 from serve_app.engine.padded.call import hand_over_decoding
 from serve_app.engine.padded.engine import PaddedEngine
 from serve_app.engine.padded.padding import longest_padded_row
-from serve_app.engine.probe import StartupProbe, reason_for
+from serve_app.engine.probe.checks import StartupProbe, reason_for
 from serve_app.engine.process import release_freed_memory
 from serve_app.errors import LoadError, UnsupportedError
 from serve_app.messages import BASE_NAME
@@ -188,9 +189,10 @@ def _step_seconds(model: BatchedModel) -> float:
         inputs, outputs = linear_shape(module)
         linears[name] = LinearChange(torch.zeros(16, inputs), torch.zeros(outputs, 16))
     lora = replace(base_adapter(base), digest="timed", linears=linears)
-    runner = Runner(
-        model, RunnerLimits(blocks=8, slots=1, context_length=8 * BLOCK_SIZE, adapters=1)
+    limits = RunnerLimits(
+        cache=CacheSizes(blocks=8), slots=1, context_length=8 * BLOCK_SIZE, adapters=1
     )
+    runner = Runner(model, limits)
     runner.warm_up(8)
     prompt = Chunk(adapter=lora, tokens=[0] * 128, start=0, slot=0, blocks=[*range(8)], outputs=1)
     decoding = [replace(prompt, tokens=[0], start=128)] * 8

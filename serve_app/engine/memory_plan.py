@@ -1,11 +1,14 @@
-"""One plan that divides a device's memory among weights, adapters, activations and the KV cache."""
+"""One plan that divides a device's memory among weights, adapters, activations and the cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from transformers import PreTrainedModel
 
+from serve_app.base.experts import expert_weights, experts_per_token, stacked_experts
 from serve_app.engine.cache.blocks import BLOCK_SIZE
-from serve_app.engine.cache.specs import CacheSpecs, kv_bytes_per_token
+from serve_app.engine.cache.specs import CacheSpecs
+from serve_app.engine.cache.states import SLOTS_PER_ROW
+from serve_app.engine.cache.windows import window_blocks_for
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import LoadError
 
@@ -14,6 +17,8 @@ _CPU_KV_TOKENS = 8192
 _LEAST_CONTEXT = 1024
 # Of what is left for it. A CPU's memory is also the rest of the machine's.
 _KV_SHARE = {"cpu": 0.3, "cuda": 0.9}
+_STATE_SHARE = 0.5  # of the cache, at most, where there are keys and values too
+_SPARE_STATE_SLOTS = 64  # for drafts and reusable prefixes
 _GPU_OVERHEAD_BYTES = 2**30  # CUDA's context, cuBLAS's workspaces, the graphs, and fragmentation
 
 
@@ -23,7 +28,6 @@ class Demand:
 
     weights_bytes: int
     kv_bytes_per_token: int
-    """0 for the padded engine, whose calls each make a cache as they need one."""
     activation_bytes: int
     context_length: int
     max_rows: int
@@ -31,6 +35,17 @@ class Demand:
     kv_tokens: int | None = None
     has_padded_rows: bool = False
     """The padded engine's calls make KV caches of their own, out of what the plan leaves."""
+    step_tokens: int = 0
+    window: int = 0
+    window_bytes_per_token: int = 0
+    """The part of `kv_bytes_per_token` that no token needs once it is behind `window`."""
+    state_bytes: int = 0
+    """Those of one slot of recurrent state."""
+
+    @property
+    def has_cache(self) -> bool:
+        """False for the padded engine, whose calls each make a cache as they need one."""
+        return bool(self.kv_bytes_per_token or self.state_bytes)
 
 
 @dataclass(frozen=True)
@@ -39,15 +54,23 @@ class MemoryPlan:
     weights_bytes: int
     activation_bytes: int
     adapter_bytes: int
-    kv_bytes: int
-    kv_tokens: int
+    rows: int
+    """How many may run at once. Each needs slots of state, so memory may allow fewer."""
+    kv_bytes: int = 0
+    kv_tokens: int = 0
     least_kv_tokens: int = 0
     """With fewer, the context would be too short to be of use."""
+    window_bytes: int = 0
+    window_tokens: int = 0
+    """The pool of the layers with a window, if they have their own. `kv_bytes` is the others'."""
+    state_bytes: int = 0
+    state_slots: int = 0
 
     @property
     def spare_bytes(self) -> int:
-        parts = (self.weights_bytes, self.activation_bytes, self.adapter_bytes, self.kv_bytes)
-        return self.total_bytes - sum(parts)
+        cache = self.kv_bytes + self.window_bytes + self.state_bytes
+        model = self.weights_bytes + self.activation_bytes + self.adapter_bytes
+        return self.total_bytes - model - cache
 
     @property
     def fits(self) -> bool:
@@ -61,6 +84,11 @@ class MemoryPlan:
         ]
         if self.kv_tokens:
             parts.append(f"KV cache {_size(self.kv_bytes)} ({self.kv_tokens} tokens)")
+        if self.window_tokens:
+            parts.append(f"windows {_size(self.window_bytes)} ({self.window_tokens} tokens)")
+        if self.state_slots:
+            slots = f"{self.state_slots} slots, for {self.rows} rows"
+            parts.append(f"recurrent state {_size(self.state_bytes)} ({slots})")
         if self.spare_bytes < 0:
             parts.append(f"{_size(-self.spare_bytes)} too little")
         else:
@@ -76,17 +104,21 @@ def demand_of(
     options: EngineOptions,
     has_padded_rows: bool = False,
 ) -> Demand:
-    """Only the config and the dtype of `model` are read."""
+    """`model` may be on the meta device."""
     step_tokens = options.step_tokens_on(device_type)
     return Demand(
         weights_bytes=weights_bytes,
-        kv_bytes_per_token=kv_bytes_per_token(specs, model.dtype),
+        kv_bytes_per_token=specs.kv_bytes_per_token(model.dtype),
         activation_bytes=_activation_bytes(model, step_tokens, options.max_rows),
         context_length=options.context_length,
         max_rows=options.max_rows,
         adapter_bytes=options.adapter_bytes,
         kv_tokens=options.kv_tokens,
         has_padded_rows=has_padded_rows,
+        step_tokens=step_tokens,
+        window=specs.widest_window,
+        window_bytes_per_token=specs.window_bytes_per_token(model.dtype),
+        state_bytes=specs.state_bytes,
     )
 
 
@@ -97,19 +129,21 @@ def plan_memory(total_bytes: int, device_type: str, demand: Demand) -> MemoryPla
         activations += _GPU_OVERHEAD_BYTES
     left = max(0, total_bytes - demand.weights_bytes - activations)
     adapters = demand.adapter_bytes or int(left * _ADAPTER_SHARE)
-    kv_tokens = least_kv_tokens = 0
-    if demand.kv_bytes_per_token:
-        kv_tokens = demand.kv_tokens or _kv_tokens(left - adapters, device_type, demand)
-        least_kv_tokens = demand.kv_tokens or min(demand.context_length, _LEAST_CONTEXT)
-    return MemoryPlan(
+    plan = MemoryPlan(
         total_bytes=total_bytes,
         weights_bytes=demand.weights_bytes,
         activation_bytes=activations,
         adapter_bytes=adapters,
-        kv_bytes=kv_tokens * demand.kv_bytes_per_token,
-        kv_tokens=kv_tokens,
-        least_kv_tokens=least_kv_tokens,
+        rows=demand.max_rows,
     )
+    if not demand.has_cache:
+        return plan
+    budget = int((left - adapters) * _KV_SHARE[device_type])
+    if demand.has_padded_rows:
+        budget //= 2
+    if demand.state_bytes:
+        plan = _with_states(plan, budget, demand)
+    return _with_blocks(plan, budget - plan.state_bytes, device_type, demand)
 
 
 def refuse_unless_it_fits(plan: MemoryPlan, demand: Demand) -> None:
@@ -126,15 +160,43 @@ def refuse_unless_it_fits(plan: MemoryPlan, demand: Demand) -> None:
     )
 
 
-def _kv_tokens(left_bytes: int, device_type: str, demand: Demand) -> int:
-    share = _KV_SHARE[device_type]
-    if demand.has_padded_rows:
-        share /= 2
-    affordable = int(left_bytes * share) // demand.kv_bytes_per_token
-    wanted = demand.context_length * demand.max_rows
+def _with_states(plan: MemoryPlan, budget: int, demand: Demand) -> MemoryPlan:
+    if demand.kv_bytes_per_token:
+        budget = int(budget * _STATE_SHARE)
+    wanted = SLOTS_PER_ROW * demand.max_rows + _SPARE_STATE_SLOTS
+    slots = max(SLOTS_PER_ROW, min(wanted, budget // demand.state_bytes))
+    rows = min(demand.max_rows, slots // SLOTS_PER_ROW)
+    return replace(plan, rows=rows, state_slots=slots, state_bytes=slots * demand.state_bytes)
+
+
+def _with_blocks(plan: MemoryPlan, budget: int, device_type: str, demand: Demand) -> MemoryPlan:
+    """Layers with a window get a pool of their own wherever that is the smaller one."""
+    wanted = demand.context_length * plan.rows
     if device_type == "cpu":
         wanted = max(demand.context_length, _CPU_KV_TOKENS)
-    return max(2 * BLOCK_SIZE, min(wanted, affordable))
+
+    def tokens_in(room: int, bytes_per_token: int) -> int:
+        affordable = room // bytes_per_token if bytes_per_token else wanted
+        return demand.kv_tokens or max(2 * BLOCK_SIZE, min(wanted, affordable))
+
+    kv_bytes_per_token = demand.kv_bytes_per_token
+    kv_tokens = tokens_in(budget, kv_bytes_per_token)
+    window_tokens = window_blocks_for(plan.rows, demand.window, demand.step_tokens) * BLOCK_SIZE
+    if demand.window and window_tokens < kv_tokens:
+        window_bytes_per_token = demand.window_bytes_per_token
+        kv_bytes_per_token -= window_bytes_per_token
+        kv_tokens = tokens_in(budget - window_tokens * window_bytes_per_token, kv_bytes_per_token)
+        if device_type == "cuda" and not demand.kv_tokens:  # what is left keeps more prefixes
+            left = budget - kv_tokens * kv_bytes_per_token
+            window_tokens = max(window_tokens, tokens_in(left, window_bytes_per_token))
+        window_bytes = window_tokens * window_bytes_per_token
+        plan = replace(plan, window_tokens=window_tokens, window_bytes=window_bytes)
+    return replace(
+        plan,
+        kv_tokens=kv_tokens,
+        kv_bytes=kv_tokens * kv_bytes_per_token,
+        least_kv_tokens=demand.kv_tokens or min(demand.context_length, _LEAST_CONTEXT),
+    )
 
 
 def _activation_bytes(model: PreTrainedModel, tokens: int, rows: int) -> int:
@@ -143,8 +205,13 @@ def _activation_bytes(model: PreTrainedModel, tokens: int, rows: int) -> int:
     hidden = getattr(text, "hidden_size", 0)
     inner = getattr(text, "intermediate_size", None) or 4 * hidden
     widest = max(inner) if isinstance(inner, list) else inner
+    per_token = 8 * hidden + 4 * widest
+    for experts in stacked_experts(model).values():
+        # A token has a line for each expert that it goes to, in and out of both products.
+        widths = [width for each in expert_weights(experts).values() for width in each.shape[1:]]
+        per_token = max(per_token, 8 * hidden + 2 * experts_per_token(text) * sum(widths))
     logits = 4 * rows * text.vocab_size * 4
-    return int((tokens + rows) * (8 * hidden + 4 * widest) * model.dtype.itemsize + logits)
+    return int((tokens + rows) * per_token * model.dtype.itemsize + logits)
 
 
 def _size(count: int) -> str:

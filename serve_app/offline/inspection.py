@@ -8,6 +8,7 @@ from serve_app.adapters.peft.apply import apply_adapter
 from serve_app.adapters.peft.lowering import whole_model
 from serve_app.adapters.peft.rewrites import unpark
 from serve_app.adapters.read import SavedAdapter, read_adapter
+from serve_app.base.limits import latent_expansion
 from serve_app.base.packed import with_weights
 from serve_app.engine.first_pass import first_logits
 from serve_app.engine.memory_plan import MemoryPlan
@@ -41,6 +42,8 @@ class Report:
     findings: Sequence[Finding]
     weights_bytes: int
     kv_bytes_per_token: int | None
+    latent_expansion: float | None
+    """Latent attention is cached as whole keys and values, which are so many times larger."""
     memory_plan: MemoryPlan | None
     prompt: str
     sent_as_chat: bool
@@ -66,6 +69,7 @@ def inspect(settings: Settings, resolved: Resolved, prompt: str, new_tokens: int
             findings=info.findings,
             weights_bytes=model.base.model.get_memory_footprint(),
             kv_bytes_per_token=plan.kv_bytes // plan.kv_tokens if plan else None,
+            latent_expansion=latent_expansion(model.base.model.config) if plan else None,
             memory_plan=plan,
             prompt=prompt,
             sent_as_chat=settings.text_as_chat,

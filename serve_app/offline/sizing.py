@@ -1,17 +1,20 @@
 """Say from a model's config alone whether it fits a card. No weights are read or fetched."""
 
-from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
+from torch import nn
 from transformers import AutoConfig
 
 from serve_app.base import limits
 from serve_app.base.linears import inner_linears
 from serve_app.base.load import explaining_errors
-from serve_app.base.towers import auto_class
+from serve_app.base.towers import auto_class, backbone_of, is_wrapper
 from serve_app.engine.cache.specs import CacheSpecs
 from serve_app.engine.decoders.choice import cache_specs
 from serve_app.engine.memory_plan import MemoryPlan, demand_of, plan_memory
+from serve_app.engine.probe.checks import reason_for
+from serve_app.errors import UnsupportedError
 from serve_app.files.resolve import base_config_folder
 from serve_app.runtime.served_model import engine_options
 from serve_app.settings import Settings
@@ -19,8 +22,15 @@ from serve_app.settings import Settings
 _BYTES_PER_WEIGHT = {"8bit": 1.0, "4bit": 0.5 + 4 / 64}  # a float32 scale for each block of 64
 
 
-def plan_for_card(settings: Settings, card_bytes: int) -> tuple[str, MemoryPlan]:
-    """The engine that its config leads to, and the plan that a replica would make."""
+@dataclass(frozen=True)
+class Sizing:
+    plan: MemoryPlan
+    why_padded: str | None
+    """As far as the config shows. Only a replica's probe settles that it is not."""
+
+
+def plan_for_card(settings: Settings, card_bytes: int) -> Sizing:
+    """The plan that a replica would make."""
     folder = base_config_folder(settings)
     dtype = torch.float32 if settings.dtype == "float32" else torch.bfloat16
     trust = {"trust_remote_code": settings.trust_remote_code}
@@ -31,14 +41,22 @@ def plan_for_card(settings: Settings, card_bytes: int) -> tuple[str, MemoryPlan]
     saved = getattr(config, "quantization_config", None) or {}
     bits = next((b for b in _BYTES_PER_WEIGHT if saved.get(f"load_in_{b}")), settings.quantization)
     width = _BYTES_PER_WEIGHT[bits] if bits else saved.get("bits", 8 * dtype.itemsize) / 8
-    in_linears = sum(m.get_parameter("weight").numel() for m in inner_linears(model).values())
-    weights = in_linears * width + (model.num_parameters() - in_linears) * dtype.itemsize
+    # A replica drops the towers of a multimodal model.
+    kept = nn.ModuleList([backbone_of(model), model.get_output_embeddings()])
+    parts = kept if is_wrapper(config) else model
+    linears = set(inner_linears(model).values()) & set(parts.modules())
+    in_linears = sum(linear.get_parameter("weight").numel() for linear in linears)
+    in_all = sum(parameter.numel() for parameter in parts.parameters())
+    weights = in_linears * width + (in_all - in_linears) * dtype.itemsize
 
-    specs: CacheSpecs = {}
-    if settings.engine != "padded":
-        with suppress(Exception):  # whatever stops this also sends a replica to the padded engine
-            specs = cache_specs(model)
+    specs = CacheSpecs({})
+    why_padded = None
+    try:
+        if settings.engine == "padded":
+            raise UnsupportedError("the settings ask for it")
+        specs = cache_specs(model)
+    except Exception as error:  # whatever stops this also sends a replica to the padded engine
+        why_padded = reason_for(error)
     options = engine_options(settings, limits.context_length(config))
     demand = demand_of(model, "cuda", int(weights), specs, options)
-    plan = plan_memory(int(card_bytes * options.gpu_share), "cuda", demand)
-    return "continuous" if specs else "padded", plan
+    return Sizing(plan_memory(int(card_bytes * options.gpu_share), "cuda", demand), why_padded)

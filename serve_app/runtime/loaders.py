@@ -137,7 +137,7 @@ class AdapterLoader:
         applied = apply_adapter(saved, base)
         whole = whole_model(applied.model, saved.digest)
         has_effect = _try_out(saved, whole, base)
-        recipe = recipe_from(applied) if layout else None
+        recipe = recipe_from(saved, applied) if layout else None
         engine, admission = self._engines.admit(whole, base)
         if recipe:
             has_effect = recipe.has_effect(saved)  # so that both roads judge alike

@@ -16,9 +16,9 @@ from serve_app.base import load as base_model
 from serve_app.base.linears import inner_linears
 from serve_app.base.views import private_bytes
 from serve_app.cli import app
-from serve_app.engine import probe
 from serve_app.engine.continuous import engine as continuous
 from serve_app.engine.memory_plan import Demand, plan_memory
+from serve_app.engine.probe import checks as probe
 from serve_app.engine.process import prepare_for_gpus
 from serve_app.errors import LoadError
 from serve_app.files.locate import locate

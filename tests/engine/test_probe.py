@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from serve_app.engine import probe
+from serve_app.engine.probe import checks as probe
 from tests.support import tiny
 from tests.support.bare import started
 from tests.support.hosting import hosting, request

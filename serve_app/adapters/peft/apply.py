@@ -29,6 +29,7 @@ from serve_app.adapters.peft import experts
 from serve_app.adapters.peft.rewrites import parking_rewrites
 from serve_app.adapters.read import SavedAdapter, read_adapter
 from serve_app.adapters.tensor_names import PEFT_PREFIX, TensorMap, map_tensors, plain_name
+from serve_app.base.experts import is_router, is_stacked
 from serve_app.base.linears import inner_linears
 from serve_app.base.views import CopyOnWrite, make_view
 from serve_app.errors import LoadError, listed, summary
@@ -92,13 +93,17 @@ def _retarget(config: Any, view: PreTrainedModel, tensor_map: TensorMap) -> None
     """Make the config's targets mean the modules that they meant in training.
 
     Modules may have been renamed since. And PEFT now takes `gate_proj` to mean stacked experts
-    too, where it once matched nothing.
+    too, where it once matched nothing or only a shared expert. It then doubles their rank.
     """
     targets = getattr(config, "target_modules", None)
-    trained = tensor_map.modules
-    if not targets or getattr(config, "target_parameters", None):
+    bare = {name for name, part in view.named_modules() if is_stacked(part) or is_router(part)}
+    trained = {old: new for old, new in tensor_map.modules.items() if new not in bare}
+    if not targets:
         return
-    if any(".experts." in name or ".gate." in name for name in tensor_map.names):
+    has_parameters = bool(getattr(config, "target_parameters", None))
+    # Only PEFT's own conversion places the terms that each expert had under transformers 4.
+    names = tensor_map.unplaced if has_parameters else tensor_map.names
+    if any(".experts." in name or ".gate." in name for name in names):
         return
     has_experts = any(name.endswith(".experts") for name, _ in view.named_modules())
     if not has_experts and all(old == new for old, new in trained.items()):
@@ -107,10 +112,8 @@ def _retarget(config: Any, view: PreTrainedModel, tensor_map: TensorMap) -> None
         has_terms = {name.rpartition(".lora_")[0] for name in tensor_map.names.values()}
         config.target_modules = {*inner_linears(view), *has_terms & {*trained.values()}}
     else:
-        names = {name: name for name in inner_linears(view)}
-        found = {
-            new for old, new in (names | trained).items() if check_target_module_exists(config, old)
-        }
+        renamed = {name: name for name in inner_linears(view)} | trained
+        found = {new for old, new in renamed.items() if check_target_module_exists(config, old)}
         config.target_modules = found or targets
     for option in ("rank_pattern", "alpha_pattern"):
         pattern = getattr(config, option, None) or {}

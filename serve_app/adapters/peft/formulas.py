@@ -3,7 +3,7 @@
 A method needs a formula here only if calling PEFT's own layer is too slow or unsafe.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from serve_app.adapters.adapter import LinearChange
+from serve_app.base.experts import stores_inputs_first
 from serve_app.base.linears import linear_shape, weight_matrix
 
 NAME = "default"
@@ -64,6 +65,25 @@ def _lora(layer: Any) -> LinearChange | None:
     # DoRA does not scale the bias, so the shift takes that back.
     shift = None if base.bias is None else (1 - scale_out) * base.bias
     return LinearChange(a, b, scale_out=scale_out, shift=shift)
+
+
+@dataclass(frozen=True)
+class ExpertFactors:
+    """How PEFT folds the experts into a LoRA's A and B: outermost in A, and innermost in B."""
+
+    experts: int
+    a_faces_outputs: bool
+
+    def change(self, a: Tensor, b: Tensor, scale: float) -> LinearChange:
+        a = a.unflatten(0, (self.experts, -1))
+        b = (b.float() * scale).unflatten(1, (-1, self.experts)).permute(2, 0, 1)
+        return LinearChange(b.mT, a.mT) if self.a_faces_outputs else LinearChange(a, b)
+
+
+def expert_factors(layer: ParamWrapper) -> ExpertFactors:
+    """PEFT takes Llama 4's weights to have their inputs last, though they come first."""
+    is_mistaken = layer._did_swap_in_out_features and stores_inputs_first(layer.get_base_layer())
+    return ExpertFactors(layer.num_experts, a_faces_outputs=is_mistaken)
 
 
 def with_bias(change: LinearChange, difference: Tensor) -> LinearChange:

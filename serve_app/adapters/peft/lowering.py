@@ -4,12 +4,13 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any, TypeVar
 
 import torch
 from peft.tuners.ln_tuning.layer import LNTuningLayer
 from peft.tuners.lora.layer import Embedding as LoraEmbedding
+from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.trainable_tokens.layer import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
@@ -25,8 +26,15 @@ from serve_app.adapters.adapter import (
     TokenChange,
     base_adapter,
 )
-from serve_app.adapters.peft.formulas import NAME, linear_change, with_bias, with_weight
+from serve_app.adapters.peft.formulas import (
+    NAME,
+    expert_factors,
+    linear_change,
+    with_bias,
+    with_weight,
+)
 from serve_app.adapters.peft.rewrites import unpark, unparked
+from serve_app.base.experts import is_router, is_stacked
 from serve_app.base.linears import is_linear, is_unquantized, weight_matrix
 from serve_app.base.views import private_bytes
 from serve_app.errors import UnsupportedError
@@ -146,7 +154,9 @@ class _Lowering:
     def _visit(self, name: str, original: nn.Module, adapted: nn.Module) -> None:
         adapted = _unwrapped(adapted)
         children = original._modules
-        if not children:
+        if is_stacked(original):
+            self._lower_experts(name, original, adapted)
+        elif not children:
             if not _is_same(original, adapted):
                 self._lower_module(name, original, adapted)
         elif _is_same(original, adapted) and children.keys() == adapted._modules.keys():
@@ -156,10 +166,22 @@ class _Lowering:
         else:
             raise UnsupportedError(f"it changes {name} as a whole, and not its single layers")
 
+    def _lower_experts(self, name: str, original: nn.Module, adapted: Any) -> None:
+        """PEFT wraps the module once for each weight that it targets."""
+        while isinstance(adapted, ParamWrapper) and adapted.get_param().ndim == 3:
+            change = expert_factors(adapted).change(
+                adapted.lora_A[NAME].weight, adapted.lora_B[NAME].weight, adapted.scaling[NAME]
+            )
+            self._linears[f"{name}.{adapted.parameter_name}"] = self._stored(change)
+            adapted = adapted.base_layer
+        pairs = zip_longest(original.modules(), adapted.modules())
+        if not all(_is_same(ours, theirs) for ours, theirs in pairs):
+            raise UnsupportedError(f"it changes the experts in {name} by more than a LoRA")
+
     def _lower_module(self, name: str, original: Any, adapted: Any) -> None:
         is_matrix = original in self._ends or is_linear(original)
         if not is_matrix and any(parameter.ndim > 2 for parameter in original.parameters()):
-            raise UnsupportedError(f"it changes the stacked experts in {name}")
+            raise UnsupportedError(f"it changes {name}, whose weight is no matrix")
         if not (self._formulas and self._apply_a_formula(name, original, adapted)):
             self._layers[name] = adapted
 
@@ -170,7 +192,7 @@ class _Lowering:
             if token_change:
                 self._token_changes[self._ends[original]] = self._stored(token_change)
             return token_change is not None
-        if is_linear(original):
+        if is_linear(original) or is_router(original):
             change = _linear_change(original, adapted)
             if change:
                 self._linears[name] = self._stored(change)
@@ -225,6 +247,8 @@ def _linear_change(original: Any, adapted: Any) -> LinearChange | None:
             if not is_unquantized(original):
                 return None
             change = with_weight(change, weight_matrix(original), weight_matrix(inner))
+    if is_router(original):  # which may have other tensors too
+        return change if _is_same(original, inner) else None
     if change and not _equal(original.bias, inner.bias):
         before = 0 if original.bias is None else original.bias.float()
         change = with_bias(change, inner.bias.float() - before)

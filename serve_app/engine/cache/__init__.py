@@ -1,1 +1,1 @@
-"""The KV cache: what each layer keeps in it, and who owns each block."""
+"""What layers keep between steps, keys and values or a state, and which row owns each part."""

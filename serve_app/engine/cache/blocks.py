@@ -34,6 +34,8 @@ def chain_key(previous: bytes, owner: object, tokens: Sequence[int]) -> bytes:
 
 
 class BlockPool:
+    """Hands out numbers. Slots of recurrent state are shared and evicted as blocks are."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self._empty = list(reversed(range(size)))
@@ -61,12 +63,11 @@ class BlockPool:
     def holds(self, key: bytes) -> bool:
         return key in self._block_of
 
-    def share(self, key: bytes) -> int | None:
-        """Become an owner of the block with this content, if there is one."""
-        block = self._block_of.get(key)
-        if block is not None:
-            self._owners[block] += 1
-            self._reusable.pop(block, None)
+    def share(self, key: bytes) -> int:
+        """Become an owner of the block with this content, which the pool must hold."""
+        block = self._block_of[key]
+        self._owners[block] += 1
+        self._reusable.pop(block, None)
         return block
 
     def publish(self, block: int, key: bytes) -> None:

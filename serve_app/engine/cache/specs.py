@@ -1,61 +1,104 @@
-"""What each layer keeps between steps, and the tensors that hold it."""
+"""What each layer keeps between steps."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from math import prod
 
 import torch
-from torch import Tensor
 
-from serve_app.engine.cache.blocks import BLOCK_SIZE
+_STATE_ALIGNMENT = 32  # columns, so that a kernel reads and writes only whole vectors
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     """One layer's attention. It gets no mask, so causality, window and soft cap are ours."""
 
     heads: int
     kv_heads: int
     head_size: int
+    """That of queries and keys."""
+    value_size: int
     scale: float
     window: int | None = None
+    """A token sees at most this many, itself included."""
+    is_chunked: bool = False
+    """The window does not slide. It starts anew at each multiple of its size."""
     softcap: float | None = None
+    source: str | None = None
+    """The earlier layer whose keys and values it reads, if it has none of its own."""
 
     @property
     def values_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_size
+        return 0 if self.source else self.kv_heads * (self.head_size + self.value_size)
+
+    def first_visible(self, position: int) -> int:
+        if not self.window:
+            return 0
+        if self.is_chunked:
+            return position - position % self.window
+        return max(0, position + 1 - self.window)
 
 
-CacheSpecs = Mapping[str, AttentionSpec]
-"""By the name of the module that needs the cache, in the order of the layers."""
+@dataclass(frozen=True, kw_only=True)
+class ConvolutionSpec:
+    """A causal convolution of each channel by itself. Its state is its latest inputs."""
+
+    channels: int
+    taps: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.taps - 1, self.channels
 
 
-def kv_bytes_per_token(specs: CacheSpecs, dtype: torch.dtype) -> int:
-    return sum(spec.values_per_token for spec in specs.values()) * dtype.itemsize
+@dataclass(frozen=True, kw_only=True)
+class RecurrenceSpec:
+    """A gated delta net or a Mamba2. Its state is one matrix for each head."""
+
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    is_delta_rule: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        columns = self.value_size + -self.value_size % _STATE_ALIGNMENT
+        return self.heads, self.key_size, columns
+
+
+StateSpec = ConvolutionSpec | RecurrenceSpec
 
 
 @dataclass(frozen=True)
-class LayerCache:
-    """Slots that were never written may hold anything, NaN included."""
+class CacheSpecs:
+    """By the name of the module that needs the cache, in the order of the layers."""
 
-    spec: AttentionSpec
-    keys: Tensor  # [blocks, kv heads, head size, BLOCK_SIZE]: a query scores a block at once
-    values: Tensor  # [blocks, kv heads, BLOCK_SIZE, head size]
+    attention: Mapping[str, AttentionSpec]
+    states: Mapping[str, StateSpec] = field(default_factory=dict)
+    long_after: int | None = None
+    """With LongRoPE, all keys of a row change once it has more tokens than this."""
 
-    def write(self, blocks: Tensor, offsets: Tensor, keys: Tensor, values: Tensor) -> None:
-        """`keys` and `values` are [tokens, kv heads, head size]."""
-        self.keys[blocks, :, :, offsets] = keys
-        self.values[blocks, :, offsets] = values
+    @property
+    def widest_window(self) -> int:
+        return max((spec.window or 0 for spec in self.attention.values()), default=0)
 
+    @property
+    def state_bytes(self) -> int:
+        """Those of one slot. States are float32, whatever the model's dtype."""
+        return sum(prod(spec.shape) for spec in self.states.values()) * torch.float32.itemsize
 
-class PagedCache:
-    def __init__(
-        self, specs: CacheSpecs, blocks: int, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self.spare_block = blocks
-        """One block past the pool's. Padding writes to it, and kernels may read ahead into it."""
-        self.layers: dict[str, LayerCache] = {}
-        for name, spec in specs.items():
-            shape = (blocks + 1, spec.kv_heads)
-            keys = torch.empty(*shape, spec.head_size, BLOCK_SIZE, dtype=dtype, device=device)
-            values = keys.new_empty(*shape, BLOCK_SIZE, spec.head_size)
-            self.layers[name] = LayerCache(spec, keys, values)
+    @property
+    def is_keys_and_values_alone(self) -> bool:
+        """Whether every layer has keys and values of its own, and of one size, and no more."""
+        layers = self.attention.values()
+        is_odd = any(spec.source or spec.value_size != spec.head_size for spec in layers)
+        return not (self.states or is_odd)
+
+    def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
+        return sum(spec.values_per_token for spec in self.attention.values()) * dtype.itemsize
+
+    def window_bytes_per_token(self, dtype: torch.dtype) -> int:
+        """The part of `kv_bytes_per_token` that belongs to layers with a window."""
+        layers = (spec for spec in self.attention.values() if spec.window)
+        return sum(spec.values_per_token for spec in layers) * dtype.itemsize

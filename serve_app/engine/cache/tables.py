@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.continuous.sequence import Chunk
 
 
@@ -19,24 +20,30 @@ def upload(values: "array[int] | array[float]", device: torch.device) -> Tensor:
 
 
 class BlockTables:
-    """A line of blocks for each slot. The scheduler gives a running sequence its slot."""
+    """For each pool, a line of blocks for each slot. The scheduler gives a sequence its slot."""
 
-    def __init__(self, slots: int, width: int, spare_block: int, device: torch.device) -> None:
+    def __init__(self, slots: int, width: int, pools: Sequence[int], device: torch.device) -> None:
+        """`pools` has each pool's size, which is also the number of its spare block."""
         self.spare_slot = slots
-        """One slot past the scheduler's, which holds the spare block. Padding uses it."""
-        self.tensor = torch.zeros(slots + 1, width, dtype=torch.int64, device=device)
-        self.tensor[self.spare_slot] = spare_block
+        """One slot past the scheduler's, which holds the spare blocks. Padding uses it."""
+        self.tensor = torch.zeros(len(pools), slots + 1, width, dtype=torch.int64, device=device)
+        self.by_pool = self.tensor.unbind()
+        for table, spare_block in zip(self.by_pool, pools, strict=True):
+            table[self.spare_slot] = spare_block
 
     def update(self, chunks: Sequence[Chunk]) -> None:
-        width = self.tensor.shape[1]
+        tables, lines, width = self.tensor.shape
         places = array("q")
         blocks = array("q")
         for chunk in chunks:
             if len(chunk.blocks) > width:
                 raise ValueError("a sequence is longer than the block tables")
-            line = chunk.slot * width
-            places.extend(range(line + chunk.known_blocks, line + len(chunk.blocks)))
-            blocks.extend(chunk.blocks[chunk.known_blocks :])
+            # The window's blocks are taken anew for each chunk, from its first token on.
+            known = (chunk.known_blocks, min(chunk.known_blocks, chunk.start // BLOCK_SIZE))
+            for table in range(tables):
+                line = (table * lines + chunk.slot) * width
+                places.extend(range(line + known[table], line + len(chunk.tables[table])))
+                blocks.extend(chunk.tables[table][known[table] :])
         if places:
             where, what = upload(places + blocks, self.tensor.device).view(2, -1)
             self.tensor.view(-1).index_copy_(0, where, what)

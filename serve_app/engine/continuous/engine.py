@@ -8,9 +8,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import Adapter, LoweredAdapter, PeftAdapter, Tier
-from serve_app.engine.cache.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
+from serve_app.engine.cache.manager import CacheManager
+from serve_app.engine.cache.storage import CacheSizes
 from serve_app.engine.continuous.scheduler import Scheduler
-from serve_app.engine.continuous.sequence import Chunk, Sequence
+from serve_app.engine.continuous.sequence import Sequence, Work
 from serve_app.engine.continuous.speculation import Speculation
 from serve_app.engine.faults import is_out_of_memory, raise_if_fatal
 from serve_app.engine.interface import Admission, BatchStats, EngineLimits, Stats
@@ -18,14 +20,12 @@ from serve_app.engine.memory import free_bytes, stranded_bytes
 from serve_app.engine.memory_plan import MemoryPlan, demand_of, plan_memory, refuse_unless_it_fits
 from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.probe import lower_and_check
+from serve_app.engine.probe.checks import lower_and_check
 from serve_app.engine.tasks.generate import Advance, Generate, finish
 from serve_app.engine.tasks.row import PoolingTask, Row
 from serve_app.messages import Event
 
 logger = logging.getLogger(__name__)
-
-Work = dict[Sequence, Chunk]
 
 
 @dataclass(frozen=True)
@@ -64,32 +64,42 @@ class ContinuousEngine:
     def start(self, expects_padded_rows: bool = False) -> None:
         options = self._options
         plan = self._plan(expects_padded_rows)
-        blocks = blocks_for(plan.kv_tokens)
+        sizes = CacheSizes(
+            blocks=blocks_for(plan.kv_tokens),
+            window_blocks=blocks_for(plan.window_tokens),
+            state_slots=plan.state_slots,
+        )
         runner_limits = RunnerLimits(
-            blocks=blocks,
-            slots=options.max_rows,
+            cache=sizes,
+            slots=plan.rows,
             context_length=options.context_length,
             adapters=options.max_adapters,
             adapter_bytes=plan.adapter_bytes,
         )
         self.runner = Runner(self.model, runner_limits)
         draft_tokens = self.model.free_tokens if options.speculation else 0
-        self.runner.warm_up(max(options.max_rows, draft_tokens))
+        self.runner.warm_up(max(plan.rows, draft_tokens))
         if self.runner.graphs.recorded:
             self.reason += ", and its decode steps are replayed from graphs"
         self.scheduler = Scheduler(
-            BlockPool(blocks),
-            max_rows=options.max_rows,
+            CacheManager(sizes, options.prefix_cache, self.model.cache_specs.widest_window),
+            max_rows=plan.rows,
             step_tokens=options.step_tokens_on(self.model.kernels.device.type),
-            prefix_cache=options.prefix_cache,
             adapters_fit=self.runner.adapters.fit,
         )
         self._speculation = Speculation(draft_tokens, share_answers=options.prefix_cache)
-        self.limits = EngineLimits(min(options.context_length, blocks * BLOCK_SIZE), plan)
+        self.limits = EngineLimits(min(options.context_length, sizes.blocks * BLOCK_SIZE), plan)
 
     def add(self, row: Row) -> None:
         scored = len(row.task.scores.unscored) if isinstance(row.task, Generate) else 0
-        sequence = Sequence(_lowered(row.adapter), row.prompt, row.request_id, scored, row.sharing)
+        sequence = Sequence(
+            _lowered(row.adapter),
+            row.prompt,
+            request_id=row.request_id,
+            scored=scored,
+            sharing=row.sharing,
+            long_after=self.model.cache_specs.long_after,
+        )
         self._rows[sequence] = row
         self.scheduler.waiting.append(sequence)
 
@@ -150,8 +160,7 @@ class ContinuousEngine:
         if is_short_of_memory:
             self.runner.adapters.drop_all_but([chunk.adapter for chunk in work.values()])
         if not others:
-            first.draft = []
-            return self._run({first: first.next_chunk(len(work[first].tokens) // 2)})
+            return self._run(self.scheduler.shorten(first, len(work[first].tokens) // 2))
         items = list(work.items())
         middle = len(items) // 2
         return self._run(dict(items[:middle])) + self._run(dict(items[middle:]))

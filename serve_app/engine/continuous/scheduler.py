@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Iterator
 from functools import cache
 
 from serve_app.adapters.adapter import LoweredAdapter
-from serve_app.engine.cache.blocks import BLOCK_SIZE, BlockPool, blocks_for
-from serve_app.engine.continuous.sequence import Chunk, Sequence
+from serve_app.engine.cache.blocks import BLOCK_SIZE
+from serve_app.engine.cache.manager import CacheManager
+from serve_app.engine.continuous.sequence import Chunk, Sequence, Work
 
 _MOST_OVERTAKEN = 64
 """A sequence that does not fit lets this many others pass. Then they wait, so that room appears."""
@@ -21,42 +22,55 @@ class Scheduler:
 
     def __init__(
         self,
-        pool: BlockPool,
+        caches: CacheManager,
         max_rows: int,
         step_tokens: int,
-        prefix_cache: bool,
         adapters_fit: Callable[[Collection[LoweredAdapter]], bool],
     ) -> None:
         """`step_tokens` bounds a step's prompt tokens. Decoding is never held back by them."""
-        self.pool = pool
+        self.caches = caches
+        self.pool = caches.pool
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.reused_tokens = 0
         self._free_slots = list(range(max_rows))
         self._step_tokens = step_tokens
-        self._prefix_cache = prefix_cache
         self._adapters_fit = adapters_fit
 
-    def schedule(self) -> dict[Sequence, Chunk]:
-        """The next step's work. Every position of each chunk has a block."""
+    def schedule(self) -> Work:
+        """The next step's work. Each chunk has the blocks and the slots that it writes to."""
+        for sequence in self.running:
+            sequence.trim_draft()
         self._make_room_to_decode()
         if self.waiting:
             self._admit()
+        if not self.caches.has_states_for_drafts(self.running):
+            self._drop_drafts()
         work = {each: each.next_chunk(1) for each in self.running if each.pending == 1}
-        prompts = [each for each in self.running if each.pending > 1]
-        return work | self._share_out(prompts)
+        work |= self._share_out([each for each in self.running if each.pending > 1])
+        self.caches.reserve(work)
+        return work
+
+    def shorten(self, sequence: Sequence, most_tokens: int) -> Work:
+        """In place of a chunk that has failed."""
+        sequence.draft = []
+        work = {sequence: sequence.next_chunk(most_tokens)}
+        self.caches.reserve(work)
+        return work
 
     def commit(self, sequence: Sequence, chunk: Chunk, new_tokens: list[int]) -> None:
         """Record that `chunk` has run and gave `new_tokens`, and offer its blocks for reuse."""
+        # Of a draft, only the tokens that came before the newest one count.
+        known = len(sequence.tokens) + max(len(new_tokens) - 1, 0)
+        sequence.computed = min(chunk.end, known)
         sequence.tokens += new_tokens
         sequence.scoring = sequence.scoring[chunk.scores :]
         sequence.draft = []
         sequence.known_blocks = len(chunk.blocks)
-        # The newest token has not run yet, and the keys of a refused draft do not count.
-        sequence.computed = min(chunk.end, len(sequence.tokens) - 1)
-        if self._prefix_cache:
-            for index in range(chunk.start // BLOCK_SIZE, sequence.computed // BLOCK_SIZE):
-                self.pool.publish(sequence.blocks[index], sequence.block_key(index))
+        self.caches.commit(sequence, chunk.start)
+        if sequence.has_outgrown_its_keys:
+            self._preempt(sequence)
+            sequence.become_long()
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -65,17 +79,20 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def _make_room_to_decode(self) -> None:
-        while sum(map(_missing_blocks, self.running)) > self.pool.available:
+        while sum(map(self.caches.missing_blocks, self.running)) > self.pool.available:
             if any(sequence.draft for sequence in self.running):
-                for sequence in self.running:
-                    sequence.draft = []
+                self._drop_drafts()
             else:
                 newest, _ = next(_by_who_gives_way(self.running))
                 self._preempt(newest)
         for sequence in self.running:
-            self._allocate(sequence)
+            self.caches.allocate(sequence)
 
-    def _share_out(self, prompts: list[Sequence]) -> dict[Sequence, Chunk]:
+    def _drop_drafts(self) -> None:
+        for sequence in self.running:
+            sequence.draft = []
+
+    def _share_out(self, prompts: list[Sequence]) -> Work:
         """The oldest prompt is sure of half the step. Then the shortest go first."""
         counts = dict.fromkeys(prompts, 0)
         if prompts:
@@ -98,7 +115,7 @@ class Scheduler:
         while turns:
             sequence = turns.next()
             has_enough_to_read = batch.unread[sequence.request_id] >= self._step_tokens
-            if has_enough_to_read or self._next_block_is_coming(sequence, batch):
+            if has_enough_to_read or self._waits_for_a_prefix(sequence, batch):
                 continue
             if self._try_to_start(sequence, batch):
                 batch = _RunningBatch(self.running, self._adapters_fit)
@@ -115,10 +132,10 @@ class Scheduler:
     def _try_to_start(self, sequence: Sequence, batch: "_RunningBatch") -> bool:
         if not batch.has_room_for(sequence.adapter):
             return False
-        self._share_prefix(sequence)
+        self.caches.share_prefix(sequence)
         giving_way = self._who_gives_way(sequence, batch)
         if giving_way is None:
-            self._release(sequence)
+            self.caches.release(sequence)
             return False
         for other in giving_way:
             self._preempt(other)
@@ -127,7 +144,7 @@ class Scheduler:
         sequence.has_run = True
         sequence.overtaken = 0
         sequence.slot = self._free_slots.pop()
-        self._allocate(sequence)
+        self.caches.allocate(sequence)
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return True
@@ -149,7 +166,7 @@ class Scheduler:
         """A spare block for each running sequence keeps the new one from being preempted."""
         freed = sum(self.pool.count_unshared(other.blocks) for other in giving_way)
         spare = len(self.running) - len(giving_way)
-        has_blocks = _missing_blocks(sequence) + spare <= self.pool.available + freed
+        has_blocks = self.caches.missing_blocks(sequence) + spare <= self.pool.available + freed
         return has_blocks and bool(self._free_slots or giving_way)
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -161,39 +178,24 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._free_slots.append(sequence.slot)
-        self._release(sequence)
+        self.caches.release(sequence)
 
-    def _share_prefix(self, sequence: Sequence) -> None:
-        for index in self._reusable_blocks(sequence):
-            block = self.pool.share(sequence.block_key(index))
-            if block is None:
-                return
-            sequence.blocks.append(block)
-            sequence.computed += BLOCK_SIZE
-
-    def _next_block_is_coming(self, sequence: Sequence, batch: "_RunningBatch") -> bool:
-        """Whether a running sequence is about to compute it, so that waiting saves the work."""
-        for index in self._reusable_blocks(sequence):
-            key = sequence.block_key(index)
-            if not self.pool.holds(key):
-                return key in batch.coming_blocks(index)
-        return False
-
-    def _reusable_blocks(self, sequence: Sequence) -> range:
-        """Tokens whose outputs are needed always run: the last, and those that score the prompt."""
-        if not self._prefix_cache:
-            return range(0)
-        first_output = sequence.scoring.start if sequence.scoring else len(sequence.tokens) - 1
-        return range(first_output // BLOCK_SIZE)
-
-    def _allocate(self, sequence: Sequence) -> None:
-        sequence.blocks += [self.pool.allocate() for _ in range(_missing_blocks(sequence))]
-
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
-        sequence.known_blocks = 0
-        sequence.computed = 0
+    def _waits_for_a_prefix(self, sequence: Sequence, batch: "_RunningBatch") -> bool:
+        """Whether a running sequence is about to compute more of it, so that waiting saves work."""
+        cached = self.caches.cached_blocks(sequence)
+        resumable = self.caches.resumable_blocks(sequence, cached)
+        computing = None
+        edge = 0
+        for index in self.caches.reusable_blocks(sequence)[resumable:]:
+            other = batch.coming_blocks(index).get(sequence.block_key(index))
+            if other:
+                computing = other
+                edge = (index + 1) * BLOCK_SIZE
+            elif index >= cached:
+                break
+        if computing:
+            computing.checkpoints.add(edge)  # blocks are of no use without the state after them
+        return computing is not None
 
 
 class _RunningBatch:
@@ -210,7 +212,7 @@ class _RunningBatch:
             self.unread[sequence.request_id] += sequence.pending - 1
         adapters = {sequence.adapter for sequence in running}
         self.has_room_for = cache(lambda adapter: adapters_fit(adapters | {adapter}))
-        self.coming_blocks = cache(lambda index: set(_coming_blocks(running, index)))
+        self.coming_blocks = cache(lambda index: _coming_blocks(running, index))
 
 
 class _Turns:
@@ -240,10 +242,11 @@ class _Turns:
         return can_wait, rows[request_id], self._ages[request_id], request_id
 
 
-def _coming_blocks(running: list[Sequence], index: int) -> Iterator[bytes]:
-    """The key of block `index`, for each sequence that has its tokens and has not computed it."""
+def _coming_blocks(running: list[Sequence], index: int) -> dict[bytes, Sequence]:
+    """The sequences that have the tokens of block `index` and have not computed it, by its key."""
     end = (index + 1) * BLOCK_SIZE
-    return (each.block_key(index) for each in running if each.computed < end <= len(each.tokens))
+    coming = (each for each in running if each.computed < end <= len(each.tokens))
+    return {sequence.block_key(index): sequence for sequence in coming}
 
 
 def _by_who_gives_way(running: list[Sequence]) -> Iterator[tuple[Sequence, int]]:
@@ -255,7 +258,3 @@ def _by_who_gives_way(running: list[Sequence]) -> Iterator[tuple[Sequence, int]]
         yield sequence, sizes[sequence.request_id]
         left.remove(sequence)
         sizes[sequence.request_id] -= 1
-
-
-def _missing_blocks(sequence: Sequence) -> int:
-    return max(0, blocks_for(len(sequence.tokens) + len(sequence.draft)) - len(sequence.blocks))

@@ -1,16 +1,18 @@
 """A row as the scheduler sees it: its tokens, and how many of them are in the KV cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from serve_app.adapters.adapter import LoweredAdapter
 from serve_app.engine.cache.blocks import BLOCK_SIZE, Sharing, chain_key
 
 MOST_SCORED = 256
 """Prompt tokens of one row that have logits at once, so that these do not grow with the prompt."""
+NO_STATE = -1
+"""In place of a slot: the zeros that a row starts from."""
 _NEVER = 2**62
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Chunk:
     """Consecutive tokens of one sequence that run in one step, on one adapter."""
 
@@ -23,6 +25,14 @@ class Chunk:
     blocks: list[int]
     known_blocks: int = 0
     """How many of `blocks` that line holds already."""
+    window_blocks: list[int] = field(default_factory=list)
+    """The same as `blocks`, for layers with a window. Those behind it are no longer its own."""
+    state: int = NO_STATE
+    """The slot with the recurrent state before the first token."""
+    saves: dict[int, int] = field(default_factory=dict)
+    """The slots to save that state in, by the number of tokens that it has then seen."""
+    is_long: bool = False
+    """Whether LongRoPE gives it the long factors."""
     outputs: int
     """How many of its tokens, counted from the last, need their hidden states."""
     scores: int = 0
@@ -31,6 +41,14 @@ class Chunk:
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def tables(self) -> tuple[list[int], list[int]]:
+        return self.blocks, self.window_blocks
+
+
+Work = dict["Sequence", Chunk]
+"""What runs in one step."""
 
 
 class Sequence:
@@ -41,6 +59,7 @@ class Sequence:
         request_id: str = "",
         scored: int = 0,
         sharing: Sharing | None = None,
+        long_after: int | None = None,
     ) -> None:
         """The last `scored` tokens of the prompt need their log probabilities."""
         self.adapter = adapter
@@ -59,6 +78,14 @@ class Sequence:
         self.known_blocks = 0
         self.computed = 0
         """How many tokens have their keys and values in `blocks`."""
+        self.window_blocks: list[int] = []
+        self.state = NO_STATE
+        self.saves: dict[int, int] = {}
+        """These three are as in its Chunk."""
+        self.checkpoints: set[int] = set()
+        """Block edges at which other rows are likely to want its state."""
+        self._long_after = long_after or _NEVER
+        self.is_long = len(self.tokens) > self._long_after
         self._sharing = sharing or Sharing()
         self._adapter_start = _last_match(prompt, adapter.invocation)
         self._block_keys: list[bytes] = []
@@ -66,6 +93,20 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def has_outgrown_its_keys(self) -> bool:
+        return not self.is_long and len(self.tokens) > self._long_after
+
+    def become_long(self) -> None:
+        """Call it while it has no blocks."""
+        self.is_long = True
+        self._block_keys = []
+
+    def trim_draft(self) -> None:
+        """Tokens past LongRoPE's limit need other keys than this step has."""
+        if not self.is_long:
+            self.draft = self.draft[: self._long_after - len(self.tokens)]
 
     def next_chunk(self, most_tokens: int) -> Chunk:
         """The next tokens to compute. The chunk that reaches the last token carries the draft."""
@@ -86,6 +127,8 @@ class Sequence:
             slot=self.slot,
             blocks=self.blocks,
             known_blocks=self.known_blocks,
+            state=self.state,
+            is_long=self.is_long,
             outputs=outputs,
             scores=scores,
         )
@@ -98,7 +141,7 @@ class Sequence:
             # The blocks before an aLoRA's invocation are the base's own, and are shared with it.
             digest = self._adapter_at(end - 1).digest
             scope = self._sharing.scope_of(end - self.adapter.virtual_tokens)
-            owner = (digest, self._switch_within(start, end), scope)
+            owner = (digest, self._switch_within(start, end), scope, self.is_long)
             previous = self._block_keys[-1] if self._block_keys else b""
             self._block_keys.append(chain_key(previous, owner, self.tokens[start:end]))
         return self._block_keys[index]

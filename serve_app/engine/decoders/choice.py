@@ -6,52 +6,54 @@ from typing import Protocol
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from serve_app.base.limits import positions_depend_on_batch
-from serve_app.engine.cache.specs import CacheSpecs, PagedCache
+from serve_app.base.limits import attention_thresholds, rope_types
+from serve_app.engine.cache.specs import CacheSpecs
+from serve_app.engine.cache.storage import Cache
 from serve_app.engine.decoders import llama, transformers
 from serve_app.engine.model.batch import Batch, Segment
 from serve_app.engine.model.modules import AdaptableModules
 from serve_app.errors import UnsupportedError
 
+# A short probe cannot see what a layer does from some position on. So the kinds of layers, and of
+# such positions, must be ones that the hooks know.
+_LAYER_KINDS = frozenset(
+    {"full_attention", "sliding_attention", "chunked_attention"}
+    | {"linear_attention", "conv", "hybrid", "moe", "mlp"}
+)
+_THRESHOLDS = frozenset({"attention_chunk_size", "floor_scale"})
+
 
 class Decoder(Protocol):
-    def hidden_states(self, embeddings: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
-        """Run every layer, and write the tokens' keys and values to `cache`."""
+    def hidden_states(self, embeddings: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        """Run every layer, and write the tokens' keys, values and states to `cache`."""
 
     def logits(self, hidden: Tensor, segments: Sequence[Segment]) -> Tensor: ...
 
 
-def make_decoder(modules: AdaptableModules) -> Decoder:
+def make_decoder(modules: AdaptableModules, specs: CacheSpecs) -> Decoder:
     if llama.is_llama_family(modules.model):
         return llama.LlamaDecoder(modules)
-    return transformers.TransformersDecoder(modules)
+    return transformers.TransformersDecoder(modules, specs)
 
 
 def cache_specs(model: PreTrainedModel) -> CacheSpecs:
     """Raises UnsupportedError if no decoder can run it. The model may be on the meta device."""
     _refuse_by_config(model)
-    family = llama if llama.is_llama_family(model) else transformers
-    specs: CacheSpecs = family.cache_specs(model)
-    config = model.config.get_text_config()
-    if len(specs) != config.num_hidden_layers:
-        raise UnsupportedError("not all of its layers use transformers' attention interface")
-    # A short probe cannot show a wrong window, so the windows are compared with the config.
-    window = getattr(config, "sliding_window", None) or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(specs)
-    windows = [window if kind == "sliding_attention" else None for kind in kinds]
-    if windows != [spec.window or None for spec in specs.values()]:
-        raise UnsupportedError("it applies its sliding window through the mask alone")
-    return specs
+    if llama.is_llama_family(model):
+        return llama.cache_specs(model)
+    return transformers.cache_specs(model)
 
 
 def _refuse_by_config(model: PreTrainedModel) -> None:
-    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    other_kinds = kinds - {"full_attention", "sliding_attention"}
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _LAYER_KINDS
+    thresholds = attention_thresholds(model.config).keys() - _THRESHOLDS
     if model.config.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder model")
-    if positions_depend_on_batch(model.config):
+    if "dynamic" in rope_types(model.config):
         raise UnsupportedError("its rotary scaling depends on the longest row of a batch")
-    if other_kinds:
-        raise UnsupportedError(f"it has {min(other_kinds)} layers")
+    if kinds:
+        raise UnsupportedError(f"it has {min(kinds)} layers")
+    if thresholds:
+        raise UnsupportedError(f"its attention changes with {min(thresholds)}")
     if len({parameter.device for parameter in model.parameters()}) > 1:
         raise UnsupportedError("it is spread over several devices")

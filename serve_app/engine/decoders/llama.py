@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from serve_app.engine.cache.specs import AttentionSpec, CacheSpecs, PagedCache
+from serve_app.base.limits import positions_depend_on_batch
+from serve_app.engine.cache.specs import AttentionSpec, CacheSpecs
+from serve_app.engine.cache.storage import Cache
 from serve_app.engine.kernels.weights import Linear, Norm
 from serve_app.engine.model.batch import Batch, Segment
 from serve_app.engine.model.ends import Head
@@ -18,12 +20,14 @@ _FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3F
 
 def is_llama_family(model: PreTrainedModel) -> bool:
     is_stock = type(model).__module__.startswith("transformers.models.")
-    return is_stock and type(model).__name__ in _FAMILY and model.config.hidden_act == "silu"
+    if not is_stock or type(model).__name__ not in _FAMILY:
+        return False
+    return model.config.hidden_act == "silu" and not positions_depend_on_batch(model.config)
 
 
 def cache_specs(model: PreTrainedModel) -> CacheSpecs:
     layers = enumerate(model.model.layers)
-    return {f"model.layers.{index}.self_attn": _spec(layer.self_attn) for index, layer in layers}
+    return CacheSpecs({f"model.layers.{i}.self_attn": _spec(each.self_attn) for i, each in layers})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,10 +50,10 @@ class LlamaDecoder:
         self._frequencies = model.model.rotary_emb.inv_freq.float()
         self._rotary_scale = model.model.rotary_emb.attention_scaling
         self._layers = [self._add_layer(index) for index in range(len(model.model.layers))]
-        self._final_norm = modules.add_norm("model.norm")
+        self._final_norm = self._add_norm("model.norm")
         self._head = Head(modules)
 
-    def hidden_states(self, embeddings: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
+    def hidden_states(self, embeddings: Tensor, batch: Batch, cache: Cache) -> Tensor:
         kernels = self._modules.kernels
         norm = self._modules.norm
         project = self._modules.project
@@ -80,9 +84,12 @@ class LlamaDecoder:
             self._modules.kernels.synchronize()
             qkv[:, columns] = normalized
 
+    def _add_norm(self, name: str) -> Norm:
+        return self._modules.add_norm(name, self._modules.model.config.rms_norm_eps)
+
     def _add_layer(self, index: int) -> _Layer:
         add_linear = self._modules.add_linear
-        add_norm = self._modules.add_norm
+        add_norm = self._add_norm
         layer = f"model.layers.{index}"
         attention = f"{layer}.self_attn"
         has_head_norms = hasattr(self._modules.model.get_submodule(attention), "q_norm")
@@ -105,6 +112,7 @@ def _spec(attention: Any) -> AttentionSpec:
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_size=attention.head_dim,
+        value_size=attention.head_dim,
         scale=attention.scaling,
         window=None if config.model_type == "llama" else window,
     )

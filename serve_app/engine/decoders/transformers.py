@@ -1,85 +1,83 @@
-"""The decoder of any other model: transformers' own class, with our products and attention."""
+"""The decoder of any other model: transformers' own class, with our kernels hooked into it."""
 
-import threading
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import ModelOutput
+from transformers import PreTrainedModel
 
-from serve_app.base.linears import inner_linears
+from serve_app.base.experts import is_router, is_stacked
+from serve_app.base.linears import is_linear
+from serve_app.base.towers import backbone_of
 from serve_app.base.views import make_view
-from serve_app.engine.cache.specs import AttentionSpec, CacheSpecs, PagedCache
-from serve_app.engine.kernels.weights import Linear
+from serve_app.engine.cache.specs import CacheSpecs
+from serve_app.engine.cache.storage import Cache
+from serve_app.engine.decoders.hooks import (
+    attention,
+    experts,
+    linears,
+    long_rope,
+    mixers,
+    norms,
+    peft_layers,
+)
+from serve_app.engine.decoders.hooks.step import Step
 from serve_app.engine.model.batch import Batch, Segment
 from serve_app.engine.model.ends import Head
 from serve_app.engine.model.modules import AdaptableModules
-from serve_app.engine.process import register_attention
 from serve_app.errors import UnsupportedError
 
-Attend = Callable[..., tuple[Tensor, None]]
-"""Takes a module's name and its queries, keys and values, each [1, heads, tokens, head size].
-
-It returns [1, tokens, heads, head size], and None for the attention weights.
-"""
-
-_IMPLEMENTATION = "peft_serve"
-_HARMLESS_ARGUMENTS = frozenset({"dropout", "position_ids", "use_cache", "cache_position"})
+_HAS_NO_CACHE = ("moe", "mlp")
 
 
 def cache_specs(model: PreTrainedModel) -> CacheSpecs:
     """Each layer states what it needs, in a pass over one token."""
-    specs: dict[str, AttentionSpec] = {}
-
-    def note(name: str, query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        if name in specs:
-            raise UnsupportedError("one of its modules attends twice in a pass")
-        specs[name] = _spec(query, *args, **kwargs)
-        return _without_attending(name, query)
-
     view = make_view(model)
-    _set_attention(view, note)
-    _run_one_token(view)
+    specs = CacheSpecs(attention.survey(view), mixers.survey(view), long_rope.survey(view))
+    experts.survey(view)
+    _give_only_hidden_states(view)
+    one_token = torch.zeros(1, 1, dtype=torch.long, device=view.device)
+    backbone_of(view)(input_ids=one_token, use_cache=False)
+
+    config = view.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or ()
+    mixing_layers = config.num_hidden_layers - sum(kind in _HAS_NO_CACHE for kind in kinds)
+    if len(specs.attention) + len(mixers.mixers_of(view)) < mixing_layers:
+        raise UnsupportedError("not all of its layers use transformers' attention interface")
     return specs
 
 
-class _Pass(threading.local):
-    """What the patched modules need. A loading adapter is checked on a thread of its own."""
-
-    batch: Batch
-    embeddings: Tensor
-    cache: PagedCache
-    segments: Sequence[Segment]
-
-
 class TransformersDecoder:
-    def __init__(self, modules: AdaptableModules) -> None:
-        self._modules = modules
-        self._kernels = modules.kernels
-        self._pass = _Pass()
+    def __init__(self, modules: AdaptableModules, specs: CacheSpecs) -> None:
         self._model = modules.view()
-        backbone = self._model.get_decoder()
+        backbone = backbone_of(self._model)
         self._run_backbone = backbone.forward
+        self._vocabulary_size = self._model.config.get_text_config().vocab_size
+        _give_only_hidden_states(self._model)
 
-        _set_attention(self._model, _without_attending)
-        output_class = type(_run_one_token(self._model))
-        _set_attention(self._model, self._attend)
-        self._patch_layers(backbone)
-        self._model.get_input_embeddings().forward = lambda _: self._pass.embeddings
-        # With a backbone that passes its input on, the model is just its head and whatever it
-        # does to the logits afterwards, such as Gemma's soft cap.
-        backbone.forward = lambda *_, **inputs: output_class(inputs["inputs_embeds"])
+        can_widen = _can_widen(backbone)
+        dtype = modules.kernels.dtype if can_widen else modules.kernels.model_dtype
+        self._step = _DecoderStep(modules, dtype)
+        if specs.long_after:
+            long_rope.install(self._model, specs.long_after, self._step)
+        attention.install(self._model, self._step)
+        mixers.install(self._model, specs.states, self._step)
+        experts.install(self._model, self._step)
+        self._hook_leaves(backbone)
+        if dtype != modules.kernels.model_dtype:
+            _widen(backbone, dtype)
+
+        self._model.get_input_embeddings().forward = lambda _: self._step.embeddings
         self._head = Head(modules)
-        self._model.get_output_embeddings().forward = self._run_head
+        self._reduce_to_the_head(backbone)
 
-    def hidden_states(self, embeddings: Tensor, batch: Batch, cache: PagedCache) -> Tensor:
-        self._pass.batch = batch
-        self._pass.cache = cache
-        self._pass.embeddings = embeddings.to(self._kernels.model_dtype)[None]
-        ids = batch.tokens.clamp(max=self._model.config.get_text_config().vocab_size - 1)
+    def hidden_states(self, embeddings: Tensor, batch: Batch, cache: Cache) -> Tensor:
+        self._step.batch = batch
+        self._step.cache = cache
+        self._step.embeddings = embeddings.to(self._step.dtype)[None]
+        ids = batch.tokens.clamp(max=self._vocabulary_size - 1)
         output = self._run_backbone(
             input_ids=ids[None], position_ids=batch.positions[None], use_cache=False
         )
@@ -87,98 +85,83 @@ class TransformersDecoder:
         return hidden
 
     def logits(self, hidden: Tensor, segments: Sequence[Segment]) -> Tensor:
-        self._pass.segments = segments
+        self._step.segments = segments
+        self._step.hidden = _HiddenStates(hidden[None])
         logits: Tensor = self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
         return logits
 
-    def _patch_layers(self, backbone: nn.Module) -> None:
-        ends = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
-        inside = set(backbone.modules())
-        linears = inner_linears(self._model)
+    def _hook_leaves(self, backbone: nn.Module) -> None:
+        inside = set(backbone.modules()) - {self._model.get_input_embeddings()}
         for name, module in self._model.named_modules():
-            if module in ends or module not in inside:
+            if module not in inside or module._modules:
                 continue
-            if name in linears:
-                module.forward = partial(self._project, self._modules.add_linear(name))
-            elif module._parameters and not module._modules:
-                module.forward = partial(self._with_peft_layers, name, module.forward)
+            if is_linear(module):
+                linears.install(name, module, self._step)
+            elif not norms.install(name, module, self._step) and module._parameters:
+                if is_router(module):
+                    experts.install_router(name, module, self._step)
+                peft_layers.install(name, module, self._step)
 
-    def _project(self, linear: Linear, x: Tensor) -> Tensor:
-        batch = self._pass.batch
-        rows = x.reshape(batch.size, linear.inputs).to(self._kernels.dtype).contiguous()
-        return self._modules.project(rows, linear, batch).to(x.dtype).view(*x.shape[:-1], -1)
-
-    def _with_peft_layers(
-        self, name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        out = forward(*args, **kwargs)
-        batch = self._pass.batch
-        if any(name in segment.adapter.layers for segment in batch.segments):
-            x = args[0]
-            # Heads may be as many as tokens, but tokens lie outermost in memory.
-            dim = max((d for d in range(x.ndim) if x.shape[d] == batch.size), key=x.stride)
-            self._modules.run_peft_layers(name, x, out, batch, dim)
-        return out
+    def _reduce_to_the_head(self, backbone: nn.Module) -> None:
+        """Calling the model then runs its head and what follows that, such as Gemma's soft cap."""
+        head = self._model.get_output_embeddings()
+        head.forward = self._run_head
+        for module in self._model.modules():
+            parts = set(module.modules())
+            if backbone in parts and head not in parts:
+                module.forward = lambda *_, **__: self._step.hidden
 
     def _run_head(self, x: Tensor) -> Tensor:
-        return self._head(x[0].to(self._kernels.dtype), self._pass.segments)[None]
-
-    def _attend(
-        self, name: str, query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object
-    ) -> tuple[Tensor, None]:
-        batch = self._pass.batch
-        qkv = torch.cat([tensor[0].transpose(0, 1) for tensor in (query, key, value)], dim=1)
-        qkv = qkv.to(self._kernels.dtype).reshape(batch.size, -1).contiguous()
-        out = self._kernels.attend(qkv, self._pass.cache.layers[name], batch, rotary=None)
-        return out.to(value.dtype).view(1, batch.size, query.shape[1], -1), None
+        return self._head(x[0].to(self._step.kernels.dtype), self._step.segments)[None]
 
 
-def _set_attention(view: PreTrainedModel, attend: Attend) -> None:
-    register_attention(_IMPLEMENTATION, _dispatch)
-    inside = set(view.get_decoder().modules())
-    for name, module in view.named_modules():
-        config = getattr(module, "config", None)
-        if module in inside and isinstance(config, PreTrainedConfig):
-            config._attn_implementation = _IMPLEMENTATION
-            # GPT-2 searches its input for this token, which makes the host wait for a GPU.
-            config.pad_token_id = None
-            vars(module)["paged_attention"] = partial(attend, name)
+class _HiddenStates:
+    """Stands for any of transformers' outputs, with the last hidden states and nothing else."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> Tensor:
+        return [self.last_hidden_state][index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
 
 
-def _dispatch(module: nn.Module, *args: object, **kwargs: object) -> object:
-    attend: Callable[..., object] = vars(module)["paged_attention"]
-    return attend(*args, **kwargs)
+class _DecoderStep(Step):
+    embeddings: Tensor
+    hidden: _HiddenStates
+    segments: Sequence[Segment]
 
 
-def _run_one_token(view: PreTrainedModel) -> ModelOutput:
-    one_token = torch.zeros(1, 1, dtype=torch.long, device=view.device)
-    return view.get_decoder()(input_ids=one_token, use_cache=False)
+def _give_only_hidden_states(view: PreTrainedModel) -> None:
+    """Training often leaves these on in a config."""
+    for config in (view.config, view.config.get_text_config()):
+        config.output_router_logits = False
+        config.output_hidden_states = False
 
 
-def _without_attending(name: str, query: Tensor, *_: object, **__: object) -> tuple[Tensor, None]:
-    return query.transpose(1, 2).contiguous(), None
+def _other_weights(backbone: nn.Module) -> list[Any]:
+    """The modules whose weights PyTorch will compute with. An embedding's are only looked up."""
+    return [
+        module
+        for module in backbone.modules()
+        if not (is_linear(module) or is_stacked(module) or isinstance(module, nn.Embedding))
+    ]
 
 
-def _spec(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None = None,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **others: object,
-) -> AttentionSpec:
-    for name, argument in others.items():
-        if name not in _HARMLESS_ARGUMENTS and isinstance(argument, Tensor):
-            raise UnsupportedError(f"its attention takes {name}")
-    if attention_mask is not None or key.shape != value.shape:
-        raise UnsupportedError("its attention has a mask or a shape of its own")
-    return AttentionSpec(
-        heads=query.shape[1],
-        kv_heads=key.shape[1],
-        head_size=key.shape[3],
-        scale=key.shape[3] ** -0.5 if scaling is None else scaling,
-        window=sliding_window,
-        softcap=softcap,
-    )
+def _can_widen(backbone: nn.Module) -> bool:
+    """Whether those weights are all small, so that they can be held in the activations' dtype."""
+    for module in _other_weights(backbone):
+        is_small = is_router(module) or isinstance(module, nn.Conv1d)
+        if not is_small and any(each.ndim > 1 for each in module.parameters(recurse=False)):
+            return False
+    return True
+
+
+def _widen(backbone: nn.Module, dtype: torch.dtype) -> None:
+    """Activations then need no conversion on their way from one kernel to the next."""
+    for module in _other_weights(backbone):
+        for tensor in chain(module.parameters(recurse=False), module.buffers(recurse=False)):
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.to(dtype)

@@ -6,19 +6,31 @@ Activations are contiguous [tokens, width] tensors of `Kernels.dtype`.
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from serve_app.engine.cache.specs import LayerCache
-from serve_app.engine.kernels.weights import Linear, Norm, Product
+from serve_app.engine.cache.specs import RecurrenceSpec
+from serve_app.engine.cache.storage import LayerCache
+from serve_app.engine.kernels.weights import (
+    ExpertLinear,
+    ExpertWeights,
+    Linear,
+    Norm,
+    PackedWeights,
+    Product,
+)
 from serve_app.engine.model.batch import Batch
+from serve_app.engine.model.routing import Routing
 
 Rotary = tuple[Tensor, Tensor]
 """The cosines and sines of each token's position, both [tokens, head size]."""
 
 Pass = Callable[[], Tensor]
+
+LENGTH_EPSILON = 1e-6
+"""What the delta rule adds to a squared length before it divides by the root."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +47,26 @@ class Draw:
     """What the row's last draw returned, or None for its first."""
 
 
-@runtime_checkable
-class PackedProduct(Protocol):
-    """A Product that holds the weights in a layout of its own, and no longer reads its modules."""
+@dataclass(frozen=True)
+class Convolution:
+    weight: Tensor  # float32 [taps, channels]; the last tap takes the token itself
+    bias: Tensor  # float32 [channels]
 
-    def __call__(self, x: Tensor) -> Tensor: ...
 
-    def unpack(self, columns: slice) -> Tensor:
-        """The weights of these outputs as they were given, [outputs, inputs]."""
+@dataclass(frozen=True, kw_only=True)
+class Recurrence:
+    """For each head and token: S = exp(log_decay) * S + outer(key, update), and then query @ S.
+
+    Mamba2's update is `strength * value`. The delta rule's is `strength * (value - key @ S)`, on
+    the decayed S. It also gives keys the length 1, and queries the length key_size ** -0.5.
+    """
+
+    spec: RecurrenceSpec
+    query: Tensor  # [tokens, key heads * key size]
+    key: Tensor
+    value: Tensor  # [tokens, heads * value size]
+    log_decay: Tensor  # float32 [tokens, heads]
+    strength: Tensor
 
 
 class Recorder(Protocol):
@@ -73,17 +97,40 @@ class Kernels(Protocol):
     def project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
         """The base's product, with each token's own adapter applied to it."""
 
+    def stack(self, weights: ExpertWeights) -> ExpertWeights | PackedWeights:
+        """In the form that `project_experts` reads."""
+
+    def project_experts(
+        self, x: Tensor, linear: ExpertLinear, routing: Routing, batch: Batch
+    ) -> Tensor:
+        """`x` has one line for each of `routing`. Each gets its own expert and its own adapter."""
+
     def norm(self, x: Tensor, norm: Norm, batch: Batch, add: Tensor | None = None) -> Tensor:
         """Add `add` to `x` in place, then normalize each stretch that is as wide as the weight."""
 
     def rotary(self, frequencies: Tensor, scale: float, batch: Batch) -> Rotary:
         """`frequencies` is float32 [head size / 2]."""
 
-    def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, rotary: Rotary | None) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        rotary: Rotary | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Rotate the queries and keys, write keys and values to the cache, and attend to it.
 
         `qkv` holds each token's query heads, key heads and value heads. It may be overwritten.
+        A layer that reads another's cache has only queries. `sinks` is float32 [heads]: one more
+        score in each softmax, which has no value.
         """
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        """Each run goes on from its line of `states`, and saves where `batch.saves` says."""
+
+    def recur(self, inputs: Recurrence, states: Tensor, batch: Batch) -> Tensor:
+        """The same. How a head's matrix lies within `states` is up to the kernels."""
 
     def swiglu(self, gate_up: Tensor) -> Tensor: ...
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -10,6 +11,15 @@ from serve_app.adapters.adapter import Layer, SegmentedAdapter, TokenChange
 
 Product = Callable[[Tensor], Tensor]
 """[tokens, inputs] to [tokens, outputs], through a weight matrix and its bias."""
+
+
+@runtime_checkable
+class PackedWeights(Protocol):
+    """Weights that the kernels hold in a layout of their own. The originals are no longer read."""
+
+    def unpack(self, columns: slice) -> Tensor:
+        """The weights of these outputs as they were given, [..., outputs, inputs]."""
+
 
 MAX_PARTS = 3
 
@@ -19,8 +29,8 @@ PART_BS = PART_RANKS + MAX_PARTS
 COLUMNS = PART_BS + MAX_PARTS
 
 
-@dataclass(frozen=True, eq=False)
-class Linear:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Projection:
     """One matrix product. Its parts are modules that take the same input, as q, k and v do."""
 
     index: int
@@ -28,11 +38,30 @@ class Linear:
     names: Sequence[str]
     inputs: int
     widths: Sequence[int]
-    product: Product
+    stack: tuple[int, ...] = ()
+    """The axes that its matrices have in front: none, or one for the experts."""
 
     def columns(self) -> list[slice]:
         """Each part's place in the output."""
         return [slice(*ends) for ends in pairwise(accumulate(self.widths, initial=0))]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Linear(Projection):
+    product: Product
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    weight: Tensor  # [experts, outputs, inputs], in any order in memory
+    bias: Tensor | None  # [experts, outputs]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ExpertLinear(Projection):
+    """The same product in each of a layer's experts. It has one part."""
+
+    weights: ExpertWeights | PackedWeights
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,21 +72,23 @@ class Norm:
     name: str
     weight: Tensor  # float32
     epsilon: float
+    offset: float = 0
+    """What its module adds to the saved weight. Gemma's adds 1."""
 
 
 @dataclass(frozen=True)
 class Term:
-    """One adapter's change to one Linear or Norm. LinearChange has the formula."""
+    """One adapter's change to one Projection or Norm. LinearChange has the formula."""
 
-    a: Tensor | None = None  # [inputs, sum of the parts' ranks]
-    bs: Sequence[Tensor | None] = ()  # for each part, [its rank, its width]
+    a: Tensor | None = None  # [*stack, inputs, sum of the parts' ranks]
+    bs: Sequence[Tensor | None] = ()  # for each part, [*stack, its rank, its width]
     scale_in: Tensor | None = None  # these three are float32
     scale_out: Tensor | None = None
     shift: Tensor | None = None
 
     @property
     def rank(self) -> int:
-        return 0 if self.a is None else self.a.shape[1]
+        return 0 if self.a is None else self.a.shape[-1]
 
     def within(self, buffer: Tensor) -> "Term":
         """The same term, in a copy of the buffer that holds it."""
@@ -80,7 +111,7 @@ class Term:
     def table_row(self) -> list[int]:
         bs = [*self.bs, *[None] * (MAX_PARTS - len(self.bs))]
         tensors = (self.a, self.scale_in, self.scale_out, self.shift)
-        ranks = [0 if b is None else len(b) for b in bs]
+        ranks = [0 if b is None else b.shape[-2] for b in bs]
         return [self.rank, *map(address, tensors), *ranks, *map(address, bs)]
 
 
@@ -107,7 +138,7 @@ class DeviceAdapter:
 
     vocabulary_size: int
     terms: Mapping[int, Term]
-    table: Tensor  # [linears and norms, COLUMNS]
+    table: Tensor  # [projections and norms, COLUMNS]
     largest_rank: int
     scales_inputs: bool
     layers: Mapping[str, Layer]

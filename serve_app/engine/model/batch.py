@@ -1,7 +1,8 @@
 """One step's chunks, laid end to end as flat tensors."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +10,11 @@ from torch import Tensor
 
 from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.cache.tables import BlockTables, upload
-from serve_app.engine.continuous.sequence import Chunk
+from serve_app.engine.continuous.sequence import NO_STATE, Chunk
 from serve_app.engine.kernels.weights import DeviceAdapter, Term
+
+CONTINUES = NO_STATE - 1
+"""In place of a chunk's state: it goes on from the chunk before it, in the same batch."""
 
 
 @dataclass(frozen=True)
@@ -60,35 +64,39 @@ class Batch:
         self.largest_rank = max(adapter.largest_rank for adapter in adapters)
         self.scales_inputs = any(adapter.scales_inputs for adapter in adapters)
         self.has_peft_layers = any(adapter.layers for adapter in adapters)
-        self.tables = tables.tensor
-        self.table_width = tables.tensor.shape[1]
+        self.tables = tables.by_pool
+        """For each pool, [slots, table_width]."""
+        self.table_width = tables.tensor.shape[2]
         self.masks: dict[object, Tensor] = {}
         """Where attention keeps what is the same for every layer."""
 
-        tokens, positions, blocks, query_tiles = (list[int]() for _ in range(4))
-        for chunk, span in zip(chunks, self.spans, strict=True):
-            tokens += chunk.tokens
-            positions += range(chunk.start, chunk.end)
-            blocks += [chunk.blocks[at // BLOCK_SIZE] for at in range(chunk.start, chunk.end)]
-            query_tiles += _tiles(span, tile_tokens, chunk.slot)
-        tiles = []
-        for segment in self.segments:
-            tiles += _tiles(segment.tokens, tile_tokens, segment.adapter.table.data_ptr())
+        columns = self._token_columns() | self._tile_columns(tile_tokens) | self._state_columns()
         if fixed_shape:
-            tiles += [0, 0, tiles[2]] * (self.size - len(tiles) // 3)
-        self.tile_count = len(tiles) // 3
-        self.query_tile_count = len(query_tiles) // 3
-        offsets = [position % BLOCK_SIZE for position in positions]
+            spare_tile = [0, 0, columns["tiles"][2]]
+            columns["tiles"] += spare_tile * (self.size - len(columns["tiles"]) // 3)
+            columns["runs"] += [0] * (3 * self.size - len(columns["runs"]))
+        self.tile_count = len(columns["tiles"]) // 3
+        self.query_tile_count = len(columns["query_tiles"]) // 3
+        self.run_count = len(columns["runs"]) // 3
 
-        columns = (tokens, positions, blocks, offsets, tiles, query_tiles)
-        self.packed, views = _upload(columns, self.tables.device)
-        self.tokens, self.positions = views[:2]
-        self.kv_blocks, self.kv_offsets = views[2:4]
-        """Where each token's key and value go."""
-        self.tiles = views[4]
+        self.packed, views = _upload(columns, tables.tensor.device)
+        self.tokens = views["tokens"]
+        self.positions = views["positions"]
+        self.is_long = views["is_long"]
+        self.adapter_tables = views["adapter_tables"]
+        """For each token, the address of its adapter's table."""
+        self.kv_blocks = [views[f"blocks {table}"] for table in range(len(self.tables))]
+        self.kv_offsets = views["offsets"]
+        """Where each token's key and value go, in each pool."""
+        self.tiles = views["tiles"]
         """The segments, in pieces: first token, token count, address of the adapter's table."""
-        self.query_tiles = views[5]
+        self.query_tiles = views["query_tiles"]
         """The chunks, in pieces: first token, token count, slot in `tables`."""
+        self.runs = views["runs"]
+        """The tokens that pass one state along: first token, token count, that state's line."""
+        self.token_runs = views["token_runs"]
+        self.saves = views["saves"]
+        """For each token, its run, and the line to save the state after it in. 0 saves nothing."""
 
     def terms(self, index: int) -> Iterator[tuple[slice, Term]]:
         """The runs of tokens whose adapter changes the Linear or Norm with this index."""
@@ -96,20 +104,59 @@ class Batch:
             if index in segment.adapter.terms:
                 yield segment.tokens, segment.adapter.terms[index]
 
+    def _token_columns(self) -> dict[str, list[int]]:
+        columns = defaultdict[str, list[int]](list)
+        for chunk, adapter in zip(self.chunks, self.adapters, strict=True):
+            positions = range(chunk.start, chunk.end)
+            columns["tokens"] += chunk.tokens
+            columns["positions"] += positions
+            columns["is_long"] += [chunk.is_long] * len(positions)
+            columns["adapter_tables"] += [adapter.table.data_ptr()] * len(positions)
+            columns["offsets"] += [at % BLOCK_SIZE for at in positions]
+            for table, blocks in enumerate(chunk.tables[: len(self.tables)]):
+                columns[f"blocks {table}"] += [blocks[at // BLOCK_SIZE] for at in positions]
+        return columns
+
+    def _tile_columns(self, tile_tokens: int) -> dict[str, list[int]]:
+        tiles = []
+        for segment in self.segments:
+            tiles += _tiles(segment.tokens, tile_tokens, segment.adapter.table.data_ptr())
+        query_tiles = []
+        for chunk, span in zip(self.chunks, self.spans, strict=True):
+            query_tiles += _tiles(span, tile_tokens, chunk.slot)
+        return {"tiles": tiles, "query_tiles": query_tiles}
+
+    def _state_columns(self) -> dict[str, list[int]]:
+        runs: list[int] = []
+        token_runs = []
+        saves = [0] * self.size
+        for chunk, span in zip(self.chunks, self.spans, strict=True):
+            if chunk.state == CONTINUES:
+                runs[-2] += len(chunk.tokens)
+            else:
+                runs += (span.start, len(chunk.tokens), chunk.state + 1)
+            token_runs += [len(runs) // 3 - 1] * len(chunk.tokens)
+            for end, slot in chunk.saves.items():
+                if chunk.start < end <= chunk.end:
+                    saves[span.start + end - 1 - chunk.start] = slot + 1
+        return {"runs": runs, "token_runs": token_runs, "saves": saves}
+
 
 def _tiles(span: slice, size: int, owner: int) -> list[int]:
     starts = range(span.start, span.stop, size)
     return [value for at in starts for value in (at, min(size, span.stop - at), owner)]
 
 
-def _upload(columns: Sequence[list[int]], device: torch.device) -> tuple[Tensor, list[Tensor]]:
+def _upload(
+    columns: Mapping[str, list[int]], device: torch.device
+) -> tuple[Tensor, dict[str, Tensor]]:
     """One copy to the device, and a view of each column in it."""
     values = array("q")
-    places = []
-    for column in columns:
-        places.append(slice(len(values), len(values) + len(column)))
-        values.extend(column)
+    lengths = []
+    for column in columns.values():
         # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
-        values.extend([0] * (len(values) % 2))
+        padding = len(column) % 2
+        values.extend(column + [0] * padding)
+        lengths += (len(column), padding)
     packed = upload(values, device)
-    return packed, [packed[place] for place in places]
+    return packed, dict(zip(columns, packed.split_with_sizes(lengths)[::2], strict=True))

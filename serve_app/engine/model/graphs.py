@@ -12,7 +12,7 @@ from serve_app.engine.cache.tables import BlockTables
 from serve_app.engine.continuous.sequence import Chunk
 from serve_app.engine.kernels.contract import Kernels, Pass
 from serve_app.engine.kernels.weights import MAX_PARTS, DeviceAdapter
-from serve_app.engine.model.batch import Batch
+from serve_app.engine.model.batch import CONTINUES, Batch
 from serve_app.errors import summary
 
 logger = logging.getLogger(__name__)
@@ -108,5 +108,8 @@ class DecodeGraphs:
 def _single_tokens(chunk: Chunk) -> list[Chunk]:
     if len(chunk.tokens) == 1:
         return [chunk]
-    tokens = enumerate(chunk.tokens, chunk.start)
-    return [replace(chunk, tokens=[token], start=position) for position, token in tokens]
+    first, *others = chunk.tokens
+    chunks = [replace(chunk, tokens=[first])]
+    for position, token in enumerate(others, chunk.start + 1):
+        chunks.append(replace(chunk, tokens=[token], start=position, state=CONTINUES))
+    return chunks

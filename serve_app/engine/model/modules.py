@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -11,20 +11,26 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from serve_app.adapters.adapter import Layer, LinearChange, LoweredAdapter, TokenChange
+from serve_app.base.experts import stores_inputs_first
 from serve_app.base.linears import is_unquantized, linear_shape
 from serve_app.base.packed import drop_weight, hand_over_weight, with_weights
 from serve_app.base.views import make_view
-from serve_app.engine.kernels.contract import Kernels, PackedProduct
+from serve_app.engine.kernels.contract import Kernels
 from serve_app.engine.kernels.weights import (
     COLUMNS,
     DeviceAdapter,
+    ExpertLinear,
+    ExpertWeights,
     Linear,
     Norm,
     PackedAdapter,
+    PackedWeights,
     Product,
+    Projection,
 )
 from serve_app.engine.model.batch import Batch
 from serve_app.engine.model.terms import pack_terms
+from serve_app.errors import UnsupportedError
 
 _NO_TERM = [0] * COLUMNS
 
@@ -37,10 +43,10 @@ class AdaptableModules:
         self.model = make_view(base)
         self._base = base
         self._views = [self.model]
-        self._linears: list[Linear] = []
+        self._linears: list[Projection] = []
         self._norms: dict[str, Norm] = {}
         self._unpackers: dict[str, Callable[[], Tensor]] = {}
-        """For each module whose weight the kernels hold, the way to get it back."""
+        """For each weight that the kernels hold, the way to get it back."""
 
     def view(self) -> PreTrainedModel:
         """One more view of the base, for a decoder to rewire."""
@@ -55,9 +61,11 @@ class AdaptableModules:
         for name, module in zip(names, modules, strict=True):
             columns = slice(first, first + linear_shape(module)[1])
             first = columns.stop
-            if isinstance(product, PackedProduct) and not self._is_tied(module):
+            if isinstance(product, PackedWeights) and not self._is_tied(module):
                 is_transposed = isinstance(module, Conv1D)
-                self._unpackers[name] = partial(_unpacked, product, columns, is_transposed)
+                self._unpackers[f"{name}.weight"] = partial(
+                    _unpacked, product, columns, is_transposed
+                )
             elif is_unquantized(module):  # the kernels may have moved its weight beside the others
                 self._base.get_submodule(name).weight.data = module.weight.data
         return product
@@ -65,26 +73,66 @@ class AdaptableModules:
     def add_linear(self, *names: str) -> Linear:
         shapes = [linear_shape(self.model.get_submodule(name)) for name in names]
         inputs, widths = zip(*shapes, strict=True)
-        linear = Linear(self._count(), names, inputs[0], widths, self.add_product(*names))
+        product = self.add_product(*names)
+        linear = Linear(
+            index=self._count(), names=names, inputs=inputs[0], widths=widths, product=product
+        )
         self._linears.append(linear)
         return linear
 
-    def add_norm(self, name: str) -> Norm:
-        module: Any = self.model.get_submodule(name)
-        weight = module.weight.detach().float()
-        self._norms[name] = Norm(self._count(), name, weight, module.variance_epsilon)
+    def add_terms(self, name: str) -> Linear:
+        """For a module that multiplies by its weight itself. Projecting gives the terms alone."""
+        outputs, inputs = self.model.get_parameter(f"{name}.weight").shape
+        linear = Linear(
+            index=self._count(),
+            names=[name],
+            inputs=inputs,
+            widths=[outputs],
+            product=lambda x: x.new_zeros(len(x), outputs),
+        )
+        self._linears.append(linear)
+        return linear
+
+    def add_experts(self, module_name: str, weight_name: str) -> ExpertLinear:
+        module = self.model.get_submodule(module_name)
+        name = f"{module_name}.{weight_name}"
+        is_transposed = stores_inputs_first(module)
+        weight = module.get_parameter(weight_name).data
+        if is_transposed:
+            weight = weight.mT
+        bias = getattr(module, f"{weight_name}_bias", None)
+        weights = self.kernels.stack(ExpertWeights(weight, bias))
+        if isinstance(weights, PackedWeights):
+            self._unpackers[name] = partial(_unpacked, weights, slice(None), is_transposed)
+        experts, outputs, inputs = weight.shape
+        linear = ExpertLinear(
+            index=self._count(),
+            names=[name],
+            inputs=inputs,
+            widths=[outputs],
+            stack=(experts,),
+            weights=weights,
+        )
+        self._linears.append(linear)
+        return linear
+
+    def add_norm(self, name: str, epsilon: float, offset: float = 0) -> Norm:
+        """If the module has no weight, neither has the Norm."""
+        saved = getattr(self.model.get_submodule(name), "weight", None)
+        weight = torch.empty(0) if saved is None else saved.detach().float() + offset
+        self._norms[name] = Norm(self._count(), name, weight, epsilon, offset)
         return self._norms[name]
 
     def drop_packed_weights(self) -> None:
         """From our own views. It comes before the probe, which so shows that none is still read."""
         for view in self._views:
             for name in self._unpackers:
-                drop_weight(view.get_submodule(name))
+                drop_weight(view, name)
 
     def take_over_weights(self) -> None:
         """From the base too, so that the kernels hold the only copy."""
         for name, unpack in self._unpackers.items():
-            hand_over_weight(self._base.get_submodule(name), unpack)
+            hand_over_weight(self._base, name, unpack)
 
     def project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
         out = self.kernels.project(x, linear, batch)
@@ -100,19 +148,19 @@ class AdaptableModules:
             self.run_peft_layers(norm.name, x.view(shape), out.view(shape), batch)
         return out
 
-    def run_peft_layers(
-        self, name: str, x: Tensor, out: Tensor, batch: Batch, dim: int = 1
-    ) -> None:
-        """Overwrite `out` for the tokens whose adapter has a layer of its own for this module."""
+    def run_peft_layers(self, name: str, x: Tensor, out: Tensor, batch: Batch) -> None:
+        """Overwrite `out` for the tokens whose adapter has a layer of its own for this module.
+
+        Both are [1, tokens, ...].
+        """
         for segment in batch.segments:
-            if name not in segment.adapter.layers:
-                continue
-            self.kernels.synchronize()
-            tokens = (*[slice(None)] * dim, segment.tokens)
-            inputs = x[tokens]
-            if inputs.is_floating_point():
-                inputs = inputs.to(self.kernels.model_dtype)
-            out[tokens] = segment.adapter.layers[name](inputs)
+            if name in segment.adapter.layers:
+                self.kernels.synchronize()
+                inputs = self.as_peft_takes_it(x[:, segment.tokens])
+                out[:, segment.tokens] = segment.adapter.layers[name](inputs)
+
+    def as_peft_takes_it(self, x: Tensor) -> Tensor:
+        return x.to(self.kernels.model_dtype) if x.is_floating_point() else x
 
     def pack(self, adapter: LoweredAdapter) -> PackedAdapter:
         """The slow part of bringing an adapter to the device. Any thread may do it."""
@@ -126,11 +174,14 @@ class AdaptableModules:
                 changes[linear] = parts
         other_norms = dict(adapter.norms)
         norm_weights = {
-            norm.index: other_norms.pop(name)["weight"].view_as(norm.weight)
+            norm.index: other_norms.pop(name)["weight"].float().view_as(norm.weight) + norm.offset
             for name, norm in self._norms.items()
             if name in adapter.norms
         }
         buffer, terms = pack_terms(changes, norm_weights, self.kernels.model_dtype)
+        for name, change in other_linears.items():
+            if change.scale_in is None:
+                raise UnsupportedError(f"it changes {name}, which the kernels do not compute")
         rest = replace(adapter, linears=other_linears, norms=other_norms)
         return PackedAdapter(**vars(rest), buffer=buffer, terms=terms)
 
@@ -170,7 +221,7 @@ class AdaptableModules:
 
     @staticmethod
     def _take_change(
-        changes: dict[str, LinearChange], name: str, linear: Linear
+        changes: dict[str, LinearChange], name: str, linear: Projection
     ) -> LinearChange | None:
         """The parts of a product share their input, so one of several cannot scale it."""
         if name not in changes or (len(linear.names) > 1 and changes[name].scale_in is not None):
@@ -178,10 +229,8 @@ class AdaptableModules:
         return changes.pop(name)
 
     def _scaling_layer(self, name: str, change: LinearChange) -> Layer:
-        if change.scale_in is None:
-            raise ValueError(f"{name} is no linear layer of the decoder")
         module = with_weights(self._base.get_submodule(name))
-        scale = change.scale_in.to(self.kernels.device)
+        scale = cast(Tensor, change.scale_in).to(self.kernels.device)
         return lambda x: module((x * scale).to(x.dtype))
 
     def _norm_layer(self, name: str, parameters: Mapping[str, Tensor]) -> Layer:
@@ -198,9 +247,9 @@ class AdaptableModules:
         return self.kernels.product([module.to(self.kernels.device)])
 
 
-def _unpacked(product: PackedProduct, columns: slice, is_transposed: bool) -> Tensor:
-    weight = product.unpack(columns)
-    return weight.T if is_transposed else weight
+def _unpacked(weights: PackedWeights, columns: slice, is_transposed: bool) -> Tensor:
+    weight = weights.unpack(columns)
+    return weight.mT if is_transposed else weight
 
 
 def _moved(change: TokenChange, device: torch.device) -> TokenChange:

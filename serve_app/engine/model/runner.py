@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import base_adapter
 from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
-from serve_app.engine.cache.specs import PagedCache
+from serve_app.engine.cache.storage import Cache, CacheSizes
 from serve_app.engine.cache.tables import BlockTables, upload
 from serve_app.engine.continuous.sequence import Chunk
 from serve_app.engine.decoders.choice import cache_specs, make_decoder
@@ -31,7 +31,7 @@ class BatchedModel:
         self.cache_specs = cache_specs(base)
         self.modules = AdaptableModules(base, kernels)
         self.embedding = Embedding(self.modules)
-        self.decoder = make_decoder(self.modules)
+        self.decoder = make_decoder(self.modules, self.cache_specs)
         self.modules.drop_packed_weights()
         # 8-bit layers pick their outlier columns from all tokens of a step, a draft's among them.
         self.free_tokens = 0 if getattr(base, "is_loaded_in_8bit", False) else kernels.free_tokens
@@ -39,7 +39,7 @@ class BatchedModel:
 
 @dataclass(frozen=True, kw_only=True)
 class RunnerLimits:
-    blocks: int
+    cache: CacheSizes
     slots: int
     context_length: int
     adapters: int
@@ -47,24 +47,23 @@ class RunnerLimits:
 
 
 class Runner:
-    """A model with a KV cache and adapters of its own. It is used by one thread."""
+    """A model with a cache and adapters of its own. It is used by one thread."""
 
     @torch.inference_mode()
     def __init__(self, model: BatchedModel, limits: RunnerLimits) -> None:
         self.model = model
         kernels = model.kernels
-        self.cache = PagedCache(
-            model.cache_specs, limits.blocks, kernels.model_dtype, kernels.device
-        )
+        self.cache = Cache(model.cache_specs, limits.cache, kernels.model_dtype, kernels.device)
         self.adapters = AdapterCache(model.modules.to_device, limits.adapters, limits.adapter_bytes)
-        width = min(limits.blocks, blocks_for(limits.context_length))
-        self._tables = BlockTables(limits.slots, width, self.cache.spare_block, kernels.device)
+        width = min(limits.cache.blocks, blocks_for(limits.context_length))
+        self._tables = BlockTables(limits.slots, width, limits.cache.pools, kernels.device)
         self._padding = Chunk(
             adapter=base_adapter(model.modules.model),
             tokens=[0],
             start=0,
             slot=self._tables.spare_slot,
-            blocks=[self.cache.spare_block],
+            blocks=[limits.cache.blocks],
+            window_blocks=[limits.cache.window_blocks],
             outputs=1,
         )
         self.graphs = DecodeGraphs(kernels, self._tables, self._padding)
@@ -133,9 +132,9 @@ class Runner:
     def _write_prefix(self, chunk: Chunk, prefix: Tensor) -> None:
         """Prefix tuning trains keys and values themselves, so its tokens need no forward pass."""
         positions = torch.arange(chunk.start, chunk.end, device=prefix.device)
-        blocks = positions.new_tensor(chunk.blocks)[positions // BLOCK_SIZE]
+        blocks = self._tables.tensor[:, chunk.slot, positions // BLOCK_SIZE]
         layers = self.cache.layers.values()
         for layer, trained in zip(layers, prefix[positions].unbind(1), strict=True):
             heads = trained.unflatten(-1, (layer.spec.kv_heads, layer.spec.head_size))
             keys, values = heads.unbind(1)
-            layer.write(blocks, positions % BLOCK_SIZE, keys, values)
+            layer.write(blocks[layer.table], positions % BLOCK_SIZE, keys, values)

@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 
 from serve_app.adapters.adapter import LinearChange
-from serve_app.engine.kernels.weights import Linear, Term
+from serve_app.engine.kernels.weights import Projection, Term
 
 _ALIGNMENT = 128
 """In bytes. As many zeros follow each tensor, so that a kernel may read a whole last vector."""
 _NO_CHANGE = LinearChange()
 
-Changes = Mapping[Linear, Sequence[LinearChange | None]]
+Changes = Mapping[Projection, Sequence[LinearChange | None]]
 """For each product, the change to each of its parts."""
 
 
 def pack_terms(
     changes: Changes, norm_weights: Mapping[int, Tensor], dtype: torch.dtype
 ) -> tuple[Tensor, dict[int, Term]]:
-    """The buffer, and each term by the index of its Linear or Norm."""
+    """The buffer, and each term by the index of its Projection or Norm."""
     filled = {linear: [each or _NO_CHANGE for each in parts] for linear, parts in changes.items()}
     size = sum(_term_bytes(linear, parts, dtype) for linear, parts in filled.items())
     size += sum(_room(weight.numel(), torch.float32) for weight in norm_weights.values())
@@ -39,8 +39,8 @@ class _Buffer:
         self._used = 0
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A contiguous vector or matrix."""
-        strides = (*shape[1:], 1)
+        """A contiguous tensor."""
+        strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
         tensor = self._views[dtype].as_strided(shape, strides, self._used // dtype.itemsize)
         self._used += _room(prod(shape), dtype)
         return tensor
@@ -51,15 +51,15 @@ def _room(count: int, dtype: torch.dtype) -> int:
 
 
 def _rank(change: LinearChange) -> int:
-    return 0 if change.a is None or change.b is None else change.a.shape[0]
+    return 0 if change.a is None or change.b is None else change.a.shape[-2]
 
 
-def _term_bytes(linear: Linear, parts: Sequence[LinearChange], dtype: torch.dtype) -> int:
+def _term_bytes(linear: Projection, parts: Sequence[LinearChange], dtype: torch.dtype) -> int:
     ranks = [_rank(change) for change in parts]
-    size = _room(linear.inputs * sum(ranks), dtype)
-    size += sum(
-        _room(rank * width, dtype) for rank, width in zip(ranks, linear.widths, strict=True)
-    )
+    matrices = prod(linear.stack)
+    size = _room(matrices * linear.inputs * sum(ranks), dtype)
+    for rank, width in zip(ranks, linear.widths, strict=True):
+        size += _room(matrices * rank * width, dtype)
     if parts[0].scale_in is not None:
         size += _room(linear.inputs, torch.float32)
     if any(change.scale_out is not None or change.shift is not None for change in parts):
@@ -67,9 +67,11 @@ def _term_bytes(linear: Linear, parts: Sequence[LinearChange], dtype: torch.dtyp
     return size
 
 
-def _term(linear: Linear, parts: Sequence[LinearChange], buffer: _Buffer) -> Term:
+def _term(linear: Projection, parts: Sequence[LinearChange], buffer: _Buffer) -> Term:
     total_rank = sum(map(_rank, parts))
-    a = buffer.take((linear.inputs, total_rank), buffer.matrix_dtype) if total_rank else None
+    stack = linear.stack
+    dtype = buffer.matrix_dtype
+    a = buffer.take((*stack, linear.inputs, total_rank), dtype) if total_rank else None
     bs: list[Tensor | None] = []
     first = 0
     for change, width in zip(parts, linear.widths, strict=True):
@@ -78,10 +80,14 @@ def _term(linear: Linear, parts: Sequence[LinearChange], buffer: _Buffer) -> Ter
             bs.append(None)
             continue
         # Compiled kernels trust these shapes, and a copy would broadcast a wrong one.
-        if change.a.shape != (rank, linear.inputs) or change.b.shape != (width, rank):
+        if change.a.shape != (*stack, rank, linear.inputs) or change.b.shape != (
+            *stack,
+            width,
+            rank,
+        ):
             raise ValueError(f"an adapter's term does not fit {linear.names}")
-        a.narrow(1, first, rank).copy_(change.a.T)
-        bs.append(buffer.take((rank, width), buffer.matrix_dtype).copy_(change.b.T))
+        a.narrow(-1, first, rank).copy_(change.a.mT)
+        bs.append(buffer.take((*stack, rank, width), dtype).copy_(change.b.mT))
         first += rank
     return Term(
         a=a,

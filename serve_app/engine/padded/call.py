@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from serve_app.adapters.adapter import Adapter, PeftAdapter
+from serve_app.base.towers import backbone_of
 from serve_app.base.views import make_view
 from serve_app.engine.continuous.sequence import MOST_SCORED
 from serve_app.engine.kernels.plain.kernels import PlainKernels
@@ -162,6 +163,6 @@ def _scoring_logits(model: Any, row: Row, unscored: range) -> Tensor:
 def _last_hidden_state(model: Any, row: Row) -> Tensor:
     states: list[Tensor] = []
     keep = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
-    with model.get_decoder().register_forward_hook(lambda _, __, out: states.append(out[0])):
+    with backbone_of(model).register_forward_hook(lambda _, __, out: states.append(out[0])):
         model(**_model_inputs(model, [row]), **keep)
     return states[-1][0, -1]

@@ -1,22 +1,16 @@
 """Which rows may share a padded call. Left padding changes the answers of some models."""
 
-import re
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from serve_app.base.limits import context_length, positions_depend_on_batch
+from serve_app.base.limits import attention_thresholds, context_length, positions_depend_on_batch
 from serve_app.base.views import CopyOnWrite, make_view
 from serve_app.engine.reference import relative_error, tolerance
 
 _IGNORE_THE_MASK = ("rwkv", "xlstm", "recurrent_gemma")  # in 16 bits, too faintly for the probe
-# Config keys for a count of cache slots, padding included, from which attention works otherwise.
-_THRESHOLD = re.compile(
-    r"floor_scale|attention_chunk_size|keep_window_size|index_topk|attention_window"
-    r"|(sparse|attention|moba)_(block|chunk)_(size|length)"
-)
 _PROBE_PADDING = 160
 
 
@@ -25,8 +19,8 @@ def longest_padded_row(base: PreTrainedModel, probe: bool) -> int:
     config = base.config.get_text_config()
     if config.model_type in _IGNORE_THE_MASK or positions_depend_on_batch(base.config):
         return 0
-    limits = [v for k, v in config.to_dict().items() if _THRESHOLD.fullmatch(k) and type(v) is int]
-    limit = min([context_length(base.config), *limits])
+    # These count padding too.
+    limit = min([context_length(base.config), *attention_thresholds(base.config).values()])
     if probe and not base.config.is_encoder_decoder:
         return limit if _ignores_padding(base, min(_PROBE_PADDING, limit - 8)) else 0
     return limit

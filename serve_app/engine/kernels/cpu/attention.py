@@ -12,6 +12,7 @@ from serve_app.engine.kernels.cpu.scalars import (
     from_bits,
     integers,
     largest,
+    maximum,
     store,
 )
 from serve_app.engine.kernels.cpu.target import ITEM_BYTES, LANES, PANEL
@@ -38,8 +39,8 @@ def _rotate(head: Pointer, cos: Pointer, sin: Pointer, half: int) -> None:
 
 
 @compiled
-def _softmax(scores: Pointer, count: int, start: int, end: int, softcap: float) -> Any:
-    """Turn scores[start:end] into shares and the rest into zeros. Returns the shares' sum."""
+def _softmax(scores: Pointer, count: int, start: int, end: int, softcap: float, sink: float) -> Any:
+    """Turn scores[start:end] into shares and the rest into zeros. Returns the sum of all shares."""
     seen = scores + start
     for i in range(end - start if softcap else 0):
         small = exp(f32(-2) * abs(seen[i]) / softcap)
@@ -53,7 +54,7 @@ def _softmax(scores: Pointer, count: int, start: int, end: int, softcap: float) 
         scores[i] = -math.inf
     blocks = scores + low
     total = f32(0)
-    best = largest(blocks, high - low)
+    best = maximum(largest(blocks, high - low), sink)
     for i in range(high - low):
         blocks[i] = exp(blocks[i] - best)
         total += blocks[i]
@@ -61,16 +62,23 @@ def _softmax(scores: Pointer, count: int, start: int, end: int, softcap: float) 
         scores[i] = 0
     for i in range(high, count):
         scores[i] = 0
-    return total
+    return total + exp(sink - best)
 
 
 @compiled
 def _head_in(stream: Any, index: int) -> Any:
     """The address of the block that a task reads as its `index`th: its keys, then its values."""
-    keys, values, table, blocks, block_bytes = stream
+    keys, values, table, blocks, key_stride, value_stride = stream
     if index < blocks:
-        return keys + table[index] * block_bytes
-    return values + table[min(index - blocks, blocks - 1)] * block_bytes
+        return keys + table[index] * key_stride
+    return values + table[min(index - blocks, blocks - 1)] * value_stride
+
+
+@compiled
+def _first_visible(position: int, window: int, is_chunked: int) -> int:
+    if not window:
+        return 0
+    return position - position % window if is_chunked else max(0, position + 1 - window)
 
 
 def scratch_floats(rows: int, head_size: int, table_width: int) -> int:
@@ -97,8 +105,12 @@ class AttendArguments(NamedTuple):
     heads: Argument
     kv_heads: Argument
     size: Argument
+    value_size: Argument
+    writes: Argument
     scale: Argument
+    sinks: Argument
     window: Argument
+    is_chunked: Argument
     softcap: Argument
 
 
@@ -106,11 +118,12 @@ class AttendArguments(NamedTuple):
 def attend(launch: Pointer) -> None:
     args = arguments_of(launch, AttendArguments)
     group = args.heads // args.kv_heads
-    width = (args.heads + 2 * args.kv_heads) * args.size
+    width = args.heads * args.size + args.writes * args.kv_heads * (args.size + args.value_size)
     item = ITEM_BYTES[args.kind]
-    head_bytes = args.size * BLOCK_SIZE * item
+    key_bytes = args.size * BLOCK_SIZE * item
+    value_bytes = args.value_size * BLOCK_SIZE * item
 
-    for task in tasks(launch, 0, args.tile_count * args.kv_heads):
+    for task in tasks(launch, 0, args.writes * args.tile_count * args.kv_heads):
         tile = integers(args.tiles) + 3 * (task // args.kv_heads)
         kv_head = task % args.kv_heads
         for token in range(tile[0], tile[0] + tile[1]):
@@ -122,16 +135,12 @@ def attend(launch: Pointer) -> None:
                 _rotate(key, cos, sin, args.size // 2)
                 for head in range(kv_head * group, (kv_head + 1) * group):
                     _rotate(token_qkv + head * args.size, cos, sin, args.size // 2)
-            at = (integers(args.kv_blocks)[token] * args.kv_heads + kv_head) * head_bytes
+            at = integers(args.kv_blocks)[token] * args.kv_heads + kv_head
             offset = integers(args.positions)[token] % BLOCK_SIZE
-            store(args.kind, args.keys + at + offset * item, BLOCK_SIZE, key, args.size)
-            store(
-                args.kind,
-                args.values + at + offset * args.size * item,
-                1,
-                key + args.kv_heads * args.size,
-                args.size,
-            )
+            store(args.kind, args.keys + at * key_bytes + offset * item, BLOCK_SIZE, key, args.size)
+            value = token_qkv + (width - (args.kv_heads - kv_head) * args.value_size)
+            place = args.values + at * value_bytes + offset * args.value_size * item
+            store(args.kind, place, 1, value, args.value_size)
 
     # A task is a few tokens of one chunk, with the query heads that share one key head.
     for task in tasks(launch, 1, args.tile_count * args.kv_heads):
@@ -141,21 +150,21 @@ def attend(launch: Pointer) -> None:
         position = integers(args.positions)[tile[0]]
         table = integers(args.tables) + tile[2] * args.table_width
         end = position + tile[1]
-        first = max(0, position + 1 - args.window) // BLOCK_SIZE if args.window else 0
+        first = _first_visible(position, args.window, args.is_chunked) // BLOCK_SIZE
         last = (end - 1) // BLOCK_SIZE
         blocks = last + 1 - first
-        stride = args.size + PANEL
+        stride = max(args.size, args.value_size) + PANEL
         count = blocks * BLOCK_SIZE
-        head_offset = kv_head * head_bytes
         stream = (
-            args.keys + head_offset,
-            args.values + head_offset,
+            args.keys + kv_head * key_bytes,
+            args.values + kv_head * value_bytes,
             table + first,
             blocks,
-            args.kv_heads * head_bytes,
+            args.kv_heads * key_bytes,
+            args.kv_heads * value_bytes,
         )
         for index in range(_BLOCKS_AHEAD):
-            prefetch(_head_in(stream, index), head_bytes)
+            prefetch(_head_in(stream, index), key_bytes)
         queries = floats(args.scratch) + thread_index() * args.scratch_stride
         results = queries + rows * stride
         scores = queries + 2 * rows * stride
@@ -179,24 +188,28 @@ def attend(launch: Pointer) -> None:
                     upcoming + i * item,
                 )  # fmt: skip
         for row in range(rows):
-            seen = position + row // group + 1 - first * BLOCK_SIZE
-            start = max(0, seen - args.window) if args.window else 0
+            own = position + row // group
+            start = _first_visible(own, args.window, args.is_chunked) - first * BLOCK_SIZE
+            seen = own + 1 - first * BLOCK_SIZE
+            sink = f32(-math.inf)
+            if args.sinks:
+                sink = floats(args.sinks)[kv_head * group + row % group]
             row_scores = scores + row * score_stride
-            totals[row] = _softmax(row_scores, count, start, seen, from_bits(args.softcap))
+            totals[row] = _softmax(row_scores, count, start, seen, from_bits(args.softcap), sink)
         for block in range(first, last + 1):
             here = _head_in(stream, blocks + block - first)
             upcoming = _head_in(stream, blocks + block - first + _BLOCKS_AHEAD)
             written = min(BLOCK_SIZE, end - block * BLOCK_SIZE)  # later slots may hold NaN
-            for i in range(0, args.size, PANEL):
+            for i in range(0, args.value_size, PANEL):
                 multiply(
                     args.kind, scores + (block - first) * BLOCK_SIZE, score_stride, rows,
-                    here + i * item, args.size * item, written, results + i, stride, PANEL,
+                    here + i * item, args.value_size * item, written, results + i, stride, PANEL,
                     block > first, upcoming + i * item,
                 )  # fmt: skip
         for row in range(rows):
             token = tile[0] + row // group
             head = kv_head * group + row % group
-            to = floats(args.out) + (token * args.heads + head) * args.size
+            to = floats(args.out) + (token * args.heads + head) * args.value_size
             result = results + row * stride
-            for i in range(args.size):
+            for i in range(args.value_size):
                 to[i] = result[i] / totals[row]

@@ -7,14 +7,32 @@ import torch
 from torch import Tensor, nn
 
 from serve_app.base.linears import linear_shape
-from serve_app.engine.cache.specs import LayerCache
-from serve_app.engine.kernels.contract import Draw, Recorder, Rotary
-from serve_app.engine.kernels.cpu import attention, elementwise, product, sampling, target
+from serve_app.engine.cache.storage import LayerCache
+from serve_app.engine.kernels.contract import Convolution, Draw, Recorder, Recurrence, Rotary
+from serve_app.engine.kernels.cpu import (
+    attention,
+    elementwise,
+    experts,
+    product,
+    recurrence,
+    sampling,
+    target,
+)
 from serve_app.engine.kernels.cpu.launches import QueueRecorder, float_argument, queue
-from serve_app.engine.kernels.cpu.packing import KINDS, Panels, pack
+from serve_app.engine.kernels.cpu.packing import KINDS, ExpertPanels, Panels, pack, pack_experts
 from serve_app.engine.kernels.plain.kernels import PlainKernels
-from serve_app.engine.kernels.weights import MAX_PARTS, Linear, Norm, Product, address
+from serve_app.engine.kernels.weights import (
+    MAX_PARTS,
+    ExpertLinear,
+    ExpertWeights,
+    Linear,
+    Norm,
+    PackedWeights,
+    Product,
+    address,
+)
 from serve_app.engine.model.batch import Batch
+from serve_app.engine.model.routing import Routing
 
 _WORTH_AMX = 192  # tokens, from which it should repay unpacking the weights for one product
 
@@ -47,7 +65,7 @@ class _PanelProduct:
 
 
 class _UnquantizedProduct(_PanelProduct):
-    """A PackedProduct: its panels hold the modules' weights exactly."""
+    """PackedWeights too: its panels hold the modules' weights exactly."""
 
     def unpack(self, columns: slice) -> Tensor:
         return self.panels.unpack(columns)
@@ -130,6 +148,41 @@ class CpuKernels(PlainKernels):
         queue.launch(product.project, arguments)
         return out
 
+    def stack(self, weights: ExpertWeights) -> ExpertWeights | PackedWeights:
+        return pack_experts(weights, self.model_dtype) if self._packs else weights
+
+    def project_experts(
+        self, x: Tensor, linear: ExpertLinear, routing: Routing, batch: Batch
+    ) -> Tensor:
+        panels = linear.weights
+        if not isinstance(panels, ExpertPanels):
+            return super().project_experts(x, linear, routing, batch)
+        lines = x.shape[0]
+        [count] = linear.stack
+        threads = torch.get_num_threads()
+        floats = experts.scratch_floats(lines, linear.inputs, batch.largest_rank, count, threads)
+        out = queue.activation(lines, panels.outputs)
+        arguments = experts.ExpertArguments(
+            out=out,
+            x=x,
+            lines=lines,
+            scratch=queue.scratch(floats),
+            inputs=linear.inputs,
+            outputs=panels.outputs,
+            experts=count,
+            starts=routing.starts,
+            adapter_tables=routing.adapter_tables,
+            largest_rank=batch.largest_rank,
+            linear_index=linear.index,
+            adapter_kind=self._kind,
+            kind=panels.kind,
+            panel_bytes=panels.weights.stride(1) * panels.weights.itemsize,
+            panels=panels.weights,
+            bias=panels.bias,
+        )
+        queue.launch(experts.project_experts, arguments)
+        return out
+
     def norm(self, x: Tensor, norm: Norm, batch: Batch, add: Tensor | None = None) -> Tensor:
         out = queue.activation(*x.shape)
         width = norm.weight.shape[0]
@@ -162,12 +215,20 @@ class CpuKernels(PlainKernels):
         queue.launch(elementwise.rotary, arguments)
         return arguments.cos, arguments.sin
 
-    def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, rotary: Rotary | None) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        rotary: Rotary | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         spec = cache.spec
         cos, sin = rotary or (None, None)
-        out = queue.activation(batch.size, spec.heads * spec.head_size)
+        out = queue.activation(batch.size, spec.heads * spec.value_size)
         rows = self.tile_tokens * spec.heads // spec.kv_heads
-        floats = attention.scratch_floats(rows, spec.head_size, batch.table_width)
+        widest = max(spec.head_size, spec.value_size)
+        floats = attention.scratch_floats(rows, widest, batch.table_width)
         arguments = attention.AttendArguments(
             out=out,
             qkv=qkv,
@@ -178,8 +239,8 @@ class CpuKernels(PlainKernels):
             scratch=queue.scratch(torch.get_num_threads() * floats),
             scratch_stride=floats,
             positions=batch.positions,
-            kv_blocks=batch.kv_blocks,
-            tables=batch.tables,
+            kv_blocks=batch.kv_blocks[cache.table],
+            tables=batch.tables[cache.table],
             table_width=batch.table_width,
             tiles=batch.query_tiles,
             tile_count=batch.query_tile_count,
@@ -187,11 +248,63 @@ class CpuKernels(PlainKernels):
             heads=spec.heads,
             kv_heads=spec.kv_heads,
             size=spec.head_size,
+            value_size=spec.value_size,
+            writes=int(not spec.source),
             scale=float_argument(spec.scale),
+            sinks=sinks,
             window=spec.window or 0,
+            is_chunked=int(spec.is_chunked),
             softcap=float_argument(spec.softcap or 0),
         )
         queue.launch(attention.attend, arguments)
+        return out
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        taps, channels = convolution.weight.shape
+        out = queue.activation(batch.size, channels)
+        arguments = recurrence.ConvolveArguments(
+            out=out,
+            x=x,
+            tokens=batch.size,
+            channels=channels,
+            taps=taps,
+            weight=convolution.weight,
+            bias=convolution.bias,
+            states=states,
+            runs=batch.runs,
+            token_runs=batch.token_runs,
+            saves=batch.saves,
+        )
+        queue.launch(recurrence.convolve, arguments)
+        return out
+
+    def recur(self, inputs: Recurrence, states: Tensor, batch: Batch) -> Tensor:
+        spec = inputs.spec
+        threads = torch.get_num_threads()
+        floats = recurrence.scratch_floats(batch.size, spec.key_heads, spec.key_size, threads)
+        out = queue.activation(batch.size, spec.heads * spec.value_size)
+        arguments = recurrence.RecurArguments(
+            out=out,
+            query=inputs.query,
+            key=inputs.key,
+            value=inputs.value,
+            log_decay=inputs.log_decay,
+            strength=inputs.strength,
+            tokens=batch.size,
+            heads=spec.heads,
+            key_heads=spec.key_heads,
+            key_size=spec.key_size,
+            value_size=spec.value_size,
+            is_delta_rule=int(spec.is_delta_rule),
+            states=states,
+            state_columns=states.shape[-1],
+            runs=batch.runs,
+            run_count=batch.run_count,
+            saves=batch.saves,
+            scratch=queue.scratch(floats),
+            threads=threads,
+        )
+        queue.launch(recurrence.recur, arguments)
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:

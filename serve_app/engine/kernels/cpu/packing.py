@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from serve_app.base.linears import four_bit_weight, is_unquantized, linear_shape, weight_matrix
 from serve_app.engine.kernels.cpu import target
 from serve_app.engine.kernels.cpu.target import LANES, PAIRS, PANEL
-from serve_app.engine.kernels.weights import address
+from serve_app.engine.kernels.weights import ExpertWeights, address
 
 KINDS = {
     torch.float32: target.FLOAT32,
@@ -51,11 +51,33 @@ class Panels:
         return matrix[first : first + outputs.stop - outputs.start]
 
 
+@dataclass(frozen=True)
+class ExpertPanels:
+    kind: int
+    weights: Tensor  # for each expert, as in Panels
+    bias: Tensor | None
+    outputs: int
+
+    def unpack(self, columns: slice) -> Tensor:
+        experts, panels = self.weights.shape[:2]
+        matrices = self.weights.transpose(2, 3).reshape(experts, panels * PANEL, -1)
+        return matrices[:, : self.outputs][:, columns]
+
+
+@torch.no_grad()
+def pack_experts(experts: ExpertWeights, dtype: torch.dtype) -> ExpertPanels:
+    _, outputs, inputs = experts.weight.shape
+    in_pairs = _fits_pairs(dtype, inputs)
+    panels = torch.stack([_arrange(matrix.to(dtype), in_pairs) for matrix in experts.weight])
+    bias = None if experts.bias is None else experts.bias.float().contiguous()
+    return ExpertPanels(PAIRS if in_pairs else KINDS[dtype], panels, bias, outputs)
+
+
 @torch.no_grad()
 def pack(modules: Sequence[Any], dtype: torch.dtype) -> Panels | None:
     """The modules' weights side by side, or None if only the modules themselves can multiply."""
     inputs = linear_shape(modules[0])[0]
-    in_pairs = dtype == torch.bfloat16 and target.HAS_BFLOAT16_DOT and inputs % 2 == 0
+    in_pairs = _fits_pairs(dtype, inputs)
     bias = None
     if any(module.bias is not None for module in modules):
         biases = [torch.zeros(linear_shape(m)[1]) if m.bias is None else m.bias for m in modules]
@@ -77,6 +99,10 @@ def pack(modules: Sequence[Any], dtype: torch.dtype) -> Panels | None:
     lines = (nibbles[..., 0, :] | nibbles[..., 1, :] << 4).transpose(-1, -2).contiguous()
     by_panel = _arrange(torch.cat(scales).view(-1, inputs // group), in_pairs=False)
     return Panels(PAIRS if in_pairs else target.FLOAT32, lines, bias, by_panel, parts[0].levels)
+
+
+def _fits_pairs(dtype: torch.dtype, inputs: int) -> bool:
+    return dtype == torch.bfloat16 and target.HAS_BFLOAT16_DOT and inputs % 2 == 0
 
 
 def _arrange(matrix: Tensor, in_pairs: bool) -> Tensor:

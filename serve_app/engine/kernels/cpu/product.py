@@ -25,7 +25,7 @@ from serve_app.engine.kernels.cpu.tiles import dequantize, multiply
 
 
 @compiled
-def _prepare(x: Pointer, scale: int, prepared: Pointer, inputs: int, kind: int) -> None:
+def prepare(x: Pointer, scale: int, prepared: Pointer, inputs: int, kind: int) -> None:
     """Copy one token's input, scaled if `scale` is an address, in the format that `kind` takes."""
     for i in range(inputs):
         value = x[i] * floats(scale)[i] if scale else x[i]
@@ -36,21 +36,29 @@ def _prepare(x: Pointer, scale: int, prepared: Pointer, inputs: int, kind: int) 
 
 
 @compiled
-def _shrink(
-    term: Pointer, kind: int, x: Pointer, inputs: int, rows: int, shrunk: Pointer, stride: int
+def shrink(
+    term: Pointer,
+    expert: int,
+    kind: int,
+    x: Pointer,
+    inputs: int,
+    rows: int,
+    shrunk: Pointer,
+    stride: int,
 ) -> None:
-    """shrunk = x @ a"""
+    """shrunk = x @ a. A Linear is expert 0."""
     rank = term[weights.RANK]
     item = ITEM_BYTES[kind]
     for first in range(0, rank, PANEL):
-        a = term[weights.A] + first * item
+        a = term[weights.A] + (expert * inputs * rank + first) * item
         to = shrunk + first
         multiply(kind, x, inputs, rows, a, rank * item, inputs, to, stride, PANEL, False, a + 2048)
 
 
 @compiled
-def _expand(
+def expand(
     term: Pointer,
+    expert: int,
     kind: int,
     part: int,
     widths: Any,
@@ -69,7 +77,7 @@ def _expand(
     rank = term[weights.PART_RANKS + part]
     width = widths[part]
     for first in range(0, width if rank else 0, PANEL):
-        b = term[weights.PART_BS + part] + first * item
+        b = term[weights.PART_BS + part] + (expert * rank * width + first) * item
         to = out + (start + first)
         count = min(PANEL, width - first)
         multiply(
@@ -145,7 +153,7 @@ def project(launch: Pointer) -> None:
         for token in range(first, first + count):
             source = floats(args.x) + token * args.inputs
             to = prepared + token * prepared_stride
-            _prepare(source, scale, to, args.inputs, args.kind)
+            prepare(source, scale, to, args.inputs, args.kind)
 
     # The first tasks shrink a tile each, and the others multiply a panel each.
     panel_count = (outputs + PANEL - 1) // PANEL if args.panels else 0
@@ -154,8 +162,9 @@ def project(launch: Pointer) -> None:
             tile = integers(args.tiles) + 3 * task
             source = floats(args.x) + tile[0] * args.inputs
             to = shrunk + tile[0] * shrunk_stride
-            _shrink(
+            shrink(
                 term_of(tile, args.linear_index),
+                0,
                 args.adapter_kind,
                 source,
                 args.inputs,
@@ -189,8 +198,8 @@ def project(launch: Pointer) -> None:
     parts = 1 + (args.second_width > 0) + (args.third_width > 0)
     for task in tasks(launch, 2, args.tile_count * parts):
         tile = integers(args.tiles) + 3 * (task // parts)
-        _expand(
-            term_of(tile, args.linear_index), args.adapter_kind, task % parts, widths,
+        expand(
+            term_of(tile, args.linear_index), 0, args.adapter_kind, task % parts, widths,
             shrunk + tile[0] * shrunk_stride, shrunk_stride, tile[1],
             floats(args.out) + tile[0] * outputs, outputs,
         )  # fmt: skip

@@ -24,13 +24,19 @@ from serve_app.engine.kernels.cpu.target import (
     ROWS,
 )
 from serve_app.engine.kernels.cpu.threads import compiled
+from serve_app.engine.kernels.cpu.vectors import (
+    FLOATS,
+    I32,
+    I64,
+    POINTER,
+    WORDS,
+    call,
+    fma,
+    spread,
+    vector_at,
+)
 
-_I32 = ir.IntType(32)
-_I64 = ir.IntType(64)
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_WORDS = ir.VectorType(_I32, LANES)
 _KINDS = (FLOAT32, BFLOAT16, FLOAT16, *([PAIRS] if HAS_BFLOAT16_DOT else []))
-_POINTER = types.CPointer(types.float32)
 _CACHE_LINE = 64
 
 
@@ -84,8 +90,8 @@ def _prefetch_line(_: Any, address: Any) -> Any:
 
 def _emit_prefetch(b: Any, address: Any) -> None:
     """Into the second-level cache: a whole panel would push the first level's data out."""
-    line = b.inttoptr(address, _I32.as_pointer())
-    _call(b, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(2), _I32(1))
+    line = b.inttoptr(address, I32.as_pointer())
+    call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
 
 
 @compiled
@@ -97,23 +103,23 @@ def _copy(to: Pointer, to_stride: int, source: Pointer, stride: int, rows: int, 
 
 @intrinsic
 def _tile_on_the_stack(_: Any) -> Any:
-    return _POINTER(), lambda _, b, *__: cgutils.alloca_once(b, ir.FloatType(), ROWS * PANEL)
+    return POINTER(), lambda _, b, *__: cgutils.alloca_once(b, ir.FloatType(), ROWS * PANEL)
 
 
 @intrinsic
 def _tile(_: Any, *arguments: Any) -> Any:
     """Jumps to the loop that was unrolled for this kind and this number of rows."""
     number = types.int64
-    wanted = (number, number, _POINTER, *[number] * 4, _POINTER, number, types.boolean)
+    wanted = (number, number, POINTER, *[number] * 4, POINTER, number, types.boolean)
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> None:
         kind, rows, *rest = cgutils.unpack_tuple(builder, values[0])
         done = builder.append_basic_block()
-        switch = builder.switch(builder.add(builder.mul(kind, _I64(ROWS)), rows), done)
+        switch = builder.switch(builder.add(builder.mul(kind, I64(ROWS)), rows), done)
         for each_kind in _KINDS:
             for count in range(1, ROWS + 1):
                 block = builder.append_basic_block()
-                switch.add_case(_I64(each_kind * ROWS + count), block)
+                switch.add_case(I64(each_kind * ROWS + count), block)
                 builder.position_at_end(block)
                 _emit_tile(builder, each_kind, count, *rest)
                 builder.branch(done)
@@ -125,10 +131,10 @@ def _tile(_: Any, *arguments: Any) -> Any:
 def _emit_tile(b: Any, kind: int, rows: int, *values: Any) -> None:
     x, x_stride, w, w_stride, depth, out, out_stride, add, ahead, pace = values
     places = [
-        [_vector_at(b, out, b.add(b.mul(out_stride, _I64(row)), _I64(at))) for at in (0, LANES)]
+        [vector_at(b, out, b.add(b.mul(out_stride, I64(row)), I64(at))) for at in (0, LANES)]
         for row in range(rows)
     ]
-    sums = [[cgutils.alloca_once_value(b, _FLOATS(None)) for _ in pair] for pair in places]
+    sums = [[cgutils.alloca_once_value(b, FLOATS(None)) for _ in pair] for pair in places]
     pairs = [pair for row in zip(places, sums, strict=True) for pair in zip(*row, strict=True)]
     with b.if_then(add):
         for place, total in pairs:
@@ -136,15 +142,13 @@ def _emit_tile(b: Any, kind: int, rows: int, *values: Any) -> None:
 
     with cgutils.for_range(b, depth) as loop:
         for offset in range(0, PANEL * ITEM_BYTES[kind], _CACHE_LINE):
-            _emit_prefetch(b, b.add(b.add(ahead, b.mul(loop.index, pace)), _I64(offset)))
+            _emit_prefetch(b, b.add(b.add(ahead, b.mul(loop.index, pace)), I64(offset)))
         start = b.add(w, b.mul(loop.index, w_stride))
-        weights = [_load(b, kind, b.add(start, _I64(at * ITEM_BYTES[kind]))) for at in (0, LANES)]
+        weights = [_load(b, kind, b.add(start, I64(at * ITEM_BYTES[kind]))) for at in (0, LANES)]
         for row in range(rows):
-            value = b.load(b.gep(x, [b.add(b.mul(x_stride, _I64(row)), loop.index)]))
-            spread = b.insert_element(_FLOATS(None), value, _I32(0))
-            spread = b.shuffle_vector(spread, spread, _WORDS(None))
+            left = spread(b, b.load(b.gep(x, [b.add(b.mul(x_stride, I64(row)), loop.index)])))
             for weight, total in zip(weights, sums[row], strict=True):
-                b.store(_multiply_add(b, kind, spread, weight, b.load(total)), total)
+                b.store(_multiply_add(b, kind, left, weight, b.load(total)), total)
 
     for place, total in pairs:
         b.store(b.load(total), place, align=4)
@@ -154,15 +158,15 @@ def _load(b: Any, kind: int, address: Any) -> Any:
     item = {BFLOAT16: ir.IntType(16), FLOAT16: ir.HalfType()}.get(kind, ir.FloatType())
     stored = b.load(b.inttoptr(address, ir.VectorType(item, LANES).as_pointer()), align=2)
     if kind == BFLOAT16:
-        return b.bitcast(b.shl(b.zext(stored, _WORDS), _WORDS([16] * LANES)), _FLOATS)
-    return b.fpext(stored, _FLOATS) if kind == FLOAT16 else stored
+        return b.bitcast(b.shl(b.zext(stored, WORDS), WORDS([16] * LANES)), FLOATS)
+    return b.fpext(stored, FLOATS) if kind == FLOAT16 else stored
 
 
 def _multiply_add(b: Any, kind: int, left: Any, right: Any, total: Any) -> Any:
     if kind != PAIRS:
-        return _call(b, f"llvm.fma.v{LANES}f32", _FLOATS, left, right, total)
-    pairs = (b.bitcast(vector, _WORDS) for vector in (right, left))
-    return _call(b, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, *pairs)
+        return fma(b, left, right, total)
+    pairs = (b.bitcast(vector, WORDS) for vector in (right, left))
+    return call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
 
 
 @intrinsic
@@ -180,50 +184,41 @@ def dequantize(_: Any, *arguments: Any) -> Any:
                 with branch:
                     _emit_dequantize(b, pairs, *rest)
 
-    wanted = [_POINTER, types.int64, _POINTER, _POINTER, _POINTER, types.boolean]
+    wanted = [POINTER, types.int64, POINTER, POINTER, POINTER, types.boolean]
     return types.void(types.StarArgTuple(wanted)), emit
 
 
 def _emit_dequantize(b: Any, as_pairs: bool, *values: Any) -> None:
     codes, lines, scales, levels, out = values
-    tables = [b.load(_vector_at(b, levels, _I64(at)), align=4) for at in range(0, 16, LANES)]
-    halves = [b.load(_vector_at(b, scales, _I64(at)), align=4) for at in (0, LANES)]
+    tables = [b.load(vector_at(b, levels, I64(at)), align=4) for at in range(0, 16, LANES)]
+    halves = [b.load(vector_at(b, scales, I64(at)), align=4) for at in (0, LANES)]
     columns = [(at // 2 if as_pairs else at) % PANEL for at in range(8 * LANES)]
-    factors = [b.shuffle_vector(*halves, _WORDS(columns[v * LANES :][:LANES])) for v in range(8)]
+    factors = [b.shuffle_vector(*halves, WORDS(columns[v * LANES :][:LANES])) for v in range(8)]
     with cgutils.for_range(b, lines) as loop:
-        line = b.load(_vector_at(b, codes, b.mul(loop.index, _I64(LANES))), align=4)
-        line = b.bitcast(line, _WORDS)
+        line = b.load(vector_at(b, codes, b.mul(loop.index, I64(LANES))), align=4)
+        line = b.bitcast(line, WORDS)
         vectors = []
         for v, factor in enumerate(factors):
-            nibbles = b.lshr(line, _WORDS([4 * v] * LANES))
+            nibbles = b.lshr(line, WORDS([4 * v] * LANES))
             vectors.append(b.fmul(_look_up(b, tables, nibbles), factor))
         if as_pairs:
             narrow = ir.VectorType(ir.IntType(16), PANEL)
             name = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"
-            vectors = [_call(b, name, narrow, vectors[v + 1], vectors[v]) for v in range(0, 8, 2)]
+            vectors = [call(b, name, narrow, vectors[v + 1], vectors[v]) for v in range(0, 8, 2)]
         for v, vector in enumerate(vectors):
-            at = b.add(b.mul(loop.index, _I64(len(vectors) * LANES)), _I64(v * LANES))
-            b.store(b.bitcast(vector, _FLOATS), _vector_at(b, out, at), align=4)
+            at = b.add(b.mul(loop.index, I64(len(vectors) * LANES)), I64(v * LANES))
+            b.store(b.bitcast(vector, FLOATS), vector_at(b, out, at), align=4)
 
 
 def _look_up(b: Any, tables: list[Any], nibbles: Any) -> Any:
     """Written lane by lane, which LLVM turns into a permute for each table."""
-    within = b.and_(nibbles, _WORDS([LANES - 1] * LANES))
+    within = b.and_(nibbles, WORDS([LANES - 1] * LANES))
     found = []
     for table in tables:
-        vector = _FLOATS(None)
-        for lane in map(_I32, range(LANES)):
+        vector = FLOATS(None)
+        for lane in map(I32, range(LANES)):
             value = b.extract_element(table, b.extract_element(within, lane))
             vector = b.insert_element(vector, value, lane)
         found.append(vector)
-    is_low = b.icmp_unsigned("==", b.and_(nibbles, _WORDS([LANES] * LANES)), _WORDS(None))
+    is_low = b.icmp_unsigned("==", b.and_(nibbles, WORDS([LANES] * LANES)), WORDS(None))
     return b.select(is_low, found[0], found[-1])
-
-
-def _vector_at(b: Any, floats: Any, index: Any) -> Any:
-    return b.bitcast(b.gep(floats, [index]), _FLOATS.as_pointer())
-
-
-def _call(b: Any, name: str, result: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)

@@ -20,6 +20,8 @@ def rotate_and_store_kernel(
     kv_heads: tl.constexpr,
     size: tl.constexpr,
     padded_half: tl.constexpr,
+    value_size: tl.constexpr,
+    padded_value_size: tl.constexpr,
     head_tile: tl.constexpr,
     block_size: tl.constexpr,
     rotates: tl.constexpr,
@@ -28,31 +30,44 @@ def rotate_and_store_kernel(
     token = tl.program_id(0)
     head = (tl.program_id(1) * head_tile + tl.arange(0, head_tile))[:, None]
     dim = tl.arange(0, padded_half)[None, :]
-    exists = (head < heads + 2 * kv_heads) & (dim < size // 2)
-    at = qkv + (token * (heads + 2 * kv_heads) + head) * size + dim
+    exists = (head < heads + kv_heads) & (dim < size // 2)
+    line = qkv + token * ((heads + kv_heads) * size + kv_heads * value_size)
+    at = line + head * size + dim
     first = tl.load(at, mask=exists)
     second = tl.load(at + size // 2, mask=exists)
     if rotates:
-        turns = exists & (head < heads + kv_heads)
         angle_at = token * size + dim + 0 * head
-        cosine = tl.load(cos + angle_at, mask=turns, other=1.0).to(tl.float32)
-        sine = tl.load(sin + angle_at, mask=turns, other=0.0).to(tl.float32)
+        cosine = tl.load(cos + angle_at, mask=exists, other=1.0).to(tl.float32)
+        sine = tl.load(sin + angle_at, mask=exists, other=0.0).to(tl.float32)
         turned = (first * cosine - second * sine).to(first.dtype)
         second = (second * cosine + first * sine).to(first.dtype)
         first = turned
         tl.store(at, first, mask=exists & (head < heads))
         tl.store(at + size // 2, second, mask=exists & (head < heads))
 
-    block = tl.load(kv_blocks + token)
+    kv_head = tl.load(kv_blocks + token) * kv_heads + head - heads
     offset = tl.load(kv_offsets + token)
-    is_key = exists & (head >= heads) & (head < heads + kv_heads)
-    key_at = keys + ((block * kv_heads + head - heads) * size + dim) * block_size + offset
+    is_key = exists & (head >= heads)
+    key_at = keys + (kv_head * size + dim) * block_size + offset
     tl.store(key_at, first, mask=is_key)
     tl.store(key_at + size // 2 * block_size, second, mask=is_key)
-    is_value = exists & (head >= heads + kv_heads)
-    value_at = values + ((block * kv_heads + head - heads - kv_heads) * block_size + offset) * size
-    tl.store(value_at + dim, first, mask=is_value)
-    tl.store(value_at + dim + size // 2, second, mask=is_value)
+    column = tl.arange(0, padded_value_size)[None, :]
+    is_value = (head >= heads) & (head < heads + kv_heads) & (column < value_size)
+    value_at = line + (heads + kv_heads) * size + (head - heads) * value_size + column
+    place = values + (kv_head * block_size + offset) * value_size + column
+    tl.store(place, tl.load(value_at, mask=is_value), mask=is_value)
+
+
+@triton.jit
+def _first_visible(
+    position: tl.tensor, window: tl.constexpr, is_chunked: tl.constexpr
+) -> tl.tensor:
+    first = position * 0
+    if is_chunked:
+        first = position - position % window
+    elif window > 0:
+        first = tl.maximum(position + 1 - window, 0)
+    return first
 
 
 @triton.jit(do_not_specialize=["first_tile", "table_width"])
@@ -62,27 +77,33 @@ def attention_kernel(
     values: tl.tensor,
     outputs: tl.tensor,
     log_totals: tl.tensor,
+    sinks: tl.tensor,
     tiles: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
     first_tile: tl.int32,
     table_width: tl.int32,
     scale: tl.float32,
+    qkv_width: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     size: tl.constexpr,
     padded_size: tl.constexpr,
+    value_size: tl.constexpr,
+    padded_value_size: tl.constexpr,
     token_tile: tl.constexpr,
     head_tile: tl.constexpr,
     block_size: tl.constexpr,
     window: tl.constexpr,
+    is_chunked: tl.constexpr,
+    has_sinks: tl.constexpr,
     softcap: tl.constexpr,
     splits: tl.constexpr,
     least_split: tl.constexpr,
 ) -> None:
     """A tile's tokens, with query heads of one KV head, over one split of their context.
 
-    `outputs` is [tokens, heads, splits, size]. With several splits, `merge_kernel` joins them.
+    `outputs` is [tokens, heads, splits, value size]. `merge_kernel` joins several splits.
     """
     tile = tiles + 3 * (first_tile + tl.program_id(0))
     split = tl.program_id(2)
@@ -90,28 +111,32 @@ def attention_kernel(
     part = tl.program_id(1) // kv_heads
     line = tl.arange(0, token_tile * head_tile)
     dim = tl.arange(0, padded_size)
+    value_dim = tl.arange(0, padded_value_size)[None, :]
     member = part * head_tile + line % head_tile
     count = tl.load(tile + 1)
     exists = (line // head_tile < count) & (member < group)
     token = tl.load(tile) + line // head_tile
     head = kv_head * group + member
     mask = exists[:, None] & (dim < size)[None, :]
-    query_at = (token * (group + 2) * kv_heads + head)[:, None] * size + dim[None, :]
+    query_at = (token * qkv_width + head * size)[:, None] + dim[None, :]
     query = tl.load(qkv + query_at, mask=mask, other=0.0)
 
     start = tl.load(positions + tl.load(tile)).to(tl.int32)
     query_position = start + line // head_tile
     end = start + count.to(tl.int32)
-    lowest = start * 0
-    if window > 0:
-        lowest = tl.maximum(start + 1 - window, 0) // block_size
+    first_visible = _first_visible(query_position, window, is_chunked)[:, None]
+    lowest = _first_visible(start, window, is_chunked) // block_size
     highest = tl.cdiv(end, block_size)
     share = tl.maximum(tl.cdiv(highest - lowest, splits), least_split)
     lowest += split * share
 
     largest = tl.full((token_tile * head_tile,), -1e30, tl.float32)
     total = tl.zeros((token_tile * head_tile,), tl.float32)
-    output = tl.zeros((token_tile * head_tile, padded_size), tl.float32)
+    if has_sinks:  # only the first split counts them
+        counts_sink = exists & (split == 0)
+        largest = tl.load(sinks + head, mask=counts_sink, other=-1e30)
+        total = tl.where(counts_sink, 1.0, 0.0)
+    output = tl.zeros((token_tile * head_tile, padded_value_size), tl.float32)
     offset = tl.arange(0, block_size)
     table = tables + tl.load(tile + 2) * table_width
     for column in range(lowest, tl.minimum(lowest + share, highest)):
@@ -122,18 +147,16 @@ def attention_kernel(
         scores = tl.dot(query, key, input_precision="ieee") * scale
         if softcap > 0:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
-        distance = query_position[:, None] - position[None, :]
-        visible = (distance >= 0) & (position < end)[None, :]
-        if window > 0:
-            visible &= distance < window
+        visible = (position[None, :] >= first_visible) & (position < end)[None, :]
+        visible &= position[None, :] <= query_position[:, None]
         scores = tl.where(visible, scores, -float("inf"))
 
         # A running softmax: what is summed so far is rescaled to each new largest score.
         new_largest = tl.maximum(largest, tl.max(scores, 1))
         shares = tl.exp(scores - new_largest[:, None])
         rescale = tl.exp(largest - new_largest)
-        value_at = (block * block_size + offset[:, None]) * size + dim[None, :]
-        is_written = (position < end)[:, None] & (dim < size)[None, :]
+        value_at = (block * block_size + offset[:, None]) * value_size + value_dim
+        is_written = (position < end)[:, None] & (value_dim < value_size)
         value = tl.load(values + value_at, mask=is_written, other=0.0)
         update = tl.dot(shares.to(value.dtype), value, input_precision="ieee")
         output = output * rescale[:, None] + update
@@ -143,7 +166,8 @@ def attention_kernel(
     total = tl.maximum(total, 1e-30)  # a split past the context's end has seen nothing
     at = (token * group * kv_heads + head) * splits + split
     result = (output / total[:, None]).to(outputs.dtype.element_ty)
-    tl.store(outputs + at[:, None] * size + dim[None, :], result, mask=mask)
+    is_result = exists[:, None] & (value_dim < value_size)
+    tl.store(outputs + at[:, None] * value_size + value_dim, result, mask=is_result)
     if splits > 1:
         tl.store(log_totals + at, largest + tl.log(total), mask=exists)
 

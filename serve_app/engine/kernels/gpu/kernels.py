@@ -5,6 +5,7 @@ Nothing that varies under traffic is a `constexpr`, so start-up compiles all tha
 
 from array import array
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,14 +15,22 @@ from torch.nn.functional import linear as matrix_product
 from triton import cdiv, next_power_of_2
 
 from serve_app.engine.cache.blocks import BLOCK_SIZE
-from serve_app.engine.cache.specs import LayerCache
+from serve_app.engine.cache.storage import LayerCache
 from serve_app.engine.cache.tables import upload
-from serve_app.engine.kernels.contract import Draw, Recorder, Rotary
-from serve_app.engine.kernels.gpu import attention, layers, sampling
+from serve_app.engine.kernels.contract import Convolution, Draw, Recorder, Recurrence, Rotary
+from serve_app.engine.kernels.gpu import attention, experts, layers, recurrence, sampling
 from serve_app.engine.kernels.gpu.recorder import CudaRecorder
 from serve_app.engine.kernels.plain.kernels import PlainKernels
-from serve_app.engine.kernels.weights import MAX_PARTS, Linear, Norm, Product
+from serve_app.engine.kernels.weights import (
+    MAX_PARTS,
+    ExpertLinear,
+    ExpertWeights,
+    Linear,
+    Norm,
+    Product,
+)
 from serve_app.engine.model.batch import Batch
+from serve_app.engine.model.routing import Routing
 
 _SMALLEST_DOT = 16
 _RANK_TILE = 16
@@ -30,6 +39,10 @@ _COLUMN_TILE = 128
 _ELEMENTWISE_TILE = 1024
 _HEAD_TILE = 16
 _MOST_QUERIES = 64  # in one attention program, whose sums must fit in registers
+_WIDEST_USUAL_HEAD = 256  # a wider one leaves room for fewer queries, and for no pipelining
+_EXPERT_LINES = 32
+_EXPERT_TILE = 64
+_STATE_COLUMN_TILE = 32
 _MAX_SPLITS = 8
 _VOCABULARY_TILE = 2048
 
@@ -103,6 +116,48 @@ class GpuKernels(PlainKernels):
         )
         return out
 
+    def project_experts(
+        self, x: Tensor, linear: ExpertLinear, routing: Routing, batch: Batch
+    ) -> Tensor:
+        base = linear.weights
+        if not isinstance(base, ExpertWeights):
+            raise TypeError("only the kernels that packed these weights can read them")
+        count, outputs, inputs = base.weight.shape
+        rank = batch.largest_rank
+        # Each expert that has any lines may leave one tile partly filled.
+        tiles = len(x) // _EXPERT_LINES + min(count, len(x))
+        shared = {
+            "inputs": x,
+            "shrunk": x.new_empty(len(x), max(rank, 1)),
+            "starts": routing.starts,
+            "adapter_tables": routing.adapter_tables,
+            "index": linear.index,
+            "largest_rank": rank,
+            "experts": count,
+            "padded_experts": next_power_of_2(count),
+            "width": inputs,
+            "line_tile": _EXPERT_LINES,
+            "rank_tile": _RANK_TILE,
+            "input_tile": _EXPERT_TILE,
+        }
+        if rank:
+            grid = (tiles, min(_RANK_PROGRAMS, cdiv(rank, _RANK_TILE)))
+            experts.shrink_experts_kernel[grid](**shared)
+        out = x.new_empty(len(x), outputs)
+        experts.project_experts_kernel[tiles, cdiv(outputs, _EXPERT_TILE)](
+            outputs=out,
+            weight=base.weight,
+            bias=x if base.bias is None else base.bias,  # `x` is then not read
+            output_width=outputs,
+            expert_stride=base.weight.stride(0),
+            output_stride=base.weight.stride(1),
+            input_stride=base.weight.stride(2),
+            has_bias=base.bias is not None,
+            column_tile=_EXPERT_TILE,
+            **shared,
+        )
+        return out
+
     def norm(self, x: Tensor, norm: Norm, batch: Batch, add: Tensor | None = None) -> Tensor:
         out = torch.empty_like(x)
         width = len(norm.weight)
@@ -131,59 +186,35 @@ class GpuKernels(PlainKernels):
         )
         return out
 
-    def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, rotary: Rotary | None) -> Tensor:
-        spec = cache.spec
-        out = qkv.new_empty(batch.size, spec.heads * spec.head_size)
-        cos, sin = rotary or (qkv, qkv)  # which are then not read
-        grid = (batch.size, cdiv(spec.heads + 2 * spec.kv_heads, _HEAD_TILE))
-        attention.rotate_and_store_kernel[grid](
-            qkv=qkv,
-            cos=cos,
-            sin=sin,
-            keys=cache.keys,
-            values=cache.values,
-            kv_blocks=batch.kv_blocks,
-            kv_offsets=batch.kv_offsets,
-            heads=spec.heads,
-            kv_heads=spec.kv_heads,
-            size=spec.head_size,
-            padded_half=next_power_of_2(spec.head_size // 2),
-            head_tile=_HEAD_TILE,
-            block_size=BLOCK_SIZE,
-            rotates=rotary is not None,
-        )
+    def attend(
+        self,
+        qkv: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        rotary: Rotary | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        if not cache.spec.source:
+            _rotate_and_store(qkv, cache, batch, rotary)
+        out = qkv.new_empty(batch.size, cache.spec.heads * cache.spec.value_size)
+        attend_tiles = partial(self._attend_tiles, qkv, cache, batch, sinks)
         if batch.decoding:
-            self._attend_to_single_tokens(qkv, cache, batch, out)
+            shape = (batch.decoding, cache.spec.heads, self.context_splits)
+            parts = qkv.new_empty(*shape, cache.spec.value_size, dtype=torch.float32)
+            log_totals = parts.new_empty(shape)
+            attend_tiles(range(batch.decoding), 1, parts, log_totals, self.context_splits)
+            _merge(parts, log_totals, out)
         prompts = range(batch.decoding, batch.query_tile_count)
         if prompts:
-            self._attend_tiles(qkv, cache, batch, prompts, self.tile_tokens, out, out, splits=1)
+            attend_tiles(prompts, self.tile_tokens, out, out, splits=1)
         return out
-
-    def _attend_to_single_tokens(
-        self, qkv: Tensor, cache: LayerCache, batch: Batch, out: Tensor
-    ) -> None:
-        spec = cache.spec
-        rows = batch.decoding
-        splits = self.context_splits
-        parts = qkv.new_empty(rows, spec.heads, splits, spec.head_size, dtype=torch.float32)
-        log_totals = parts.new_empty(rows, spec.heads, splits)
-        self._attend_tiles(qkv, cache, batch, range(rows), 1, parts, log_totals, splits)
-        attention.merge_kernel[rows, cdiv(spec.heads, _HEAD_TILE)](
-            parts=parts,
-            log_totals=log_totals,
-            outputs=out,
-            heads=spec.heads,
-            size=spec.head_size,
-            padded_size=next_power_of_2(spec.head_size),
-            head_tile=_HEAD_TILE,
-            splits=splits,
-        )
 
     def _attend_tiles(
         self,
         qkv: Tensor,
         cache: LayerCache,
         batch: Batch,
+        sinks: Tensor | None,
         tiles: range,
         token_tile: int,
         out: Tensor,
@@ -192,7 +223,9 @@ class GpuKernels(PlainKernels):
     ) -> None:
         spec = cache.spec
         group = spec.heads // spec.kv_heads
-        head_tile = min(next_power_of_2(group), _MOST_QUERIES // token_tile)
+        is_wide = spec.head_size > _WIDEST_USUAL_HEAD
+        most_queries = _SMALLEST_DOT if is_wide else _MOST_QUERIES
+        head_tile = min(next_power_of_2(group), most_queries // token_tile)
         head_tile = max(head_tile, _SMALLEST_DOT // token_tile)
         attention.attention_kernel[len(tiles), spec.kv_heads * cdiv(group, head_tile), splits](
             qkv=qkv,
@@ -200,24 +233,74 @@ class GpuKernels(PlainKernels):
             values=cache.values,
             outputs=out,
             log_totals=log_totals,
+            sinks=qkv if sinks is None else sinks,  # `qkv` is then not read
             tiles=batch.query_tiles,
             positions=batch.positions,
-            tables=batch.tables,
+            tables=batch.tables[cache.table],
             first_tile=tiles.start,
             table_width=batch.table_width,
             scale=spec.scale,
+            qkv_width=qkv.shape[1],
             kv_heads=spec.kv_heads,
             group=group,
             size=spec.head_size,
             padded_size=max(_SMALLEST_DOT, next_power_of_2(spec.head_size)),
+            value_size=spec.value_size,
+            padded_value_size=max(_SMALLEST_DOT, next_power_of_2(spec.value_size)),
             token_tile=token_tile,
             head_tile=head_tile,
             block_size=BLOCK_SIZE,
             window=spec.window or 0,
+            is_chunked=spec.is_chunked,
+            has_sinks=sinks is not None,
             softcap=spec.softcap or 0.0,
             splits=splits,
             least_split=self.least_split_blocks,
+            **{"num_stages": 1} if is_wide else {},
         )
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        taps, channels = convolution.weight.shape
+        out = torch.empty_like(x)
+        recurrence.convolve_kernel[batch.size, cdiv(channels, _ELEMENTWISE_TILE)](
+            inputs=x,
+            outputs=out,
+            weight=convolution.weight,
+            bias=convolution.bias,
+            states=states,
+            runs=batch.runs,
+            token_runs=batch.token_runs,
+            saves=batch.saves,
+            channels=channels,
+            taps=taps,
+            column_tile=_ELEMENTWISE_TILE,
+        )
+        return out
+
+    def recur(self, inputs: Recurrence, states: Tensor, batch: Batch) -> Tensor:
+        spec = inputs.spec
+        out = torch.empty_like(inputs.value)
+        grid = (batch.run_count, spec.heads, cdiv(spec.value_size, _STATE_COLUMN_TILE))
+        recurrence.recur_kernel[grid](
+            queries=inputs.query,
+            keys=inputs.key,
+            values=inputs.value,
+            log_decays=inputs.log_decay,
+            strengths=inputs.strength,
+            outputs=out,
+            states=states,
+            runs=batch.runs,
+            saves=batch.saves,
+            heads=spec.heads,
+            key_heads=spec.key_heads,
+            key_size=spec.key_size,
+            padded_key_size=next_power_of_2(spec.key_size),
+            value_size=spec.value_size,
+            state_columns=states.shape[-1],
+            column_tile=_STATE_COLUMN_TILE,
+            is_delta_rule=spec.is_delta_rule,
+        )
+        return out
 
     def sample(self, scores: Tensor, draws: Sequence[Draw]) -> list[tuple[int, Tensor | None]]:
         """The noise is not PyTorch's, which would take a launch for each row."""
@@ -238,6 +321,43 @@ class GpuKernels(PlainKernels):
             token_tile=_VOCABULARY_TILE,
         )
         return [(token, None) for token in tokens.tolist()]
+
+
+def _rotate_and_store(qkv: Tensor, cache: LayerCache, batch: Batch, rotary: Rotary | None) -> None:
+    spec = cache.spec
+    cos, sin = rotary or (qkv, qkv)  # which are then not read
+    attention.rotate_and_store_kernel[batch.size, cdiv(spec.heads + spec.kv_heads, _HEAD_TILE)](
+        qkv=qkv,
+        cos=cos,
+        sin=sin,
+        keys=cache.keys,
+        values=cache.values,
+        kv_blocks=batch.kv_blocks[cache.table],
+        kv_offsets=batch.kv_offsets,
+        heads=spec.heads,
+        kv_heads=spec.kv_heads,
+        size=spec.head_size,
+        padded_half=next_power_of_2(spec.head_size // 2),
+        value_size=spec.value_size,
+        padded_value_size=next_power_of_2(spec.value_size),
+        head_tile=_HEAD_TILE,
+        block_size=BLOCK_SIZE,
+        rotates=rotary is not None,
+    )
+
+
+def _merge(parts: Tensor, log_totals: Tensor, out: Tensor) -> None:
+    rows, heads, splits, size = parts.shape
+    attention.merge_kernel[rows, cdiv(heads, _HEAD_TILE)](
+        parts=parts,
+        log_totals=log_totals,
+        outputs=out,
+        heads=heads,
+        size=size,
+        padded_size=next_power_of_2(size),
+        head_tile=_HEAD_TILE,
+        splits=splits,
+    )
 
 
 @torch.inference_mode(False)

@@ -7,11 +7,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
-from serve_app.engine.cache.specs import LayerCache
-from serve_app.engine.kernels.contract import Draw, Recorder, Rotary
+from serve_app.engine.cache.storage import LayerCache
+from serve_app.engine.kernels.contract import Convolution, Draw, Recorder, Recurrence, Rotary
+from serve_app.engine.kernels.plain import experts, recurrence
 from serve_app.engine.kernels.plain.attention import attend_to_chunk, attend_to_single_tokens
-from serve_app.engine.kernels.weights import Linear, Norm, Product, Term
+from serve_app.engine.kernels.weights import (
+    ExpertLinear,
+    ExpertWeights,
+    Linear,
+    Norm,
+    PackedWeights,
+    Product,
+    Term,
+)
 from serve_app.engine.model.batch import Batch
+from serve_app.engine.model.routing import Routing
 
 
 class PlainKernels:
@@ -56,6 +66,14 @@ class PlainKernels:
                 scaled[tokens] *= term.scale_in
         return scaled
 
+    def stack(self, weights: ExpertWeights) -> ExpertWeights | PackedWeights:
+        return weights
+
+    def project_experts(
+        self, x: Tensor, linear: ExpertLinear, routing: Routing, batch: Batch
+    ) -> Tensor:
+        return experts.project(x.to(self.model_dtype), linear, routing, batch).to(self.dtype)
+
     def norm(self, x: Tensor, norm: Norm, batch: Batch, add: Tensor | None = None) -> Tensor:
         if add is not None:
             x += add
@@ -70,23 +88,39 @@ class PlainKernels:
         angles = (batch.positions[:, None] * frequencies).repeat(1, 2)
         return (angles.cos() * scale).to(self.dtype), (angles.sin() * scale).to(self.dtype)
 
-    def attend(self, qkv: Tensor, cache: LayerCache, batch: Batch, rotary: Rotary | None) -> Tensor:
+    def attend(
+        self,
+        qkv: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        rotary: Rotary | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         spec = cache.spec
-        heads = qkv.view(len(qkv), -1, spec.head_size)
-        turned, value = heads.split_with_sizes([spec.heads + spec.kv_heads, spec.kv_heads], dim=1)
+        kv_heads = 0 if spec.source else spec.kv_heads
+        width = (spec.heads + kv_heads) * spec.head_size
+        turned = qkv[:, :width].unflatten(1, (-1, spec.head_size))
         if rotary:
             cos, sin = rotary
             first, second = turned.chunk(2, dim=-1)
             turned = turned * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
-        query, key = turned.split_with_sizes([spec.heads, spec.kv_heads], dim=1)
-        cache.write(batch.kv_blocks, batch.kv_offsets, key, value)
+        query, key = turned.split_with_sizes([spec.heads, kv_heads], dim=1)
+        if kv_heads:
+            value = qkv[:, width:].unflatten(1, (kv_heads, spec.value_size))
+            cache.write(batch.kv_blocks[cache.table], batch.kv_offsets, key, value)
         outputs = []
         if batch.decoding:
-            outputs.append(attend_to_single_tokens(query[: batch.decoding], cache, batch))
+            outputs.append(attend_to_single_tokens(query[: batch.decoding], cache, batch, sinks))
         for index in range(batch.decoding, len(batch.chunks)):
-            outputs.append(attend_to_chunk(query[batch.spans[index]], cache, batch, index))
+            outputs.append(attend_to_chunk(query[batch.spans[index]], cache, batch, index, sinks))
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return joined.reshape(len(qkv), -1)
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        return recurrence.convolve(x.float(), convolution, states, batch).to(self.dtype)
+
+    def recur(self, inputs: Recurrence, states: Tensor, batch: Batch) -> Tensor:
+        return recurrence.recur(inputs, states, batch).to(self.dtype)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)

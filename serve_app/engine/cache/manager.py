@@ -1,0 +1,119 @@
+"""Which parts of the cache each sequence owns, and how much of a prompt it can reuse."""
+
+from typing import Protocol
+
+from serve_app.engine.cache.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from serve_app.engine.cache.states import StateSlots
+from serve_app.engine.cache.storage import CacheSizes
+from serve_app.engine.cache.windows import WindowBlocks
+from serve_app.engine.continuous.sequence import Sequence, Work
+
+
+class RecentCache(Protocol):
+    """Keeps only what a row needs to go on from where it is: a window, or a state."""
+
+    pool: BlockPool
+
+    def can_resume(self, sequence: Sequence, blocks: int) -> bool:
+        """Whether it has what a row needs to go on after this many of its blocks."""
+
+    def resume(self, sequence: Sequence, blocks: int) -> None: ...
+
+    def reserve(self, work: Work) -> None:
+        """Give each chunk the places that it writes to."""
+
+    def publish(self, sequence: Sequence, start: int) -> None:
+        """Offer for reuse what the sequence has computed since `start`."""
+
+    def advance(self, sequence: Sequence, start: int) -> None:
+        """Give back what it no longer needs, now that it has moved on from `start`."""
+
+    def release(self, sequence: Sequence) -> None: ...
+
+    def held_by(self, sequence: Sequence) -> list[int]: ...
+
+
+class CacheManager:
+    """Only the main pool can run out. The others are sized for all the rows that may run."""
+
+    def __init__(self, sizes: CacheSizes, prefix_cache: bool, window: int = 0) -> None:
+        self.pool = BlockPool(sizes.blocks)
+        self.recent: list[RecentCache] = []
+        self._prefix_cache = prefix_cache
+        self._states = None
+        if sizes.window_blocks:
+            self.recent.append(WindowBlocks(BlockPool(sizes.window_blocks), window))
+        if sizes.state_slots:
+            self._states = StateSlots(BlockPool(sizes.state_slots))
+            self.recent.append(self._states)
+
+    def reusable_blocks(self, sequence: Sequence) -> range:
+        """Tokens whose outputs are needed always run: the last, and those that score the prompt."""
+        if not self._prefix_cache:
+            return range(0)
+        first_output = sequence.scoring.start if sequence.scoring else len(sequence.tokens) - 1
+        return range(first_output // BLOCK_SIZE)
+
+    def cached_blocks(self, sequence: Sequence) -> int:
+        """How many of its first blocks the main pool holds."""
+        reusable = self.reusable_blocks(sequence)
+        missing = (index for index in reusable if not self.pool.holds(sequence.block_key(index)))
+        return next(missing, len(reusable))
+
+    def resumable_blocks(self, sequence: Sequence, cached: int) -> int:
+        """The most of those, after which the row has its window and its state too."""
+        for blocks in range(cached, 0, -1):
+            if all(cache.can_resume(sequence, blocks) for cache in self.recent):
+                return blocks
+        return 0
+
+    def share_prefix(self, sequence: Sequence) -> None:
+        """It takes the longest prefix that it can go on from."""
+        cached = self.cached_blocks(sequence)
+        blocks = self.resumable_blocks(sequence, cached)
+        sequence.blocks = [self.pool.share(sequence.block_key(index)) for index in range(blocks)]
+        sequence.computed = blocks * BLOCK_SIZE
+        if blocks:
+            for cache in self.recent:
+                cache.resume(sequence, blocks)
+        # Later prompts are likely to share what this one shared with others, or all of it.
+        edges = (cached, len(self.reusable_blocks(sequence)))
+        sequence.checkpoints = {edge * BLOCK_SIZE for edge in edges if edge > blocks}
+
+    def missing_blocks(self, sequence: Sequence) -> int:
+        needed = blocks_for(len(sequence.tokens) + len(sequence.draft))
+        return max(0, needed - len(sequence.blocks))
+
+    def allocate(self, sequence: Sequence) -> None:
+        sequence.blocks += [self.pool.allocate() for _ in range(self.missing_blocks(sequence))]
+
+    def has_states_for_drafts(self, running: list[Sequence]) -> bool:
+        return self._states is None or self._states.has_room_for_drafts(running)
+
+    def reserve(self, work: Work) -> None:
+        for cache in self.recent:
+            cache.reserve(work)
+
+    def commit(self, sequence: Sequence, start: int) -> None:
+        """The sequence has computed its tokens from `start` on."""
+        if self._prefix_cache:
+            for index in range(start // BLOCK_SIZE, sequence.computed // BLOCK_SIZE):
+                self.pool.publish(sequence.blocks[index], sequence.block_key(index))
+        for cache in self.recent:
+            if self._prefix_cache:
+                cache.publish(sequence, start)
+            cache.advance(sequence, start)
+
+    def release(self, sequence: Sequence) -> None:
+        for cache in self.recent:
+            cache.release(sequence)
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        sequence.known_blocks = 0
+        sequence.computed = 0
+
+    def is_consistent(self, running: list[Sequence]) -> bool:
+        """Whether these sequences account for all that is owned, in every pool."""
+        return self.pool.is_consistent(sequence.blocks for sequence in running) and all(
+            cache.pool.is_consistent(map(cache.held_by, running)) for cache in self.recent
+        )

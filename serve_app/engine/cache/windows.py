@@ -1,0 +1,55 @@
+"""Give each row only the blocks that its layers with a window can still see."""
+
+from serve_app.engine.cache.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from serve_app.engine.continuous.sequence import Sequence, Work
+
+_GIVEN_BACK = 0  # any block will do, since no kernel reads behind a window
+
+
+def window_blocks_for(rows: int, window: int, step_tokens: int) -> int:
+    """A pool of this size never runs out: each row has its window, and a step adds its tokens."""
+    return rows * (blocks_for(window) + 2) + blocks_for(step_tokens)
+
+
+class WindowBlocks:
+    def __init__(self, pool: BlockPool, window: int) -> None:
+        self.pool = pool
+        self._window = window
+
+    def can_resume(self, sequence: Sequence, blocks: int) -> bool:
+        visible = range(self._first_block(blocks * BLOCK_SIZE), blocks)
+        return all(self.pool.holds(sequence.block_key(index)) for index in visible)
+
+    def resume(self, sequence: Sequence, blocks: int) -> None:
+        first = self._first_block(blocks * BLOCK_SIZE)
+        visible = [self.pool.share(sequence.block_key(index)) for index in range(first, blocks)]
+        sequence.window_blocks = [_GIVEN_BACK] * first + visible
+
+    def reserve(self, work: Work) -> None:
+        for sequence, chunk in work.items():
+            missing = blocks_for(chunk.end) - len(sequence.window_blocks)
+            sequence.window_blocks += [self.pool.allocate() for _ in range(missing)]
+            chunk.window_blocks = sequence.window_blocks
+
+    def publish(self, sequence: Sequence, start: int) -> None:
+        for index in range(start // BLOCK_SIZE, sequence.computed // BLOCK_SIZE):
+            self.pool.publish(sequence.window_blocks[index], sequence.block_key(index))
+
+    def advance(self, sequence: Sequence, start: int) -> None:
+        blocks = sequence.window_blocks
+        behind = slice(self._first_block(start), self._first_block(sequence.computed))
+        ahead = slice(blocks_for(sequence.computed), None)  # a refused draft's
+        self.pool.release(blocks[ahead])
+        self.pool.release(blocks[behind])
+        del blocks[ahead]
+
+    def release(self, sequence: Sequence) -> None:
+        self.pool.release(self.held_by(sequence))
+        sequence.window_blocks = []
+
+    def held_by(self, sequence: Sequence) -> list[int]:
+        return sequence.window_blocks[self._first_block(sequence.computed) :]
+
+    def _first_block(self, position: int) -> int:
+        """The first that the token at this position sees."""
+        return max(0, position + 1 - self._window) // BLOCK_SIZE

@@ -1,0 +1,147 @@
+"""transformers' attention interface becomes `Kernels.attend`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from serve_app.base.towers import backbone_of
+from serve_app.engine.cache.specs import AttentionSpec
+from serve_app.engine.decoders.hooks.step import Step
+from serve_app.engine.process import register_attention
+from serve_app.errors import UnsupportedError
+
+Attend = Callable[..., tuple[Tensor, None]]
+"""Takes a module's name, the module, and its queries, keys and values: [1, heads, tokens, size].
+
+It returns [1, tokens, heads, value size], and None for the attention weights.
+"""
+
+_IMPLEMENTATION = "peft_serve"
+_KNOWN_TENSORS = frozenset({"position_ids", "cache_position", "s_aux"})
+
+
+def survey(view: PreTrainedModel) -> dict[str, AttentionSpec]:
+    specs: dict[str, AttentionSpec] = {}
+    keys_seen: dict[str, Tensor] = {}
+
+    def note(
+        name: str, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, None]:
+        if name in specs:
+            raise UnsupportedError("one of its modules attends twice in a pass")
+        # A layer that shares a cache presents the very tensor that its source did.
+        source = next((other for other, seen in keys_seen.items() if seen is key), None)
+        keys_seen[name] = key
+        specs[name] = _spec(module, query, key, value, source, *args, **kwargs)
+        if source and specs[source].window != specs[name].window:
+            raise UnsupportedError("layers with different windows share a cache")
+        return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
+
+    _redirect(view, note)
+    return specs
+
+
+def install(view: PreTrainedModel, step: Step) -> None:
+    _redirect(view, partial(_attend, step))
+    for module in view.modules():
+        if getattr(module, "attn_temperature_tuning", False):
+            # Llama 4 would count positions from the start of the batch.
+            vars(module)["attn_temperature_tuning"] = False
+            vars(module)["needs_temperature"] = not module.use_rope
+
+
+def _attend(
+    step: Step,
+    name: str,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *_: object,
+    s_aux: Tensor | None = None,
+    **__: object,
+) -> tuple[Tensor, None]:
+    batch = step.batch
+    cache = step.cache.layers[name]
+    if vars(module).get("needs_temperature"):
+        steps = ((batch.positions.float() + 1) / module.floor_scale).floor()
+        query = (query * (steps.log1p() * module.attn_scale + 1)[:, None]).to(query.dtype)
+    parts = (query,) if cache.spec.source else (query, key, value)
+    qkv = torch.cat([part.transpose(1, 2).reshape(batch.size, -1) for part in parts], dim=1)
+    sinks = None if s_aux is None else s_aux.float()
+    out = step.kernels.attend(step.lines(qkv), cache, batch, sinks=sinks)
+    return step.returned(out, value).view(1, batch.size, cache.spec.heads, -1), None
+
+
+def _redirect(view: PreTrainedModel, attend: Attend) -> None:
+    register_attention(_IMPLEMENTATION, _dispatch)
+    inside = set(backbone_of(view).modules())
+    for name, module in view.named_modules():
+        config = getattr(module, "config", None)
+        if module in inside and isinstance(config, PreTrainedConfig):
+            config._attn_implementation = _IMPLEMENTATION
+            # GPT-2 searches its input for this token, which makes the host wait for a GPU.
+            config.pad_token_id = None
+        if module in inside:
+            vars(module)["paged_attention"] = partial(attend, name)
+
+
+def _dispatch(module: nn.Module, *args: object, **kwargs: object) -> object:
+    attend: Callable[..., object] = vars(module)["paged_attention"]
+    return attend(module, *args, **kwargs)
+
+
+def _spec(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    source: str | None,
+    attention_mask: Tensor | None = None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: object,
+) -> AttentionSpec:
+    for name, argument in others.items():
+        if name not in _KNOWN_TENSORS and isinstance(argument, Tensor):
+            raise UnsupportedError(f"its attention takes {name}")
+    if attention_mask is not None or key.shape[:3] != value.shape[:3]:
+        raise UnsupportedError("its attention has a mask or a shape of its own")
+    window, is_chunked = _window(module, sliding_window or None)
+    return AttentionSpec(
+        heads=query.shape[1],
+        kv_heads=key.shape[1],
+        head_size=key.shape[3],
+        value_size=value.shape[3],
+        scale=key.shape[3] ** -0.5 if scaling is None else scaling,
+        window=window,
+        is_chunked=is_chunked,
+        softcap=softcap,
+        source=source,
+    )
+
+
+def _window(module: Any, passed: int | None) -> tuple[int | None, bool]:
+    """Its size, and whether it is chunked. A short probe cannot show a wrong one.
+
+    The mask would be made from the config, so that must agree with what the layer has passed.
+    """
+    config = getattr(module, "config", None)
+    sliding = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None)
+    if not kinds:
+        if passed != sliding:
+            raise UnsupportedError("it applies its sliding window through the mask alone")
+        return passed, False
+    kind = kinds[module.layer_idx]
+    if kind == "chunked_attention":
+        return module.config.attention_chunk_size, True
+    window = sliding if kind == "sliding_attention" else None
+    if passed not in (None, window):
+        raise UnsupportedError("its layers and its config disagree about a sliding window")
+    return window, False

@@ -1,0 +1,109 @@
+"""Stacked experts become two calls of `Kernels.project_experts`. The routing is transformers'."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from serve_app.base.experts import expert_weights, stacked_experts, weights_its_inputs
+from serve_app.engine.decoders.hooks.step import Step
+from serve_app.engine.kernels.weights import Linear
+from serve_app.engine.model.routing import Routing
+from serve_app.errors import UnsupportedError
+
+
+def survey(view: nn.Module) -> None:
+    """They cache nothing, and are skipped, since transformers' own cannot run without weights."""
+    for experts in stacked_experts(view).values():
+        experts.forward = lambda x, *_, **__: x
+
+
+def install(view: nn.Module, step: Step) -> None:
+    for name, module in stacked_experts(view).items():
+        experts = _Experts(name, module, step)
+        if weights_its_inputs(module):
+            block = view.get_submodule(name.rpartition(".")[0])
+            block.forward = partial(_llama4_block, block, experts)
+        else:
+            module.forward = experts
+
+
+def install_router(name: str, router: Any, step: Step) -> None:
+    router.forward = partial(_route, step, step.modules.add_terms(name), router.forward)
+
+
+class _Experts:
+    def __init__(self, name: str, module: Any, step: Step) -> None:
+        self._module = module
+        self._step = step
+        self._up, self._down = (step.modules.add_experts(name, w) for w in expert_weights(module))
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """The names are transformers'. Each tensor has one line for each token."""
+        step = self._step
+        [count] = self._up.stack
+        routing = Routing(top_k_index, count, step.batch)
+        project = partial(step.kernels.project_experts, routing=routing, batch=step.batch)
+        weights = top_k_weights.flatten().index_select(0, routing.choices)[:, None]
+        x = step.lines(hidden_states).index_select(0, routing.tokens)
+        if weights_its_inputs(self._module):
+            x *= weights
+        inner = self._activate(project(x, self._up))
+        out = project(inner.to(x.dtype).contiguous(), self._down)
+        if getattr(self._module, "has_post_expert_norm", False):
+            experts = top_k_index.flatten()[routing.choices]
+            out = self._module._apply_post_expert_norm(out, experts)
+        if not weights_its_inputs(self._module):
+            out *= weights
+        by_token = out.index_select(0, routing.lines).view(*top_k_index.shape, -1)
+        return step.returned(by_token.sum(1), hidden_states)
+
+    def _activate(self, x: Tensor) -> Tensor:
+        module = self._module
+        if weights_its_inputs(module):
+            gate, up = x.chunk(2, dim=-1)
+            activated: Tensor = module.act_fn(gate) * up
+        else:
+            activated = module._apply_gate(x) if module.has_gate else module.act_fn(x)
+        return activated
+
+
+def _llama4_block(block: Any, experts: _Experts, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """transformers' own sends every token to every expert, most with a weight of zero."""
+    hidden = hidden.flatten(0, -2)
+    scores, logits = block.router(hidden)
+    chosen = logits.topk(block.top_k, dim=1).indices
+    return block.shared_expert(hidden) + experts(hidden, chosen, scores.gather(1, chosen)), logits
+
+
+def _route(
+    step: Step, linear: Linear, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    with _AddingTerms(step, linear) as mode:
+        routed = forward(*args, **kwargs)
+    if mode.products != 1 and any(step.batch.terms(linear.index)):
+        raise UnsupportedError(f"it changes {linear.names[0]}, which is no single product")
+    return routed
+
+
+class _AddingTerms(TorchFunctionMode):
+    """A router multiplies by its bare weight, in a dtype of its choice. This adds the adapters'."""
+
+    def __init__(self, step: Step, linear: Linear) -> None:
+        super().__init__()
+        self.products = 0
+        self._step = step
+        self._linear = linear
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        out = func(*args, **kwargs or {})
+        if func is torch.nn.functional.linear:
+            self.products += 1
+            step = self._step
+            out += step.kernels.project(step.lines(args[0]), self._linear, step.batch).view_as(out)
+        return out

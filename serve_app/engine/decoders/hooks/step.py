@@ -1,0 +1,38 @@
+"""What the hooks know of the step that is running, and how they find its tokens in a tensor."""
+
+import threading
+
+import torch
+from torch import Tensor
+
+from serve_app.engine.cache.storage import Cache
+from serve_app.engine.model.batch import Batch
+from serve_app.engine.model.modules import AdaptableModules
+
+
+class Step(threading.local):
+    """Each thread has its own, since a loading adapter is checked while the engine runs."""
+
+    batch: Batch
+    cache: Cache
+
+    def __init__(self, modules: AdaptableModules, dtype: torch.dtype) -> None:
+        """`dtype` is that of the activations between the kernels."""
+        self.modules = modules
+        self.kernels = modules.kernels
+        self.dtype = dtype
+
+    def lines(self, x: Tensor) -> Tensor:
+        """As the kernels take it. Tokens must be the first axis of `x` that is longer than 1."""
+        return x.reshape(self.batch.size, -1).to(self.kernels.dtype).contiguous()
+
+    def returned(self, out: Tensor, x: Tensor) -> Tensor:
+        """A kernel's result for `x`, in the dtype that the model goes on with."""
+        return out.to(torch.promote_types(self.dtype, x.dtype))
+
+    def token_axis(self, x: Tensor) -> int:
+        """If none is as long as the batch, the first one holds the heads of each token in turn."""
+        axes = range(x.ndim - 1 if x.is_floating_point() else x.ndim)
+        fitting = [axis for axis in axes if x.shape[axis] == self.batch.size]
+        # Heads may be as many as tokens, but tokens lie outermost in memory.
+        return max(fitting, key=x.stride, default=0)

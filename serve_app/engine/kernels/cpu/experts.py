@@ -1,0 +1,119 @@
+"""The kernel of the experts' products: the base's, and every line's own adapter, in one call."""
+
+from typing import NamedTuple
+
+from serve_app.engine.kernels import weights
+from serve_app.engine.kernels.cpu.product import expand, prepare, shrink
+from serve_app.engine.kernels.cpu.scalars import Pointer, address_of, floats, integers
+from serve_app.engine.kernels.cpu.target import ITEM_BYTES, LANES, PAIRS, PANEL
+from serve_app.engine.kernels.cpu.threads import (
+    Argument,
+    arguments_of,
+    compiled,
+    kernel,
+    tasks,
+    tasks_and_next,
+    thread_index,
+)
+from serve_app.engine.kernels.cpu.tiles import multiply
+
+
+def scratch_floats(lines: int, inputs: int, largest_rank: int, experts: int, threads: int) -> int:
+    return lines * (inputs + largest_rank + 2 * PANEL) + threads * 2 * experts
+
+
+@compiled
+def _end_of_run(tables: Pointer, line: int, end: int) -> int:
+    """Where the lines end that have the same adapter as this one."""
+    for other in range(line, end):
+        if tables[other] != tables[line]:
+            return other
+    return end
+
+
+class ExpertArguments(NamedTuple):
+    out: Argument
+    x: Argument
+    lines: Argument
+    scratch: Argument
+    inputs: Argument
+    outputs: Argument
+    experts: Argument
+    starts: Argument
+    adapter_tables: Argument
+    largest_rank: Argument
+    linear_index: Argument
+    adapter_kind: Argument
+    kind: Argument
+    panel_bytes: Argument
+    panels: Argument
+    bias: Argument
+
+
+@kernel
+def project_experts(launch: Pointer) -> None:
+    args = arguments_of(launch, ExpertArguments)
+    starts = integers(args.starts)
+    tables = integers(args.adapter_tables)
+    term_offset = args.linear_index * weights.COLUMNS
+    depth = args.inputs // 2 if args.kind == PAIRS else args.inputs
+    prepared = floats(args.scratch)
+    prepared_stride = depth + LANES
+    shrunk = prepared + args.lines * (args.inputs + PANEL)
+    shrunk_stride = args.largest_rank + PANEL
+
+    # Most experts get no line of a small step. Each thread lists the others for itself.
+    busy = integers(address_of(shrunk + args.lines * shrunk_stride)) + thread_index() * args.experts
+    busy_count = 0
+    for expert in range(args.experts):
+        if starts[expert] < starts[expert + 1]:
+            busy[busy_count] = expert
+            busy_count += 1
+
+    for task in tasks(launch, 0, busy_count):
+        expert = busy[task]
+        for line in range(starts[expert], starts[expert + 1]):
+            source = floats(args.x) + line * args.inputs
+            prepare(source, 0, prepared + line * prepared_stride, args.inputs, args.kind)
+        line = starts[expert]
+        while line < starts[expert + 1]:
+            end = _end_of_run(tables, line, starts[expert + 1])
+            shrink(
+                integers(tables[line]) + term_offset, expert, args.adapter_kind,
+                floats(args.x) + line * args.inputs, args.inputs, end - line,
+                shrunk + line * shrunk_stride, shrunk_stride,
+            )  # fmt: skip
+            line = end
+
+    panel_count = (args.outputs + PANEL - 1) // PANEL
+    for task, following in tasks_and_next(launch, 1, busy_count * panel_count):
+        expert = busy[task // panel_count]
+        panel = task % panel_count
+        next_panel = busy[following // panel_count] * panel_count + following % panel_count
+        first = starts[expert]
+        rows = starts[expert + 1] - first
+        to = floats(args.out) + (first * args.outputs + panel * PANEL)
+        count = min(PANEL, args.outputs - panel * PANEL)
+        for row in range(rows if args.bias else 0):
+            bias = floats(args.bias) + (expert * args.outputs + panel * PANEL)
+            for column in range(count):
+                to[row * args.outputs + column] = bias[column]
+        multiply(
+            args.kind, prepared + first * prepared_stride, prepared_stride, rows,
+            args.panels + (expert * panel_count + panel) * args.panel_bytes,
+            PANEL * ITEM_BYTES[args.kind], depth, to, args.outputs, count, args.bias != 0,
+            args.panels + next_panel * args.panel_bytes,
+        )  # fmt: skip
+
+    for task in tasks(launch, 2, busy_count if args.largest_rank else 0):
+        expert = busy[task]
+        line = starts[expert]
+        while line < starts[expert + 1]:
+            end = _end_of_run(tables, line, starts[expert + 1])
+            expand(
+                integers(tables[line]) + term_offset, expert, args.adapter_kind, 0,
+                (args.outputs, args.outputs, args.outputs),
+                shrunk + line * shrunk_stride, shrunk_stride, end - line,
+                floats(args.out) + line * args.outputs, args.outputs,
+            )  # fmt: skip
+            line = end

@@ -1,0 +1,1 @@
+"""The comparison with PEFT, which decides what the continuous engine serves."""
