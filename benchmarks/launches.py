@@ -15,16 +15,17 @@ from unittest import mock
 import peft
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, MistralConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from serve_app.adapters.adapter import LoweredAdapter
+from serve_app.base.experts import stacked_experts
 from serve_app.base.views import make_view
 from serve_app.engine.assembly import gpu_kernels
 from serve_app.engine.cache.blocks import blocks_for
 from serve_app.engine.cache.tables import BlockTables
 from serve_app.engine.continuous.engine import ContinuousEngine
 from serve_app.engine.continuous.sequence import Chunk
-from serve_app.engine.kernels.gpu import attention, layers, sampling
+from serve_app.engine.kernels.gpu import attention, experts, layers, recurrence, sampling
 from serve_app.engine.model.batch import Batch
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.tasks.sampling import choose
@@ -32,7 +33,13 @@ from tests.support import tiny
 from tests.support.bare import adapter_of, make_row, unchecked
 
 SAMPLED = {"do_sample": True, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
-_SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 8, "vocab_size": 320}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "mistral": {},
+    "qwen3_5_text": {"layer_types": [*["linear_attention"] * 3, "full_attention"]},
+    "qwen3_moe": {"num_experts": 16},
+}
+"""Changes to each one's default config, which has the widths of a real model."""
+_SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 8}
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,8 @@ class _Counter(TorchDispatchMode):
 
 
 def triton_kernels() -> dict[str, Any]:
-    found = {**vars(attention), **vars(layers), **vars(sampling)}
+    modules = (attention, experts, layers, recurrence, sampling)
+    found = {name: value for module in modules for name, value in vars(module).items()}
     return {name: kernel for name, kernel in found.items() if name.endswith("_kernel")}
 
 
@@ -81,20 +89,39 @@ def stubbed_kernels(on_launch: Callable[[str, dict[str, Any]], object]) -> Itera
 
 
 def make_engine(
-    layers: int, small: bool, with_adapters: bool = True
+    family: str, layers: int, small: bool, with_adapters: bool = True
 ) -> tuple[ContinuousEngine, list[LoweredAdapter]]:
-    """Mistral-7B's layers, with six LoRAs, a DoRA and an IA3."""
-    config = MistralConfig(num_hidden_layers=layers, **_SMALL if small else {"vocab_size": 320})
+    """With six LoRAs, a DoRA and an IA3. On a mixture, one of the LoRAs is on the experts."""
+    options = {"num_hidden_layers": layers, "vocab_size": 320, **FAMILIES[family]}
+    if "layer_types" in options:
+        options["layer_types"] = (options["layer_types"] * layers)[:layers]
+    config = AutoConfig.for_model(family, **options | (_SMALL if small else {}))
     base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    options = EngineOptions(context_length=512, kv_tokens=2048, speculation=False)
-    configs = [*[tiny.lora(r=16)] * 6, tiny.lora(r=16, use_dora=True), peft.IA3Config()]
+    targets = tiny.linear_targets(base)
+    lora = tiny.lora(r=16, target_modules=targets)
+    configs = [
+        *[lora] * 5,
+        tiny.lora_on_experts(base) if stacked_experts(base) else lora,
+        replace(lora, use_dora=True),
+        peft.IA3Config(target_modules=targets, feedforward_modules=_down_projections(targets)),
+    ]
     adapters = [
         adapter_of(tiny.trained(make_view(base), each), base) for each in configs if with_adapters
     ]
-    return unchecked(base, gpu_kernels, options), adapters
+    engine_options = EngineOptions(
+        context_length=512, max_rows=16, kv_tokens=2048, speculation=False
+    )
+    return unchecked(base, engine_options, gpu_kernels), adapters
 
 
-def count_step(rows: int, layers: int, small: bool) -> Counts:
+def _down_projections(names: list[str]) -> list[str]:
+    return [name for name in names if name.endswith("down_proj")]
+
+
+def count_step(family: str, rows: int, small: bool) -> Counts:
+    """A layer's launches are the mean over one round of the family's kinds of layers."""
+    period = len(FAMILIES[family].get("layer_types", [None]))
+
     def measure(layers: int) -> tuple[int, int, int]:
         counter = _Counter()
         tolist = torch.Tensor.tolist
@@ -104,7 +131,7 @@ def count_step(rows: int, layers: int, small: bool) -> Counts:
             return tolist(tensor)
 
         with stubbed_kernels(lambda *_: setattr(counter, "launches", counter.launches + 1)):
-            engine, adapters = make_engine(layers, small)
+            engine, adapters = make_engine(family, layers, small)
             batch = [make_row(adapters[i % 8], [5, 6], 9, **SAMPLED) for i in range(rows)]
             for row in batch:
                 engine.add(row)
@@ -119,15 +146,15 @@ def count_step(rows: int, layers: int, small: bool) -> Counts:
                 choose([row.task.sampler for row in batch], logits, engine.model.kernels)
         return step, counter.launches - step, waits
 
-    one, _, _ = measure(1)
-    more, to_sample, waits = measure(layers)
-    return Counts((more - one) / (layers - 1), to_sample, waits)
+    one, _, _ = measure(period)
+    more, to_sample, waits = measure(2 * period)
+    return Counts((more - one) / period, to_sample, waits)
 
 
 def layout_seconds(longest: int) -> float:
     """Python's work to lay out a decode step of 64 rows, one of which has this many tokens."""
     with stubbed_kernels(lambda *_: None):
-        engine, adapters = make_engine(layers=1, small=True)
+        engine, adapters = make_engine("mistral", layers=1, small=True)
     placed = engine.runner.adapters.fetch(adapters[:1]) * 64
     times = []
     blocks = [list(range(blocks_for(length))) for length in (longest, *[200] * 63)]
@@ -142,7 +169,7 @@ def layout_seconds(longest: int) -> float:
         )
         for slot, table in enumerate(blocks)
     ]
-    tables = BlockTables(64, blocks_for(longest), torch.device("cpu"))
+    tables = BlockTables(64, blocks_for(longest), [0], torch.device("cpu"))
     for _ in range(200):
         began = time.perf_counter()
         Batch(chunks, placed, tables, 16)
@@ -152,7 +179,8 @@ def layout_seconds(longest: int) -> float:
 
 
 def main() -> None:
-    print(count_step(rows=16, layers=2, small=False))
+    for family in FAMILIES:
+        print(family, count_step(family, rows=16, small=True))
     for longest in (200, 16_000):
         print(
             f"Laying out 64 rows, the longest of {longest}: {1e3 * layout_seconds(longest):.2f} ms"

@@ -4,7 +4,8 @@ import statistics
 import time
 
 from serve_app.adapters.adapter import LoweredAdapter
-from serve_app.engine.cache.blocks import BlockPool
+from serve_app.engine.cache.manager import CacheManager
+from serve_app.engine.cache.storage import CacheSizes
 from serve_app.engine.continuous.scheduler import Scheduler
 from serve_app.engine.continuous.sequence import Sequence
 
@@ -14,7 +15,8 @@ _ADAPTERS = [LoweredAdapter(digest=str(index), vocabulary_size=9) for index in r
 
 def schedule_seconds(waiting: int, max_rows: int) -> float:
     """With rows to spare, the waiting ones are held back by their adapter."""
-    scheduler = Scheduler(BlockPool(4096), max_rows, 4096, True, lambda each: len(each) == 1)
+    caches = CacheManager(CacheSizes(blocks=4096), prefix_cache=True)
+    scheduler = Scheduler(caches, max_rows, 4096, lambda each: len(each) == 1)
     for index in range(_RUNNING + waiting):
         scheduler.waiting.append(Sequence(_ADAPTERS[index >= _RUNNING], [1] * 100, str(index)))
     times = []

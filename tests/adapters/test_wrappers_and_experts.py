@@ -22,12 +22,12 @@ MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_s
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64}
 HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 WRAPPERS = {
-    "gemma3": ({}, SIGHT, "continuous"),
-    "mistral3": ({"model_type": "mistral"}, SIGHT | {"model_type": "pixtral"}, "continuous"),
-    "qwen2_5_vl": (MROPE, QWEN_SIGHT, "continuous"),
-    "qwen3_vl": (MROPE, QWEN_SIGHT, "continuous"),
-    "qwen3_5": (HYBRID, QWEN_SIGHT, "padded"),
-    "llama4": ({"num_local_experts": 2, "intermediate_size_mlp": 32}, SIGHT, "padded"),
+    "gemma3": ({}, SIGHT),
+    "mistral3": ({"model_type": "mistral"}, SIGHT | {"model_type": "pixtral"}),
+    "qwen2_5_vl": (MROPE, QWEN_SIGHT),
+    "qwen3_vl": (MROPE, QWEN_SIGHT),
+    "qwen3_5": (HYBRID, QWEN_SIGHT),
+    "llama4": ({"num_local_experts": 2, "intermediate_size_mlp": 32}, SIGHT),
 }
 QV = ["q_proj", "v_proj"]
 PROMPTS = [[5, 6], list(range(10, 80))]
@@ -41,7 +41,7 @@ def save(folder, config, auto=hf.AutoModelForCausalLM):
 
 
 def wrapper(folder, kind):
-    text, vision, _ = WRAPPERS[kind]
+    text, vision = WRAPPERS[kind]
     config = hf.AutoConfig.for_model(kind, text_config=TEXT | text, vision_config=dict(vision))
     return save(folder, config, hf.AutoModelForImageTextToText)
 
@@ -62,11 +62,11 @@ def assert_serves(folder, model, prompts=PROMPTS, **settings):
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_a_wrapper_and_an_adapter_that_also_matched_its_tower(tmp_path, kind):
     model = wrapper(tmp_path / "base", kind)
-    assert assert_serves(tmp_path / "base", model).engine == WRAPPERS[kind][2]
+    assert assert_serves(tmp_path / "base", model).engine == "continuous"
     model = tiny.trained(model, tiny.lora(target_modules=[*QV, "qkv"]))
     model.save_pretrained(tmp_path / "mine")
     [info] = assert_serves(tmp_path / "mine", model).adapters
-    assert (info.engine, info.tensors_applied < info.tensors_saved) == (WRAPPERS[kind][2], True)
+    assert (info.engine, info.tensors_applied < info.tensors_saved) == ("continuous", True)
 
 
 def test_an_adapter_that_was_trained_on_a_wrappers_language_model(tmp_path):
@@ -201,7 +201,9 @@ def test_expert_targets_that_matched_nothing_in_training(tmp_path):
     ids=["in the prompt", "in the answer", "top-k window"],
 )
 def test_padding_that_would_pass_a_models_threshold(tmp_path, config):
-    assert_serves(tmp_path, save(tmp_path, config), [*PROMPTS, list(range(90, 130))])
+    model = save(tmp_path, config)
+    for engine in ("padded", "auto"):
+        assert_serves(tmp_path, model, [*PROMPTS, list(range(90, 130))], engine=engine)
 
 
 def test_a_model_that_ignores_its_mask_is_found_out(tmp_path, references, monkeypatch):

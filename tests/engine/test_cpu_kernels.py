@@ -13,6 +13,8 @@ from serve_app.base.linears import inner_linears, weight_matrix
 from serve_app.engine.assembly import cpu_kernels
 from serve_app.engine.kernels.cpu import target
 from serve_app.engine.kernels.cpu.kernels import CpuKernels
+from serve_app.engine.kernels.cpu.replay.recorder import CpuRecorder
+from serve_app.engine.kernels.weights import ExpertWeights
 from tests.support import tiny
 from tests.support.bare import adapter_of, finish, make_row, started, unchecked
 from tests.support.kernels import OPTIONS, compare_with_plain_kernels, tiers
@@ -73,7 +75,7 @@ def test_a_rows_logprobs_are_the_same_bits_alone_and_in_a_batch(dtype):
     adapters = [adapter_of(models[name], base) for name in ("lora", "dora", "ia3", "lora", "base")]
 
     def logprobs(batch):
-        engine, found = unchecked(base, cpu_kernels, OPTIONS), {}
+        engine, found = unchecked(base, OPTIONS, cpu_kernels), {}
         rows = [make_row(a, list(range(9, 30 + 7 * i)), 20, top_logprobs=0) for i, a in batch]
         for row in rows:
             engine.add(row)
@@ -86,13 +88,51 @@ def test_a_rows_logprobs_are_the_same_bits_alone_and_in_a_batch(dtype):
     assert logprobs(everyone) == [logprobs([one])[0] for one in everyone]
 
 
-@pytest.mark.parametrize(("architecture", "replays"), [("llama", True), ("gpt2", False)])
-def test_only_a_step_that_is_all_kernels_is_replayed(architecture, replays):
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "mixtral"])
+@pytest.mark.parametrize("packs", [True, False])
+def test_a_step_is_replayed_unless_pytorch_applies_adapters(architecture, packs):
     base = tiny.make_model(architecture)
-    engine = started(base, OPTIONS)
+    engine = started(base, OPTIONS, lambda base: CpuKernels(base.dtype, packs))
     row = make_row(adapter_of(base, base), [5, 6], 40)
     assert finish(engine, [row]) == [tiny.generate(base, [5, 6], 40, eos_token_id=None)]
-    assert bool(engine.runner.graphs.recorded) == replays
+    assert bool(engine.runner.graphs.recorded) == packs
+
+
+@pytest.mark.parametrize(
+    "run",
+    [lambda x: x * x.tolist()[0], lambda x: x * x.sum().item(), lambda x: x[x > 0], torch.nonzero],
+)
+def test_a_pass_that_depends_on_its_values_is_not_recorded(run):
+    with torch.inference_mode():
+        x = torch.ones(3)
+        assert CpuRecorder().record(lambda: run(x)) is None
+
+
+def test_a_replay_follows_new_inputs_through_views_copies_and_reused_memory():
+    def run():
+        early = x.T.contiguous() + 1
+        late = torch.nn.functional.layer_norm(x.exp().exp().neg(), [3]).half().float()
+        late[:, 0] += early[0]
+        return late.sort().values * early.T.sigmoid()
+
+    with torch.inference_mode():
+        x = torch.zeros(2, 3)
+        replay = CpuRecorder().record(run)
+        for _ in range(2):
+            x.uniform_()
+            torch.testing.assert_close(replay(), run())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_experts_in_each_dtype_come_back_as_they_were_packed(dtype):
+    weight = torch.randn(3, 10, 45).to(dtype).mT
+    packed = CpuKernels(dtype, packs=True).stack(ExpertWeights(weight, None))
+    assert torch.equal(packed.unpack(slice(None)), weight)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_next", "granite4"])
+def test_recurrences_and_experts(architecture):
+    compare_with_plain_kernels(architecture, cpu_kernels, only=("lora", "experts"))
 
 
 @pytest.mark.skipif(not target.HAS_BFLOAT16_DOT, reason="every CPU with AMX has these instructions")
@@ -119,6 +159,6 @@ def test_pytorch_takes_over_if_the_kernels_cannot_be_built(monkeypatch, caplog):
 def test_with_avx2_alone():
     lesser = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "timeout", "-q"]
-    command += [__file__, "-k", "not avx2 and not gpt2 and not amx"]
+    command += [__file__, "-k", "not avx2 and not gpt2 and not amx and not replay"]
     done = subprocess.run(command, env=os.environ | lesser, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]

@@ -30,7 +30,7 @@ def test_a_weak_adapter_that_lowering_drops_is_found_out(tmp_path, base, monkeyp
 def test_the_probes_lora_is_as_strong_as_the_layer_that_it_is_on(size):
     base = tiny.make_model(initializer_range=size)
     name = "model.layers.0.mlp.up_proj"
-    change = probe._random_lora(base, "any", torch.Generator().manual_seed(0)).linears[name]
+    change = probe.random_lora(base, "any", torch.Generator().manual_seed(0)).linears[name]
     assert 0.1 < (change.b @ change.a).norm() / base.get_submodule(name).weight.norm() < 0.2
     assert "match" in started(base.half(), OPTIONS).reason
 

@@ -3,10 +3,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve_app.adapters.adapter import LoweredAdapter
-from serve_app.engine.cache.blocks import BLOCK_SIZE, BlockPool, Sharing
+from serve_app.engine.cache.blocks import BLOCK_SIZE, Sharing
+from serve_app.engine.cache.manager import CacheManager
+from serve_app.engine.cache.storage import CacheSizes
+from serve_app.engine.cache.windows import window_blocks_for
 from serve_app.engine.continuous.scheduler import Scheduler
-from serve_app.engine.continuous.sequence import Sequence
+from serve_app.engine.continuous.sequence import NO_STATE, Sequence
 
+ROWS = 4
 BASE = LoweredAdapter(digest="base", vocabulary_size=9)
 ADAPTERS = [
     BASE,
@@ -16,16 +20,22 @@ ADAPTERS = [
 ]
 
 
-def make_sequence(adapter, length, new_tokens, letter=1, request="a", scope=""):
+def make_sequence(adapter, length, new_tokens, letter=1, request="a", scope="", long_after=None):
     prompt = [1] * (length // 2) + [letter] * (length - length // 2)
-    sequence = Sequence(ADAPTERS[adapter], prompt, request, sharing=Sharing(scope))
+    sequence = Sequence(
+        ADAPTERS[adapter], prompt, request, sharing=Sharing(scope), long_after=long_after
+    )
+    sequence.long_after = long_after or 999
     sequence.scope = scope
     sequence.last_length = len(sequence.tokens) + new_tokens
     return sequence
 
 
-def make_scheduler(blocks, step_tokens, reuse):
-    return Scheduler(BlockPool(blocks), 4, step_tokens, reuse, lambda adapters: len(adapters) <= 2)
+def make_scheduler(blocks, step_tokens, reuse, window=0, state_slots=0):
+    window_blocks = window and window_blocks_for(ROWS, window, step_tokens)
+    sizes = CacheSizes(blocks=blocks, window_blocks=window_blocks, state_slots=state_slots)
+    caches = CacheManager(sizes, reuse, window)
+    return Scheduler(caches, ROWS, step_tokens, lambda adapters: len(adapters) <= 2)
 
 
 SEQUENCES = st.builds(
@@ -36,6 +46,7 @@ SEQUENCES = st.builds(
     st.integers(1, 2),
     st.sampled_from("abc"),
     st.sampled_from("xy"),
+    st.sampled_from([None, None, 70]),
 )
 
 
@@ -44,17 +55,63 @@ def history(sequence, tokens):
     start = 0
     if sequence.adapter.invocation:
         start = sequence.tokens.index(2) - 1 if sequence.tokens[0] != 2 in sequence.tokens else 999
+    is_long = len(sequence.tokens) > sequence.long_after
     return [
-        (t, sequence.scope, sequence.adapter if at >= start else BASE)
+        (t, sequence.scope, is_long, sequence.adapter if at >= start else BASE)
         for at, t in enumerate(tokens)
     ]
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(st.lists(SEQUENCES, max_size=10), st.integers(4, 12), st.integers(1, 70), st.booleans())
-def test_every_row_ends_and_reads_only_its_own_history(sequences, blocks, step_tokens, reuse):
-    scheduler, memory = make_scheduler(blocks, step_tokens, reuse), {}
+class Memory:
+    """Stands for the cache. Each place holds the history that it was computed from."""
+
+    def __init__(self, window, has_states):
+        self.window = window
+        self.has_states = has_states
+        self.places = {("state", NO_STATE): []}
+
+    def run(self, work):
+        """All of a step's writes come first, so a place that it also reads would be spoiled."""
+        reads = []
+        for sequence, chunk in work.items():
+            seen = history(sequence, sequence.tokens[: chunk.start] + chunk.tokens)
+            assert {adapter for *_, adapter in seen[chunk.start :]} == {chunk.adapter}
+            assert chunk.is_long == (len(sequence.tokens) > sequence.long_after)
+            assert chunk.is_long or chunk.end <= sequence.long_after
+            for place, position in self._keys(chunk):
+                reads.append((place, seen[: position + 1]))
+                if position >= chunk.start:
+                    self.places[place] = seen[: position + 1]
+            if self.has_states:
+                reads.append((("state", chunk.state), seen[: chunk.start]))
+                self.places |= {("state", slot): seen[:end] for end, slot in chunk.saves.items()}
+        for place, expected in reads:
+            assert self.places[place] == expected
+
+    def _keys(self, chunk):
+        for at in range(chunk.end):
+            yield ("main", chunk.blocks[at // BLOCK_SIZE], at % BLOCK_SIZE), at
+            if self.window and at > chunk.start - self.window:
+                yield ("window", chunk.window_blocks[at // BLOCK_SIZE], at % BLOCK_SIZE), at
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(
+    sequences=st.lists(SEQUENCES, max_size=10),
+    blocks=st.integers(4, 16),
+    step_tokens=st.integers(1, 70),
+    reuse=st.booleans(),
+    window=st.sampled_from([0, 1, 20, 33]),
+    state_slots=st.sampled_from([0, 2 * ROWS, 2 * ROWS + 3, 40]),
+    fails_every=st.integers(2, 9),
+)
+def test_every_row_ends_and_reads_only_its_own_history(
+    sequences, blocks, step_tokens, reuse, window, state_slots, fails_every
+):
+    scheduler = make_scheduler(blocks, step_tokens, reuse, window, state_slots)
+    memory = Memory(window, has_states=bool(state_slots))
     scheduler.waiting.extend(sequences)
+    steps = 0
     while scheduler.waiting or scheduler.running:
         for each in scheduler.running:  # the answer is all threes, so a 4 is a wrong guess
             if each.pending == 1 and len(each.tokens) % 3 == 0:
@@ -63,20 +120,43 @@ def test_every_row_ends_and_reads_only_its_own_history(sequences, blocks, step_t
         assert work
         assert len({sequence.adapter for sequence in work}) <= 2
         assert sum(len(c.tokens) for s, c in work.items() if s.pending > 1) <= step_tokens
+        memory.run(work)
+        steps += 1
+        if steps % fails_every == 0:  # it has written all that it would, and is run again
+            first = next(iter(work))
+            work |= scheduler.shorten(first, (len(work[first].tokens) + 1) // 2)
+            memory.run(work)
         for sequence, chunk in work.items():
-            seen = history(sequence, sequence.tokens[: chunk.start] + chunk.tokens)
-            assert {adapter for *_, adapter in seen[chunk.start :]} == {chunk.adapter}
-            for position in range(chunk.end):
-                slot = chunk.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
-                if position >= chunk.start:
-                    memory[slot] = seen[: position + 1]
-                assert memory[slot] == seen[: position + 1]
             scheduler.commit(sequence, chunk, [3] * min(chunk.outputs, 2))
             if len(sequence.tokens) == sequence.last_length:
                 scheduler.remove(sequence)
-        assert scheduler.pool.is_consistent(sequence.blocks for sequence in scheduler.running)
+        assert scheduler.caches.is_consistent(scheduler.running)
     assert all(len(sequence.tokens) == sequence.last_length for sequence in sequences)
     assert scheduler.pool.available == blocks
+
+
+def run_alone(scheduler, sequence):
+    """Returns how many of its tokens it reused."""
+    before = scheduler.reused_tokens
+    scheduler.waiting.append(sequence)
+    while len(sequence.tokens) < sequence.last_length:
+        [chunk] = scheduler.schedule().values()
+        scheduler.commit(sequence, chunk, [3] * chunk.outputs)
+    scheduler.remove(sequence)
+    return scheduler.reused_tokens - before
+
+
+def test_a_state_is_kept_at_a_prompts_end_and_where_two_prompts_part():
+    scheduler = make_scheduler(100, 500, reuse=True, state_slots=20)
+    reused = [run_alone(scheduler, make_sequence(0, 140, 2, letter)) for letter in (4, 5, 6, 4)]
+    assert reused == [0, 0, 64, 128]
+
+
+def test_a_long_row_holds_only_its_window():
+    scheduler = make_scheduler(100, 64, reuse=True, window=40)
+    [windows] = scheduler.caches.recent
+    assert windows.pool.size < 3000 // BLOCK_SIZE
+    assert [run_alone(scheduler, make_sequence(0, 3000, 2)) for _ in range(2)] == [0, 2976]
 
 
 def test_a_long_prompt_does_not_stall_a_running_row():

@@ -86,23 +86,44 @@ def test_one_recorded_step_serves_every_lowered_adapter(graph_kernels):
 
 def test_a_recorded_step_verifies_drafts(graph_kernels):
     base = tiny.make_model(num_hidden_layers=1).to(DEVICE)
-    engine = unchecked(base, graph_kernels, OPTIONS)
+    engine = unchecked(base, OPTIONS, graph_kernels)
     expected = tiny.generate(base, PROMPTS[1], 6, eos_token_id=None)
     for _ in range(2):
         assert finish(engine, [make_row(adapter_of(base, base), PROMPTS[1], 6)]) == [expected]
     assert engine.stats().batch.draft_tokens_accepted
 
 
-def test_a_step_meets_its_counts():
+@pytest.mark.parametrize(
+    "architecture", ["qwen3_5", "granite4", "gpt_oss", "deepseek_v3", "gemma4", "llama4"]
+)
+def test_recurrences_experts_and_unusual_attention(architecture, graph_kernels):
+    """Steps of one token are replayed, so their padding is tested too."""
+    changes = {"attention_chunk_size": 24} if architecture == "llama4" else {}
+    only = ("lora", "experts")
+    compare_with_plain_kernels(
+        architecture, graph_kernels, DEVICE, 3, unchecked, only=only, **changes
+    )
+
+
+def test_a_recorded_step_saves_a_state_after_each_token_of_a_draft(graph_kernels):
+    base = tiny.make_model("qwen3_5").to(DEVICE)
+    assert "graphs" in started(base, OPTIONS, graph_kernels).reason  # the probe refuses a draft
+
+
+@pytest.mark.parametrize(
+    ("family", "most_launches"), [("mistral", 20), ("qwen3_5_text", 60), ("qwen3_moe", 70)]
+)
+def test_a_step_meets_its_counts(family, most_launches):
     """At a small width: none of the counts depends on it."""
-    few, many = (launches.count_step(rows, layers=2, small=True) for rows in (8, 16))
+    few, many = (launches.count_step(family, rows, small=True) for rows in (8, 16))
     assert few == many
-    assert few.launches_per_layer <= 20
+    assert few.launches_per_layer <= most_launches
     assert few.operations_to_sample <= 40
     assert few.waits == 1
 
 
-def test_traffic_compiles_nothing_that_start_up_has_not(monkeypatch):
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_next"])
+def test_traffic_compiles_nothing_that_start_up_has_not(monkeypatch, architecture):
     """Triton compiles again for new constants, dtypes, alignments, and integers of a new kind."""
     seen = set()
 
@@ -123,11 +144,11 @@ def test_traffic_compiles_nothing_that_start_up_has_not(monkeypatch):
                 arguments["tokens"].fill_(5)
 
         monkeypatch.setattr(kernel, "run", run)
-    models = tiers("qwen3", DEVICE)
+    models = tiers(architecture, DEVICE)
     base = models["base"]
-    engine = unchecked(base, gpu_kernels, OPTIONS)
+    engine = unchecked(base, OPTIONS, gpu_kernels)
     at_start = set(seen)
-    models["wide"] = tiny.trained(tiny.make_model("qwen3").to(DEVICE), tiny.lora(r=37))
+    models["wide"] = tiny.trained(tiny.make_model(architecture).to(DEVICE), tiny.lora(r=37))
     adapters = [adapter_of(model, base) for model in models.values()]
     rows = [make_row(a, [5] * (1 + 9 * i), 3 + i, do_sample=i % 2) for i, a in enumerate(adapters)]
     finish(engine, rows)
@@ -280,4 +301,4 @@ def test_the_kernels_compile_for_real_cards(tmp_path):
     command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == [f"sm_{card}" for card in (75, 80, 90) for _ in range(10)]
+    assert done.stdout.split() == [f"sm_{card}" for card in (75, 80, 90) for _ in range(18)]

@@ -62,7 +62,7 @@ def finish(engine, rows):
     return [row.task.answer for row in rows]
 
 
-def unchecked(base, make_kernels, options):
+def unchecked(base, options, make_kernels):
     """The same without the probe, which is slow in Triton's interpreter."""
     engine = ContinuousEngine(BatchedModel(base, make_kernels(base)), options)
     engine.start()

@@ -3,25 +3,27 @@
 import peft
 import torch
 
-from serve_app.base.linears import inner_linears
+from serve_app.base.experts import stacked_experts
 from serve_app.engine.assembly import plain_kernels
 from serve_app.engine.options import EngineOptions
 from tests.support import tiny
 from tests.support.bare import adapter_of, finish, make_row, started, unchecked
+from tests.support.families import FAMILIES
 
 OPTIONS = EngineOptions(context_length=128, max_rows=8, kv_tokens=1024, step_tokens=48)
 PROMPTS = [list(range(5, 36)), [9, 8, 7]]
 
 
-def tiers(architecture, device="cpu", **changes):
+def tiers(architecture, device="cpu", only=(), **changes):
     """A PEFT model for each thing that the kernels do, by name."""
 
     def model():
         return tiny.make_model(architecture, **changes).to(device)
 
     base = model()
-    linears = list(inner_linears(base))
-    norms = [name for name, module in base.named_modules() if "Norm" in type(module).__name__]
+    linears = tiny.linear_targets(base)
+    weighted = [(name, each) for name, each in base.named_modules() if hasattr(each, "weight")]
+    norms = [name for name, module in weighted if "Norm" in type(module).__name__]
     configs = {
         "lora": tiny.lora(r=20, lora_bias=True, rank_pattern={"k_proj": 3}),
         "dora": tiny.lora(r=3, use_dora=True, target_modules=linears[::2]),
@@ -31,20 +33,30 @@ def tiers(architecture, device="cpu", **changes):
         "prefix": peft.PrefixTuningConfig(num_virtual_tokens=3),
         "segment": peft.FourierFTConfig(target_modules=linears[:2], n_frequency=50),
     }
+    if architecture in FAMILIES:
+        del configs["prefix"]
+    if stacked_experts(base):
+        configs["experts"] = tiny.lora_on_experts(base)
+    configs = {name: config for name, config in configs.items() if name in (only or configs)}
     return {"base": base} | {name: tiny.trained(model(), each) for name, each in configs.items()}
 
 
-def compare_with_plain_kernels(architecture, make_kernels, device="cpu", count=3, **changes):
+def compare_with_plain_kernels(
+    architecture, make_kernels, device="cpu", count=3, start=started, **changes
+):
     """A window that is one token too wide leaves these tokens the same, but not the logits."""
     models = tiers(architecture, device, **changes)
     base = models["base"]
-    engine = started(base, OPTIONS, make_kernels)
-    plain = unchecked(base, plain_kernels, OPTIONS)
+    engine = start(base, OPTIONS, make_kernels)
+    plain = unchecked(base, OPTIONS, plain_kernels)
     # Unwritten slots may hold anything, and no kernel may let that reach an answer.
     with torch.inference_mode():
-        for layer in [*engine.runner.cache.layers.values(), *plain.runner.cache.layers.values()]:
-            layer.keys.fill_(torch.nan)
-            layer.values.fill_(torch.nan)
+        for cache in (engine.runner.cache, plain.runner.cache):
+            for layer in cache.layers.values():
+                layer.keys.fill_(torch.nan)
+                layer.values.fill_(torch.nan)
+            for states in cache.states.values():
+                states[1:] = torch.nan
     run = engine.runner.run
     steps = []
 

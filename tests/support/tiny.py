@@ -9,7 +9,9 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from serve_app.base.linears import settle_quantized_layers
+from serve_app.base.experts import expert_weights, is_router, stacked_experts
+from serve_app.base.linears import inner_linears, settle_quantized_layers
+from tests.support.families import FAMILIES, LEFT_OUT
 
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
@@ -56,6 +58,8 @@ ARCHITECTURES = {
         | {"decoder_start_token_id": 0, "initializer_factor": 3.0},
     ),
 }
+for _name, (_kind, _changes) in (FAMILIES | LEFT_OUT).items():
+    ARCHITECTURES[_name] = (_kind, _LLAMA_LIKE | _changes)
 _SLOW_LLAMA = """
 import time
 import transformers
@@ -96,11 +100,16 @@ def make_model(architecture="llama", **changes):
     kind, sizes = ARCHITECTURES[architecture]
     ids = {"vocab_size": 320, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     # Weights this large make attention matter, so that a wrong mask changes the tokens.
-    config = hf.AutoConfig.for_model(kind, **{"initializer_range": 0.2, **ids, **sizes, **changes})
+    options = {"initializer_range": 0.2, **ids, **sizes, **changes}
+    config = hf.AutoConfig.for_model(kind, **copy.deepcopy(options))
     torch.manual_seed(0)
     model = _auto_class(config).from_config(config, attn_implementation="eager")
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 1 and ("bias" in name or "norm" in name or "ln_" in name):
+        if name.endswith("A_log"):  # or the state would fade within a few tokens
+            parameter.data.uniform_(-4, -2)
+        elif name.endswith(("dt_bias", "sinks", "proj_bias", "conv1d.weight", "conv.weight")):
+            parameter.data.normal_(std=0.5)
+        elif parameter.ndim == 1 and ("bias" in name or "norm" in name or "ln_" in name):
             parameter.data += 0.1 * torch.randn_like(parameter)
     return model.eval()
 
@@ -160,6 +169,20 @@ def load_model(folder, **options):
 
 def lora(**options):
     return peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear", **options})
+
+
+def linear_targets(model):
+    """Every linear layer that PEFT accepts."""
+    mixers = {name for name, module in model.named_modules() if hasattr(module, "A_log")}
+    return [name for name in inner_linears(model) if name.removesuffix(".out_proj") not in mixers]
+
+
+def lora_on_experts(model, **options):
+    """On the stacked experts, their routers, and one linear layer."""
+    stacked = stacked_experts(model).items()
+    weights = [f"{name}.{key}" for name, module in stacked for key in expert_weights(module)]
+    weights += [f"{name}.weight" for name, module in model.named_modules() if is_router(module)]
+    return lora(r=3, target_modules=linear_targets(model)[:1], target_parameters=weights, **options)
 
 
 def trained(model, config, seed=1, strength=0.1, task=None):

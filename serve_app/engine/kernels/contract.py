@@ -20,6 +20,7 @@ from serve_app.engine.kernels.weights import (
     Norm,
     PackedWeights,
     Product,
+    Projection,
 )
 from serve_app.engine.model.batch import Batch
 from serve_app.engine.model.routing import Routing
@@ -96,6 +97,9 @@ class Kernels(Protocol):
 
     def project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
         """The base's product, with each token's own adapter applied to it."""
+
+    def apply_terms(self, x: Tensor, out: Tensor, linear: Projection, batch: Batch) -> None:
+        """The second half of `project`, in place, where `out` is the base's product of `x`."""
 
     def stack(self, weights: ExpertWeights) -> ExpertWeights | PackedWeights:
         """In the form that `project_experts` reads."""

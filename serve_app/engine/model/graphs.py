@@ -1,4 +1,4 @@
-"""Record a decode step for each size at start-up, then replay it with a single launch."""
+"""Record a decode step for each size at start-up, then replay it without the model's Python."""
 
 import logging
 from collections.abc import Callable
@@ -96,7 +96,7 @@ class DecodeGraphs:
             embeddings = embed(batch)
             replay = recorder.record(partial(forward, embeddings, batch))
             if replay is None:
-                logger.info("Decode steps are not replayed, because PyTorch computes part of them.")
+                logger.info("Decode steps are not replayed, because what they do varies.")
                 return {}
             graphs[size] = _Graph(embeddings, batch.packed, replay)
         return graphs

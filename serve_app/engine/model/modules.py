@@ -80,16 +80,10 @@ class AdaptableModules:
         self._linears.append(linear)
         return linear
 
-    def add_terms(self, name: str) -> Linear:
-        """For a module that multiplies by its weight itself. Projecting gives the terms alone."""
+    def add_router(self, name: str) -> Projection:
+        """A router multiplies by its weight itself, so the kernels only apply its terms."""
         outputs, inputs = self.model.get_parameter(f"{name}.weight").shape
-        linear = Linear(
-            index=self._count(),
-            names=[name],
-            inputs=inputs,
-            widths=[outputs],
-            product=lambda x: x.new_zeros(len(x), outputs),
-        )
+        linear = Projection(index=self._count(), names=[name], inputs=inputs, widths=[outputs])
         self._linears.append(linear)
         return linear
 

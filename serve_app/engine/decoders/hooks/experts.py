@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from serve_app.base.experts import expert_weights, stacked_experts, weights_its_inputs
 from serve_app.engine.decoders.hooks.step import Step
-from serve_app.engine.kernels.weights import Linear
+from serve_app.engine.kernels.weights import Projection
 from serve_app.engine.model.routing import Routing
 from serve_app.errors import UnsupportedError
 
@@ -32,7 +32,7 @@ def install(view: nn.Module, step: Step) -> None:
 
 
 def install_router(name: str, router: Any, step: Step) -> None:
-    router.forward = partial(_route, step, step.modules.add_terms(name), router.forward)
+    router.forward = partial(_route, step, step.modules.add_router(name), router.forward)
 
 
 class _Experts:
@@ -80,7 +80,7 @@ def _llama4_block(block: Any, experts: _Experts, hidden: Tensor) -> tuple[Tensor
 
 
 def _route(
-    step: Step, linear: Linear, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    step: Step, linear: Projection, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     with _AddingTerms(step, linear) as mode:
         routed = forward(*args, **kwargs)
@@ -92,7 +92,7 @@ def _route(
 class _AddingTerms(TorchFunctionMode):
     """A router multiplies by its bare weight, in a dtype of its choice. This adds the adapters'."""
 
-    def __init__(self, step: Step, linear: Linear) -> None:
+    def __init__(self, step: Step, linear: Projection) -> None:
         super().__init__()
         self.products = 0
         self._step = step
@@ -104,6 +104,8 @@ class _AddingTerms(TorchFunctionMode):
         out = func(*args, **kwargs or {})
         if func is torch.nn.functional.linear:
             self.products += 1
-            step = self._step
-            out += step.kernels.project(step.lines(args[0]), self._linear, step.batch).view_as(out)
+            x = self._step.lines(args[0])
+            terms = x.new_zeros(len(x), out.shape[-1])
+            self._step.kernels.apply_terms(x, terms, self._linear, self._step.batch)
+            out += terms.view_as(out)
         return out

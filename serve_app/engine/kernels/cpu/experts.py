@@ -31,6 +31,17 @@ def _end_of_run(tables: Pointer, line: int, end: int) -> int:
     return end
 
 
+@compiled
+def _list_busy(starts: Pointer, experts: int, busy: Pointer) -> int:
+    """Write down the experts that have any lines, and return their number."""
+    count = 0
+    for expert in range(experts):
+        if starts[expert] < starts[expert + 1]:
+            busy[count] = expert
+            count += 1
+    return count
+
+
 class ExpertArguments(NamedTuple):
     out: Argument
     x: Argument
@@ -64,11 +75,7 @@ def project_experts(launch: Pointer) -> None:
 
     # Most experts get no line of a small step. Each thread lists the others for itself.
     busy = integers(address_of(shrunk + args.lines * shrunk_stride)) + thread_index() * args.experts
-    busy_count = 0
-    for expert in range(args.experts):
-        if starts[expert] < starts[expert + 1]:
-            busy[busy_count] = expert
-            busy_count += 1
+    busy_count = _list_busy(starts, args.experts, busy)
 
     for task in tasks(launch, 0, busy_count):
         expert = busy[task]

@@ -18,8 +18,10 @@ from serve_app.engine.kernels.cpu import (
     sampling,
     target,
 )
-from serve_app.engine.kernels.cpu.launches import QueueRecorder, float_argument, queue
+from serve_app.engine.kernels.cpu.launches import activation, float_argument, queue
 from serve_app.engine.kernels.cpu.packing import KINDS, ExpertPanels, Panels, pack, pack_experts
+from serve_app.engine.kernels.cpu.replay.recorder import CpuRecorder
+from serve_app.engine.kernels.cpu.replay.tracing import NotReplayableError
 from serve_app.engine.kernels.plain.kernels import PlainKernels
 from serve_app.engine.kernels.weights import (
     MAX_PARTS,
@@ -29,6 +31,7 @@ from serve_app.engine.kernels.weights import (
     Norm,
     PackedWeights,
     Product,
+    Projection,
     address,
 )
 from serve_app.engine.model.batch import Batch
@@ -103,7 +106,7 @@ class CpuKernels(PlainKernels):
         return _PanelProduct(panels, modules)
 
     def recorder(self) -> Recorder:
-        return QueueRecorder()
+        return CpuRecorder()
 
     @contextmanager
     def queued(self) -> Iterator[None]:
@@ -120,12 +123,20 @@ class CpuKernels(PlainKernels):
     def project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
         base = linear.product
         if isinstance(base, _PanelProduct) and base.runs_in_our_kernel(batch.size):
-            out = queue.activation(batch.size, sum(linear.widths))
-            panels = base.arguments
-        else:
-            queue.run()
-            out = base(self.scale_inputs(x, linear, batch))
-            panels = {}
+            out = activation(batch.size, sum(linear.widths))
+            self._project(x, out, linear, batch, base.arguments)
+            return out
+        if queue.record:  # PyTorch would scale the inputs as the recorded batch's adapters do
+            raise NotReplayableError(linear.names)
+        queue.run()
+        return super().project(x, linear, batch)
+
+    def apply_terms(self, x: Tensor, out: Tensor, linear: Projection, batch: Batch) -> None:
+        self._project(x, out, linear, batch, panels={})
+
+    def _project(
+        self, x: Tensor, out: Tensor, linear: Projection, batch: Batch, panels: dict[str, int]
+    ) -> None:
         first_width, second_width, third_width = (*linear.widths, 0, 0)[:MAX_PARTS]
         threads = torch.get_num_threads()
         floats = product.scratch_floats(batch.size, linear.inputs, batch.largest_rank, threads)
@@ -146,7 +157,6 @@ class CpuKernels(PlainKernels):
             **panels,
         )
         queue.launch(product.project, arguments)
-        return out
 
     def stack(self, weights: ExpertWeights) -> ExpertWeights | PackedWeights:
         return pack_experts(weights, self.model_dtype) if self._packs else weights
@@ -161,7 +171,7 @@ class CpuKernels(PlainKernels):
         [count] = linear.stack
         threads = torch.get_num_threads()
         floats = experts.scratch_floats(lines, linear.inputs, batch.largest_rank, count, threads)
-        out = queue.activation(lines, panels.outputs)
+        out = activation(lines, panels.outputs)
         arguments = experts.ExpertArguments(
             out=out,
             x=x,
@@ -184,7 +194,7 @@ class CpuKernels(PlainKernels):
         return out
 
     def norm(self, x: Tensor, norm: Norm, batch: Batch, add: Tensor | None = None) -> Tensor:
-        out = queue.activation(*x.shape)
+        out = activation(*x.shape)
         width = norm.weight.shape[0]
         arguments = elementwise.NormArguments(
             out=out,
@@ -204,8 +214,8 @@ class CpuKernels(PlainKernels):
     def rotary(self, frequencies: Tensor, scale: float, batch: Batch) -> Rotary:
         half = frequencies.shape[0]
         arguments = elementwise.RotaryArguments(
-            cos=queue.activation(batch.size, 2 * half),
-            sin=queue.activation(batch.size, 2 * half),
+            cos=activation(batch.size, 2 * half),
+            sin=activation(batch.size, 2 * half),
             positions=batch.positions,
             tokens=batch.size,
             frequencies=frequencies,
@@ -225,7 +235,7 @@ class CpuKernels(PlainKernels):
     ) -> Tensor:
         spec = cache.spec
         cos, sin = rotary or (None, None)
-        out = queue.activation(batch.size, spec.heads * spec.value_size)
+        out = activation(batch.size, spec.heads * spec.value_size)
         rows = self.tile_tokens * spec.heads // spec.kv_heads
         widest = max(spec.head_size, spec.value_size)
         floats = attention.scratch_floats(rows, widest, batch.table_width)
@@ -261,7 +271,7 @@ class CpuKernels(PlainKernels):
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
         taps, channels = convolution.weight.shape
-        out = queue.activation(batch.size, channels)
+        out = activation(batch.size, channels)
         arguments = recurrence.ConvolveArguments(
             out=out,
             x=x,
@@ -282,7 +292,7 @@ class CpuKernels(PlainKernels):
         spec = inputs.spec
         threads = torch.get_num_threads()
         floats = recurrence.scratch_floats(batch.size, spec.key_heads, spec.key_size, threads)
-        out = queue.activation(batch.size, spec.heads * spec.value_size)
+        out = activation(batch.size, spec.heads * spec.value_size)
         arguments = recurrence.RecurArguments(
             out=out,
             query=inputs.query,
@@ -310,7 +320,7 @@ class CpuKernels(PlainKernels):
     def swiglu(self, gate_up: Tensor) -> Tensor:
         tokens = gate_up.shape[0]
         width = gate_up.shape[1] // 2
-        out = queue.activation(tokens, width)
+        out = activation(tokens, width)
         arguments = elementwise.SwigluArguments(
             out=out, gate_up=gate_up, tokens=tokens, width=width
         )

@@ -28,6 +28,7 @@ from serve_app.engine.kernels.weights import (
     Linear,
     Norm,
     Product,
+    Projection,
 )
 from serve_app.engine.model.batch import Batch
 from serve_app.engine.model.routing import Routing
@@ -69,11 +70,10 @@ class GpuKernels(PlainKernels):
         bias = None if modules[0].bias is None else _join([module.bias for module in modules])
         return lambda x: matrix_product(x, weight, bias)
 
-    def project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
-        out = linear.product(self.scale_inputs(x, linear, batch))
+    def apply_terms(self, x: Tensor, out: Tensor, linear: Projection, batch: Batch) -> None:
         rank = batch.largest_rank
         if not (rank or any(batch.terms(linear.index))):
-            return out
+            return
         splits = min(_MAX_SPLITS, cdiv(linear.inputs, _COLUMN_TILE))
         shared = {
             "partial_sums": x.new_empty(batch.size, splits, max(rank, 1), dtype=torch.float32),
@@ -99,7 +99,6 @@ class GpuKernels(PlainKernels):
             column_tile=_COLUMN_TILE,
             **shared,
         )
-        return out
 
     def scale_inputs(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
         if not batch.scales_inputs or len(linear.widths) > 1:

@@ -18,6 +18,7 @@ from serve_app.engine.kernels.weights import (
     Norm,
     PackedWeights,
     Product,
+    Projection,
     Term,
 )
 from serve_app.engine.model.batch import Batch
@@ -53,9 +54,12 @@ class PlainKernels:
 
     def project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
         out = linear.product(self.scale_inputs(x, linear, batch))
+        self.apply_terms(x, out, linear, batch)
+        return out
+
+    def apply_terms(self, x: Tensor, out: Tensor, linear: Projection, batch: Batch) -> None:
         for tokens, term in batch.terms(linear.index):
             _apply_term(term, x[tokens], out[tokens], linear.columns())
-        return out
 
     def scale_inputs(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
         if not batch.scales_inputs:

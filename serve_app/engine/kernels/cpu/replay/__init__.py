@@ -1,0 +1,1 @@
+"""Record a decode step, and run it again on new inputs."""
