@@ -23,10 +23,11 @@ def make_view(model: Module) -> Module:
     for parameter in model.parameters():
         plain = type(parameter) is nn.Parameter
         copies[id(parameter)] = nn.Parameter(parameter.data, False) if plain else parameter
-    for name, buffer in model.named_buffers():
-        # LongRoPE writes each call's frequencies into this small one.
-        copies[id(buffer)] = buffer.clone() if name.endswith("inv_freq") else buffer.detach()
     for module in model.modules():
+        # LongRoPE writes each call's frequencies into its small buffers.
+        is_written = "longrope" in str(vars(module).get("rope_type"))
+        for buffer in module.buffers(recurse=False):
+            copies[id(buffer)] = buffer.clone() if is_written else buffer.detach()
         # bitsandbytes moves data between a weight and these at run time, so they go together.
         for attribute in ("state", "quant_state"):
             state = vars(module).get(attribute)
@@ -74,6 +75,8 @@ class CopyOnWrite(TorchDispatchMode):
 
 
 def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
+    if torch.Tag.inplace_view in func.tags:  # as `set_`, which PEFT calls on stacked experts
+        return
     for position, argument in enumerate(func._schema.arguments):
         if argument.alias_info and argument.alias_info.is_write:
             value = args[position] if position < len(args) else kwargs.get(argument.name)

@@ -31,9 +31,14 @@ def peft_logits(
     return logits
 
 
-def relative_error(ours: Tensor, theirs: Tensor) -> float:
-    """Between two [rows, vocabulary] results, as a share of the spread of `theirs`."""
+def relative_error(ours: Tensor, theirs: Tensor, excused: int = 0) -> float:
+    """Between two [rows, vocabulary] results, as a share of the spread of `theirs`.
+
+    So many of the worst rows are `excused`, unless they are not even finite.
+    """
     errors = (ours - theirs).std(-1) / theirs.std(-1)
+    if errors.isfinite().all():
+        errors = errors.sort().values[: len(errors) - excused]
     return float(errors.mean().maximum(errors.max() / 3))  # a mean would hide one wrong row
 
 
@@ -55,7 +60,9 @@ class _InFloat32(TorchFunctionMode):
         is_in_place = name.endswith("_") and not name.endswith("__")
         if not (is_in_place or name in ("__get__", "__set__", "__setitem__")):
             args, kwargs = tree_map(_widened, (args, kwargs))
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        # PEFT checks that a LoRA on stacked experts leaves their dtype as it seems to be.
+        return _widened(result) if isinstance(result, torch.dtype) else result
 
 
 def _widened(value: object) -> object:

@@ -25,9 +25,9 @@ PROMPTS = [[5], [7, 8, 9] * 14, [*OPENING, 5, 6], [*OPENING, *range(100, 130)]]
 TIGHT = {"kv_cache_tokens": 416, "batching": {"max_step_tokens": 30, "max_running_rows": 3}}
 
 
-def save(folder, family, **loading):
+def save(folder, family, changes=None, **loading):
     """Returns the base's folder, the adapters' folders, and PEFT's models by name."""
-    base = tiny.save_model(folder / "base", family)
+    base = tiny.save_model(folder / "base", family, **changes or {})
     models = {"base": tiny.load_model(base, **loading)}
     configs = {"lora": tiny.lora(target_modules=tiny.linear_targets(models["base"]))}
     if stacked_experts(models["base"]):
@@ -83,7 +83,7 @@ def test_a_mixed_batch_and_then_rows_alone(tmp_path, family):
 @pytest.mark.parametrize(
     ("family", "reason"),
     [
-        ("jamba", "not all of its layers"),
+        ("jamba", "call mamba_scan_forward"),
         ("limited_time_step", "time_step_limit"),
         ("llama_with_long_rope", "mixes LongRoPE's"),
     ],
@@ -106,7 +106,8 @@ def test_every_tier_on_the_cpu_kernels_and_the_plain_ones(family):
 
 @pytest.mark.parametrize("family", ["gemma4", "granite4", "qwen3_5_moe", "deepseek_v3"])
 def test_bfloat16_passes_the_probe(tmp_path, family):
-    base, adapters, _ = save(tmp_path, family)
+    # In 16 bits, transformers' own experts need widths that are multiples of 8.
+    base, adapters, _ = save(tmp_path, family, {"moe_intermediate_size": 24})
     with hosting(base, adapters=adapters, dtype="bfloat16") as host:
         assert "CPU kernels" in host.info().engine_reason
         assert {adapter.tier for adapter in host.info().adapters} == {"lowered"}

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import weakref
+from dataclasses import asdict, replace
 
 import peft
 import pytest
@@ -41,6 +42,56 @@ def test_the_plan_gives_out_no_more_than_there_is():
     assert plan_memory(24 * GB, "cuda", chosen).kv_tokens < plan.kv_tokens / 2
     padded = Demand(**vars(MISTRAL) | {"has_padded_rows": True})
     assert plan_memory(24 * GB, "cuda", padded).spare_bytes > 3 * GB
+
+
+def test_layers_with_a_window_get_a_pool_of_their_own_where_that_is_smaller():
+    mostly_local = replace(MISTRAL, window=512, window_bytes_per_token=114_688, step_tokens=2048)
+    plain = plan_memory(30 * GB, "cuda", MISTRAL)
+    plan = plan_memory(30 * GB, "cuda", mostly_local)
+    assert plan.fits
+    assert 64 * 512 < plan.window_tokens < plain.kv_tokens
+    assert plan.kv_tokens > 3 * plain.kv_tokens
+    assert plan_memory(30 * GB, "cuda", replace(mostly_local, window=4096)) == plain
+
+
+def test_recurrent_state_gets_slots_and_fewer_rows_run_if_they_are_few():
+    hybrid = replace(MISTRAL, state_bytes=50_000_000)
+    roomy = plan_memory(80 * GB, "cuda", hybrid)
+    assert roomy.rows == 64
+    assert roomy.state_slots > 2 * 64
+    tight = plan_memory(20 * GB, "cuda", hybrid)
+    assert tight.fits
+    assert 2 * tight.rows <= tight.state_slots < 64
+    assert f"{tight.state_slots} slots, for {tight.rows} rows" in str(tight)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5_moe", "mamba2", "llama4", "phi4_mini"])
+def test_check_prints_the_plan_that_a_replica_would_make(tmp_path, family, monkeypatch):
+    """The replica plans as if its memory were that of the card."""
+    folder = tiny.save_model(tmp_path, family)
+    command = ["check", str(folder), "--gpu-memory=2", "--json", "--set=dtype=float32"]
+    printed = json.loads(CliRunner().invoke(app, command).stdout)["memory_plan"]
+    demand_of = continuous.demand_of
+    monkeypatch.setattr(continuous, "demand_of", lambda m, _, *rest: demand_of(m, "cuda", *rest))
+    monkeypatch.setattr(continuous, "plan_memory", lambda *a: plan_memory(2**31, "cuda", a[2]))
+    with hosting(folder) as host:
+        made = host.model.engines.default.limits.memory_plan
+    # The replica's weights include a few buffers.
+    assert printed == pytest.approx(asdict(made), rel=0.002)
+
+
+def test_check_counts_shared_layers_once_and_says_what_latent_attention_costs(tmp_path):
+    def check(family, *flags):
+        folder = tiny.save_model(tmp_path / family, family)
+        return CliRunner().invoke(app, ["check", str(folder), *flags]).stdout
+
+    report = json.loads(check("gemma4", "--json"))
+    plan = report["memory_plan"]
+    # Of its four layers, one keeps two heads of 24 for every token, and one two of 16 for a window.
+    assert report["kv_bytes_per_token"] == 4 * 2 * (24 + 24)
+    assert plan["window_bytes"] == plan["window_tokens"] * 4 * 2 * (16 + 16)
+    assert "6 times what its latent" in " ".join(check("deepseek_v3").split())
+    assert "mamba_scan_forward" in check("jamba", "--gpu-memory=8")
 
 
 @pytest.mark.parametrize(

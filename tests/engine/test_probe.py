@@ -5,7 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from serve_app.base.views import make_view, private_bytes
+from serve_app.engine.assembly import plain_kernels
+from serve_app.engine.kernels.plain.kernels import PlainKernels
 from serve_app.engine.probe import checks as probe
+from serve_app.engine.reference import peft_logits
+from serve_app.errors import UnsupportedError
 from tests.support import tiny
 from tests.support.bare import started
 from tests.support.hosting import hosting, request
@@ -51,3 +56,25 @@ def test_in_bfloat16_the_error_is_no_larger_than_pefts(base, adapters, reference
         our_error += torch.dist(torch.tensor([token.logprob for token in answer]), truth, 1)
         their_error += torch.dist(torch.tensor(rounded.scores(ids)[-len(answer) :]), truth, 1)
     assert our_error < 1.5 * their_error
+
+
+def test_pefts_exact_logits_of_a_lora_on_experts_need_no_copy_of_them():
+    base = tiny.make_model("qwen3_moe", moe_intermediate_size=24).bfloat16()
+    model = tiny.trained(make_view(base), tiny.lora_on_experts(base))
+    own_bytes = private_bytes([model], base)
+    exact = peft_logits(model, [5, 6, 7], in_float32=True)
+    assert private_bytes([model], base) == own_bytes
+    torch.testing.assert_close(exact, peft_logits(model.float(), [5, 6, 7]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5_moe"])
+def test_in_bfloat16_a_real_mistake_is_not_taken_for_rounding(family):
+    class Forgetful(PlainKernels):
+        def attend(self, qkv, cache, *args, **kwargs):
+            narrow = replace(cache.spec, window=8)
+            return super().attend(qkv, replace(cache, spec=narrow), *args, **kwargs)
+
+    base = tiny.make_model(family, moe_intermediate_size=24).bfloat16()
+    assert "match" in started(base, OPTIONS, plain_kernels).reason
+    with pytest.raises(UnsupportedError, match="differ from PEFT's"):
+        started(base, OPTIONS, lambda base: Forgetful(base.dtype, base.device))

@@ -111,7 +111,7 @@ def test_a_recorded_step_saves_a_state_after_each_token_of_a_draft(graph_kernels
 
 
 @pytest.mark.parametrize(
-    ("family", "most_launches"), [("mistral", 20), ("qwen3_5_text", 60), ("qwen3_moe", 70)]
+    ("family", "most_launches"), [("mistral", 20), ("qwen3_5_text", 64), ("qwen3_moe", 70)]
 )
 def test_a_step_meets_its_counts(family, most_launches):
     """At a small width: none of the counts depends on it."""
@@ -153,6 +153,12 @@ def test_traffic_compiles_nothing_that_start_up_has_not(monkeypatch, architectur
     rows = [make_row(a, [5] * (1 + 9 * i), 3 + i, do_sample=i % 2) for i, a in enumerate(adapters)]
     finish(engine, rows)
     assert seen == at_start
+
+
+def test_wide_heads_take_smaller_tiles(monkeypatch):
+    monkeypatch.setattr(kernels, "_WIDEST_USUAL_HEAD", 8)
+    changes = {"only": ("lora",), "num_hidden_layers": 1}
+    compare_with_plain_kernels("mistral", gpu_kernels, DEVICE, 3, unchecked, **changes)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(6, 1), (4, 4)])

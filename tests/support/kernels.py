@@ -25,7 +25,7 @@ def tiers(architecture, device="cpu", only=(), **changes):
     weighted = [(name, each) for name, each in base.named_modules() if hasattr(each, "weight")]
     norms = [name for name, module in weighted if "Norm" in type(module).__name__]
     configs = {
-        "lora": tiny.lora(r=20, lora_bias=True, rank_pattern={"k_proj": 3}),
+        "lora": tiny.lora(r=20, target_modules=linears, lora_bias=True, rank_pattern={"k_proj": 3}),
         "dora": tiny.lora(r=3, use_dora=True, target_modules=linears[::2]),
         "ia3": peft.IA3Config(target_modules=linears, feedforward_modules=linears[-1:]),
         "norms": peft.LNTuningConfig(target_modules=norms),

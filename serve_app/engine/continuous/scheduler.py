@@ -115,7 +115,7 @@ class Scheduler:
         while turns:
             sequence = turns.next()
             has_enough_to_read = batch.unread[sequence.request_id] >= self._step_tokens
-            if has_enough_to_read or self._waits_for_a_prefix(sequence, batch):
+            if self._waits_for_a_prefix(sequence, batch) or has_enough_to_read:
                 continue
             if self._try_to_start(sequence, batch):
                 batch = _RunningBatch(self.running, self._adapters_fit)

@@ -16,6 +16,7 @@ from serve_app.adapters.adapter import (
     base_adapter,
 )
 from serve_app.adapters.peft.lowering import PREFIX_METHODS, lower, why_never_batched
+from serve_app.base.experts import stacked_experts
 from serve_app.base.views import make_view
 from serve_app.engine.faults import is_out_of_memory, raise_if_fatal
 from serve_app.engine.interface import Admission
@@ -31,6 +32,7 @@ _CHUNK_ENDS = ((20, 37, 38, 39), (31, 32, 33, 34), (9, 10, 11, 12))
 _ROUNDING_MARGIN = 2
 """Two runs that round apart differ by about 1.4 times the error of one."""
 _MOST_ROUNDING = 0.5
+_TOKENS_PER_TIE = 16
 _EFFECT_TOLERANCE = 0.25
 
 
@@ -169,12 +171,15 @@ def _checked_error(
     In 16 bits PEFT may itself be far from its `exact` logits. Then ours must be about as close.
     """
     ours = ours[:, : theirs.shape[1]]
-    error = relative_error(ours, theirs)
+    # In 16 bits a router's near tie may go either way, which changes that token's logits much.
+    may_flip = is_narrow(base) and bool(stacked_experts(base))
+    excused = max(1, len(ours) // _TOKENS_PER_TIE) if may_flip else 0
+    error = relative_error(ours, theirs, excused)
     if error <= tolerance(base):
         return error
     if is_narrow(base):
         allowed = min(_ROUNDING_MARGIN * relative_error(theirs, exact()), _MOST_ROUNDING)
-        if min(error, relative_error(ours, exact())) <= allowed:
+        if min(error, relative_error(ours, exact(), excused)) <= allowed:
             return error
     raise UnsupportedError(f"its logits differ from PEFT's by {error:.2g} of their spread")
 

@@ -93,6 +93,7 @@ def attention_kernel(
     padded_value_size: tl.constexpr,
     token_tile: tl.constexpr,
     head_tile: tl.constexpr,
+    key_tile: tl.constexpr,
     block_size: tl.constexpr,
     window: tl.constexpr,
     is_chunked: tl.constexpr,
@@ -125,23 +126,23 @@ def attention_kernel(
     query_position = start + line // head_tile
     end = start + count.to(tl.int32)
     first_visible = _first_visible(query_position, window, is_chunked)[:, None]
-    lowest = _first_visible(start, window, is_chunked) // block_size
-    highest = tl.cdiv(end, block_size)
+    lowest = _first_visible(start, window, is_chunked) // key_tile
+    highest = tl.cdiv(end, key_tile)
     share = tl.maximum(tl.cdiv(highest - lowest, splits), least_split)
     lowest += split * share
 
     largest = tl.full((token_tile * head_tile,), -1e30, tl.float32)
     total = tl.zeros((token_tile * head_tile,), tl.float32)
     if has_sinks:  # only the first split counts them
-        counts_sink = exists & (split == 0)
+        counts_sink = exists & (member < tl.where(split == 0, group, 0))
         largest = tl.load(sinks + head, mask=counts_sink, other=-1e30)
         total = tl.where(counts_sink, 1.0, 0.0)
     output = tl.zeros((token_tile * head_tile, padded_value_size), tl.float32)
-    offset = tl.arange(0, block_size)
     table = tables + tl.load(tile + 2) * table_width
     for column in range(lowest, tl.minimum(lowest + share, highest)):
-        block = tl.load(table + column) * kv_heads + kv_head
-        position = column * block_size + offset
+        block = tl.load(table + column * key_tile // block_size) * kv_heads + kv_head
+        position = column * key_tile + tl.arange(0, key_tile)
+        offset = column * key_tile % block_size + tl.arange(0, key_tile)
         key_at = (block * size + dim[:, None]) * block_size + offset[None, :]
         key = tl.load(keys + key_at, mask=(dim < size)[:, None], other=0.0)
         scores = tl.dot(query, key, input_precision="ieee") * scale

@@ -40,7 +40,7 @@ _COLUMN_TILE = 128
 _ELEMENTWISE_TILE = 1024
 _HEAD_TILE = 16
 _MOST_QUERIES = 64  # in one attention program, whose sums must fit in registers
-_WIDEST_USUAL_HEAD = 256  # a wider one leaves room for fewer queries, and for no pipelining
+_WIDEST_USUAL_HEAD = 256  # wider ones fit shared memory only in small tiles, unpipelined
 _EXPERT_LINES = 32
 _EXPERT_TILE = 64
 _STATE_COLUMN_TILE = 32
@@ -248,6 +248,7 @@ class GpuKernels(PlainKernels):
             padded_value_size=max(_SMALLEST_DOT, next_power_of_2(spec.value_size)),
             token_tile=token_tile,
             head_tile=head_tile,
+            key_tile=_SMALLEST_DOT if is_wide else BLOCK_SIZE,
             block_size=BLOCK_SIZE,
             window=spec.window or 0,
             is_chunked=spec.is_chunked,

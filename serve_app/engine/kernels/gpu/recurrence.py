@@ -38,12 +38,13 @@ def convolve_kernel(
         earlier = token - (taps - 1) + tap
         new_at = inputs + earlier * channels + column
         old_at = states + (state_end - (first - earlier)) * channels + column
-        value = tl.load(new_at, mask=exists & (earlier >= first), other=0.0).to(tl.float32)
-        value += tl.load(old_at, mask=exists & (earlier < first), other=0.0)
+        is_new = column < tl.where(earlier < first, 0, channels)
+        value = tl.load(new_at, mask=is_new, other=0.0).to(tl.float32)
+        value += tl.load(old_at, mask=exists & ~is_new, other=0.0)
         total += value * tl.load(weight + tap * channels + column, mask=exists, other=0.0)
         if tap > 0:
             place = states + (saved * (taps - 1) + tap - 1) * channels + column
-            tl.store(place, value, mask=exists & (saved > 0))
+            tl.store(place, value, mask=column < tl.where(saved > 0, channels, 0))
     tl.store(outputs + token * channels + column, total.to(outputs.dtype.element_ty), mask=exists)
 
 
@@ -79,7 +80,7 @@ def recur_kernel(
     exists = in_key[:, None] & in_value[None, :]
     place = states + (head * key_size + dim[:, None]) * state_columns + column[None, :]
     line_size = heads * key_size * state_columns
-    state = tl.load(place + tl.load(run + 2) * line_size, mask=exists & (count > 0), other=0.0)
+    state = tl.load(place + tl.load(run + 2) * line_size, mask=exists, other=0.0)
     for token in range(first, first + count):
         key_at = (token * key_heads + head // (heads // key_heads)) * key_size + dim
         query = tl.load(queries + key_at, mask=in_key, other=0.0).to(tl.float32)
