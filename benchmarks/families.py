@@ -1,6 +1,6 @@
 """Time `mixed` on random models of several families, each with about 100M weights for a token.
 
-    python -m benchmarks.families [FAMILY ...] [--requests 16] [--rounds 2] [--padded]
+    python -m benchmarks.families [FAMILY ...] [--requests 16] [--rounds 2] [--padded 4]
 
 It runs in process, in bfloat16, with eight LoRAs of rank 16. Each family takes turns with a Llama,
 since machines drift. Its share of Llama's speed is corrected for the weights that a token uses.
@@ -125,19 +125,23 @@ def _weights(family: str) -> dict[str, float]:
     return weights
 
 
-def compare(family: str, llama: EndpointHandler, requests: int, rounds: int) -> dict[str, Any]:
+def compare(family: str, llama: EndpointHandler, args: argparse.Namespace) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
     with serving(family, "continuous") as handler:
-        seeds = [next(_SEEDS) for _ in range(rounds)]
-        pairs = [(_speed(handler, requests, n), _speed(llama, requests, n)) for n in seeds]
-        kernels = handler.host.info().engine_reason
+        figures["engine"] = handler.host.info().engine_reason
+        seeds = [next(_SEEDS) for _ in range(args.rounds)]
+        pairs = [[_speed(each, args.requests, seed) for each in (handler, llama)] for seed in seeds]
+        if args.padded:
+            with serving(family, "padded") as padded:
+                both = [round(_speed(each, args.padded, 0), 1) for each in (handler, padded)]
+            figures["continuous_and_padded"] = both
     ours = _weights(family)
     llamas = _weights("llama")
     correction = ours["for_a_token"] / llamas["for_a_token"]
-    return {
+    return figures | {
         "tokens_per_s": round(statistics.mean(speed for speed, _ in pairs), 1),
         "shares_of_llama": [round(speed / other * correction, 2) for speed, other in pairs],
         "weights_read_by_a_full_step": round(ours["for_a_step"] / llamas["for_a_step"], 2),
-        "kernels": kernels,
     }
 
 
@@ -146,15 +150,11 @@ def main() -> None:
     parser.add_argument("families", nargs="*", default=list(FAMILIES)[1:])
     parser.add_argument("--requests", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--padded", action="store_true", help="also time the padded engine")
+    parser.add_argument("--padded", type=int, help="also time both engines on so many requests")
     args = parser.parse_args()
     with serving("llama", "continuous") as llama:
         for family in args.families:
-            figures = compare(family, llama, args.requests, args.rounds)
-            if args.padded:
-                with serving(family, "padded") as padded:
-                    figures["padded_tokens_per_s"] = round(_speed(padded, args.requests, 0), 1)
-            print(family, json.dumps(figures), flush=True)
+            print(family, json.dumps(compare(family, llama, args)), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ The base then has only a placeholder for it. PEFT needs the usual layout to load
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -17,7 +18,7 @@ _REBUILD = "rebuild_weights"
 
 def hand_over_weight(model: nn.Module, name: str, unpack: Callable[[], Tensor]) -> None:
     """Free the parameter of this name. `unpack` must give back the same values."""
-    weight = model.get_parameter(name)
+    weight: Any = model.get_parameter(name)
     shape = weight.shape
     empty = weight.new_empty(0)
     last_built: Callable[[], UntypedStorage | None] = weakref.ref(weight.untyped_storage())

@@ -36,7 +36,7 @@ def plan_for_card(settings: Settings, card_bytes: int) -> Sizing:
     trust = {"trust_remote_code": settings.trust_remote_code}
     with explaining_errors(folder), torch.device("meta"):
         config = AutoConfig.from_pretrained(folder, **trust)
-        model = auto_class(config).from_config(config, dtype=dtype, **trust)
+        model = auto_class(config).from_config(config, dtype=dtype, **trust).eval()
 
     saved = getattr(config, "quantization_config", None) or {}
     bits = next((b for b in _BYTES_PER_WEIGHT if saved.get(f"load_in_{b}")), settings.quantization)

@@ -152,7 +152,7 @@ def _upload(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """One copy to the device, and a view of each column in it."""
     values = array("q")
-    lengths = []
+    lengths: list[int] = []
     for column in columns.values():
         # Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
         padding = len(column) % 2

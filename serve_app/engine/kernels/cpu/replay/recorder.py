@@ -106,7 +106,7 @@ def _out(call: Call) -> Any:
 
 def _in_shared_memory(traced: Trace) -> tuple[list[Call], Tensor]:
     """The calls and the output, with each temporary where an earlier one has been."""
-    last_uses = {}
+    last_uses: dict[int, int] = {}
     for index, call in enumerate(traced.calls):
         last_uses |= dict.fromkeys(map(memory_of, call.tensors()), index)
     last_uses[memory_of(traced.output)] = len(traced.calls)
