@@ -15,7 +15,7 @@ _ADAPTERS = [LoweredAdapter(digest=str(index), vocabulary_size=9) for index in r
 
 def schedule_seconds(waiting: int, max_rows: int) -> float:
     """With rows to spare, the waiting ones are held back by their adapter."""
-    caches = CacheManager(CacheSizes(blocks=4096), prefix_cache=True)
+    caches = CacheManager(CacheSizes(blocks=4096), prefix_cache=True, window=0, step_tokens=4096)
     scheduler = Scheduler(caches, max_rows, 4096, lambda each: len(each) == 1)
     for index in range(_RUNNING + waiting):
         scheduler.waiting.append(Sequence(_ADAPTERS[index >= _RUNNING], [1] * 100, str(index)))

@@ -23,6 +23,11 @@ def stacked_experts(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if is_stacked(module)}
 
 
+def is_mixture(model: nn.Module) -> bool:
+    """With experts of any form."""
+    return any(name.endswith(".experts") for name, _ in model.named_modules())
+
+
 def weights_its_inputs(module: nn.Module) -> bool:
     """Llama 4's experts bypass transformers' interface, and take the router's weight first."""
     return type(module).__name__ == "Llama4TextExperts"

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
@@ -11,6 +12,8 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+
+from serve_app.base.views import make_view
 
 
 def is_wrapper(config: PreTrainedConfig) -> bool:
@@ -59,3 +62,37 @@ def remove_towers(model: PreTrainedModel) -> None:
 def removed_towers(model: PreTrainedModel) -> list[str]:
     names: list[str] = vars(model).get("removed_towers", [])
     return names
+
+
+@torch.no_grad()
+def placeholders_read_as_padding(model: PreTrainedModel) -> dict[int, int]:
+    """From an id to the padding id, where a wrapper swaps them before its language model runs.
+
+    Gemma 4's does that with the tokens that stand for images and sound, even if there are none.
+    """
+    config = model.config
+    named = [getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
+    embedding = model.get_input_embeddings()
+    ids = [each for each in named if isinstance(each, int) and each < len(embedding.weight)]
+    pad_id = getattr(config.get_text_config(), "pad_token_id", None)
+    if not is_wrapper(config) or not ids or pad_id is None:
+        return {}
+
+    def stop(*_: object, inputs_embeds: Tensor | None = None, **__: object) -> None:
+        raise _ReachedError(inputs_embeds)
+
+    view = make_view(model)
+    backbone_of(view).forward = stop
+    tokens = torch.tensor([ids], device=model.device)
+    try:
+        view(input_ids=tokens, position_ids=torch.zeros_like(tokens), use_cache=False)
+    except _ReachedError as reached:
+        [given] = reached.args
+        padding = embedding(tokens.new_tensor(pad_id))
+        if given is not None:
+            return {i: pad_id for i, line in zip(ids, given[0], strict=True) if line.equal(padding)}
+    return {}
+
+
+class _ReachedError(Exception):
+    pass

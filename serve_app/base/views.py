@@ -16,6 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 Module = TypeVar("Module", bound=nn.Module)
 
+_QUANTIZED_PARTS = frozenset(
+    {"state", "quant_state"}  # bitsandbytes moves data between a weight and these at run time
+    | {"gate_up_proj", "down_proj"}  # MXFP4 experts on a GPU are no parameters
+    | {"gate_up_proj_precision_config", "down_proj_precision_config"}
+)
+
 
 def make_view(model: Module) -> Module:
     """Copy the modules and configs of `model`, but none of its tensors' memory."""
@@ -28,11 +34,9 @@ def make_view(model: Module) -> Module:
         is_written = "longrope" in str(vars(module).get("rope_type"))
         for buffer in module.buffers(recurse=False):
             copies[id(buffer)] = buffer.clone() if is_written else buffer.detach()
-        # bitsandbytes moves data between a weight and these at run time, so they go together.
-        for attribute in ("state", "quant_state"):
-            state = vars(module).get(attribute)
-            if state is not None:
-                copies[id(state)] = state
+        for attribute, value in vars(module).items():
+            if attribute in _QUANTIZED_PARTS:
+                copies[id(value)] = value
     return copy.deepcopy(model, copies)
 
 

@@ -18,7 +18,8 @@ _LEAST_CONTEXT = 1024
 # Of what is left for it. A CPU's memory is also the rest of the machine's.
 _KV_SHARE = {"cpu": 0.3, "cuda": 0.9}
 _STATE_SHARE = 0.5  # of the cache, at most, where there are keys and values too
-_SPARE_STATE_SLOTS = 64  # for drafts and reusable prefixes
+_PLANNED_SLOTS_PER_ROW = SLOTS_PER_ROW + 1  # and one for drafts and reusable prefixes
+_LEAST_SLOTS_WANTED = 64
 _GPU_OVERHEAD_BYTES = 2**30  # CUDA's context, cuBLAS's workspaces, the graphs, and fragmentation
 
 
@@ -41,6 +42,7 @@ class Demand:
     """The part of `kv_bytes_per_token` that no token needs once it is behind `window`."""
     state_bytes: int = 0
     """Those of one slot of recurrent state."""
+    has_experts: bool = False
 
     @property
     def has_cache(self) -> bool:
@@ -119,6 +121,7 @@ def demand_of(
         window=specs.widest_window,
         window_bytes_per_token=specs.window_bytes_per_token(model.dtype),
         state_bytes=specs.state_bytes,
+        has_experts=bool(stacked_experts(model)),
     )
 
 
@@ -154,6 +157,8 @@ def refuse_unless_it_fits(plan: MemoryPlan, demand: Demand) -> None:
         remedy = (
             "Lower `kv_cache_tokens` or `batching.max_adapter_bytes`, or set `quantization: 4bit`."
         )
+    if demand.has_experts:
+        remedy += " Quantization leaves a mixture's experts as they are."
     raise LoadError(
         f"The model does not fit with a KV cache of {plan.least_kv_tokens} tokens. Memory {plan}. "
         f"{remedy}"
@@ -161,41 +166,57 @@ def refuse_unless_it_fits(plan: MemoryPlan, demand: Demand) -> None:
 
 
 def _with_states(plan: MemoryPlan, budget: int, demand: Demand) -> MemoryPlan:
-    if demand.kv_bytes_per_token:
+    if demand.kv_tokens:
+        budget -= demand.kv_tokens * demand.kv_bytes_per_token
+    elif demand.kv_bytes_per_token:
         budget = int(budget * _STATE_SHARE)
-    wanted = SLOTS_PER_ROW * demand.max_rows + _SPARE_STATE_SLOTS
+    wanted = max(_PLANNED_SLOTS_PER_ROW * demand.max_rows, _LEAST_SLOTS_WANTED)
     slots = max(SLOTS_PER_ROW, min(wanted, budget // demand.state_bytes))
-    rows = min(demand.max_rows, slots // SLOTS_PER_ROW)
+    rows = max(1, min(demand.max_rows, slots // _PLANNED_SLOTS_PER_ROW))
     return replace(plan, rows=rows, state_slots=slots, state_bytes=slots * demand.state_bytes)
 
 
 def _with_blocks(plan: MemoryPlan, budget: int, device_type: str, demand: Demand) -> MemoryPlan:
-    """Layers with a window get a pool of their own wherever that is the smaller one."""
+    """Layers with a window get a pool of their own, if the others' can then be the larger."""
     wanted = demand.context_length * plan.rows
-    if device_type == "cpu":
+    if device_type == "cpu" and demand.kv_bytes_per_token:
         wanted = max(demand.context_length, _CPU_KV_TOKENS)
 
     def tokens_in(room: int, bytes_per_token: int) -> int:
         affordable = room // bytes_per_token if bytes_per_token else wanted
         return demand.kv_tokens or max(2 * BLOCK_SIZE, min(wanted, affordable))
 
-    kv_bytes_per_token = demand.kv_bytes_per_token
-    kv_tokens = tokens_in(budget, kv_bytes_per_token)
-    window_tokens = window_blocks_for(plan.rows, demand.window, demand.step_tokens) * BLOCK_SIZE
-    if demand.window and window_tokens < kv_tokens:
-        window_bytes_per_token = demand.window_bytes_per_token
-        kv_bytes_per_token -= window_bytes_per_token
-        kv_tokens = tokens_in(budget - window_tokens * window_bytes_per_token, kv_bytes_per_token)
-        if device_type == "cuda" and not demand.kv_tokens:  # what is left keeps more prefixes
-            left = budget - kv_tokens * kv_bytes_per_token
-            window_tokens = max(window_tokens, tokens_in(left, window_bytes_per_token))
-        window_bytes = window_tokens * window_bytes_per_token
-        plan = replace(plan, window_tokens=window_tokens, window_bytes=window_bytes)
+    def window_pool(rows: int) -> int:
+        return window_blocks_for(rows, demand.window, demand.step_tokens) * BLOCK_SIZE
+
+    undivided = tokens_in(budget, demand.kv_bytes_per_token)
+    plan = replace(
+        plan,
+        kv_tokens=undivided,
+        kv_bytes=undivided * demand.kv_bytes_per_token,
+        least_kv_tokens=demand.kv_tokens or min(demand.context_length, _LEAST_CONTEXT),
+    )
+    if not demand.window:
+        return plan
+    window_cost = demand.window_bytes_per_token
+    main_cost = demand.kv_bytes_per_token - window_cost
+    window_tokens = window_pool(plan.rows)
+    if not demand.kv_tokens:
+        if device_type == "cuda":  # the windows at the ends of reusable prefixes need room too
+            unwanted = budget - wanted * main_cost
+            window_tokens = max(2 * window_tokens, max(budget // 10, unwanted) // window_cost)
+        # The other layers come first, until they hold one whole context or half of the memory.
+        sure = max(undivided, min(demand.context_length, tokens_in(budget // 2, main_cost)))
+        window_tokens = min(window_tokens, (budget - sure * main_cost) // window_cost)
+    kv_tokens = tokens_in(budget - window_tokens * window_cost, main_cost)
+    if not window_pool(rows=1) <= window_tokens < kv_tokens - BLOCK_SIZE:
+        return plan
     return replace(
         plan,
         kv_tokens=kv_tokens,
-        kv_bytes=kv_tokens * kv_bytes_per_token,
-        least_kv_tokens=demand.kv_tokens or min(demand.context_length, _LEAST_CONTEXT),
+        kv_bytes=kv_tokens * main_cost,
+        window_tokens=window_tokens,
+        window_bytes=window_tokens * window_cost,
     )
 
 

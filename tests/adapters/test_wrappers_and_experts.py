@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from serve_app.base.linears import inner_linears
 from serve_app.errors import LoadError
 from tests.support import tiny
+from tests.support.families import FAMILIES
 from tests.support.folders import CONFIG, WEIGHTS, edit_json, renamed, tensors
 from tests.support.hosting import hosting, request
 
@@ -67,6 +68,23 @@ def test_a_wrapper_and_an_adapter_that_also_matched_its_tower(tmp_path, kind):
     model.save_pretrained(tmp_path / "mine")
     [info] = assert_serves(tmp_path / "mine", model).adapters
     assert (info.engine, info.tensors_applied < info.tensors_saved) == ("continuous", True)
+
+
+def test_gemma_4_reads_a_placeholder_without_an_image_as_padding(tmp_path):
+    text = TEXT | FAMILIES["gemma4"][1]
+    config = hf.Gemma4Config(text_config=text, image_token_id=300, audio_token_id=301)
+    model = save(tmp_path, config, hf.AutoModelForImageTextToText)
+    assert assert_serves(tmp_path, model, [[5, 6, 300], [301, 7, 8]]).engine == "continuous"
+
+
+def test_added_tokens_with_embeddings_for_each_layer(tmp_path):
+    model = tiny.load_model(tiny.save_model(tmp_path / "base", "gemma4"))
+    model.resize_token_embeddings(324, mean_resizing=False)
+    saved = ["embed_tokens", "embed_tokens_per_layer", "lm_head"]
+    model = tiny.trained(model, tiny.lora(target_modules=["q_proj"], modules_to_save=saved))
+    model.save_pretrained(tmp_path / "mine")
+    [info] = assert_serves(tmp_path / "mine", model, [[5, 321, 323], [322, 7]]).adapters
+    assert info.engine == "continuous"
 
 
 def test_an_adapter_that_was_trained_on_a_wrappers_language_model(tmp_path):

@@ -44,14 +44,23 @@ def test_the_plan_gives_out_no_more_than_there_is():
     assert plan_memory(24 * GB, "cuda", padded).spare_bytes > 3 * GB
 
 
-def test_layers_with_a_window_get_a_pool_of_their_own_where_that_is_smaller():
+def test_layers_with_a_window_get_a_pool_of_their_own_where_that_holds_more():
     mostly_local = replace(MISTRAL, window=512, window_bytes_per_token=114_688, step_tokens=2048)
-    plain = plan_memory(30 * GB, "cuda", MISTRAL)
-    plan = plan_memory(30 * GB, "cuda", mostly_local)
+    undivided = plan_memory(40 * GB, "cuda", MISTRAL)
+    plan = plan_memory(40 * GB, "cuda", mostly_local)
     assert plan.fits
-    assert 64 * 512 < plan.window_tokens < plain.kv_tokens
-    assert plan.kv_tokens > 3 * plain.kv_tokens
-    assert plan_memory(30 * GB, "cuda", replace(mostly_local, window=4096)) == plain
+    assert 64 * 512 < plan.window_tokens < undivided.kv_tokens
+    assert plan.kv_tokens > 3 * undivided.kv_tokens
+    assert plan_memory(40 * GB, "cuda", replace(mostly_local, window=4096)) == undivided
+
+
+def test_a_pool_for_windows_lets_a_small_card_hold_the_whole_context():
+    mostly_local = replace(MISTRAL, window=1024, window_bytes_per_token=114_688, step_tokens=2048)
+    assert plan_memory(19 * GB, "cuda", MISTRAL).kv_tokens < 20_000
+    plan = plan_memory(19 * GB, "cuda", mostly_local)
+    assert plan.fits
+    assert plan.kv_tokens >= MISTRAL.context_length
+    assert plan.rows == 64
 
 
 def test_recurrent_state_gets_slots_and_fewer_rows_run_if_they_are_few():
@@ -61,7 +70,8 @@ def test_recurrent_state_gets_slots_and_fewer_rows_run_if_they_are_few():
     assert roomy.state_slots > 2 * 64
     tight = plan_memory(20 * GB, "cuda", hybrid)
     assert tight.fits
-    assert 2 * tight.rows <= tight.state_slots < 64
+    assert 2 * tight.rows < tight.state_slots < 64
+    assert plan_memory(20 * GB, "cuda", replace(hybrid, kv_tokens=18_000)).fits
     assert f"{tight.state_slots} slots, for {tight.rows} rows" in str(tight)
 
 

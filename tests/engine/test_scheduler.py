@@ -31,10 +31,10 @@ def make_sequence(adapter, length, new_tokens, letter=1, request="a", scope="", 
     return sequence
 
 
-def make_scheduler(blocks, step_tokens, reuse, window=0, state_slots=0):
-    window_blocks = window and window_blocks_for(ROWS, window, step_tokens)
+def make_scheduler(blocks, step_tokens, reuse, window=0, state_slots=0, long_rows=ROWS):
+    window_blocks = window and window_blocks_for(long_rows, window, step_tokens)
     sizes = CacheSizes(blocks=blocks, window_blocks=window_blocks, state_slots=state_slots)
-    caches = CacheManager(sizes, reuse, window)
+    caches = CacheManager(sizes, reuse, window, step_tokens)
     return Scheduler(caches, ROWS, step_tokens, lambda adapters: len(adapters) <= 2)
 
 
@@ -103,12 +103,13 @@ class Memory:
     reuse=st.booleans(),
     window=st.sampled_from([0, 1, 20, 33]),
     state_slots=st.sampled_from([0, 2 * ROWS, 2 * ROWS + 3, 40]),
+    long_rows=st.integers(1, ROWS),
     fails_every=st.integers(2, 9),
 )
 def test_every_row_ends_and_reads_only_its_own_history(
-    sequences, blocks, step_tokens, reuse, window, state_slots, fails_every
+    sequences, blocks, step_tokens, reuse, window, state_slots, long_rows, fails_every
 ):
-    scheduler = make_scheduler(blocks, step_tokens, reuse, window, state_slots)
+    scheduler = make_scheduler(blocks, step_tokens, reuse, window, state_slots, long_rows)
     memory = Memory(window, has_states=bool(state_slots))
     scheduler.waiting.extend(sequences)
     steps = 0
@@ -157,6 +158,12 @@ def test_a_long_row_holds_only_its_window():
     [windows] = scheduler.caches.recent
     assert windows.pool.size < 3000 // BLOCK_SIZE
     assert [run_alone(scheduler, make_sequence(0, 3000, 2)) for _ in range(2)] == [0, 2976]
+
+
+def test_a_long_prompt_does_not_evict_the_window_that_a_chat_goes_on_from():
+    scheduler = make_scheduler(200, 64, reuse=True, window=40)
+    rows = [make_sequence(0, 200, 2), make_sequence(1, 3000, 2), make_sequence(0, 200, 2)]
+    assert [run_alone(scheduler, row) for row in rows] == [0, 0, 192]
 
 
 def test_a_long_prompt_does_not_stall_a_running_row():

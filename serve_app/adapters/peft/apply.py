@@ -29,7 +29,7 @@ from serve_app.adapters.peft import experts
 from serve_app.adapters.peft.rewrites import parking_rewrites
 from serve_app.adapters.read import SavedAdapter, read_adapter
 from serve_app.adapters.tensor_names import PEFT_PREFIX, TensorMap, map_tensors, plain_name
-from serve_app.base.experts import is_router, is_stacked
+from serve_app.base.experts import is_mixture, is_router, is_stacked
 from serve_app.base.linears import inner_linears
 from serve_app.base.views import CopyOnWrite, make_view
 from serve_app.errors import LoadError, listed, summary
@@ -96,17 +96,15 @@ def _retarget(config: Any, view: PreTrainedModel, tensor_map: TensorMap) -> None
     too, where it once matched nothing or only a shared expert. It then doubles their rank.
     """
     targets = getattr(config, "target_modules", None)
+    # `target_parameters` names the bare weights. These are the modules that `targets` named.
     bare = {name for name, part in view.named_modules() if is_stacked(part) or is_router(part)}
     trained = {old: new for old, new in tensor_map.modules.items() if new not in bare}
-    if not targets:
+    was_renamed = any(old != new for old, new in trained.items())
+    if not targets or not (was_renamed or is_mixture(view)):
         return
-    has_parameters = bool(getattr(config, "target_parameters", None))
     # Only PEFT's own conversion places the terms that each expert had under transformers 4.
-    names = tensor_map.unplaced if has_parameters else tensor_map.names
+    names = tensor_map.unplaced if getattr(config, "target_parameters", None) else tensor_map.names
     if any(".experts." in name or ".gate." in name for name in names):
-        return
-    has_experts = any(name.endswith(".experts") for name, _ in view.named_modules())
-    if not has_experts and all(old == new for old, new in trained.items()):
         return
     if targets == "all-linear":
         has_terms = {name.rpartition(".lora_")[0] for name in tensor_map.names.values()}

@@ -247,8 +247,9 @@ def _linear_change(original: Any, adapted: Any) -> LinearChange | None:
             if not is_unquantized(original):
                 return None
             change = with_weight(change, weight_matrix(original), weight_matrix(inner))
-    if is_router(original):  # which may have other tensors too
-        return change if _is_same(original, inner) else None
+    if change and is_router(original):  # its product is its own, so a term can only be added to it
+        only_adds = change.scale_in is None and change.scale_out is None
+        return change if only_adds and _is_same(original, inner) else None
     if change and not _equal(original.bias, inner.bias):
         before = 0 if original.bias is None else original.bias.float()
         change = with_bias(change, inner.bias.float() - before)

@@ -75,13 +75,14 @@ class BlockPool:
             self._block_of[key] = block
             self._key_of[block] = key
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
         for block in reversed(blocks):  # so that a prefix is evicted from its end
             self._owners[block] -= 1
             if self._owners[block]:
                 continue
             if block in self._key_of:
                 self._reusable[block] = None
+                self._reusable.move_to_end(block, last=not evict_first)
             else:
                 self._empty.append(block)
 

@@ -1,8 +1,9 @@
 """Which parts of the cache each sequence owns, and how much of a prompt it can reuse."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
-from serve_app.engine.cache.blocks import BLOCK_SIZE, BlockPool, blocks_for
+from serve_app.engine.cache.blocks import BLOCK_SIZE, BlockPool
 from serve_app.engine.cache.states import StateSlots
 from serve_app.engine.cache.storage import CacheSizes
 from serve_app.engine.cache.windows import WindowBlocks
@@ -34,15 +35,21 @@ class RecentCache(Protocol):
 
 
 class CacheManager:
-    """Only the main pool can run out. The others are sized for all the rows that may run."""
+    """The scheduler keeps within `pool` and `window_capacity`. States suffice for all rows."""
 
-    def __init__(self, sizes: CacheSizes, prefix_cache: bool, window: int = 0) -> None:
+    def __init__(
+        self, sizes: CacheSizes, prefix_cache: bool, window: int, step_tokens: int
+    ) -> None:
         self.pool = BlockPool(sizes.blocks)
         self.recent: list[RecentCache] = []
+        self.window_capacity = 0
         self._prefix_cache = prefix_cache
+        self._windows = None
         self._states = None
         if sizes.window_blocks:
-            self.recent.append(WindowBlocks(BlockPool(sizes.window_blocks), window))
+            self._windows = WindowBlocks(BlockPool(sizes.window_blocks), window, step_tokens)
+            self.window_capacity = self._windows.capacity
+            self.recent.append(self._windows)
         if sizes.state_slots:
             self._states = StateSlots(BlockPool(sizes.state_slots))
             self.recent.append(self._states)
@@ -77,12 +84,17 @@ class CacheManager:
             for cache in self.recent:
                 cache.resume(sequence, blocks)
         # Later prompts are likely to share what this one shared with others, or all of it.
-        edges = (cached, len(self.reusable_blocks(sequence)))
-        sequence.checkpoints = {edge * BLOCK_SIZE for edge in edges if edge > blocks}
+        edges = (blocks, cached, len(self.reusable_blocks(sequence)))
+        sequence.checkpoints = {edge * BLOCK_SIZE for edge in edges if edge}
 
     def missing_blocks(self, sequence: Sequence) -> int:
-        needed = blocks_for(len(sequence.tokens) + len(sequence.draft))
-        return max(0, needed - len(sequence.blocks))
+        return max(0, sequence.needed_blocks - len(sequence.blocks))
+
+    def window_demand(self, sequences: Iterable[Sequence], spare: int = 0) -> int:
+        """What they may hold of the windows' pool, once each has grown by `spare` blocks."""
+        if self._windows is None:
+            return 0
+        return sum(self._windows.demand(each.needed_blocks + spare) for each in sequences)
 
     def allocate(self, sequence: Sequence) -> None:
         sequence.blocks += [self.pool.allocate() for _ in range(self.missing_blocks(sequence))]

@@ -7,14 +7,24 @@ _GIVEN_BACK = 0  # any block will do, since no kernel reads behind a window
 
 
 def window_blocks_for(rows: int, window: int, step_tokens: int) -> int:
-    """A pool of this size never runs out: each row has its window, and a step adds its tokens."""
-    return rows * (blocks_for(window) + 2) + blocks_for(step_tokens)
+    """A pool for so many rows of any length: each has its window, and a step adds its tokens."""
+    return rows * _most_for_a_row(window) + blocks_for(step_tokens)
+
+
+def _most_for_a_row(window: int) -> int:
+    return blocks_for(window) + 2  # the window may straddle two blocks, and grow into a new one
 
 
 class WindowBlocks:
-    def __init__(self, pool: BlockPool, window: int) -> None:
+    def __init__(self, pool: BlockPool, window: int, step_tokens: int) -> None:
         self.pool = pool
+        self.capacity = pool.size - blocks_for(step_tokens)
+        """While the running rows' demands add up to no more, the pool never runs out."""
         self._window = window
+
+    def demand(self, blocks: int) -> int:
+        """That of a row with so many blocks in the main pool."""
+        return min(blocks, _most_for_a_row(self._window))
 
     def can_resume(self, sequence: Sequence, blocks: int) -> bool:
         visible = range(self._first_block(blocks * BLOCK_SIZE), blocks)
@@ -37,11 +47,15 @@ class WindowBlocks:
 
     def advance(self, sequence: Sequence, start: int) -> None:
         blocks = sequence.window_blocks
-        behind = slice(self._first_block(start), self._first_block(sequence.computed))
         ahead = slice(blocks_for(sequence.computed), None)  # a refused draft's
         self.pool.release(blocks[ahead])
-        self.pool.release(blocks[behind])
         del blocks[ahead]
+        # The middle of a long prompt must not push out the windows that rows go on from.
+        wanted = [range(self._first_block(end), end // BLOCK_SIZE) for end in sequence.checkpoints]
+        for index in range(self._first_block(start), self._first_block(sequence.computed)):
+            is_wanted = any(index in window for window in wanted)
+            self.pool.release([blocks[index]], evict_first=not is_wanted)
+            blocks[index] = _GIVEN_BACK
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(self.held_by(sequence))

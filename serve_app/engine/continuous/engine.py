@@ -81,10 +81,12 @@ class ContinuousEngine:
         self.runner.warm_up(max(plan.rows, draft_tokens))
         if self.runner.graphs.recorded:
             self.reason += ", and its decode steps are replayed from graphs"
+        step_tokens = options.step_tokens_on(self.model.kernels.device.type)
+        window = self.model.cache_specs.widest_window
         self.scheduler = Scheduler(
-            CacheManager(sizes, options.prefix_cache, self.model.cache_specs.widest_window),
+            CacheManager(sizes, options.prefix_cache, window, step_tokens),
             max_rows=plan.rows,
-            step_tokens=options.step_tokens_on(self.model.kernels.device.type),
+            step_tokens=step_tokens,
             adapters_fit=self.runner.adapters.fit,
         )
         self._speculation = Speculation(draft_tokens, share_answers=options.prefix_cache)

@@ -79,7 +79,7 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def _make_room_to_decode(self) -> None:
-        while sum(map(self.caches.missing_blocks, self.running)) > self.pool.available:
+        while not self._running_rows_fit():
             if any(sequence.draft for sequence in self.running):
                 self._drop_drafts()
             else:
@@ -87,6 +87,10 @@ class Scheduler:
                 self._preempt(newest)
         for sequence in self.running:
             self.caches.allocate(sequence)
+
+    def _running_rows_fit(self) -> bool:
+        has_blocks = sum(map(self.caches.missing_blocks, self.running)) <= self.pool.available
+        return has_blocks and self.caches.window_demand(self.running) <= self.caches.window_capacity
 
     def _drop_drafts(self) -> None:
         for sequence in self.running:
@@ -109,16 +113,19 @@ class Scheduler:
 
         A request that cannot start a row gets no further turn, so the work is linear in them.
         """
-        batch = _RunningBatch(self.running, self._adapters_fit)
+        batch = _RunningBatch(self.running, self.caches, self._adapters_fit)
         turns = _Turns(self.waiting, batch.rows)
         blocked: list[Sequence] = []
         while turns:
             sequence = turns.next()
-            has_enough_to_read = batch.unread[sequence.request_id] >= self._step_tokens
-            if self._waits_for_a_prefix(sequence, batch) or has_enough_to_read:
+            computing, edge = self._who_computes_its_prefix(sequence, batch)
+            if computing:  # waiting saves that work, if the state after those blocks is kept too
+                computing.checkpoints.add(edge)
+                continue
+            if batch.unread[sequence.request_id] >= self._step_tokens:
                 continue
             if self._try_to_start(sequence, batch):
-                batch = _RunningBatch(self.running, self._adapters_fit)
+                batch = _RunningBatch(self.running, self.caches, self._adapters_fit)
                 turns.again(sequence.request_id, batch.rows)
                 for other in blocked:
                     other.overtaken += 1
@@ -155,19 +162,23 @@ class Scheduler:
         least_size = batch.rows[sequence.request_id] + 2
         candidates = _by_who_gives_way(self.running if batch.largest_request >= least_size else [])
         giving_way: list[Sequence] = []
-        while not self._has_room(sequence, giving_way):
+        while not self._has_room(sequence, giving_way, batch):
             other, size = next(candidates, (None, 0))
             if other is None or size < least_size:
                 return None
             giving_way.append(other)
         return giving_way
 
-    def _has_room(self, sequence: Sequence, giving_way: list[Sequence]) -> bool:
+    def _has_room(
+        self, sequence: Sequence, giving_way: list[Sequence], batch: "_RunningBatch"
+    ) -> bool:
         """A spare block for each running sequence keeps the new one from being preempted."""
         freed = sum(self.pool.count_unshared(other.blocks) for other in giving_way)
         spare = len(self.running) - len(giving_way)
         has_blocks = self.caches.missing_blocks(sequence) + spare <= self.pool.available + freed
-        return has_blocks and bool(self._free_slots or giving_way)
+        windows = batch.window_demand - self.caches.window_demand(giving_way, spare=1)
+        has_window = windows + self.caches.window_demand([sequence]) <= self.caches.window_capacity
+        return has_blocks and has_window and bool(self._free_slots or giving_way)
 
     def _preempt(self, sequence: Sequence) -> None:
         """Its keys are computed again when it returns."""
@@ -180,8 +191,10 @@ class Scheduler:
         self._free_slots.append(sequence.slot)
         self.caches.release(sequence)
 
-    def _waits_for_a_prefix(self, sequence: Sequence, batch: "_RunningBatch") -> bool:
-        """Whether a running sequence is about to compute more of it, so that waiting saves work."""
+    def _who_computes_its_prefix(
+        self, sequence: Sequence, batch: "_RunningBatch"
+    ) -> tuple[Sequence | None, int]:
+        """A running sequence that is about to compute more of it, and up to which position."""
         cached = self.caches.cached_blocks(sequence)
         resumable = self.caches.resumable_blocks(sequence, cached)
         computing = None
@@ -193,16 +206,17 @@ class Scheduler:
                 edge = (index + 1) * BLOCK_SIZE
             elif index >= cached:
                 break
-        if computing:
-            computing.checkpoints.add(edge)  # blocks are of no use without the state after them
-        return computing is not None
+        return computing, edge
 
 
 class _RunningBatch:
     """Facts about the running sequences, found once and not again for each that waits."""
 
     def __init__(
-        self, running: list[Sequence], adapters_fit: Callable[[Collection[LoweredAdapter]], bool]
+        self,
+        running: list[Sequence],
+        caches: CacheManager,
+        adapters_fit: Callable[[Collection[LoweredAdapter]], bool],
     ) -> None:
         self.rows = Counter(sequence.request_id for sequence in running)
         self.largest_request = max(self.rows.values(), default=0)
@@ -210,6 +224,7 @@ class _RunningBatch:
         """For each request, the prompt tokens that its running rows have yet to compute."""
         for sequence in running:
             self.unread[sequence.request_id] += sequence.pending - 1
+        self.window_demand = caches.window_demand(running, spare=1)
         adapters = {sequence.adapter for sequence in running}
         self.has_room_for = cache(lambda adapter: adapters_fit(adapters | {adapter}))
         self.coming_blocks = cache(lambda index: _coming_blocks(running, index))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from serve_app.adapters.adapter import LoweredAdapter
-from serve_app.engine.cache.blocks import BLOCK_SIZE, Sharing, chain_key
+from serve_app.engine.cache.blocks import BLOCK_SIZE, Sharing, blocks_for, chain_key
 
 MOST_SCORED = 256
 """Prompt tokens of one row that have logits at once, so that these do not grow with the prompt."""
@@ -83,7 +83,7 @@ class Sequence:
         self.saves: dict[int, int] = {}
         """These three are as in its Chunk."""
         self.checkpoints: set[int] = set()
-        """Block edges at which other rows are likely to want its state."""
+        """Block edges that other rows are likely to go on from, with its state and window."""
         self._long_after = long_after or _NEVER
         self.is_long = len(self.tokens) > self._long_after
         self._sharing = sharing or Sharing()
@@ -93,6 +93,10 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def needed_blocks(self) -> int:
+        return blocks_for(len(self.tokens) + len(self.draft))
 
     @property
     def has_outgrown_its_keys(self) -> bool:

@@ -54,7 +54,6 @@ class TransformersDecoder:
         self._model = modules.view()
         backbone = backbone_of(self._model)
         self._run_backbone = backbone.forward
-        self._vocabulary_size = self._model.config.get_text_config().vocab_size
         _give_only_hidden_states(self._model)
 
         can_widen = _can_widen(backbone)
@@ -77,9 +76,8 @@ class TransformersDecoder:
         self._step.batch = batch
         self._step.cache = cache
         self._step.embeddings = embeddings.to(self._step.dtype)[None]
-        ids = batch.tokens.clamp(max=self._vocabulary_size - 1)
         output = self._run_backbone(
-            input_ids=ids[None], position_ids=batch.positions[None], use_cache=False
+            input_ids=batch.tokens[None], position_ids=batch.positions[None], use_cache=False
         )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
@@ -92,9 +90,12 @@ class TransformersDecoder:
 
     def _hook_leaves(self, backbone: nn.Module) -> None:
         inside = set(backbone.modules()) - {self._model.get_input_embeddings()}
+        vocabulary_size = self._model.config.get_text_config().vocab_size
         for name, module in self._model.named_modules():
             if module not in inside or module._modules:
                 continue
+            if isinstance(module, nn.Embedding) and module.num_embeddings == vocabulary_size:
+                _accept_added_tokens(module)
             if is_linear(module):
                 linears.install(name, module, self._step)
             elif not norms.install(name, module, self._step) and module._parameters:
@@ -139,6 +140,12 @@ def _give_only_hidden_states(view: PreTrainedModel) -> None:
     for config in (view.config, view.config.get_text_config()):
         config.output_router_logits = False
         config.output_hidden_states = False
+
+
+def _accept_added_tokens(embedding: Any) -> None:
+    """For Gemma's embeddings of each layer. An adapter that adds tokens brings its own table."""
+    look_up = embedding.forward
+    embedding.forward = lambda ids: look_up(ids.clamp(max=embedding.num_embeddings - 1))
 
 
 def _other_weights(backbone: nn.Module) -> list[Any]:

@@ -173,6 +173,7 @@ class AdaptableModules:
             if name in adapter.norms
         }
         buffer, terms = pack_terms(changes, norm_weights, self.kernels.model_dtype)
+        # What is left must be a scaling of the input of one part of a product, as IA3 may have.
         for name, change in other_linears.items():
             if change.scale_in is None:
                 raise UnsupportedError(f"it changes {name}, which the kernels do not compute")

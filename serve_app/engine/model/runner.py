@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import base_adapter
+from serve_app.base.towers import placeholders_read_as_padding
 from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
 from serve_app.engine.cache.storage import Cache, CacheSizes
 from serve_app.engine.cache.tables import BlockTables, upload
@@ -29,6 +30,7 @@ class BatchedModel:
     def __init__(self, base: PreTrainedModel, kernels: Kernels) -> None:
         self.kernels = kernels
         self.cache_specs = cache_specs(base)
+        self.swapped_tokens = placeholders_read_as_padding(base)
         self.modules = AdaptableModules(base, kernels)
         self.embedding = Embedding(self.modules)
         self.decoder = make_decoder(self.modules, self.cache_specs)
@@ -98,7 +100,7 @@ class Runner:
         # Single tokens come first, then prompts. Within each, an adapter's chunks lie together.
         order.sort(key=lambda i: (len(chunks[i].tokens) > 1, chunks[i].adapter.digest))
         batch = Batch(
-            [chunks[i] for i in order],
+            [self._as_the_model_reads_it(chunks[i]) for i in order],
             [adapters[i] for i in order],
             self._tables,
             kernels.tile_tokens,
@@ -125,6 +127,12 @@ class Runner:
             if segment.adapter.vocabulary_size < logits.shape[1]:
                 logits[segment.tokens, segment.adapter.vocabulary_size :] = -torch.inf
         return logits
+
+    def _as_the_model_reads_it(self, chunk: Chunk) -> Chunk:
+        swapped = self.model.swapped_tokens
+        if swapped.keys().isdisjoint(chunk.tokens):
+            return chunk
+        return replace(chunk, tokens=[swapped.get(token, token) for token in chunk.tokens])
 
     def _hidden_states(self, embeddings: Tensor, batch: Batch) -> Tensor:
         return self.model.decoder.hidden_states(embeddings, batch, self.cache)

@@ -16,7 +16,7 @@ from serve_app.adapters.adapter import (
     base_adapter,
 )
 from serve_app.adapters.peft.lowering import PREFIX_METHODS, lower, why_never_batched
-from serve_app.base.experts import stacked_experts
+from serve_app.base.experts import is_mixture
 from serve_app.base.views import make_view
 from serve_app.engine.faults import is_out_of_memory, raise_if_fatal
 from serve_app.engine.interface import Admission
@@ -172,7 +172,7 @@ def _checked_error(
     """
     ours = ours[:, : theirs.shape[1]]
     # In 16 bits a router's near tie may go either way, which changes that token's logits much.
-    may_flip = is_narrow(base) and bool(stacked_experts(base))
+    may_flip = is_narrow(base) and is_mixture(base)
     excused = max(1, len(ours) // _TOKENS_PER_TIE) if may_flip else 0
     error = relative_error(ours, theirs, excused)
     if error <= tolerance(base):
@@ -189,12 +189,13 @@ def _tokens_for(adapter: LoweredAdapter) -> list[int]:
     tokens = _random_tokens(adapter, 10, torch.Generator().manual_seed(0))
     tokens[4:4] = adapter.invocation
     if adapter.embedding:
-        tokens[2:2] = adapter.embedding.ids[-2:].tolist()
+        tokens[-2:-2] = adapter.embedding.ids[-2:].tolist()
     return tokens
 
 
 def _random_tokens(adapter: LoweredAdapter, count: int, random: torch.Generator) -> list[int]:
-    return torch.randint(adapter.vocabulary_size, [count], generator=random).tolist()
+    """None is from the vocabulary's end, where a model may keep tokens for images and sound."""
+    return torch.randint(adapter.vocabulary_size * 9 // 10, [count], generator=random).tolist()
 
 
 def _at_the_places_of(runs: Sequence[Run], logits: Sequence[Tensor]) -> Tensor:

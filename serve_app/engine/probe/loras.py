@@ -15,6 +15,7 @@ from serve_app.adapters.adapter import LinearChange, LoweredAdapter, base_adapte
 from serve_app.adapters.peft.formulas import NAME, expert_factors
 from serve_app.base.experts import expert_weights, stacked_experts, stores_inputs_first
 from serve_app.base.linears import inner_linears, weight_matrix
+from serve_app.base.towers import backbone_of
 from serve_app.base.views import make_view
 
 _RANK = 4
@@ -25,7 +26,11 @@ _STRENGTH = 0.15
 def random_lora(base: PreTrainedModel, name: str, random: torch.Generator) -> LoweredAdapter:
     linears = {}
     for target, module in _linears(base).items():
-        linears[target] = _random_change(weight_matrix(module), random)
+        change = _random_change(weight_matrix(module), random)
+        scales = getattr(module, "weight_scale_inv", None)  # FP8 weights are only codes
+        if scales is not None and change.b is not None:
+            change.b.mul_(float(scales.float().mean()))
+        linears[target] = change
     for target, weight in _experts(base).items():
         linears[target] = _random_change(weight, random)
     return replace(base_adapter(base), digest=f"{name} probe", linears=linears)
@@ -65,10 +70,12 @@ def fill_lora(reference: Any, adapter: LoweredAdapter) -> None:
 
 
 def _linears(base: PreTrainedModel) -> dict[str, nn.Module]:
-    """All but the output of a Mamba mixer, which PEFT refuses in some families."""
+    """The backbone's, less a Mamba mixer's output, which PEFT refuses in some families."""
     mixers = (name for name, module in base.named_modules() if hasattr(module, "A_log"))
     refused = {f"{name}.out_proj" for name in mixers}
-    return {name: each for name, each in inner_linears(base).items() if name not in refused}
+    inside = set(backbone_of(base).modules())
+    linears = inner_linears(base).items()
+    return {name: each for name, each in linears if each in inside and name not in refused}
 
 
 def _experts(base: PreTrainedModel) -> dict[str, Tensor]:

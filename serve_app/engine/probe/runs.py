@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import cycle, zip_longest
 
 import torch
 from torch import Tensor
@@ -37,8 +37,11 @@ class Run:
 def run_side_by_side(model: BatchedModel, cases: Sequence[Case], graphs: bool) -> list[Run]:
     width = max(blocks_for(case.adapter.virtual_tokens + len(case.tokens)) for case in cases)
     blocks = list(reversed(range(width * len(cases))))
+    sizes = CacheSizes(
+        blocks=len(blocks), window_blocks=len(blocks), state_slots=_STATE_SLOTS * len(cases)
+    )
     limits = RunnerLimits(
-        cache=CacheSizes(blocks=len(blocks), state_slots=_STATE_SLOTS * len(cases)),
+        cache=sizes,
         slots=len(cases),
         context_length=width * BLOCK_SIZE,
         adapters=2 * len(cases),
@@ -72,15 +75,16 @@ def _chunks(case: Case, slot: int, blocks: list[int], long_after: int | None) ->
     sequence.slot = slot
     sequence.blocks = blocks
     virtual = case.adapter.virtual_tokens
-    first_state = _STATE_SLOTS * slot
+    states = cycle([_STATE_SLOTS * slot, _STATE_SLOTS * slot + 1])
     for end in case.chunk_ends:
         while sequence.computed < virtual + end:
             chunk = sequence.next_chunk(virtual + end - sequence.computed)
             sequence.computed = chunk.end
-            sequence.state = first_state + (sequence.state == first_state)
+            sequence.state = next(states)
             real_tokens = max(0, min(len(chunk.tokens), chunk.end - virtual))
             outputs = min(real_tokens, _COMPARED_IN_A_CHUNK)
-            yield replace(chunk, outputs=outputs, saves={chunk.end: sequence.state})
+            saves = {chunk.end: sequence.state}
+            yield replace(chunk, outputs=outputs, saves=saves, window_blocks=blocks[::-1])
 
 
 def _with_a_wrong_draft(chunk: Chunk) -> Chunk:

@@ -46,16 +46,18 @@ def survey(view: PreTrainedModel) -> dict[str, AttentionSpec]:
 
 
 def install(view: PreTrainedModel, step: Step) -> None:
-    _redirect(view, partial(_attend, step))
-    for module in view.modules():
-        if getattr(module, "attn_temperature_tuning", False):
-            # Llama 4 would count positions from the start of the batch.
-            vars(module)["attn_temperature_tuning"] = False
-            vars(module)["needs_temperature"] = not module.use_rope
+    # Llama 4 scales some layers' queries by position, which it would count from the batch's start.
+    tuning: list[Any] = [
+        each for each in view.modules() if getattr(each, "attn_temperature_tuning", False)
+    ]
+    for module in tuning:
+        module.attn_temperature_tuning = False
+    _redirect(view, partial(_attend, step, {module for module in tuning if not module.use_rope}))
 
 
 def _attend(
     step: Step,
+    scaled_by_position: set[nn.Module],
     name: str,
     module: Any,
     query: Tensor,
@@ -67,7 +69,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     batch = step.batch
     cache = step.cache.layers[name]
-    if vars(module).get("needs_temperature"):
+    if module in scaled_by_position:
         steps = ((batch.positions.float() + 1) / module.floor_scale).floor()
         query = (query * (steps.log1p() * module.attn_scale + 1)[:, None]).to(query.dtype)
     parts = (query,) if cache.spec.source else (query, key, value)

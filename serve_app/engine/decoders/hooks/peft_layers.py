@@ -22,7 +22,7 @@ def _run(step: Step, name: str, forward: Callable[..., Any], *args: Any, **kwarg
             continue
         x = args[0]
         part = partial(_part, step, segment.tokens, step.token_axis(x))
-        # A gate has the tokens where the input has them. A router's bias has none.
+        # A gated norm's second argument is cut like its first. A router's bias is not cut.
         inputs = [
             step.modules.as_peft_takes_it(part(each)) if _is_like(each, x) else each
             for each in args

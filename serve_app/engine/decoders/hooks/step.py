@@ -31,7 +31,8 @@ class Step(threading.local):
         return out.to(torch.promote_types(self.dtype, x.dtype))
 
     def token_axis(self, x: Tensor) -> int:
-        """If none is as long as the batch, the first one holds the heads of each token in turn."""
+        """The axis along which `x` has the tokens. It is 0 for [tokens * heads, size]."""
+        # The last axis of activations is their width. That of ids is the tokens.
         axes = range(x.ndim - 1 if x.is_floating_point() else x.ndim)
         fitting = [axis for axis in axes if x.shape[axis] == self.batch.size]
         # Heads may be as many as tokens, but tokens lie outermost in memory.
