@@ -84,10 +84,11 @@ class MemoryPlan:
             f"activations {_size(self.activation_bytes)}",
             f"adapters {_size(self.adapter_bytes)}",
         ]
-        if self.kv_tokens:
+        if self.kv_bytes:
             parts.append(f"KV cache {_size(self.kv_bytes)} ({self.kv_tokens} tokens)")
         if self.window_tokens:
-            parts.append(f"windows {_size(self.window_bytes)} ({self.window_tokens} tokens)")
+            size = _size(self.window_bytes)
+            parts.append(f"KV cache of windows {size} ({self.window_tokens} tokens)")
         if self.state_slots:
             slots = f"{self.state_slots} slots, for {self.rows} rows"
             parts.append(f"recurrent state {_size(self.state_bytes)} ({slots})")

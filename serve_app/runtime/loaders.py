@@ -26,7 +26,7 @@ from serve_app.engine.assembly import Engines
 from serve_app.engine.first_pass import NO_EFFECT, first_logits, sample_tokens
 from serve_app.engine.interface import Admission, Engine
 from serve_app.engine.process import on_a_passing_thread, release_freed_memory
-from serve_app.errors import LoadError, listed
+from serve_app.errors import LoadError, UnsupportedError, listed
 from serve_app.files.locate import Artifact
 from serve_app.files.versions import unchanged
 from serve_app.findings import Code, Finding, enforce, refuse_unless_allowed
@@ -143,16 +143,24 @@ class AdapterLoader:
             has_effect = recipe.has_effect(saved)  # so that both roads judge alike
         # With weights of zero, a wrong recipe would give the right tensors too.
         if recipe and has_effect and admission.tier is Tier.LOWERED:
-            [direct] = self._convert_directly(saved, recipe).admission.variants
-            if isinstance(direct, LoweredAdapter) and direct.equals(admission.variants[0]):
-                with self._recipes_lock:
-                    self._recipes[layout] = recipe
+            self._remember_if_equal(layout, recipe, saved, admission)
         tensor_map = applied.tensor_map
         unneeded = [*tensor_map.harmless, *tensor_map.untrained]
         if unneeded:
             logger.info("Text does not need %s of %s.", listed(unneeded, 3), saved.folder)
         applied_count = len(saved.tensors) - len(applied.lost) - len(unneeded)
         return _Converted(engine, admission, has_effect, applied_count, tuple(applied.lost))
+
+    def _remember_if_equal(
+        self, layout: Hashable, recipe: Recipe, saved: SavedAdapter, admission: Admission
+    ) -> None:
+        try:
+            [direct] = self._convert_directly(saved, recipe).admission.variants
+        except UnsupportedError:  # as for a term on the head
+            return
+        if isinstance(direct, LoweredAdapter) and direct.equals(admission.variants[0]):
+            with self._recipes_lock:
+                self._recipes[layout] = recipe
 
     def _classifier(
         self, artifact: Artifact, saved: SavedAdapter, text_config: TextConfig

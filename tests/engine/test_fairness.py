@@ -17,7 +17,7 @@ def model():
 
 
 def continuous(model, **options):
-    return unchecked(model, plain_kernels, EngineOptions(512, **options))
+    return unchecked(model, EngineOptions(512, **options), plain_kernels)
 
 
 def padded():

@@ -109,7 +109,7 @@ def test_check_counts_shared_layers_once_and_says_what_latent_attention_costs(tm
     [(["24"], True, 14.5), (["12"], False, 14.5), (["12", "--quantization", "4bit"], True, 4.5)],
 )
 def test_check_sizes_a_model_from_its_config_alone(tmp_path, adapters, options, fits, weights_gb):
-    hf.MistralConfig().save_pretrained(tmp_path)
+    hf.MistralConfig(sliding_window=None).save_pretrained(tmp_path)
     command = [
         "check",
         adapters["one"],

@@ -54,6 +54,12 @@ class CacheManager:
             self._states = StateSlots(BlockPool(sizes.state_slots))
             self.recent.append(self._states)
 
+    @property
+    def fullest_pool(self) -> BlockPool:
+        """Of those that hold keys and values."""
+        pools = [self.pool, self._windows.pool] if self._windows else [self.pool]
+        return min(pools, key=lambda pool: pool.available / pool.size)
+
     def reusable_blocks(self, sequence: Sequence) -> range:
         """Tokens whose outputs are needed always run: the last, and those that score the prompt."""
         if not self._prefix_cache:

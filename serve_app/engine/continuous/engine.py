@@ -118,9 +118,10 @@ class ContinuousEngine:
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
+        pool = scheduler.caches.fullest_pool
         batch = BatchStats(
-            kv_tokens_used=(scheduler.pool.size - scheduler.pool.available) * BLOCK_SIZE,
-            kv_tokens_total=scheduler.pool.size * BLOCK_SIZE,
+            kv_tokens_used=(pool.size - pool.available) * BLOCK_SIZE,
+            kv_tokens_total=pool.size * BLOCK_SIZE,
             prefix_tokens_reused=scheduler.reused_tokens,
             adapter_bytes_used=self.runner.adapters.used_bytes,
             draft_tokens=self._speculation.drafted,
