@@ -75,3 +75,20 @@ def four_bit_weight(module: Any) -> FourBitWeight | None:
     pairs = module.weight.data.view(torch.uint8).flatten()
     codes = torch.stack([pairs >> 4, pairs & 15], dim=1).flatten()
     return FourBitWeight(codes, state.code.float(), scales.float(), state.blocksize)
+
+
+@dataclass(frozen=True)
+class EightBitWeight:
+    """weight[o, i] = codes[o, i] * scales[o] / 127"""
+
+    codes: Tensor
+    scales: Tensor
+    threshold: float
+    """Inputs of this size are not rounded. 0 rounds all."""
+
+
+def eight_bit_weight(module: Any) -> EightBitWeight | None:
+    """The parts of a bitsandbytes 8-bit layer, or None for any other layer."""
+    if type(module).__name__ != "Linear8bitLt" or module.state.has_fp16_weights:
+        return None
+    return EightBitWeight(module.state.CB, module.state.SCB.float(), module.state.threshold)

@@ -3,7 +3,7 @@
 A few such effects must stand beside their cause:
 - `serving/replica/model.py` freezes the garbage collector's heap after its imports;
 - `runtime/user_handler.py` puts a handler's folder on `sys.path`;
-- `kernels/cpu/threads.py` registers OpenMP's functions with LLVM, under names of our own;
+- `kernels/cpu/threads.py` registers OpenMP's functions and ours with LLVM, under names of our own;
 - `adapters/peft` silences PEFT's warnings and hooks torch's modules, while an adapter loads.
 """
 

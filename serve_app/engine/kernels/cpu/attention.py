@@ -17,10 +17,11 @@ from serve_app.engine.kernels.cpu.scalars import (
 )
 from serve_app.engine.kernels.cpu.target import ITEM_BYTES, LANES, PANEL
 from serve_app.engine.kernels.cpu.threads import (
+    HEADER,
     Argument,
-    arguments_of,
     compiled,
     kernel,
+    named,
     tasks,
     thread_index,
 )
@@ -116,7 +117,7 @@ class AttendArguments(NamedTuple):
 
 @kernel
 def attend(launch: Pointer) -> None:
-    args = arguments_of(launch, AttendArguments)
+    args = named(launch + HEADER, AttendArguments)
     group = args.heads // args.kv_heads
     width = args.heads * args.size + args.writes * args.kv_heads * (args.size + args.value_size)
     item = ITEM_BYTES[args.kind]

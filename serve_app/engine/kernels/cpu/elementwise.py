@@ -7,7 +7,7 @@ import numpy as np
 from serve_app.engine.kernels import weights
 from serve_app.engine.kernels.cpu.product import term_of
 from serve_app.engine.kernels.cpu.scalars import Pointer, exp, f32, floats, from_bits, integers
-from serve_app.engine.kernels.cpu.threads import Argument, arguments_of, kernel, tasks
+from serve_app.engine.kernels.cpu.threads import HEADER, Argument, kernel, named, tasks
 
 
 class NormArguments(NamedTuple):
@@ -25,7 +25,7 @@ class NormArguments(NamedTuple):
 
 @kernel
 def norm(launch: Pointer) -> None:
-    args = arguments_of(launch, NormArguments)
+    args = named(launch + HEADER, NormArguments)
     for task in tasks(launch, 0, args.tile_count):
         tile = integers(args.tiles) + 3 * task
         weight = floats(term_of(tile, args.norm_index)[weights.SCALE_OUT] or args.weight)
@@ -51,7 +51,7 @@ class SwigluArguments(NamedTuple):
 
 @kernel
 def swiglu(launch: Pointer) -> None:
-    args = arguments_of(launch, SwigluArguments)
+    args = named(launch + HEADER, SwigluArguments)
     for token in tasks(launch, 0, args.tokens):
         gate = floats(args.gate_up) + 2 * token * args.width
         to = floats(args.out) + token * args.width
@@ -73,7 +73,7 @@ class RotaryArguments(NamedTuple):
 
 @kernel
 def rotary(launch: Pointer) -> None:
-    args = arguments_of(launch, RotaryArguments)
+    args = named(launch + HEADER, RotaryArguments)
     for token in tasks(launch, 0, args.tokens):
         token_cos = floats(args.cos) + 2 * token * args.half
         token_sin = floats(args.sin) + 2 * token * args.half

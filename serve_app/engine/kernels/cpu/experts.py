@@ -3,23 +3,24 @@
 from typing import NamedTuple
 
 from serve_app.engine.kernels import weights
+from serve_app.engine.kernels.cpu.panels import Matrix, multiply_panel
 from serve_app.engine.kernels.cpu.product import expand, prepare, shrink
 from serve_app.engine.kernels.cpu.scalars import Pointer, address_of, floats, integers
-from serve_app.engine.kernels.cpu.target import ITEM_BYTES, LANES, PAIRS, PANEL
+from serve_app.engine.kernels.cpu.target import LANES, PAIRED, PANEL
 from serve_app.engine.kernels.cpu.threads import (
+    HEADER,
     Argument,
-    arguments_of,
     compiled,
     kernel,
+    named,
     tasks,
     tasks_and_next,
     thread_index,
 )
-from serve_app.engine.kernels.cpu.tiles import multiply
 
 
 def scratch_floats(lines: int, inputs: int, largest_rank: int, experts: int, threads: int) -> int:
-    return lines * (inputs + largest_rank + 2 * PANEL) + threads * 2 * experts
+    return lines * (inputs + largest_rank + 2 * PANEL) + threads * (inputs * PANEL + 2 * experts)
 
 
 @compiled
@@ -55,20 +56,22 @@ class ExpertArguments(NamedTuple):
     largest_rank: Argument
     linear_index: Argument
     adapter_kind: Argument
-    kind: Argument
-    panel_bytes: Argument
-    panels: Argument
+    threads: Argument
+    matrix: Argument
+    """One expert's panels after another's."""
     bias: Argument
 
 
 @kernel
 def project_experts(launch: Pointer) -> None:
-    args = arguments_of(launch, ExpertArguments)
+    args = named(launch + HEADER, ExpertArguments)
     starts = integers(args.starts)
     tables = integers(args.adapter_tables)
     term_offset = args.linear_index * weights.COLUMNS
-    depth = args.inputs // 2 if args.kind == PAIRS else args.inputs
-    prepared = floats(args.scratch)
+    matrix = named(integers(args.matrix), Matrix)
+    depth = args.inputs // 2 if matrix.kind in PAIRED else args.inputs
+    expanded = floats(args.scratch) + thread_index() * args.inputs * PANEL
+    prepared = floats(args.scratch) + args.threads * args.inputs * PANEL
     prepared_stride = depth + LANES
     shrunk = prepared + args.lines * (args.inputs + PANEL)
     shrunk_stride = args.largest_rank + PANEL
@@ -81,7 +84,7 @@ def project_experts(launch: Pointer) -> None:
         expert = busy[task]
         for line in range(starts[expert], starts[expert + 1]):
             source = floats(args.x) + line * args.inputs
-            prepare(source, 0, prepared + line * prepared_stride, args.inputs, args.kind)
+            prepare(source, 0, prepared + line * prepared_stride, args.inputs, matrix.kind)
         line = starts[expert]
         while line < starts[expert + 1]:
             end = _end_of_run(tables, line, starts[expert + 1])
@@ -101,15 +104,11 @@ def project_experts(launch: Pointer) -> None:
         rows = starts[expert + 1] - first
         to = floats(args.out) + (first * args.outputs + panel * PANEL)
         count = min(PANEL, args.outputs - panel * PANEL)
-        for row in range(rows if args.bias else 0):
-            bias = floats(args.bias) + (expert * args.outputs + panel * PANEL)
-            for column in range(count):
-                to[row * args.outputs + column] = bias[column]
-        multiply(
-            args.kind, prepared + first * prepared_stride, prepared_stride, rows,
-            args.panels + (expert * panel_count + panel) * args.panel_bytes,
-            PANEL * ITEM_BYTES[args.kind], depth, to, args.outputs, count, args.bias != 0,
-            args.panels + next_panel * args.panel_bytes,
+        bias = args.bias and address_of(floats(args.bias) + (expert * args.outputs + panel * PANEL))
+        multiply_panel(
+            matrix, expert * panel_count + panel, next_panel,
+            prepared + first * prepared_stride, prepared_stride, rows,
+            to, args.outputs, count, bias, expanded,
         )  # fmt: skip
 
     for task in tasks(launch, 2, busy_count if args.largest_rank else 0):

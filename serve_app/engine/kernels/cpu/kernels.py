@@ -19,7 +19,8 @@ from serve_app.engine.kernels.cpu import (
     target,
 )
 from serve_app.engine.kernels.cpu.launches import activation, float_argument, queue
-from serve_app.engine.kernels.cpu.packing import KINDS, ExpertPanels, Panels, pack, pack_experts
+from serve_app.engine.kernels.cpu.packing import KINDS, ExpertPanels, Panels, joined_bias, pack
+from serve_app.engine.kernels.cpu.panels import Matrix
 from serve_app.engine.kernels.cpu.replay.recorder import CpuRecorder
 from serve_app.engine.kernels.cpu.replay.tracing import NotReplayableError
 from serve_app.engine.kernels.plain.kernels import PlainKernels
@@ -38,12 +39,14 @@ from serve_app.engine.model.batch import Batch
 from serve_app.engine.model.routing import Routing
 
 _WORTH_AMX = 192  # tokens, from which it should repay unpacking the weights for one product
+_NO_MATRIX = torch.zeros(len(Matrix._fields), dtype=torch.int64, device="cpu")
 
 
 class _PanelProduct:
     def __init__(self, panels: Panels, modules: Sequence[nn.Module]) -> None:
         self.panels = panels
-        self.arguments = panels.arguments()
+        self.matrix = panels.matrix()
+        self.bias = joined_bias(modules)
         self._inputs = linear_shape(modules[0])[0]
         self._outputs = sum(linear_shape(module)[1] for module in modules)
 
@@ -59,8 +62,10 @@ class _PanelProduct:
             tokens=tokens,
             scratch=queue.scratch(floats),
             inputs=self._inputs,
+            threads=torch.get_num_threads(),
+            matrix=self.matrix,
+            bias=self.bias,
             first_width=self._outputs,
-            **self.arguments,
         )
         queue.launch(product.project, arguments)
         out: Tensor = arguments.out
@@ -75,14 +80,14 @@ class _UnquantizedProduct(_PanelProduct):
 
     def runs_in_our_kernel(self, tokens: int) -> bool:
         """oneDNN multiplies bfloat16 on the CPU's matrix unit, which vector code cannot match."""
-        return not (target.HAS_AMX and self.panels.kind == target.PAIRS and tokens >= _WORTH_AMX)
+        return not (target.HAS_AMX and self.panels.kind in target.PAIRED and tokens >= _WORTH_AMX)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.runs_in_our_kernel(x.shape[0]):
             return super().__call__(x)
         weight = self.unpack(slice(0, self._outputs))
         out = nn.functional.linear(x.to(weight.dtype), weight).float()
-        return out if self.panels.bias is None else out + self.panels.bias
+        return out if self.bias is None else out + self.bias
 
 
 class CpuKernels(PlainKernels):
@@ -101,7 +106,7 @@ class CpuKernels(PlainKernels):
         panels = pack(modules, self.model_dtype) if self._packs else None
         if panels is None:
             return super().product(modules)
-        if panels.scales is None:
+        if panels.is_lossless:
             return _UnquantizedProduct(panels, modules)
         return _PanelProduct(panels, modules)
 
@@ -124,7 +129,7 @@ class CpuKernels(PlainKernels):
         base = linear.product
         if isinstance(base, _PanelProduct) and base.runs_in_our_kernel(batch.size):
             out = activation(batch.size, sum(linear.widths))
-            self._project(x, out, linear, batch, base.arguments)
+            self._project(x, out, linear, batch, base.matrix, base.bias)
             return out
         if queue.record:  # PyTorch would scale the inputs as the recorded batch's adapters do
             raise NotReplayableError(linear.names)
@@ -132,10 +137,16 @@ class CpuKernels(PlainKernels):
         return super().project(x, linear, batch)
 
     def apply_terms(self, x: Tensor, out: Tensor, linear: Projection, batch: Batch) -> None:
-        self._project(x, out, linear, batch, panels={})
+        self._project(x, out, linear, batch, _NO_MATRIX, bias=None)
 
     def _project(
-        self, x: Tensor, out: Tensor, linear: Projection, batch: Batch, panels: dict[str, int]
+        self,
+        x: Tensor,
+        out: Tensor,
+        linear: Projection,
+        batch: Batch,
+        matrix: Tensor,
+        bias: Tensor | None,
     ) -> None:
         first_width, second_width, third_width = (*linear.widths, 0, 0)[:MAX_PARTS]
         threads = torch.get_num_threads()
@@ -154,12 +165,17 @@ class CpuKernels(PlainKernels):
             largest_rank=batch.largest_rank,
             linear_index=linear.index,
             adapter_kind=self._kind,
-            **panels,
+            threads=threads,
+            matrix=matrix,
+            bias=bias,
+            runs=batch.runs,
+            run_count=batch.run_count,
+            token_runs=batch.token_runs,
         )
         queue.launch(product.project, arguments)
 
     def stack(self, weights: ExpertWeights) -> ExpertWeights | PackedWeights:
-        return pack_experts(weights, self.model_dtype) if self._packs else weights
+        return ExpertPanels(weights, self.model_dtype) if self._packs else weights
 
     def project_experts(
         self, x: Tensor, linear: ExpertLinear, routing: Routing, batch: Batch
@@ -185,9 +201,8 @@ class CpuKernels(PlainKernels):
             largest_rank=batch.largest_rank,
             linear_index=linear.index,
             adapter_kind=self._kind,
-            kind=panels.kind,
-            panel_bytes=panels.weights.stride(1) * panels.weights.itemsize,
-            panels=panels.weights,
+            threads=threads,
+            matrix=panels.matrix,
             bias=panels.bias,
         )
         queue.launch(experts.project_experts, arguments)

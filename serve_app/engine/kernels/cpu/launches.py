@@ -52,6 +52,10 @@ class _Queue(threading.local):
 queue = _Queue()
 
 
+def run_now(kernel: Any, arguments: Sequence[Any]) -> None:
+    run_launches(array("q", encode(kernel, arguments)), torch.get_num_threads())
+
+
 def activation(tokens: int, width: int) -> Tensor:
     return torch.empty(tokens, width, dtype=torch.float32)
 

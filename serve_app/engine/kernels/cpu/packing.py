@@ -9,8 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from serve_app.base.linears import four_bit_weight, is_unquantized, linear_shape, weight_matrix
-from serve_app.engine.kernels.cpu import target
+from serve_app.base.linears import (
+    EightBitWeight,
+    FourBitWeight,
+    eight_bit_weight,
+    four_bit_weight,
+    is_unquantized,
+    linear_shape,
+    weight_matrix,
+)
+from serve_app.engine.kernels.cpu import eight_bits, target, twelve_bits
+from serve_app.engine.kernels.cpu.formats import step_bytes
+from serve_app.engine.kernels.cpu.launches import float_argument, run_now
+from serve_app.engine.kernels.cpu.panels import Matrix
 from serve_app.engine.kernels.cpu.target import LANES, PAIRS, PANEL
 from serve_app.engine.kernels.weights import ExpertWeights, address
 
@@ -19,76 +30,162 @@ KINDS = {
     torch.bfloat16: target.BFLOAT16,
     torch.float16: target.FLOAT16,
 }
+_MOST_MISSES = 0.002  # of the weights; each costs a long prompt as much as a whole vector does
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Panels:
-    kind: int
-    """The format of the weights, or the one that 4-bit weights are expanded to."""
-    weights: Tensor  # [panels, inputs, PANEL] or its equivalent in pairs or nibbles
-    bias: Tensor | None
-    scales: Tensor | None = None  # [panels, groups of inputs, PANEL], for 4-bit weights
-    levels: Tensor | None = None
+    """The tensors behind a Matrix, which has the fields' meanings."""
 
-    def arguments(self) -> dict[str, int]:
-        """Its part of the product kernel's."""
-        return {
-            "kind": self.kind,
-            "panel_bytes": self.weights[0].nbytes,
-            "groups": 0 if self.scales is None else self.scales.shape[1],
-            "panels": address(self.weights),
-            "bias": address(self.bias),
-            "scales": address(self.scales),
-            "levels": address(self.levels),
-        }
+    kind: int
+    weights: Tensor  # [panels, steps, ...]
+    inputs: int
+    tables: Tensor | None = None
+    scales: Tensor | None = None
+    threshold: float = 0
+    miss_starts: Tensor | None = None
+    misses: Tensor | None = None
+
+    @property
+    def is_lossless(self) -> bool:
+        return self.scales is None
+
+    def matrix(self) -> Tensor:
+        """It is valid for as long as these panels live."""
+        steps = self.weights[0].nbytes // step_bytes(self.kind)
+        matrix = Matrix(
+            kind=self.kind,
+            panels=address(self.weights),
+            inputs=self.inputs,
+            steps=steps,
+            step_bytes=step_bytes(self.kind),
+            tables=address(self.tables),
+            scales=address(self.scales),
+            group=steps if self.scales is None else steps // self.scales.shape[1],
+            threshold=float_argument(self.threshold),
+            miss_starts=address(self.miss_starts),
+            misses=address(self.misses),
+        )
+        return torch.tensor(matrix)
 
     def unpack(self, outputs: slice) -> Tensor:
-        """The inverse of packing, for weights that are not quantized: [outputs, inputs]."""
-        first_panel = outputs.start // PANEL
-        panels = self.weights[first_panel : math.ceil(outputs.stop / PANEL)]
+        """The inverse of lossless packing: [outputs, inputs]."""
+        wanted = slice(outputs.start // PANEL, math.ceil(outputs.stop / PANEL))
+        panels = self.weights[wanted]
+        if self.tables is not None and self.miss_starts is not None:
+            pairs = torch.empty(len(panels), self.inputs // 2, PANEL, 2, dtype=torch.bfloat16)
+            arguments = twelve_bits.Arguments(
+                panels=panels,
+                panel_count=len(panels),
+                tables=self.tables[wanted],
+                pairs=pairs,
+                inputs=self.inputs,
+                miss_starts=self.miss_starts[wanted.start :],
+                misses=self.misses,
+            )
+            run_now(twelve_bits.decompress, arguments)
+            panels = pairs
         matrix = panels.transpose(1, 2).reshape(len(panels) * PANEL, -1)
-        first = outputs.start - first_panel * PANEL
+        first = outputs.start - wanted.start * PANEL
         return matrix[first : first + outputs.stop - outputs.start]
 
 
-@dataclass(frozen=True)
 class ExpertPanels:
-    kind: int
-    weights: Tensor  # for each expert, as in Panels
-    bias: Tensor | None
-    outputs: int
+    """PackedWeights. Each expert has whole panels."""
+
+    @torch.no_grad()
+    def __init__(self, experts: ExpertWeights, dtype: torch.dtype) -> None:
+        self._count, self.outputs, _ = experts.weight.shape
+        padded = pad(experts.weight.to(dtype), (0, 0, 0, -self.outputs % PANEL))
+        self._padded_outputs = padded.shape[1]
+        self._panels = _pack_unquantized(padded.flatten(0, 1))
+        self.matrix = self._panels.matrix()
+        self.bias = None if experts.bias is None else experts.bias.float().contiguous()
 
     def unpack(self, columns: slice) -> Tensor:
-        experts, panels = self.weights.shape[:2]
-        matrices = self.weights.transpose(2, 3).reshape(experts, panels * PANEL, -1)
-        return matrices[:, : self.outputs][:, columns]
-
-
-@torch.no_grad()
-def pack_experts(experts: ExpertWeights, dtype: torch.dtype) -> ExpertPanels:
-    _, outputs, inputs = experts.weight.shape
-    in_pairs = _fits_pairs(dtype, inputs)
-    panels = torch.stack([_arrange(matrix.to(dtype), in_pairs) for matrix in experts.weight])
-    bias = None if experts.bias is None else experts.bias.float().contiguous()
-    return ExpertPanels(PAIRS if in_pairs else KINDS[dtype], panels, bias, outputs)
+        lines = self._panels.unpack(slice(0, self._count * self._padded_outputs))
+        return lines.unflatten(0, (self._count, -1))[:, : self.outputs][:, columns]
 
 
 @torch.no_grad()
 def pack(modules: Sequence[Any], dtype: torch.dtype) -> Panels | None:
     """The modules' weights side by side, or None if only the modules themselves can multiply."""
     inputs = linear_shape(modules[0])[0]
-    in_pairs = _fits_pairs(dtype, inputs)
-    bias = None
-    if any(module.bias is not None for module in modules):
-        biases = [torch.zeros(linear_shape(m)[1]) if m.bias is None else m.bias for m in modules]
-        bias = torch.cat(biases).float()
     if all(map(is_unquantized, modules)):
-        weight = torch.cat([weight_matrix(module) for module in modules]).to(dtype)
-        return Panels(PAIRS if in_pairs else KINDS[dtype], _arrange(weight, in_pairs), bias)
+        return _pack_unquantized(torch.cat([weight_matrix(each) for each in modules]).to(dtype))
+    in_four_bits = [part for module in modules if (part := four_bit_weight(module))]
+    if len(in_four_bits) == len(modules) and inputs % 4 == 0:
+        return _pack_four_bits(in_four_bits, inputs, _fits_pairs(dtype, inputs))
+    in_eight_bits = [part for module in modules if (part := eight_bit_weight(module))]
+    if len(in_eight_bits) == len(modules):
+        return _pack_eight_bits(in_eight_bits, inputs)
+    return None
 
-    parts = [part for module in modules if (part := four_bit_weight(module))]
-    if len(parts) < len(modules) or inputs % 4:
+
+def joined_bias(modules: Sequence[Any]) -> Tensor | None:
+    if all(module.bias is None for module in modules):
         return None
+    biases = [torch.zeros(linear_shape(m)[1]) if m.bias is None else m.bias for m in modules]
+    return torch.cat(biases).detach().float()
+
+
+def _pack_unquantized(weight: Tensor) -> Panels:
+    inputs = weight.shape[1]
+    in_pairs = _fits_pairs(weight.dtype, inputs)
+    if weight.dtype == torch.bfloat16 and target.HAS_BYTE_SHUFFLE and inputs % 4 == 0:
+        compressed = _pack_twelve_bits(weight)
+        if compressed:
+            return compressed
+    kind = PAIRS if in_pairs else KINDS[weight.dtype]
+    return Panels(weights=_arrange(weight, in_pairs), inputs=inputs, kind=kind)
+
+
+def _pack_twelve_bits(weight: Tensor) -> Panels | None:
+    """None if its exponents are too varied."""
+    inputs = weight.shape[1]
+    pairs = _arrange(weight, in_pairs=True)
+    count = len(pairs)
+    arguments = twelve_bits.Arguments(
+        panels=torch.empty(count, inputs // 4, twelve_bits.STEP_BYTES, dtype=torch.uint8),
+        panel_count=count,
+        tables=torch.empty(count, target.VECTOR_BYTES, dtype=torch.uint8),
+        pairs=pairs,
+        inputs=inputs,
+        miss_starts=torch.zeros(count + 1, dtype=torch.int64),
+        misses=None,
+        scratch=torch.empty(
+            torch.get_num_threads(), twelve_bits.SCRATCH_INTEGERS, dtype=torch.long
+        ),
+    )
+    run_now(twelve_bits.compress, arguments)
+    missed = int(arguments.miss_starts.cumsum_(0)[-1])
+    if missed > _MOST_MISSES * weight.numel():
+        return None
+    misses = torch.empty(missed, dtype=torch.int64)
+    if missed:
+        run_now(twelve_bits.compress, arguments._replace(misses=misses))
+    return Panels(
+        kind=target.TWELVE_BITS,
+        weights=arguments.panels,
+        inputs=inputs,
+        tables=arguments.tables,
+        miss_starts=arguments.miss_starts,
+        misses=misses,
+    )
+
+
+def _pack_eight_bits(parts: Sequence[EightBitWeight], inputs: int) -> Panels:
+    scales = torch.cat([part.scales for part in parts]) / eight_bits.LARGEST_CODE
+    return Panels(
+        weights=_arrange(torch.cat([part.codes for part in parts]), in_pairs=False),
+        inputs=inputs,
+        kind=target.EIGHT_BITS,
+        scales=_arrange(scales[:, None], in_pairs=False),
+        threshold=parts[0].threshold or math.inf,
+    )
+
+
+def _pack_four_bits(parts: Sequence[FourBitWeight], inputs: int, in_pairs: bool) -> Panels:
     # A block of bitsandbytes may run on into the next output, so scales go by smaller groups.
     group = math.gcd(inputs, *(part.block_size for part in parts))
     scales = [
@@ -96,9 +193,13 @@ def pack(modules: Sequence[Any], dtype: torch.dtype) -> Panels | None:
     ]
     codes = _arrange(torch.cat([part.codes for part in parts]).view(-1, inputs), in_pairs)
     nibbles = codes.view(len(codes), -1, 4, 2, LANES)
-    lines = (nibbles[..., 0, :] | nibbles[..., 1, :] << 4).transpose(-1, -2).contiguous()
-    by_panel = _arrange(torch.cat(scales).view(-1, inputs // group), in_pairs=False)
-    return Panels(PAIRS if in_pairs else target.FLOAT32, lines, bias, by_panel, parts[0].levels)
+    return Panels(
+        weights=(nibbles[..., 0, :] | nibbles[..., 1, :] << 4).transpose(-1, -2).contiguous(),
+        inputs=inputs,
+        kind=target.FOUR_BIT_PAIRS if in_pairs else target.FOUR_BITS,
+        scales=_arrange(torch.cat(scales).view(-1, inputs // group), in_pairs=False),
+        tables=parts[0].levels,
+    )
 
 
 def _fits_pairs(dtype: torch.dtype, inputs: int) -> bool:

@@ -3,33 +3,45 @@
 from typing import Any, NamedTuple
 
 from serve_app.engine.kernels import weights
+from serve_app.engine.kernels.cpu import eight_bits
+from serve_app.engine.kernels.cpu.panels import Matrix, multiply_panel
 from serve_app.engine.kernels.cpu.scalars import (
     Pointer,
     address_of,
     floats,
+    from_bits,
     halves,
     integers,
     to_bfloat16,
 )
-from serve_app.engine.kernels.cpu.target import ITEM_BYTES, LANES, PAIRS, PANEL, ROWS
+from serve_app.engine.kernels.cpu.target import (
+    EIGHT_BITS,
+    ITEM_BYTES,
+    LANES,
+    PAIRED,
+    PANEL,
+    ROWS,
+)
 from serve_app.engine.kernels.cpu.threads import (
+    HEADER,
     Argument,
-    arguments_of,
     compiled,
     kernel,
+    named,
     tasks,
     tasks_and_next,
     thread_index,
 )
-from serve_app.engine.kernels.cpu.tiles import dequantize, multiply
+from serve_app.engine.kernels.cpu.tiles import multiply
 
 
 @compiled
 def prepare(x: Pointer, scale: int, prepared: Pointer, inputs: int, kind: int) -> None:
     """Copy one token's input, scaled if `scale` is an address, in the format that `kind` takes."""
+    is_paired = kind in PAIRED
     for i in range(inputs):
         value = x[i] * floats(scale)[i] if scale else x[i]
-        if kind == PAIRS:
+        if is_paired:
             halves(address_of(prepared))[i] = to_bfloat16(value)
         else:
             prepared[i] = value
@@ -98,7 +110,8 @@ def term_of(tile: Pointer, index: int) -> Pointer:
 
 
 def scratch_floats(tokens: int, inputs: int, largest_rank: int, threads: int) -> int:
-    return tokens * (inputs + largest_rank + 2 * PANEL) + threads * inputs * PANEL
+    """Each thread's expanded panel, the prepared and the shrunk inputs, and the runs' peaks."""
+    return threads * inputs * PANEL + tokens * (2 * inputs + largest_rank + 2 * PANEL)
 
 
 class ProjectArguments(NamedTuple):
@@ -106,42 +119,41 @@ class ProjectArguments(NamedTuple):
     x: Argument
     tokens: Argument
     scratch: Argument
+    threads: Argument
     inputs: Argument
+    matrix: Argument
+    """The base's weights. If it has no panels, `out` already holds their product."""
+    bias: Argument
     first_width: Argument
     second_width: Argument = 0
     third_width: Argument = 0
-    # The adapters. With no tiles, only the base's product is computed.
+    # The batch. With no tiles, only the base's product is computed, and all tokens are one run.
     tiles: Argument = 0
     tile_count: Argument = 0
+    runs: Argument = 0
+    run_count: Argument = 1
+    token_runs: Argument = 0
     largest_rank: Argument = 0
     linear_index: Argument = 0
     adapter_kind: Argument = 0
-    # The base's weights. With no panels, `out` already holds their product.
-    kind: Argument = 0
-    panel_bytes: Argument = 0
-    groups: Argument = 0
-    panels: Argument = 0
-    bias: Argument = 0
-    scales: Argument = 0
-    levels: Argument = 0
 
 
 @kernel
 def project(launch: Pointer) -> None:
-    args = arguments_of(launch, ProjectArguments)
+    args = named(launch + HEADER, ProjectArguments)
+    matrix = named(integers(args.matrix), Matrix)
     widths = (args.first_width, args.second_width, args.third_width)
     outputs = args.first_width + args.second_width + args.third_width
-    depth = args.inputs // 2 if args.kind == PAIRS else args.inputs
+    expanded = floats(args.scratch) + thread_index() * args.inputs * PANEL
+    prepared = floats(args.scratch) + args.threads * args.inputs * PANEL
     # Rows that lie a power of two apart would all fall into one set of the cache.
-    prepared = floats(args.scratch)
-    prepared_stride = depth + LANES
+    prepared_stride = (args.inputs // 2 if matrix.kind in PAIRED else args.inputs) + LANES
     shrunk = prepared + args.tokens * (args.inputs + PANEL)
     shrunk_stride = args.largest_rank + PANEL
-    expanded = shrunk + (args.tokens * shrunk_stride + thread_index() * args.inputs * PANEL)
+    peaks = shrunk + args.tokens * shrunk_stride
 
-    for task in tasks(
-        launch, 0, (args.tile_count or (args.tokens + ROWS - 1) // ROWS) if args.panels else 0
-    ):
+    tile_count = args.tile_count or (args.tokens + ROWS - 1) // ROWS
+    for task in tasks(launch, 0, tile_count if matrix.panels else 0):
         first = task * ROWS
         count = min(ROWS, args.tokens - task * ROWS)
         scale = 0
@@ -153,50 +165,43 @@ def project(launch: Pointer) -> None:
         for token in range(first, first + count):
             source = floats(args.x) + token * args.inputs
             to = prepared + token * prepared_stride
-            prepare(source, scale, to, args.inputs, args.kind)
+            prepare(source, scale, to, args.inputs, matrix.kind)
+
+    if matrix.kind == EIGHT_BITS:
+        for run in tasks(launch, 1, args.run_count):
+            first = integers(args.runs)[3 * run] if args.runs else 0
+            count = integers(args.runs)[3 * run + 1] if args.runs else args.tokens
+            source = prepared + first * prepared_stride
+            to = peaks + run * args.inputs
+            eight_bits.find_peaks(source, prepared_stride, count, args.inputs, to)
+        for token in tasks(launch, 2, args.tokens):
+            run = integers(args.token_runs)[token] if args.runs else 0
+            to = prepared + token * prepared_stride
+            threshold = from_bits(matrix.threshold)
+            eight_bits.round_inputs(to, args.inputs, peaks + run * args.inputs, threshold)
 
     # The first tasks shrink a tile each, and the others multiply a panel each.
-    panel_count = (outputs + PANEL - 1) // PANEL if args.panels else 0
-    for task, following in tasks_and_next(launch, 1, args.tile_count + panel_count):
+    panel_count = (outputs + PANEL - 1) // PANEL if matrix.panels else 0
+    for task, following in tasks_and_next(launch, 3, args.tile_count + panel_count):
         if task < args.tile_count:
             tile = integers(args.tiles) + 3 * task
-            source = floats(args.x) + tile[0] * args.inputs
-            to = shrunk + tile[0] * shrunk_stride
             shrink(
-                term_of(tile, args.linear_index),
-                0,
-                args.adapter_kind,
-                source,
-                args.inputs,
-                tile[1],
-                to,
-                shrunk_stride,
-            )
+                term_of(tile, args.linear_index), 0, args.adapter_kind,
+                floats(args.x) + tile[0] * args.inputs, args.inputs, tile[1],
+                shrunk + tile[0] * shrunk_stride, shrunk_stride,
+            )  # fmt: skip
             continue
         panel = task - args.tile_count
-        w = args.panels + panel * args.panel_bytes
-        upcoming = w + (following - task) * args.panel_bytes
-        if args.groups:
-            lines = args.inputs // args.groups // 4
-            for group in range(args.groups):
-                codes = floats(w) + group * lines * LANES
-                panel_scales = floats(args.scales) + (panel * args.groups + group) * PANEL
-                to = expanded + group * (depth // args.groups) * PANEL
-                dequantize(codes, lines, panel_scales, floats(args.levels), to, args.kind == PAIRS)
-            w = address_of(expanded)
         to = floats(args.out) + panel * PANEL
         count = min(PANEL, outputs - panel * PANEL)
-        for token in range(args.tokens if args.bias else 0):
-            for column in range(count):
-                to[token * outputs + column] = floats(args.bias)[panel * PANEL + column]
-        multiply(
-            args.kind, prepared, prepared_stride, args.tokens,
-            w, PANEL * ITEM_BYTES[args.kind], depth,
-            to, outputs, count, args.bias != 0, upcoming,
+        bias = args.bias and address_of(floats(args.bias) + panel * PANEL)
+        multiply_panel(
+            matrix, panel, following - args.tile_count, prepared, prepared_stride, args.tokens,
+            to, outputs, count, bias, expanded,
         )  # fmt: skip
 
     parts = 1 + (args.second_width > 0) + (args.third_width > 0)
-    for task in tasks(launch, 2, args.tile_count * parts):
+    for task in tasks(launch, 4, args.tile_count * parts):
         tile = integers(args.tiles) + 3 * (task // parts)
         expand(
             term_of(tile, args.linear_index), 0, args.adapter_kind, task % parts, widths,

@@ -14,10 +14,11 @@ from serve_app.engine.kernels.contract import LENGTH_EPSILON
 from serve_app.engine.kernels.cpu.scalars import Pointer, f32, floats, integers
 from serve_app.engine.kernels.cpu.target import LANES, PANEL
 from serve_app.engine.kernels.cpu.threads import (
+    HEADER,
     Argument,
-    arguments_of,
     compiled,
     kernel,
+    named,
     tasks,
     thread_index,
 )
@@ -40,7 +41,7 @@ class ConvolveArguments(NamedTuple):
 
 @kernel
 def convolve(launch: Pointer) -> None:
-    args = arguments_of(launch, ConvolveArguments)
+    args = named(launch + HEADER, ConvolveArguments)
     kept = args.taps - 1
     for token in tasks(launch, 0, args.tokens):
         run = integers(args.runs) + 3 * integers(args.token_runs)[token]
@@ -133,7 +134,7 @@ class RecurArguments(NamedTuple):
 @kernel
 def recur(launch: Pointer) -> None:
     """A state's columns are independent, so it is stored and run in panels that fit the cache."""
-    args = arguments_of(launch, RecurArguments)
+    args = named(launch + HEADER, RecurArguments)
     size = args.key_size
     token_floats = args.key_heads * size
     working = floats(args.scratch) + thread_index() * (size + 3) * PANEL

@@ -20,10 +20,11 @@ from serve_app.engine.kernels.cpu.scalars import (
     words,
 )
 from serve_app.engine.kernels.cpu.threads import (
+    HEADER,
     Argument,
-    arguments_of,
     compiled,
     kernel,
+    named,
     tasks,
     thread_index,
 )
@@ -127,7 +128,7 @@ class SampleArguments(NamedTuple):
 @kernel
 def sample(launch: Pointer) -> None:
     """A row's settings: vocabulary size, temperature, top-p, min-p, seed, old and new state."""
-    args = arguments_of(launch, SampleArguments)
+    args = named(launch + HEADER, SampleArguments)
     for row in tasks(launch, 0, args.rows):
         row_scores = floats(args.scores) + row * args.width
         row_settings = integers(args.settings) + row * _SETTINGS

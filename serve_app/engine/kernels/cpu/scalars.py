@@ -32,6 +32,7 @@ floats = _conversion(types.int64, types.CPointer(types.float32), "inttoptr")
 integers = _conversion(types.int64, types.CPointer(types.int64), "inttoptr")
 words = _conversion(types.int64, types.CPointer(types.uint32), "inttoptr")
 halves = _conversion(types.int64, types.CPointer(types.uint16), "inttoptr")
+octets = _conversion(types.int64, types.CPointer(types.uint8), "inttoptr")
 address_of = _conversion(types.CPointer(types.float32), types.int64, "ptrtoint")
 from_bits = _conversion(types.int32, types.float32, "bitcast")
 to_bits = _conversion(types.float32, types.uint32, "bitcast")
@@ -68,6 +69,19 @@ def _to_float16(_: Any, value: Any) -> Any:
         return builder.bitcast(builder.fptrunc(values[0], ir.HalfType()), ir.IntType(16))
 
     return types.uint16(types.float32), emit
+
+
+@intrinsic
+def rounded_to_float16(_: Any, value: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return builder.fpext(builder.fptrunc(values[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.float32), emit
+
+
+@compiled
+def from_bfloat16(bits: Any) -> Any:
+    return from_bits(np.int32(bits) << 16)
 
 
 @compiled

@@ -20,9 +20,14 @@ PANEL = 2 * LANES
 ROWS = 12 if LANES == 16 else 6
 """How many rows are multiplied at a time. Their sums must fit in the vector registers."""
 HAS_BFLOAT16_DOT = "+avx512bf16" in _FEATURES
+HAS_BYTE_SHUFFLE = ("+avx512bw" if LANES == 16 else "+avx2") in _FEATURES
 HAS_AMX = "+amx-bf16" in _FEATURES
 
 # How a matrix is stored. In PAIRS, two bfloat16 values of one column lie together, which is what
 # the dot instruction takes. The left matrix is then in bfloat16 too; otherwise it is in float32.
-FLOAT32, BFLOAT16, FLOAT16, PAIRS = range(4)
-ITEM_BYTES = (4, 2, 2, 4)
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, EIGHT_BITS, TWELVE_BITS, FOUR_BITS, FOUR_BIT_PAIRS = range(8)
+ITEM_BYTES = (4, 2, 2, 4, 1)
+COMPRESSED = (EIGHT_BITS, TWELVE_BITS, FOUR_BITS, FOUR_BIT_PAIRS)
+PAIRED = (PAIRS, FOUR_BIT_PAIRS, TWELVE_BITS if HAS_BFLOAT16_DOT else PAIRS)
+"""The kinds that are multiplied as PAIRS."""
+VECTOR_BYTES = 4 * LANES

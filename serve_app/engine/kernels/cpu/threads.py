@@ -26,22 +26,27 @@ Argument = Any
 """A tensor, None or an integer where a kernel is launched; an address or that integer inside it."""
 
 # A launch is its function, its length, two counters for each loop, and its arguments.
-COUNTERS = (0,) * 6
+COUNTERS = (0,) * 10
 HEADER = 2 + len(COUNTERS)
 _SPIN_S = 150e-6
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 _SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
 
+_ROUTINES: list[Any] = []  # whose code must stay in memory
 _LIBRARIES = ctypes.CDLL(torch._C.__file__)
 _run_on_threads = _LIBRARIES.GOMP_parallel
 _run_on_threads.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
 _run_on_threads.restype = None
 
 
-def _external(name: str, signature: Any) -> Any:
-    location = ctypes.cast(getattr(_LIBRARIES, name), ctypes.c_void_p).value
+def _by_name(name: str, location: int | None, signature: Any) -> Any:
+    """Cached code cannot hold an address, so LLVM looks the function up when it loads that code."""
     llvmlite.binding.add_symbol(f"peft_serve_{name}", location)
     return types.ExternalFunction(f"peft_serve_{name}", signature)
+
+
+def _external(name: str, signature: Any) -> Any:
+    return _by_name(name, ctypes.cast(getattr(_LIBRARIES, name), ctypes.c_void_p).value, signature)
 
 
 thread_index = _external("omp_get_thread_num", types.int32())
@@ -52,10 +57,25 @@ compiled: Any = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OP
 
 
 def kernel(body: Callable[[Any], None]) -> Any:
-    """Compile `body`, or read it from Numba's cache."""
+    return _compile(body, types.void(types.CPointer(types.int64)))
+
+
+def shared_routine(*argument_types: Any) -> Callable[[Callable[..., None]], Any]:
+    """For a large function, which Numba would otherwise optimize anew in each of its callers."""
+
+    def decorate(body: Callable[..., None]) -> Any:
+        signature = types.void(*argument_types)
+        _ROUTINES.append(_compile(body, signature))
+        return _by_name(body.__name__, _ROUTINES[-1].address, signature)
+
+    return decorate
+
+
+def _compile(body: Callable[..., None], signature: Any) -> Any:
+    """Or read it from Numba's cache."""
     # That cache watches only the file of `body`, and not the files of what it calls.
     body.__qualname__ += "_" + hashlib.sha256(_SOURCES).hexdigest()[:8]
-    return numba.cfunc(types.void(types.CPointer(types.int64)), cache=True, **_OPTIONS)(body)
+    return numba.cfunc(signature, cache=True, **_OPTIONS)(body)
 
 
 def run_launches(launches: "array[int]", threads: int) -> None:
@@ -65,18 +85,18 @@ def run_launches(launches: "array[int]", threads: int) -> None:
 
 
 @intrinsic
-def arguments_of(_: Any, launch: Any, names: Any) -> Any:
-    """A kernel's arguments, as the NamedTuple `names` in which its caller passed them."""
+def named(_: Any, integers: Any, names: Any) -> Any:
+    """The integers at this pointer, as the NamedTuple `names`."""
     result = types.NamedUniTuple(
         types.int64, len(names.instance_class._fields), names.instance_class
     )
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        places = range(HEADER, HEADER + result.count)
+        places = range(result.count)
         items = [builder.load(builder.gep(values[0], [ir.IntType(64)(at)])) for at in places]
         return context.make_tuple(builder, result, items)
 
-    return result(launch, names), emit
+    return result(integers, names), emit
 
 
 @intrinsic
@@ -118,7 +138,7 @@ def _wait(launch: Any, loop: int, count: int) -> None:
 def tasks(launch: Any, loop: int, count: int) -> Iterator[int]:
     """This thread's share of range(count). It ends once every thread's tasks are done.
 
-    Each of a kernel's loops needs its own `loop`: 0, 1 or 2.
+    Each of a kernel's loops needs its own `loop`, from 0 to 4.
     """
     task = _increment(launch, 2 + 2 * loop)
     while task < count:
