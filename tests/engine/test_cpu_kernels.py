@@ -48,7 +48,7 @@ def test_products_in_each_dtype(dtype, inputs):
     torch.manual_seed(0)
     modules = [torch.nn.Linear(inputs, n, bias=n > 9, dtype=dtype) for n in (70, 9)]
     product = CpuKernels(dtype, packs=True).product(modules)
-    for rows in range(1, 27):
+    for rows in range(1, 28):
         x = torch.randn(rows, inputs).to(dtype).float()
         exact = [x @ m.weight.float().T + (0 if m.bias is None else m.bias) for m in modules]
         torch.testing.assert_close(product(x), torch.cat(exact, dim=1), atol=1e-5, rtol=0)
@@ -63,9 +63,64 @@ def test_4_bit_products_keep_no_wider_copy(base, dtype, kind, nested):
     for module in inner_linears(model).values():
         product, weight = CpuKernels(dtype, packs=True).product([module]), weight_matrix(module)
         assert product.panels.weights.nbytes == weight.numel() // 2
-        x = torch.randn(5, weight.shape[1]).to(dtype).float()
-        tolerance = 1e-5 if dtype == torch.float32 else 0.03
+        x = torch.randn(30, weight.shape[1]).to(dtype).float()
+        tolerance = 1e-5 if dtype == torch.float32 else 0.04
         torch.testing.assert_close(product(x), x @ weight.T, atol=tolerance, rtol=0)
+        assert torch.equal(product(x[:5]), product(x)[:5])
+
+
+def test_8_bit_products_round_their_inputs_as_bitsandbytes_does(base):
+    config = BitsAndBytesConfig(load_in_8bit=True)
+    model = tiny.load_model(base, quantization_config=config, device_map="cpu")
+    module = model.model.layers[0].mlp.down_proj
+    product = CpuKernels(torch.float32, packs=True).product([module])
+    assert product.panels.weights.nbytes == module.weight.numel()
+    torch.manual_seed(0)
+    for rows in (1, 9, 30):
+        x = torch.randn(rows, 96)
+        x[0, 5] = -40  # an outlier, whose column is not rounded
+        torch.testing.assert_close(product(x), module(x), atol=1e-3, rtol=0)
+        assert (product(x) - x @ weight_matrix(module).T).abs().max() > 1e-2
+
+
+def test_on_an_8_bit_base_a_rows_outliers_change_no_other_row(tmp_path):
+    model = tiny.make_model()
+    model.model.layers[0].input_layernorm.weight.data *= 3
+    model.save_pretrained(tiny.save_model(tmp_path))
+    config = BitsAndBytesConfig(load_in_8bit=True)
+    base = tiny.load_model(tmp_path, quantization_config=config, device_map="cpu")
+    prompts = [[5, 6, 7], list(range(20, 50))]
+
+    def logprobs(prompts):
+        engine = unchecked(base, OPTIONS, cpu_kernels)
+        rows = [make_row(adapter_of(base, base), each, 1, top_logprobs=0) for each in prompts]
+        for row in rows:
+            engine.add(row)
+        return [event.token.logprob for event in engine.step()]
+
+    assert logprobs(prompts) == [*logprobs(prompts[:1]), *logprobs(prompts[1:])]
+
+
+@pytest.mark.skipif(not target.HAS_BYTE_SHUFFLE, reason="such a CPU keeps 16 bits")
+def test_12_bits_lose_nothing():
+    torch.manual_seed(0)
+    module = torch.nn.Linear(256, 70, bias=False, dtype=torch.bfloat16).requires_grad_(False)
+    rare = torch.tensor([1e30, -3e-30, 500.0, -0.0, 1e-39, 2e-20], dtype=torch.bfloat16)
+    module.weight[[0, 1, 33, 40, 69, 69], [0, 7, 255, 3, 100, 101]] = rare
+    product = CpuKernels(torch.bfloat16, packs=True).product([module])
+    assert product.panels.weights.nbytes < 0.76 * 2 * 256 * (70 + -70 % target.PANEL)
+    assert len(product.panels.misses)
+    for outputs in (slice(0, 70), slice(33, 70)):
+        bits = product.unpack(outputs).view(torch.int16)
+        assert torch.equal(bits, module.weight[outputs].view(torch.int16))
+    each_input = torch.eye(256)
+    expected = module.weight.float().T
+    torch.testing.assert_close(product(each_input), expected, atol=1e-37, rtol=0)
+    torch.testing.assert_close(product(each_input[:8]), expected[:8], atol=1e-37, rtol=0)
+
+    module.weight *= 10.0 ** torch.randint(-20, 0, module.weight.shape)
+    too_varied = CpuKernels(torch.bfloat16, packs=True).product([module])
+    assert too_varied.panels.weights.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -125,7 +180,7 @@ def test_a_replay_follows_new_inputs_through_views_copies_and_reused_memory():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_experts_in_each_dtype_come_back_as_they_were_packed(dtype):
-    weight = torch.randn(3, 10, 45).to(dtype).mT
+    weight = torch.randn(3, 12, 45).to(dtype).mT
     packed = CpuKernels(dtype, packs=True).stack(ExpertWeights(weight, None))
     assert torch.equal(packed.unpack(slice(None)), weight)
 

@@ -11,6 +11,8 @@ from transformers import BitsAndBytesConfig
 
 from serve_app.base.experts import stacked_experts
 from serve_app.engine.assembly import cpu_kernels
+from serve_app.engine.decoders.hooks.gates import activation_of
+from serve_app.engine.kernels.contract import Activation
 from serve_app.engine.model.runner import Runner
 from serve_app.messages import Grammar, RowSpec
 from tests.support import tiny
@@ -231,3 +233,20 @@ def test_a_second_lora_on_experts_loads_without_peft(tmp_path, family):
     with hosting(base, adapters={name: tmp_path / name for name in models}) as host:
         assert sum("of its layout" in each.engine_reason for each in host.info().adapters) == 1
         answers(host, models, PROMPTS[:2])
+
+
+@pytest.mark.parametrize(
+    ("function", "activation"),
+    [
+        (torch.nn.functional.silu, Activation.SILU),
+        (torch.nn.GELU("tanh"), Activation.GELU_TANH),
+        (torch.nn.GELU(), None),
+        (lambda x: torch.nn.functional.silu(x.clamp(max=100)), None),
+    ],
+)
+def test_a_gate_is_known_only_by_exactly_what_it_computes(function, activation):
+    def gated(gate_up):
+        gate, up = gate_up.chunk(2, dim=1)
+        return function(gate) * up
+
+    assert activation_of(gated) is activation

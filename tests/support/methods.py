@@ -83,8 +83,16 @@ METHODS = {
 METHODS["ia3_on_a_fused_input"] = peft.IA3Config(
     target_modules=["gate_proj", "k_proj"], feedforward_modules=["gate_proj"]
 )
+_NARROW = {"r": 2, "alpha": 6, "target_modules": ["q_proj", "v_proj", "up_proj"]}
+LYCORIS = {
+    "narrow_loha": peft.LoHaConfig(**_NARROW),
+    "narrow_lokr": peft.LoKrConfig(**_NARROW),
+    "lokr_of_two_terms": peft.LoKrConfig(**_NARROW, decompose_both=True),
+}
+METHODS |= LYCORIS
 PADDED = {"layer_replication", "ADAPTION_PROMPT", "LILY", "SHADOW"}
 LOWERED = {*PLAIN_LORA, *LORA_KIN, "ia3_on_a_fused_input"} - {"saved_mlp", "dora_on_the_ends"}
+LOWERED |= LYCORIS.keys()
 LOWERED |= set(
     """ADALORA CARTRIDGE CPT IA3 LN_TUNING MULTITASK_PROMPT_TUNING PACA PREFIX_TUNING PROMPT_TUNING
     P_TUNING TRAINABLE_TOKENS VERA""".split()

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from peft.tuners.adalora.layer import AdaLoraLayer
 from peft.tuners.ia3.layer import IA3Layer
+from peft.tuners.loha.layer import LoHaLayer
+from peft.tuners.lokr.layer import LoKrLayer
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from peft.tuners.lora.variants import ALoraLinearVariant, DoraLinearVariant
 from peft.tuners.paca.layer import PacaLayer
@@ -22,6 +24,7 @@ from serve_app.base.linears import linear_shape, weight_matrix
 
 NAME = "default"
 """What PEFT calls a model's only adapter."""
+_SMALL_TERM = 2**19  # values
 
 
 def linear_change(layer: Any) -> LinearChange | None:
@@ -40,6 +43,10 @@ def linear_change(layer: Any) -> LinearChange | None:
         a = layer.vera_lambda_d[NAME].float()[:, None] * layer.vera_A[NAME][:, :inputs]
         b = layer.vera_lambda_b[NAME].float()[:, None] * layer.vera_B[NAME][:outputs]
         return LinearChange(a, b)
+    if isinstance(layer, LoHaLayer):
+        return _loha(layer)
+    if isinstance(layer, LoKrLayer):
+        return _lokr(layer)
     if isinstance(layer, PacaLayer):  # PEFT's layer writes into the shared weight at each call
         picks = one_hot(layer.paca_indices[NAME].long(), linear_shape(layer.get_base_layer())[0])
         return LinearChange(picks.float(), layer.paca_delta[NAME].float() * layer.scaling[NAME])
@@ -65,6 +72,40 @@ def _lora(layer: Any) -> LinearChange | None:
     # DoRA does not scale the bias, so the shift takes that back.
     shift = None if base.bias is None else (1 - scale_out) * base.bias
     return LinearChange(a, b, scale_out=scale_out, shift=shift)
+
+
+def _loha(layer: Any) -> LinearChange | None:
+    """The elementwise product of two terms is a term with a rank for each pair of their ranks."""
+    if not _is_worth_a_term(layer, layer.r[NAME] ** 2):
+        return None
+    a = layer.hada_w1_b[NAME].float()[:, None] * layer.hada_w2_b[NAME]
+    b = layer.hada_w1_a[NAME].float()[:, :, None] * layer.hada_w2_a[NAME][:, None]
+    return LinearChange(a.flatten(0, 1), b.flatten(1) * layer.scaling[NAME])
+
+
+def _lokr(layer: Any) -> LinearChange | None:
+    """kron(w, u @ v) = kron(identity, u) @ kron(w, v), where the second factor has a low rank."""
+    if NAME in layer.lokr_w2:
+        return None
+    if NAME in layer.lokr_w1:
+        w = layer.lokr_w1[NAME].float()
+    else:
+        w = layer.lokr_w1_a[NAME].float() @ layer.lokr_w1_b[NAME].float()
+    u = layer.lokr_w2_a[NAME].float() * layer.scaling[NAME]
+    v = layer.lokr_w2_b[NAME].float()
+    if not _is_worth_a_term(layer, min(w.shape) * len(v)):
+        return None
+    identity = torch.eye(min(w.shape), device=w.device)
+    if len(w) == len(identity):
+        return LinearChange(torch.kron(w, v), torch.kron(identity, u))
+    return LinearChange(torch.kron(identity, v), torch.kron(w, u))
+
+
+def _is_worth_a_term(layer: Any, rank: int) -> bool:
+    """A term saves rebuilding a matrix in each step, but takes more memory than the factors."""
+    inputs, outputs = linear_shape(layer.get_base_layer())
+    most_values = max(_SMALL_TERM, inputs * outputs // 8)
+    return rank < min(inputs, outputs) and rank * (inputs + outputs) <= most_values
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from serve_app.base.limits import positions_depend_on_batch
 from serve_app.engine.cache.specs import AttentionSpec, CacheSpecs
 from serve_app.engine.cache.storage import Cache
+from serve_app.engine.kernels.contract import Activation
 from serve_app.engine.kernels.weights import Linear, Norm
 from serve_app.engine.model.batch import Batch, Segment
 from serve_app.engine.model.ends import Head
@@ -70,7 +71,7 @@ class LlamaDecoder:
                 attended = kernels.attend(qkv, cache.layers[layer.attention_name], batch, rotary)
                 update = project(attended, layer.output, batch)
                 x = norm(residual, layer.mlp_norm, batch, add=update)
-                gated = kernels.swiglu(project(x, layer.gate_up, batch))
+                gated = kernels.gate(project(x, layer.gate_up, batch), Activation.SILU)
                 update = project(gated, layer.down, batch)
             return norm(residual, self._final_norm, batch, add=update)
 

@@ -17,6 +17,7 @@ from serve_app.engine.cache.storage import Cache
 from serve_app.engine.decoders.hooks import (
     attention,
     experts,
+    gates,
     linears,
     long_rope,
     mixers,
@@ -59,12 +60,17 @@ class TransformersDecoder:
         can_widen = _can_widen(backbone)
         dtype = modules.kernels.dtype if can_widen else modules.kernels.model_dtype
         self._step = _DecoderStep(modules, dtype)
+        # These two copy modules, which they cannot do once those hold other hooks.
         if specs.long_after:
             long_rope.install(self._model, specs.long_after, self._step)
+        unhooked = set(backbone.modules()) - {self._model.get_input_embeddings()}
+        for name, module in self._model.named_modules():
+            if module in unhooked:
+                unhooked.difference_update(gates.install(name, module, self._step))
         attention.install(self._model, self._step)
         mixers.install(self._model, specs.states, self._step)
         experts.install(self._model, self._step)
-        self._hook_leaves(backbone)
+        self._hook_leaves(unhooked)
         if dtype != modules.kernels.model_dtype:
             _widen(backbone, dtype)
 
@@ -88,11 +94,10 @@ class TransformersDecoder:
         logits: Tensor = self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
         return logits
 
-    def _hook_leaves(self, backbone: nn.Module) -> None:
-        inside = set(backbone.modules()) - {self._model.get_input_embeddings()}
+    def _hook_leaves(self, unhooked: set[nn.Module]) -> None:
         vocabulary_size = self._model.config.get_text_config().vocab_size
         for name, module in self._model.named_modules():
-            if module not in inside or module._modules:
+            if module not in unhooked or module._modules:
                 continue
             if isinstance(module, nn.Embedding) and module.num_embeddings == vocabulary_size:
                 _accept_added_tokens(module)

@@ -3,9 +3,11 @@
 Activations are contiguous [tokens, width] tensors of `Kernels.dtype`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from enum import Enum
 from typing import Protocol
 
 import torch
@@ -32,6 +34,13 @@ Pass = Callable[[], Tensor]
 
 LENGTH_EPSILON = 1e-6
 """What the delta rule adds to a squared length before it divides by the root."""
+
+
+class Activation(Enum):
+    """x * sigmoid(linear * x + cubic * x ** 3), by those two coefficients."""
+
+    SILU = (1.0, 0.0)
+    GELU_TANH = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 
 @dataclass(frozen=True)
@@ -136,7 +145,8 @@ class Kernels(Protocol):
     def recur(self, inputs: Recurrence, states: Tensor, batch: Batch) -> Tensor:
         """The same. How a head's matrix lies within `states` is up to the kernels."""
 
-    def swiglu(self, gate_up: Tensor) -> Tensor: ...
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """The activation of each line's first half, times its second half."""
 
     def sample(self, scores: Tensor, draws: Sequence[Draw]) -> list[tuple[int, Tensor | None]]:
         """Each row's token and new random state. The token is -1 if no score is finite.

@@ -22,6 +22,8 @@ from serve_app.engine.model.ends import Embedding
 from serve_app.engine.model.graphs import DecodeGraphs
 from serve_app.engine.model.modules import AdaptableModules
 
+_FOUR_BIT_GPU_TOKENS = 4  # for more, bitsandbytes unpacks whole weights at every step
+
 
 class BatchedModel:
     """The base's weights, ready for one set of kernels. Several runners can share it."""
@@ -35,8 +37,15 @@ class BatchedModel:
         self.embedding = Embedding(self.modules)
         self.decoder = make_decoder(self.modules, self.cache_specs)
         self.modules.drop_packed_weights()
-        # 8-bit layers pick their outlier columns from all tokens of a step, a draft's among them.
-        self.free_tokens = 0 if getattr(base, "is_loaded_in_8bit", False) else kernels.free_tokens
+        self.free_tokens = _free_tokens(base, kernels)
+
+
+def _free_tokens(base: PreTrainedModel, kernels: Kernels) -> int:
+    if getattr(base, "is_loaded_in_8bit", False):  # a draft's outliers would change the rounding
+        return 0
+    if getattr(base, "is_loaded_in_4bit", False) and kernels.device.type == "cuda":
+        return _FOUR_BIT_GPU_TOKENS
+    return kernels.free_tokens
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from serve_app.base.experts import expert_weights, stacked_experts, weights_its_inputs
+from serve_app.engine.decoders.hooks.gates import activation_of
 from serve_app.engine.decoders.hooks.step import Step
 from serve_app.engine.kernels.weights import Projection
 from serve_app.engine.model.routing import Routing
@@ -39,6 +40,7 @@ class _Experts:
     def __init__(self, name: str, module: Any, step: Step) -> None:
         self._module = module
         self._step = step
+        self._activation = activation_of(self._own_activation)
         self._up, self._down = (step.modules.add_experts(name, w) for w in expert_weights(module))
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -51,8 +53,12 @@ class _Experts:
         x = step.lines(hidden_states).index_select(0, routing.tokens)
         if weights_its_inputs(self._module):
             x *= weights
-        inner = self._activate(project(x, self._up))
-        out = project(inner.to(x.dtype).contiguous(), self._down)
+        inner = project(x, self._up)
+        if self._activation:
+            inner = step.kernels.gate(inner, self._activation)
+        else:
+            inner = self._own_activation(inner).to(x.dtype).contiguous()
+        out = project(inner, self._down)
         if getattr(self._module, "has_post_expert_norm", False):
             experts = top_k_index.flatten()[routing.choices]
             out = self._module._apply_post_expert_norm(out, experts)
@@ -61,7 +67,7 @@ class _Experts:
         by_token = out.index_select(0, routing.lines).view(*top_k_index.shape, -1)
         return step.returned(by_token.sum(1), hidden_states)
 
-    def _activate(self, x: Tensor) -> Tensor:
+    def _own_activation(self, x: Tensor) -> Tensor:
         module = self._module
         if weights_its_inputs(module):
             gate, up = x.chunk(2, dim=-1)

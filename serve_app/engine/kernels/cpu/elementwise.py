@@ -42,23 +42,25 @@ def norm(launch: Pointer) -> None:
                 to[i] = values[i] * scale * weight[i]
 
 
-class SwigluArguments(NamedTuple):
+class GateArguments(NamedTuple):
     out: Argument
     gate_up: Argument
     tokens: Argument
     width: Argument
+    linear: Argument
+    cubic: Argument
 
 
 @kernel
-def swiglu(launch: Pointer) -> None:
-    args = named(launch + HEADER, SwigluArguments)
+def gate(launch: Pointer) -> None:
+    args = named(launch + HEADER, GateArguments)
     for token in tasks(launch, 0, args.tokens):
-        gate = floats(args.gate_up) + 2 * token * args.width
+        x = floats(args.gate_up) + 2 * token * args.width
         to = floats(args.out) + token * args.width
         for i in range(args.width):
-            small = exp(-abs(gate[i]))
-            sigmoid = (f32(1) if gate[i] >= 0 else small) / (f32(1) + small)
-            to[i] = gate[i] * sigmoid * gate[args.width + i]
+            small = exp(-abs(x[i]) * (from_bits(args.linear) + from_bits(args.cubic) * x[i] * x[i]))
+            sigmoid = (f32(1) if x[i] >= 0 else small) / (f32(1) + small)
+            to[i] = x[i] * sigmoid * x[args.width + i]
 
 
 class RotaryArguments(NamedTuple):

@@ -8,7 +8,14 @@ from torch import Tensor, nn
 
 from serve_app.base.linears import linear_shape
 from serve_app.engine.cache.storage import LayerCache
-from serve_app.engine.kernels.contract import Convolution, Draw, Recorder, Recurrence, Rotary
+from serve_app.engine.kernels.contract import (
+    Activation,
+    Convolution,
+    Draw,
+    Recorder,
+    Recurrence,
+    Rotary,
+)
 from serve_app.engine.kernels.cpu import (
     attention,
     elementwise,
@@ -18,7 +25,7 @@ from serve_app.engine.kernels.cpu import (
     sampling,
     target,
 )
-from serve_app.engine.kernels.cpu.launches import activation, float_argument, queue
+from serve_app.engine.kernels.cpu.launches import float_argument, new_activation, queue
 from serve_app.engine.kernels.cpu.packing import KINDS, ExpertPanels, Panels, joined_bias, pack
 from serve_app.engine.kernels.cpu.panels import Matrix
 from serve_app.engine.kernels.cpu.replay.recorder import CpuRecorder
@@ -128,7 +135,7 @@ class CpuKernels(PlainKernels):
     def project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
         base = linear.product
         if isinstance(base, _PanelProduct) and base.runs_in_our_kernel(batch.size):
-            out = activation(batch.size, sum(linear.widths))
+            out = new_activation(batch.size, sum(linear.widths))
             self._project(x, out, linear, batch, base.matrix, base.bias)
             return out
         if queue.record:  # PyTorch would scale the inputs as the recorded batch's adapters do
@@ -187,7 +194,7 @@ class CpuKernels(PlainKernels):
         [count] = linear.stack
         threads = torch.get_num_threads()
         floats = experts.scratch_floats(lines, linear.inputs, batch.largest_rank, count, threads)
-        out = activation(lines, panels.outputs)
+        out = new_activation(lines, panels.outputs)
         arguments = experts.ExpertArguments(
             out=out,
             x=x,
@@ -209,7 +216,7 @@ class CpuKernels(PlainKernels):
         return out
 
     def norm(self, x: Tensor, norm: Norm, batch: Batch, add: Tensor | None = None) -> Tensor:
-        out = activation(*x.shape)
+        out = new_activation(*x.shape)
         width = norm.weight.shape[0]
         arguments = elementwise.NormArguments(
             out=out,
@@ -229,8 +236,8 @@ class CpuKernels(PlainKernels):
     def rotary(self, frequencies: Tensor, scale: float, batch: Batch) -> Rotary:
         half = frequencies.shape[0]
         arguments = elementwise.RotaryArguments(
-            cos=activation(batch.size, 2 * half),
-            sin=activation(batch.size, 2 * half),
+            cos=new_activation(batch.size, 2 * half),
+            sin=new_activation(batch.size, 2 * half),
             positions=batch.positions,
             tokens=batch.size,
             frequencies=frequencies,
@@ -250,7 +257,7 @@ class CpuKernels(PlainKernels):
     ) -> Tensor:
         spec = cache.spec
         cos, sin = rotary or (None, None)
-        out = activation(batch.size, spec.heads * spec.value_size)
+        out = new_activation(batch.size, spec.heads * spec.value_size)
         rows = self.tile_tokens * spec.heads // spec.kv_heads
         widest = max(spec.head_size, spec.value_size)
         floats = attention.scratch_floats(rows, widest, batch.table_width)
@@ -286,7 +293,7 @@ class CpuKernels(PlainKernels):
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
         taps, channels = convolution.weight.shape
-        out = activation(batch.size, channels)
+        out = new_activation(batch.size, channels)
         arguments = recurrence.ConvolveArguments(
             out=out,
             x=x,
@@ -307,7 +314,7 @@ class CpuKernels(PlainKernels):
         spec = inputs.spec
         threads = torch.get_num_threads()
         floats = recurrence.scratch_floats(batch.size, spec.key_heads, spec.key_size, threads)
-        out = activation(batch.size, spec.heads * spec.value_size)
+        out = new_activation(batch.size, spec.heads * spec.value_size)
         arguments = recurrence.RecurArguments(
             out=out,
             query=inputs.query,
@@ -332,14 +339,15 @@ class CpuKernels(PlainKernels):
         queue.launch(recurrence.recur, arguments)
         return out
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         tokens = gate_up.shape[0]
         width = gate_up.shape[1] // 2
-        out = activation(tokens, width)
-        arguments = elementwise.SwigluArguments(
-            out=out, gate_up=gate_up, tokens=tokens, width=width
+        linear, cubic = map(float_argument, activation.value)
+        out = new_activation(tokens, width)
+        arguments = elementwise.GateArguments(
+            out=out, gate_up=gate_up, tokens=tokens, width=width, linear=linear, cubic=cubic
         )
-        queue.launch(elementwise.swiglu, arguments)
+        queue.launch(elementwise.gate, arguments)
         return out
 
     def sample(self, scores: Tensor, draws: Sequence[Draw]) -> list[tuple[int, Tensor | None]]:

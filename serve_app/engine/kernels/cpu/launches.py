@@ -56,7 +56,7 @@ def run_now(kernel: Any, arguments: Sequence[Any]) -> None:
     run_launches(array("q", encode(kernel, arguments)), torch.get_num_threads())
 
 
-def activation(tokens: int, width: int) -> Tensor:
+def new_activation(tokens: int, width: int) -> Tensor:
     return torch.empty(tokens, width, dtype=torch.float32)
 
 

@@ -17,7 +17,14 @@ from triton import cdiv, next_power_of_2
 from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.cache.storage import LayerCache
 from serve_app.engine.cache.tables import upload
-from serve_app.engine.kernels.contract import Convolution, Draw, Recorder, Recurrence, Rotary
+from serve_app.engine.kernels.contract import (
+    Activation,
+    Convolution,
+    Draw,
+    Recorder,
+    Recurrence,
+    Rotary,
+)
 from serve_app.engine.kernels.gpu import attention, experts, layers, recurrence, sampling
 from serve_app.engine.kernels.gpu.recorder import CudaRecorder
 from serve_app.engine.kernels.plain.kernels import PlainKernels
@@ -177,11 +184,17 @@ class GpuKernels(PlainKernels):
         )
         return out
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         width = gate_up.shape[1] // 2
         out = gate_up.new_empty(len(gate_up), width)
-        layers.swiglu_kernel[len(gate_up), cdiv(width, _ELEMENTWISE_TILE)](
-            gate_up=gate_up, outputs=out, width=width, column_tile=_ELEMENTWISE_TILE
+        linear, cubic = activation.value
+        layers.gate_kernel[len(gate_up), cdiv(width, _ELEMENTWISE_TILE)](
+            gate_up=gate_up,
+            outputs=out,
+            width=width,
+            linear=linear,
+            cubic=cubic,
+            column_tile=_ELEMENTWISE_TILE,
         )
         return out
 

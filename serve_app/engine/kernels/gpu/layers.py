@@ -30,6 +30,12 @@ def _open_tile(tiles: tl.tensor, index: tl.int32, token_tile: tl.constexpr) -> t
 
 
 @triton.jit
+def _is_spare(tiles: tl.tensor) -> tl.tensor:
+    """A graph has a tile for each token, and most of them then have none."""
+    return tl.load(tiles + 3 * tl.program_id(0) + 1) == 0
+
+
+@triton.jit
 def _vector(address: tl.tensor, column: tl.tensor, end: tl.tensor, absent: tl.tensor) -> tl.tensor:
     """The columns below `end` of an adapter's float32 vector, or `absent` if it has none."""
     pointer = address.to(tl.pointer_type(tl.float32))
@@ -89,8 +95,13 @@ def norm_kernel(
 
 
 @triton.jit
-def swiglu_kernel(
-    gate_up: tl.tensor, outputs: tl.tensor, width: tl.constexpr, column_tile: tl.constexpr
+def gate_kernel(
+    gate_up: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.constexpr,
+    linear: tl.constexpr,
+    cubic: tl.constexpr,
+    column_tile: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * column_tile + tl.arange(0, column_tile)
@@ -98,9 +109,8 @@ def swiglu_kernel(
     mask = column < width
     gate = tl.load(at, mask=mask, other=0.0).to(tl.float32)
     up = tl.load(at + width, mask=mask)
-    tl.store(
-        outputs + token * width + column, (gate * tl.sigmoid(gate) * up).to(up.dtype), mask=mask
-    )
+    activated = gate * tl.sigmoid(gate * (linear + cubic * gate * gate))
+    tl.store(outputs + token * width + column, (activated * up).to(up.dtype), mask=mask)
 
 
 @triton.jit(do_not_specialize=["index", "largest_rank"])
@@ -118,7 +128,7 @@ def shrink_kernel(
 ) -> None:
     """inputs @ a, for a tile of one adapter's tokens. The width is split to fill the card."""
     token, in_tile, term = _open_tile(tiles, index, token_tile)
-    rank = tl.load(term + _RANK).to(tl.int32)
+    rank = tl.where(_is_spare(tiles), 0, tl.load(term + _RANK)).to(tl.int32)
     split = tl.program_id(2)
     for start in range(tl.program_id(1) * rank_tile, rank, tl.num_programs(1) * rank_tile):
         a = tl.load(term + _A).to(tl.pointer_type(inputs.dtype.element_ty))
@@ -156,11 +166,14 @@ def expand_kernel(
     """
     token, in_tile, term = _open_tile(tiles, index, token_tile)
     part = tl.program_id(2)
+    rank = tl.load(term + _PART_RANKS + part)
+    changes = rank | tl.load(term + _SCALE_OUT) | tl.load(term + _SHIFT)
+    if tl.where(_is_spare(tiles), 0, changes) == 0:
+        return
     width = tl.where(part == 0, first_width, tl.where(part == 1, second_width, third_width))
     start = tl.where(part > 0, first_width, 0) + tl.where(part > 1, second_width, 0)
     earlier_ranks = tl.where(part > 0, tl.load(term + _PART_RANKS), 0)
     earlier_ranks += tl.where(part > 1, tl.load(term + _PART_RANKS + 1), 0)
-    rank = tl.load(term + _PART_RANKS + part)
     b = tl.load(term + _PART_BS + part).to(tl.pointer_type(outputs.dtype.element_ty))
     column = (tl.program_id(1) * column_tile + tl.arange(0, column_tile))[None, :]
     in_width = column < width

@@ -5,10 +5,17 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import gelu, rms_norm, silu
 
 from serve_app.engine.cache.storage import LayerCache
-from serve_app.engine.kernels.contract import Convolution, Draw, Recorder, Recurrence, Rotary
+from serve_app.engine.kernels.contract import (
+    Activation,
+    Convolution,
+    Draw,
+    Recorder,
+    Recurrence,
+    Rotary,
+)
 from serve_app.engine.kernels.plain import experts, recurrence
 from serve_app.engine.kernels.plain.attention import attend_to_chunk, attend_to_single_tokens
 from serve_app.engine.kernels.weights import (
@@ -126,9 +133,10 @@ class PlainKernels:
     def recur(self, inputs: Recurrence, states: Tensor, batch: Batch) -> Tensor:
         return recurrence.recur(inputs, states, batch).to(self.dtype)
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
-        return silu(gate).mul_(up)
+        activated = silu(gate) if activation is Activation.SILU else gelu(gate, approximate="tanh")
+        return activated.mul_(up)
 
     def sample(self, scores: Tensor, draws: Sequence[Draw]) -> list[tuple[int, Tensor | None]]:
         best, tokens = scores.max(dim=-1)
