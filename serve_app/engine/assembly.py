@@ -1,23 +1,17 @@
 """Build the engines: the padded one, and the continuous one on the fastest kernels that match."""
 
 import logging
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-import torch
 from transformers import PreTrainedModel
 
-from serve_app.adapters.adapter import LinearChange, PeftAdapter, base_adapter
+from serve_app.adapters.adapter import PeftAdapter, base_adapter
 from serve_app.adapters.peft.lowering import whole_model
-from serve_app.base.linears import inner_linears, linear_shape
 from serve_app.base.views import make_view
-from serve_app.engine.cache.blocks import BLOCK_SIZE
-from serve_app.engine.cache.storage import CacheSizes
 from serve_app.engine.continuous.engine import ContinuousEngine
-from serve_app.engine.continuous.sequence import Chunk
 from serve_app.engine.decoders.choice import cache_specs
 from serve_app.engine.faults import is_out_of_memory
 from serve_app.engine.first_pass import first_logits, sample_tokens
@@ -25,12 +19,12 @@ from serve_app.engine.interface import Admission, Engine
 from serve_app.engine.kernels.contract import Kernels
 from serve_app.engine.kernels.plain.kernels import PlainKernels
 from serve_app.engine.memory import available_bytes
-from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
+from serve_app.engine.model.runner import BatchedModel
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.padded.call import hand_over_decoding
 from serve_app.engine.padded.engine import PaddedEngine
 from serve_app.engine.padded.padding import longest_padded_row
-from serve_app.engine.probe.checks import StartupProbe, reason_for
+from serve_app.engine.probe.checks import LONG_CHUNK_ENDS, StartupProbe, reason_for
 from serve_app.engine.process import release_freed_memory
 from serve_app.errors import LoadError, UnsupportedError
 from serve_app.messages import BASE_NAME
@@ -97,15 +91,11 @@ def continuous_engine(
     """Raises UnsupportedError if no kernels match PEFT."""
     try:
         cache_specs(base)
-        probe = StartupProbe(base)
+        has_room = options.context_length > LONG_CHUNK_ENDS[-1]
+        probe = StartupProbe(base, with_a_long_row=has_room and base.device.type == "cuda")
     except Exception as error:
         raise UnsupportedError(reason_for(error)) from None
     model, error_size = _first_that_matches(base, probe, candidates or _candidates(base, options))
-    if _lacks_tensor_cores(base.device) and type(model.kernels) is not PlainKernels:
-        plain, plain_error_size = _first_that_matches(base, probe, [plain_kernels])
-        if _step_seconds(plain) < _step_seconds(model):
-            model = plain
-            error_size = plain_error_size
     reason = f"its logits match transformers + PEFT to {error_size:.1g} ({model.kernels.name})"
     return ContinuousEngine(model, options, reason)
 
@@ -174,30 +164,3 @@ def _try_twice_for_memory(
             raise
     release_freed_memory()
     return attempt()
-
-
-def _lacks_tensor_cores(device: torch.device) -> bool:
-    """Triton uses none before Ampere, so on a T4 plain PyTorch may be the faster."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-
-
-def _step_seconds(model: BatchedModel) -> float:
-    """The time for a prompt and then for decoding, with a few rows that have a LoRA."""
-    base = model.modules.model
-    linears = {}
-    for name, module in inner_linears(base).items():
-        inputs, outputs = linear_shape(module)
-        linears[name] = LinearChange(torch.zeros(16, inputs), torch.zeros(outputs, 16))
-    lora = replace(base_adapter(base), digest="timed", linears=linears)
-    limits = RunnerLimits(
-        cache=CacheSizes(blocks=8), slots=1, context_length=8 * BLOCK_SIZE, adapters=1
-    )
-    runner = Runner(model, limits)
-    runner.warm_up(8)
-    prompt = Chunk(adapter=lora, tokens=[0] * 128, start=0, slot=0, blocks=[*range(8)], outputs=1)
-    decoding = [replace(prompt, tokens=[0], start=128)] * 8
-    runner.run([prompt]).cpu()
-    began = time.perf_counter()
-    for chunks in [[prompt], *[decoding] * 16]:
-        runner.run(chunks).cpu()
-    return time.perf_counter() - began

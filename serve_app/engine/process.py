@@ -24,6 +24,7 @@ Returned = TypeVar("Returned")
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_LOCK_TURN_S = 1e-4
 _has_checked_for_waits = threading.Event()
 
 
@@ -31,6 +32,9 @@ def prepare_for_gpus() -> None:
     """Call it before any weights are on a card."""
     # cuDNN's attention builds a plan for every new shape on every thread, in about 0.4 s.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    # Each launch gives up the interpreter's lock. While an adapter loads, the engine would wait
+    # 5 ms to get it back.
+    sys.setswitchinterval(_LOCK_TURN_S)
     # transformers loads all weights into one allocation. Fusing them leaves holes in it, which
     # the allocator can give back only if its segments are expandable.
     if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):

@@ -26,6 +26,7 @@ from serve_app.engine.assembly import Engines
 from serve_app.engine.first_pass import NO_EFFECT, first_logits, sample_tokens
 from serve_app.engine.interface import Admission, Engine
 from serve_app.engine.process import on_a_passing_thread, release_freed_memory
+from serve_app.engine.streams import on_the_loading_stream
 from serve_app.errors import LoadError, UnsupportedError, listed
 from serve_app.files.locate import Artifact
 from serve_app.files.versions import unchanged
@@ -77,7 +78,7 @@ class AdapterLoader:
         return on_a_passing_thread(self._load, name, artifact, chose_the_base)
 
     def _load(self, name: str, artifact: Artifact, chose_the_base: bool) -> LoadedAdapter:
-        with unchanged(artifact):
+        with unchanged(artifact), on_the_loading_stream(self._base.model.device):
             saved = read_adapter(artifact)
             text_config = self._text_configs.of_adapter(artifact, saved.side_digests)
             classifier = self._classifier(artifact, saved, text_config)

@@ -5,9 +5,7 @@ import weakref
 from typing import Any
 
 import llguidance.hf
-import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from torch import Tensor
 
 from serve_app.engine.tasks.detokenize import Vocabulary
 from serve_app.errors import Fault, RequestError, summary
@@ -48,11 +46,10 @@ class GrammarConstraint:
         if self._matcher.is_error():
             raise refusal(grammar, self._matcher.get_error())
 
-    def mask(self, scores: Tensor) -> Tensor:
-        allowed = bytearray(self._matcher.compute_logit_bias())  # a byte a token; 0 forbids
+    def allowed_tokens(self) -> bytes:
+        allowed = self._matcher.compute_logit_bias()
         self._raise_if_stuck()
-        forbidden = torch.frombuffer(allowed, dtype=torch.uint8)[: scores.shape[-1]] == 0
-        return scores.masked_fill(forbidden.to(scores.device), -torch.inf)
+        return allowed
 
     def accept(self, token_id: int) -> None:
         if not self._matcher.is_stopped():

@@ -150,7 +150,7 @@ def test_a_step_is_replayed_unless_pytorch_applies_adapters(architecture, packs)
     engine = started(base, OPTIONS, lambda base: CpuKernels(base.dtype, packs))
     row = make_row(adapter_of(base, base), [5, 6], 40)
     assert finish(engine, [row]) == [tiny.generate(base, [5, 6], 40, eos_token_id=None)]
-    assert bool(engine.runner.graphs.recorded) == packs
+    assert bool(engine.runner.graphs.shapes) == packs
 
 
 @pytest.mark.parametrize(

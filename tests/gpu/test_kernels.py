@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -21,14 +21,20 @@ import triton.language as tl
 from triton.runtime.interpreter import interpreter_builder
 
 from benchmarks import launches
-from serve_app.engine import assembly
 from serve_app.engine.assembly import gpu_kernels, plain_kernels
+from serve_app.engine.cache.storage import CacheSizes
 from serve_app.engine.kernels.contract import Draw
-from serve_app.engine.kernels.gpu import kernels
-from serve_app.engine.kernels.gpu.recorder import graph_sizes
+from serve_app.engine.kernels.gpu import attend, kernels
+from serve_app.engine.kernels.gpu.recorder import CudaRecorder
 from serve_app.engine.kernels.gpu.sampling import exponential_noise
 from serve_app.engine.kernels.plain.kernels import PlainKernels
-from serve_app.engine.model.runner import BatchedModel, Runner
+from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
+from serve_app.engine.probe.checks import StartupProbe
+from serve_app.engine.probe.graphs import drop_graphs_unless_they_match
+from serve_app.engine.reference import peft_logits
+from serve_app.engine.tasks.generate import Advance
+from serve_app.engine.tasks.generate import finish as choose_tokens
+from serve_app.errors import UnsupportedError
 from tests.support import tiny
 from tests.support.bare import adapter_of, finish, make_row, started, unchecked
 from tests.support.kernels import OPTIONS, PROMPTS, compare_with_plain_kernels, tiers
@@ -46,14 +52,13 @@ def no_unused_overflow_checks(monkeypatch):
 @pytest.fixture(autouse=True)
 def short_splits(monkeypatch):
     """So that these short contexts are split too, and the interpreter has few programs to run."""
-    monkeypatch.setattr(kernels.GpuKernels, "context_splits", 2)
-    monkeypatch.setattr(kernels.GpuKernels, "least_split_blocks", 1)
+    monkeypatch.setattr(attend, "CONTEXT_SPLITS", 2)
+    monkeypatch.setattr(attend, "LEAST_SPLIT_BLOCKS", 1)
+    monkeypatch.setattr(kernels, "_VOCABULARY_SPLITS", 2)
 
 
-class RunsAgain:
+class RunsAgain(CudaRecorder):
     """Without a card, a replay runs the pass again on the recorded tensors, as a graph would."""
-
-    sizes = staticmethod(graph_sizes)
 
     def record(self, run):
         return run
@@ -81,7 +86,7 @@ def test_one_recorded_step_serves_every_lowered_adapter(graph_kernels):
         rows = [make_row(adapter_of(models[name], base), PROMPTS[1], 4) for name in names]
         expected = [tiny.generate(models[name], PROMPTS[1], 4, eos_token_id=None) for name in names]
         assert finish(engine, rows) == expected
-        assert replayed[-1] is not None
+    assert all(each is not None for each in replayed)
 
 
 def test_a_recorded_step_verifies_drafts(graph_kernels):
@@ -97,7 +102,7 @@ def test_a_recorded_step_verifies_drafts(graph_kernels):
     "architecture", ["qwen3_5", "granite4", "gpt_oss", "deepseek_v3", "gemma4", "llama4"]
 )
 def test_recurrences_experts_and_unusual_attention(architecture, graph_kernels):
-    """Steps of one token are replayed, so their padding is tested too."""
+    """Every step is replayed, so the padding is tested too."""
     changes = {"attention_chunk_size": 24} if architecture == "llama4" else {}
     only = ("lora", "experts")
     compare_with_plain_kernels(
@@ -156,7 +161,7 @@ def test_traffic_compiles_nothing_that_start_up_has_not(monkeypatch, architectur
 
 
 def test_wide_heads_take_smaller_tiles(monkeypatch):
-    monkeypatch.setattr(kernels, "_WIDEST_USUAL_HEAD", 8)
+    monkeypatch.setattr(attend, "_USUAL_HEAD_BYTES", 8)
     changes = {"only": ("lora",), "num_hidden_layers": 1}
     compare_with_plain_kernels("mistral", gpu_kernels, DEVICE, 3, unchecked, **changes)
 
@@ -204,24 +209,86 @@ def test_sampling_keeps_the_distribution_and_each_rows_seed(monkeypatch):
     assert [token for token, _ in sample(scores[:5], special)] == [3, -1, -1, 0, 3]
 
 
-@pytest.mark.parametrize("faster", ["Triton kernels", "plain PyTorch"])
-def test_before_ampere_the_faster_kernels_are_chosen(monkeypatch, faster):
-    """Both are really stepped, on a clock that only the slower one moves."""
-    clock = SimpleNamespace(now=0)
-    run = Runner.run
+@pytest.mark.parametrize("has_tensor_cores", [True, False])
+def test_long_prompts_go_to_pytorchs_attention(monkeypatch, has_tensor_cores):
+    """Before Ampere, even these do."""
+    starts = []
+    sdpa = attend.attend_to_chunk
 
-    def timed(runner, chunks):
-        clock.now += runner.model.kernels.name != faster
-        return run(runner, chunks)
+    def noted(query, cache, batch, index, sinks):
+        starts.append(batch.chunks[index].start)
+        return sdpa(query, cache, batch, index, sinks)
 
-    monkeypatch.setattr(Runner, "run", timed)
-    monkeypatch.setattr(assembly, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(assembly, "_lacks_tensor_cores", lambda _: True)
+    def for_this_card(base):
+        made = gpu_kernels(base)
+        made.has_tensor_cores = has_tensor_cores
+        return made
+
+    monkeypatch.setattr(attend, "attend_to_chunk", noted)
+    monkeypatch.setattr(attend, "_WORTH_SDPA", 40)
     base = tiny.make_model(num_hidden_layers=1).to(DEVICE)
-    engine = started(base, OPTIONS, gpu_kernels)
-    assert engine.model.kernels.name == faster
-    expected = tiny.generate(base, PROMPTS[1], 3, eos_token_id=None)
-    assert finish(engine, [make_row(adapter_of(base, base), PROMPTS[1], 3)]) == [expected]
+    engine = unchecked(base, OPTIONS, for_this_card)
+    prompt = list(range(5, 121))
+    expected = tiny.generate(base, prompt, 3, eos_token_id=None)
+    assert finish(engine, [make_row(adapter_of(base, base), prompt, 3)]) == [expected]
+    assert starts == ([0, 48] if has_tensor_cores else [0, 48, 96])
+
+
+def test_the_probes_long_row_shows_a_wrong_merge_of_splits(monkeypatch, graph_kernels):
+    monkeypatch.setattr(attend, "LEAST_SPLIT_BLOCKS", 8)
+    base = tiny.make_model(num_hidden_layers=1, max_position_embeddings=1024).to(DEVICE)
+    probe = StartupProbe(base, with_a_long_row=True)
+    model = BatchedModel(base, graph_kernels(base))
+    assert probe.check(model) < 1e-3
+
+    def first_split_only(parts, log_totals, out):
+        out[: len(parts)] = parts[:, :, 0].flatten(1)
+
+    monkeypatch.setattr(attend, "_merge", first_split_only)
+    StartupProbe(base).check(model)
+    with pytest.raises(UnsupportedError, match="differ from PEFT's"):
+        probe.check(model)
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_the_largest_graphs_are_checked_before_they_serve(monkeypatch, is_stale, caplog):
+    class Recorder(RunsAgain):
+        def record(self, run):
+            recorded = run()
+            return (lambda: recorded) if is_stale else run
+
+    monkeypatch.setattr(kernels, "CudaRecorder", Recorder)
+    base = tiny.make_model("lfm2").to(DEVICE)
+    cache = CacheSizes(blocks=4, state_slots=6)
+    limits = RunnerLimits(cache=cache, slots=4, context_length=64, adapters=1)
+    runner = Runner(BatchedModel(base, gpu_kernels(base, graphs=True)), limits)
+    runner.warm_up(rows=4, prompt_tokens=64)
+    drop_graphs_unless_they_match(runner, limits)
+    assert len(runner.graphs.shapes) == (0 if is_stale else 4)
+    assert ("off by" in caplog.text) == is_stale
+
+
+def test_the_kernels_in_16_bits():
+    """In float16, since the interpreter has no bfloat16."""
+    base = tiny.make_model("mistral").to(DEVICE, torch.float16)
+    assert StartupProbe(base).check(BatchedModel(base, gpu_kernels(base))) < 0.02
+
+
+def test_a_whole_draft_is_sampled_in_one_call():
+    base = tiny.make_model(num_hidden_layers=1).to(DEVICE)
+    how = {"do_sample": True, "seed": 4, "repetition_penalty": 1.3, "frequency_penalty": 0.5}
+    engine = unchecked(base, replace(OPTIONS, speculation=False), gpu_kernels)
+    [expected] = finish(engine, [make_row(adapter_of(base, base), PROMPTS[1], 7, **how)])
+    row = make_row(adapter_of(base, base), PROMPTS[1], 7, **how)
+    logits = peft_logits(base, PROMPTS[1] + expected)[len(PROMPTS[1]) - 1 : -1]
+    wrong = (expected[4] + 1) % 300
+    advance = Advance(row, row.task, [*expected[:4], wrong, expected[5]])
+    with mock.patch.object(
+        engine.model.kernels, "sample", wraps=engine.model.kernels.sample
+    ) as spy:
+        choose_tokens([advance], logits, engine.model.kernels)
+    assert advance.new_tokens == expected[:5]
+    assert spy.call_count == 1
 
 
 @triton.jit
@@ -254,7 +321,7 @@ def test_a_failed_recording_costs_only_the_graphs(monkeypatch, caplog):
     base = tiny.make_model(num_hidden_layers=1).to(DEVICE)
     engine = started(base, OPTIONS, partial(gpu_kernels, graphs=True))
     assert engine.model.kernels.name == "Triton kernels"
-    assert engine.runner.graphs.recorded == 0
+    assert engine.runner.graphs.shapes == []
     assert "not replayed" in caplog.text
     expected = tiny.generate(base, PROMPTS[1], 3, eos_token_id=None)
     assert finish(engine, [make_row(adapter_of(base, base), PROMPTS[1], 3)]) == [expected]
@@ -307,4 +374,4 @@ def test_the_kernels_compile_for_real_cards(tmp_path):
     command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == [f"sm_{card}" for card in (75, 80, 90) for _ in range(18)]
+    assert Counter(done.stdout.split()) == {"sm_75": 25, "sm_89": 25, "sm_90": 25}

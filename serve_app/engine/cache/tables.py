@@ -9,11 +9,12 @@ from torch import Tensor
 from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.continuous.sequence import Chunk
 
+_DTYPES = {"q": torch.int64, "f": torch.float32, "B": torch.uint8}
+
 
 def upload(values: "array[int] | array[float]", device: torch.device) -> Tensor:
     """A tensor of `values` on the device. From pinned memory, the copy does not wait for a GPU."""
-    dtype = torch.int64 if values.typecode == "q" else torch.float32
-    host = torch.frombuffer(values, dtype=dtype)
+    host = torch.frombuffer(values, dtype=_DTYPES[values.typecode])
     if device.type == "cuda":
         return host.pin_memory().to(device, non_blocking=True)
     return host.clone()

@@ -21,6 +21,7 @@ from serve_app.engine.memory_plan import MemoryPlan, demand_of, plan_memory, ref
 from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.probe.checks import lower_and_check
+from serve_app.engine.probe.graphs import drop_graphs_unless_they_match
 from serve_app.engine.tasks.generate import Advance, Generate, finish
 from serve_app.engine.tasks.row import PoolingTask, Row
 from serve_app.messages import Event
@@ -78,10 +79,13 @@ class ContinuousEngine:
         )
         self.runner = Runner(self.model, runner_limits)
         draft_tokens = self.model.free_tokens if options.speculation else 0
-        self.runner.warm_up(max(plan.rows, draft_tokens))
-        if self.runner.graphs.recorded:
+        device_type = self.model.kernels.device.type
+        step_tokens = options.step_tokens_on(device_type)
+        self.runner.warm_up(max(plan.rows, draft_tokens), step_tokens)
+        if device_type == "cuda":
+            drop_graphs_unless_they_match(self.runner, runner_limits)
+        if self.runner.graphs.shapes:
             self.reason += ", and its decode steps are replayed from graphs"
-        step_tokens = options.step_tokens_on(self.model.kernels.device.type)
         window = self.model.cache_specs.widest_window
         self.scheduler = Scheduler(
             CacheManager(sizes, options.prefix_cache, window, step_tokens),

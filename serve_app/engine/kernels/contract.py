@@ -24,7 +24,7 @@ from serve_app.engine.kernels.weights import (
     Product,
     Projection,
 )
-from serve_app.engine.model.batch import Batch
+from serve_app.engine.model.batch import Batch, TileSizes
 from serve_app.engine.model.routing import Routing
 
 Rotary = tuple[Tensor, Tensor]
@@ -85,6 +85,9 @@ class Recorder(Protocol):
     def sizes(self, most_tokens: int) -> list[int]:
         """The numbers of tokens for which a decode step is worth recording, in ascending order."""
 
+    def mixed_sizes(self, most_tokens: int) -> list[int]:
+        """The same for steps that also read prompts."""
+
     def record(self, run: Pass) -> Pass | None:
         """None if this pass cannot be replayed."""
 
@@ -96,8 +99,11 @@ class Kernels(Protocol):
     """What weights, adapters and the KV cache are stored in."""
     dtype: torch.dtype
     """That of activations."""
-    tile_tokens: int
-    """How many tokens of one adapter or one chunk a compiled kernel takes at a time."""
+    tile_sizes: TileSizes
+    stores_inputs_last: bool
+    """Whether the inputs are the last axis in memory of a Term's `a`."""
+    has_stateless_noise: bool
+    """Whether a draw depends only on its seed and its step, and so can be made ahead."""
     free_tokens: int
     """A step with this many tokens takes hardly longer than a step with one."""
 

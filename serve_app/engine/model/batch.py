@@ -4,6 +4,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -23,6 +24,23 @@ class Segment:
 
     adapter: DeviceAdapter
     tokens: slice
+
+
+@dataclass(frozen=True)
+class TileSizes:
+    """How many tokens a compiled kernel takes at a time."""
+
+    of_an_adapter: int
+    of_a_chunk: int
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """What a recorded step has room for. Batches with the same one have equally large tensors."""
+
+    tokens: int
+    chunks: int
+    decoding: int
 
 
 def segments_of(adapters: Sequence[DeviceAdapter], counts: Sequence[int]) -> list[Segment]:
@@ -47,13 +65,13 @@ class Batch:
         chunks: Sequence[Chunk],
         adapters: Sequence[DeviceAdapter],
         tables: BlockTables,
-        tile_tokens: int,
-        fixed_shape: bool = False,
+        tile_sizes: TileSizes,
+        shape: StepShape | None = None,
     ) -> None:
-        """With `fixed_shape`, batches of equally many single tokens have equal shapes."""
         self.chunks = chunks
         self.adapters = adapters
-        self.decoding = sum(len(chunk.tokens) == 1 for chunk in chunks)
+        self.is_recorded = shape is not None
+        self.decoding = len(list(takewhile(lambda chunk: len(chunk.tokens) == 1, chunks)))
         self.spans: list[slice] = []
         """Each chunk's place among the tokens."""
         self.size = 0
@@ -70,11 +88,9 @@ class Batch:
         self.masks: dict[object, Tensor] = {}
         """Where attention keeps what is the same for every layer."""
 
-        columns = self._token_columns() | self._tile_columns(tile_tokens) | self._state_columns()
-        if fixed_shape:
-            spare_tile = [0, 0, columns["tiles"][2]]
-            columns["tiles"] += spare_tile * (self.size - len(columns["tiles"]) // 3)
-            columns["runs"] += [0] * (3 * self.size - len(columns["runs"]))
+        columns = self._token_columns() | self._tile_columns(tile_sizes) | self._state_columns()
+        if shape:
+            self._add_spare_tiles(columns, shape, tile_sizes)
         self.tile_count = len(columns["tiles"]) // 3
         self.query_tile_count = len(columns["query_tiles"]) // 3
         self.run_count = len(columns["runs"]) // 3
@@ -117,14 +133,28 @@ class Batch:
                 columns[f"blocks {table}"] += [blocks[at // BLOCK_SIZE] for at in positions]
         return columns
 
-    def _tile_columns(self, tile_tokens: int) -> dict[str, list[int]]:
+    def _tile_columns(self, sizes: TileSizes) -> dict[str, list[int]]:
         tiles = []
         for segment in self.segments:
-            tiles += _tiles(segment.tokens, tile_tokens, segment.adapter.table.data_ptr())
+            tiles += _tiles(segment.tokens, sizes.of_an_adapter, segment.adapter.table.data_ptr())
         query_tiles = []
         for chunk, span in zip(self.chunks, self.spans, strict=True):
-            query_tiles += _tiles(span, tile_tokens, chunk.slot)
+            query_tiles += _tiles(span, sizes.of_a_chunk, chunk.slot)
         return {"tiles": tiles, "query_tiles": query_tiles}
+
+    def _add_spare_tiles(
+        self, columns: dict[str, list[int]], shape: StepShape, sizes: TileSizes
+    ) -> None:
+        """They have no tokens. Each chunk may leave one tile partly filled."""
+        tiles = min(shape.tokens, shape.tokens // sizes.of_an_adapter + shape.chunks)
+        columns["tiles"] = _filled(columns["tiles"], tiles, owner=columns["tiles"][2])
+        columns["runs"] = _filled(columns["runs"], shape.chunks)
+        singles = columns["query_tiles"][: 3 * self.decoding]
+        prompts = columns["query_tiles"][3 * self.decoding :]
+        if prompts:
+            prompts = _filled(prompts, shape.tokens // sizes.of_a_chunk + shape.chunks)
+        columns["query_tiles"] = _filled(singles, shape.decoding) + prompts
+        self.decoding = shape.decoding
 
     def _state_columns(self) -> dict[str, list[int]]:
         runs: list[int] = []
@@ -145,6 +175,10 @@ class Batch:
 def _tiles(span: slice, size: int, owner: int) -> list[int]:
     starts = range(span.start, span.stop, size)
     return [value for at in starts for value in (at, min(size, span.stop - at), owner)]
+
+
+def _filled(tiles: list[int], count: int, owner: int = 0) -> list[int]:
+    return tiles + [0, 0, owner] * (count - len(tiles) // 3)
 
 
 def _upload(

@@ -1,8 +1,10 @@
 """The modules of the base that adapters can change, and how each adapter's tokens pass them."""
 
+from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import cast
 
 import torch
@@ -15,6 +17,7 @@ from serve_app.base.experts import stores_inputs_first
 from serve_app.base.linears import is_unquantized, linear_shape
 from serve_app.base.packed import drop_weight, hand_over_weight, with_weights
 from serve_app.base.views import make_view
+from serve_app.engine.cache.tables import upload
 from serve_app.engine.kernels.contract import Kernels
 from serve_app.engine.kernels.weights import (
     COLUMNS,
@@ -172,7 +175,7 @@ class AdaptableModules:
             for name, norm in self._norms.items()
             if name in adapter.norms
         }
-        buffer, terms = pack_terms(changes, norm_weights, self.kernels.model_dtype)
+        buffer, terms = pack_terms(changes, norm_weights, self.kernels)
         # What is left must be a scaling of the input of one part of a product, as IA3 may have.
         for name, change in other_linears.items():
             if change.scale_in is None:
@@ -185,7 +188,7 @@ class AdaptableModules:
         device = self.kernels.device
         terms = packed.terms
         if packed.buffer.device != device:
-            buffer = packed.buffer.to(device)
+            buffer = packed.buffer.to(device, non_blocking=True)
             terms = {index: term.within(buffer) for index, term in terms.items()}
         rows = [terms[i].table_row() if i in terms else _NO_TERM for i in range(self._count())]
         layers = dict(packed.layers)
@@ -195,7 +198,7 @@ class AdaptableModules:
         return DeviceAdapter(
             vocabulary_size=packed.vocabulary_size,
             terms=terms,
-            table=torch.tensor(rows, device=device),
+            table=upload(array("q", chain(*rows)), device).view(-1, COLUMNS),
             largest_rank=max((term.rank for term in terms.values()), default=0),
             scales_inputs=any(term.scale_in is not None for term in terms.values()),
             layers=layers,

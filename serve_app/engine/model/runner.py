@@ -19,8 +19,9 @@ from serve_app.engine.kernels.contract import Draw, Kernels
 from serve_app.engine.model.adapter_cache import AdapterCache
 from serve_app.engine.model.batch import Batch, segments_of
 from serve_app.engine.model.ends import Embedding
-from serve_app.engine.model.graphs import DecodeGraphs
+from serve_app.engine.model.graphs import StepGraphs
 from serve_app.engine.model.modules import AdaptableModules
+from serve_app.engine.streams import wait_for_this_stream
 
 _FOUR_BIT_GPU_TOKENS = 4  # for more, bitsandbytes unpacks whole weights at every step
 
@@ -77,23 +78,23 @@ class Runner:
             window_blocks=[limits.cache.window_blocks],
             outputs=1,
         )
-        self.graphs = DecodeGraphs(kernels, self._tables, self._padding)
+        self.graphs = StepGraphs(kernels, self._tables, self._padding)
 
     @torch.inference_mode()
-    def warm_up(self, most_tokens: int) -> None:
+    def warm_up(self, rows: int, prompt_tokens: int) -> None:
         """Record the graphs and compile the kernels, so that no request has to wait for either."""
         kernels = self.model.kernels
         [base] = self.adapters.fetch([self._padding.adapter])
-        self.graphs.record(most_tokens, base, self.model.embedding, self._hidden_states)
+        self.graphs.record(rows, prompt_tokens, base, self.model.embedding, self._hidden_states)
         chunks = [self._padding, replace(self._padding, tokens=[0, 0])]
-        batch = Batch(chunks, [base] * 2, self._tables, kernels.tile_tokens)
+        batch = Batch(chunks, [base] * 2, self._tables, kernels.tile_sizes)
         batch.largest_rank = 1
         batch.scales_inputs = True
         hidden = self._hidden_states(self.model.embedding(batch), batch)
         kernels.sample(self.logits(hidden[:1], [self._padding]), [Draw(base.vocabulary_size, 1)])
 
     @torch.inference_mode()
-    def run(self, chunks: Sequence[Chunk]) -> Tensor:
+    def run(self, chunks: Sequence[Chunk], replay: bool = True) -> Tensor:
         """The hidden states of each chunk's outputs, in order. Running it again is harmless."""
         kernels = self.model.kernels
         adapters = self.adapters.fetch([chunk.adapter for chunk in chunks])
@@ -112,10 +113,10 @@ class Runner:
             [self._as_the_model_reads_it(chunks[i]) for i in order],
             [adapters[i] for i in order],
             self._tables,
-            kernels.tile_tokens,
+            kernels.tile_sizes,
         )
         embeddings = self.model.embedding(batch)
-        hidden = self.graphs.replay(embeddings, batch)
+        hidden = self.graphs.replay(embeddings, batch) if replay else None
         if hidden is None:
             hidden = self._hidden_states(embeddings, batch)
 
@@ -128,6 +129,7 @@ class Runner:
     def logits(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
         """For the chunks' outputs: [outputs, largest vocabulary], -inf past a row's vocabulary."""
         if not len(hidden):
+            wait_for_this_stream(self.model.kernels.device)  # otherwise, reading a token does
             return torch.empty(0, 0)
         adapters = self.adapters.fetch([chunk.adapter for chunk in chunks])
         segments = segments_of(adapters, [chunk.outputs for chunk in chunks])

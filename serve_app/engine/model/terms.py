@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from serve_app.adapters.adapter import LinearChange
+from serve_app.engine.kernels.contract import Kernels
 from serve_app.engine.kernels.weights import Projection, Term
 
 _ALIGNMENT = 128
@@ -18,13 +19,14 @@ Changes = Mapping[Projection, Sequence[LinearChange | None]]
 
 
 def pack_terms(
-    changes: Changes, norm_weights: Mapping[int, Tensor], dtype: torch.dtype
+    changes: Changes, norm_weights: Mapping[int, Tensor], kernels: Kernels
 ) -> tuple[Tensor, dict[int, Term]]:
     """The buffer, and each term by the index of its Projection or Norm."""
+    dtype = kernels.model_dtype
     filled = {linear: [each or _NO_CHANGE for each in parts] for linear, parts in changes.items()}
     size = sum(_term_bytes(linear, parts, dtype) for linear, parts in filled.items())
     size += sum(_room(weight.numel(), torch.float32) for weight in norm_weights.values())
-    buffer = _Buffer(size, dtype)
+    buffer = _Buffer(size, kernels)
     terms = {linear.index: _term(linear, parts, buffer) for linear, parts in filled.items()}
     for index, weight in norm_weights.items():
         terms[index] = Term(scale_out=buffer.take(weight.shape, torch.float32).copy_(weight))
@@ -32,9 +34,12 @@ def pack_terms(
 
 
 class _Buffer:
-    def __init__(self, size: int, dtype: torch.dtype) -> None:
-        self.bytes = torch.zeros(size, dtype=torch.uint8)
-        self.matrix_dtype = dtype
+    def __init__(self, size: int, kernels: Kernels) -> None:
+        # From pinned memory, the copy to a GPU does not hold up the step that needs it.
+        is_pinned = kernels.device.type == "cuda"
+        self.bytes = torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+        self.stores_inputs_last = kernels.stores_inputs_last
+        dtype = self.matrix_dtype = kernels.model_dtype
         self._views = {each: self.bytes.view(each) for each in (dtype, torch.float32) if size}
         self._used = 0
 
@@ -71,7 +76,11 @@ def _term(linear: Projection, parts: Sequence[LinearChange], buffer: _Buffer) ->
     total_rank = sum(map(_rank, parts))
     stack = linear.stack
     dtype = buffer.matrix_dtype
-    a = buffer.take((*stack, linear.inputs, total_rank), dtype) if total_rank else None
+    a = None
+    if total_rank and buffer.stores_inputs_last:
+        a = buffer.take((*stack, total_rank, linear.inputs), dtype).mT
+    elif total_rank:
+        a = buffer.take((*stack, linear.inputs, total_rank), dtype)
     bs: list[Tensor | None] = []
     first = 0
     for change, width in zip(parts, linear.widths, strict=True):

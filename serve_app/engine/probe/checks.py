@@ -29,9 +29,12 @@ from serve_app.errors import UnsupportedError, summary
 # For each row, where its chunk ends in each step. Together they cover a prefill in two chunks, a
 # block boundary, decoding beside a prefill, decoding alone, and a CUDA graph on new inputs.
 _CHUNK_ENDS = ((20, 37, 38, 39), (31, 32, 33, 34), (9, 10, 11, 12))
+# Only a GPU computes a long row in other ways: its first chunks by PyTorch's attention, the next
+# in a graph, and its last token over a split context. It also passes the edge of small windows.
+LONG_CHUNK_ENDS = (300, 560, 600, 601)
 _ROUNDING_MARGIN = 2
 """Two runs that round apart differ by about 1.4 times the error of one."""
-_MOST_ROUNDING = 0.5
+MOST_ROUNDING = 0.5
 _TOKENS_PER_TIE = 16
 _EFFECT_TOLERANCE = 0.25
 
@@ -40,20 +43,26 @@ class StartupProbe:
     """Three rows of random tokens: two with random LoRAs, and one of the bare base."""
 
     @torch.no_grad()
-    def __init__(self, base: PreTrainedModel) -> None:
+    def __init__(self, base: PreTrainedModel, with_a_long_row: bool = False) -> None:
         self._base = base
         random = torch.Generator().manual_seed(0)
         bare = base_adapter(base)
         adapters = [random_lora(base, "first", random), bare, random_lora(base, "last", random)]
         self._cases = [
-            Case(adapter, _random_tokens(bare, ends[-1], random), ends)
+            Case(adapter, random_tokens(bare, ends[-1], random), ends)
             for adapter, ends in zip(adapters, _CHUNK_ENDS, strict=True)
         ]
+        self._short_cases = len(self._cases)
+        if with_a_long_row:
+            tokens = random_tokens(bare, LONG_CHUNK_ENDS[-1], random)
+            self._cases.append(Case(adapters[0], tokens, LONG_CHUNK_ENDS))
         self._expected = self._reference(in_float32=False)
 
     def check(self, model: BatchedModel) -> float:
         """The error that `model` makes. Raises UnsupportedError if it is too large."""
-        runs = run_side_by_side(model, self._cases, graphs=True)
+        runs = run_side_by_side(model, self._cases[: self._short_cases], graphs=True)
+        for case in self._cases[self._short_cases :]:
+            runs += run_side_by_side(model, [case], graphs=True)
         ours = torch.cat([run.logits for run in runs])
         theirs = _at_the_places_of(runs, self._expected)
         return _checked_error(
@@ -171,29 +180,34 @@ def _checked_error(
     In 16 bits PEFT may itself be far from its `exact` logits. Then ours must be about as close.
     """
     ours = ours[:, : theirs.shape[1]]
-    # In 16 bits a router's near tie may go either way, which changes that token's logits much.
-    may_flip = is_narrow(base) and is_mixture(base)
-    excused = max(1, len(ours) // _TOKENS_PER_TIE) if may_flip else 0
+    excused = excused_rows(base, len(ours))
     error = relative_error(ours, theirs, excused)
     if error <= tolerance(base):
         return error
     if is_narrow(base):
-        allowed = min(_ROUNDING_MARGIN * relative_error(theirs, exact()), _MOST_ROUNDING)
+        allowed = min(_ROUNDING_MARGIN * relative_error(theirs, exact()), MOST_ROUNDING)
         if min(error, relative_error(ours, exact(), excused)) <= allowed:
             return error
     raise UnsupportedError(f"its logits differ from PEFT's by {error:.2g} of their spread")
 
 
+def excused_rows(base: PreTrainedModel, rows: int) -> int:
+    """In 16 bits a router's near tie may go either way, which changes that token's logits much."""
+    if not (is_narrow(base) and is_mixture(base)):
+        return 0
+    return min(rows - 1, max(1, rows // _TOKENS_PER_TIE))
+
+
 def _tokens_for(adapter: LoweredAdapter) -> list[int]:
     """Random tokens, around some that only this adapter treats specially."""
-    tokens = _random_tokens(adapter, 10, torch.Generator().manual_seed(0))
+    tokens = random_tokens(adapter, 10, torch.Generator().manual_seed(0))
     tokens[4:4] = adapter.invocation
     if adapter.embedding:
         tokens[-2:-2] = adapter.embedding.ids[-2:].tolist()
     return tokens
 
 
-def _random_tokens(adapter: LoweredAdapter, count: int, random: torch.Generator) -> list[int]:
+def random_tokens(adapter: LoweredAdapter, count: int, random: torch.Generator) -> list[int]:
     """None is from the vocabulary's end, where a model may keep tokens for images and sound."""
     return torch.randint(adapter.vocabulary_size * 9 // 10, [count], generator=random).tolist()
 

@@ -15,6 +15,7 @@ from serve_app.engine.continuous.sequence import Chunk
 from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
 
 _COMPARED_IN_A_CHUNK = 6
+_RECORDED_PROMPT_TOKENS = 64
 _DRAFT_STEP = 2
 """In this step each row also has a wrong draft, and the step is run twice, as after a fault."""
 _STATE_SLOTS = 3  # for each row: two that take turns, and one for the draft
@@ -48,7 +49,7 @@ def run_side_by_side(model: BatchedModel, cases: Sequence[Case], graphs: bool) -
     )
     runner = Runner(model, limits)
     if graphs:
-        runner.warm_up(2 * len(cases))
+        runner.warm_up(2 * len(cases), _RECORDED_PROMPT_TOKENS)
     rows = [
         _chunks(case, slot, blocks[slot * width :][:width], model.cache_specs.long_after)
         for slot, case in enumerate(cases)
@@ -58,7 +59,7 @@ def run_side_by_side(model: BatchedModel, cases: Sequence[Case], graphs: bool) -
     for index, step in enumerate(zip_longest(*rows)):
         chunks = [chunk for chunk in step if chunk]
         ran = chunks
-        if graphs and index == _DRAFT_STEP:
+        if graphs and index == _DRAFT_STEP and all(len(chunk.tokens) == 1 for chunk in chunks):
             ran = [_with_a_wrong_draft(chunk) for chunk in chunks]
             runner.run(ran)
         outputs = runner.logits(runner.run(ran), ran).split([chunk.outputs for chunk in ran])

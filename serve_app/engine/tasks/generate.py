@@ -12,7 +12,7 @@ from serve_app.engine.faults import raise_if_fatal
 from serve_app.engine.kernels.contract import Kernels
 from serve_app.engine.tasks.detokenize import Detokenizer, StopScanner, Vocabulary
 from serve_app.engine.tasks.row import Row
-from serve_app.engine.tasks.sampling import Choice, Sampler, choose
+from serve_app.engine.tasks.sampling import Choice, Sampler, choose, lines_of
 from serve_app.engine.tasks.score import PromptScores
 from serve_app.errors import Fault, RequestError
 from serve_app.messages import Event, FinishReason, Options, Start, Update
@@ -100,6 +100,14 @@ class Advance:
             return False
         return self.new_tokens[-1] == self.draft[count - 1]
 
+    def next_samplers(self, kernels: Kernels) -> list[Sampler]:
+        """For its next line, and for the later ones too if they can be chosen in the same call."""
+        samplers = [self.task.sampler]
+        if self.task.sampler.can_look_ahead(kernels):
+            for token in self.draft[len(self.new_tokens) :]:
+                samplers.append(samplers[-1].after(token))
+        return samplers
+
 
 def finish(advances: Sequence[Advance], logits: Tensor, kernels: Kernels) -> list[Event]:
     """Give each row its next token, and one more for each token of its draft that was right.
@@ -112,29 +120,47 @@ def finish(advances: Sequence[Advance], logits: Tensor, kernels: Kernels) -> lis
     events: list[Event] = []
     active = list(advances)
     while active:
-        lines = [first_lines[advance] + len(advance.new_tokens) for advance in active]
-        due = logits if len(lines) == len(logits) else logits[lines]
-        events += _choose_one_token(active, due, kernels)
+        events += _choose_tokens({each: first_lines[each] for each in active}, logits, kernels)
         active = [advance for advance in active if advance.goes_on]
     return events
 
 
-def _choose_one_token(advances: Sequence[Advance], logits: Tensor, kernels: Kernels) -> list[Event]:
-    """One token for each row. If choosing raises, the rows choose one by one to find the cause."""
+def _choose_tokens(
+    first_lines: dict[Advance, int], logits: Tensor, kernels: Kernels
+) -> list[Event]:
+    """One or more for each row. If that raises, the rows choose one by one to find the cause."""
+    samplers = []
+    lines = []
+    places = {}
+    for advance, first in first_lines.items():
+        ahead = advance.next_samplers(kernels)
+        places[advance] = slice(len(samplers), len(samplers) + len(ahead))
+        samplers += ahead
+        lines += [first + len(advance.new_tokens) + index for index in range(len(ahead))]
     events: list[Event] = []
     try:
-        choices = choose([advance.task.sampler for advance in advances], logits, kernels)
+        choices = choose(samplers, lines_of(logits, lines), kernels)
     except Exception as error:
         raise_if_fatal(error)
-        if len(advances) == 1:
-            return [advances[0].row.fail(error)]
-        for advance, line in zip(advances, logits, strict=True):
-            events += _choose_one_token([advance], line[None], kernels)
+        if len(first_lines) == 1:
+            return [advance.row.fail(error) for advance in first_lines]
+        for advance, first in first_lines.items():
+            events += _choose_tokens({advance: first}, logits, kernels)
         return events
-    for advance, choice in zip(advances, choices, strict=True):
+    for advance, place in places.items():
+        events += _append(advance, choices[place])
+    return events
+
+
+def _append(advance: Advance, choices: Sequence[Choice]) -> list[Event]:
+    """Up to the first that is not the draft's."""
+    events: list[Event] = []
+    for choice in choices:
         try:
             events.append(advance.task.append(advance.row, choice))
-            advance.new_tokens.append(choice.token)
         except Exception as error:
-            events.append(advance.row.fail(error))
+            return [*events, advance.row.fail(error)]
+        advance.new_tokens.append(choice.token)
+        if not advance.goes_on:
+            break
     return events

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Collection, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,8 +21,8 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 
 
 class Constraint(Protocol):
-    def mask(self, scores: Tensor) -> Tensor:
-        """`scores`, with -inf for every token that may not come next."""
+    def allowed_tokens(self) -> bytes:
+        """A byte for each token of the vocabulary, which is 0 if it may not come next."""
 
     def accept(self, token_id: int) -> None: ...
 
@@ -99,20 +100,32 @@ class Sampler:
         self.deductions[self._places[token]] += presence + (options.frequency_penalty or 0)
         self._in_answer.add(token)
 
-    def apply_masks(self, scores: Tensor) -> None:
+    def after(self, token: int) -> "Sampler":
+        """A copy that has accepted `token`. A constraint cannot be copied, so it must have none."""
+        later = copy(self)
+        for name in ("_history", "seen", "deductions", "_places", "_in_answer"):
+            setattr(later, name, copy(getattr(self, name)))
+        later.accept(Choice(token, random_state=None))
+        return later
+
+    def can_look_ahead(self, kernels: Kernels) -> bool:
+        return not self.has_masks and (kernels.has_stateless_noise or not self.options.do_sample)
+
+    def apply_rules(self, scores: Tensor) -> None:
         """Rule tokens out of this row's [vocabulary] scores, in place."""
-        line = scores[None, : self._size]
         if self._rules:
+            line = scores[None, : self._size]
             history = upload(self._history, scores.device)[None]
             for rule in self._rules:
                 line = rule(history, line)
-        if self.constraint:
-            line = self.constraint.mask(line)
-        elif self._generated < (self.options.min_new_tokens or 0):
-            line[0, self._eos_ids] = -torch.inf
+            scores[: self._size] = line[0]
+        is_too_short = self._generated < (self.options.min_new_tokens or 0)
+        if is_too_short and self._eos_ids and not self.constraint:
+            scores.index_fill_(0, upload(array("q", self._eos_ids), scores.device), -torch.inf)
+
+    def apply_filters(self, scores: Tensor) -> None:
         for warper in self._filters:
-            line = warper(None, line)
-        scores[: self._size] = line[0]
+            scores[: self._size] = warper(None, scores[None, : self._size])[0]
 
     def draw(self) -> Draw:
         options = self.options
@@ -128,15 +141,15 @@ def choose(samplers: Sequence[Sampler], logits: Tensor, kernels: Kernels) -> lis
     """A choice for each row of the float32 `logits`. It changes neither them nor the samplers."""
     scores = logits
     if any(s.options.logit_bias or s.has_penalties or s.has_masks or s.top_k for s in samplers):
-        scores = logits.clone()
-        for row, sampler in enumerate(samplers):
-            bias = sampler.options.logit_bias
-            if bias:
-                scores[row, list(bias)] += scores.new_tensor(list(bias.values()))
+        scores = logits.clone(memory_format=torch.contiguous_format)
+        _add_biases(scores, samplers)
         _penalize(scores, samplers)
-        for row, sampler in enumerate(samplers):
-            if sampler.has_masks:
-                sampler.apply_masks(scores[row])
+        masked = {row: sampler for row, sampler in enumerate(samplers) if sampler.has_masks}
+        for row, sampler in masked.items():
+            sampler.apply_rules(scores[row])
+        _constrain(scores, samplers)
+        for row, sampler in masked.items():
+            sampler.apply_filters(scores[row])
         _keep_top_k(scores, samplers)
     drawn = kernels.sample(scores, [sampler.draw() for sampler in samplers])
     choices = [Choice(token, state) for token, state in drawn]
@@ -144,7 +157,7 @@ def choose(samplers: Sequence[Sampler], logits: Tensor, kernels: Kernels) -> lis
     counts = {row: n for row, s in enumerate(samplers) if (n := s.options.top_logprobs) is not None}
     if counts:
         chosen = [max(choices[row].token, 0) for row in counts]
-        scored = log_probabilities(logits[list(counts)], chosen, max(counts.values()))
+        scored = log_probabilities(lines_of(logits, counts), chosen, max(counts.values()))
         for row, (logprob, likeliest) in zip(counts, scored, strict=True):
             choices[row] = Choice(*drawn[row], logprob, likeliest[: counts[row]])
     return choices
@@ -155,12 +168,45 @@ def log_probabilities(
 ) -> list[tuple[float, list[tuple[int, float]]]]:
     """For each line, its token's log probability, and the `top` likeliest tokens with theirs."""
     logprobs = logits.log_softmax(-1).clamp_(min=_LOWEST_LOGPROB)
-    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
+    chosen = logprobs.gather(1, upload(array("q", tokens), logits.device)[:, None])[:, 0].tolist()
     values, ids = logprobs.topk(min(top, logits.shape[1]))
     best = (
         list(zip(*line, strict=True)) for line in zip(ids.tolist(), values.tolist(), strict=True)
     )
     return list(zip(chosen, best, strict=True))
+
+
+def lines_of(scores: Tensor, rows: Collection[int]) -> Tensor:
+    """`rows` are in ascending order."""
+    if len(rows) == len(scores):
+        return scores
+    return scores[upload(array("q", rows), scores.device)]
+
+
+def _add_biases(scores: Tensor, samplers: Sequence[Sampler]) -> None:
+    places = array("q")
+    amounts = array("f")
+    for row, sampler in enumerate(samplers):
+        for token, amount in (sampler.options.logit_bias or {}).items():
+            places.append(row * scores.shape[1] + token)
+            amounts.append(amount)
+    if places:
+        scores.view(-1).index_add_(0, upload(places, scores.device), upload(amounts, scores.device))
+
+
+def _constrain(scores: Tensor, samplers: Sequence[Sampler]) -> None:
+    """Every grammar's mask reaches the device in one copy."""
+    width = scores.shape[1]
+    rows = array("q")
+    allowed = array("B")
+    for row, sampler in enumerate(samplers):
+        if sampler.constraint:
+            rows.append(row)
+            allowed.frombytes(sampler.constraint.allowed_tokens()[:width].ljust(width, b"\0"))
+    if rows:
+        places = upload(rows, scores.device)
+        forbidden = upload(allowed, scores.device).view(-1, width) == 0
+        scores[places] = scores[places].masked_fill_(forbidden, -torch.inf)
 
 
 def _penalize(scores: Tensor, samplers: Sequence[Sampler]) -> None:

@@ -42,7 +42,7 @@ from serve_app.engine.kernels.weights import (
     Projection,
     address,
 )
-from serve_app.engine.model.batch import Batch
+from serve_app.engine.model.batch import Batch, TileSizes
 from serve_app.engine.model.routing import Routing
 
 _WORTH_AMX = 192  # tokens, from which it should repay unpacking the weights for one product
@@ -98,7 +98,7 @@ class _UnquantizedProduct(_PanelProduct):
 
 
 class CpuKernels(PlainKernels):
-    tile_tokens = target.ROWS
+    tile_sizes = TileSizes(of_an_adapter=target.ROWS, of_a_chunk=target.ROWS)
 
     def __init__(self, dtype: torch.dtype, packs: bool) -> None:
         """Packing needs room for a second copy of the weights, until the first is freed."""
@@ -258,7 +258,7 @@ class CpuKernels(PlainKernels):
         spec = cache.spec
         cos, sin = rotary or (None, None)
         out = new_activation(batch.size, spec.heads * spec.value_size)
-        rows = self.tile_tokens * spec.heads // spec.kv_heads
+        rows = self.tile_sizes.of_a_chunk * spec.heads // spec.kv_heads
         widest = max(spec.head_size, spec.value_size)
         floats = attention.scratch_floats(rows, widest, batch.table_width)
         arguments = attention.AttendArguments(

@@ -93,6 +93,7 @@ def attention_kernel(
     padded_value_size: tl.constexpr,
     token_tile: tl.constexpr,
     head_tile: tl.constexpr,
+    head_parts: tl.constexpr,
     key_tile: tl.constexpr,
     block_size: tl.constexpr,
     window: tl.constexpr,
@@ -102,27 +103,31 @@ def attention_kernel(
     splits: tl.constexpr,
     least_split: tl.constexpr,
 ) -> None:
-    """A tile's tokens, with query heads of one KV head, over one split of their context.
+    """Some of a tile's tokens, with query heads of one KV head, over one split of their context.
 
     `outputs` is [tokens, heads, splits, value size]. `merge_kernel` joins several splits.
     """
     tile = tiles + 3 * (first_tile + tl.program_id(0))
     split = tl.program_id(2)
     kv_head = tl.program_id(1) % kv_heads
-    part = tl.program_id(1) // kv_heads
+    part = tl.program_id(1) // kv_heads % head_parts
+    skipped = tl.program_id(1) // kv_heads // head_parts * token_tile
+    count = tl.minimum(tl.load(tile + 1) - skipped, token_tile)
+    if count <= 0:
+        return
+    first_token = tl.load(tile) + skipped
     line = tl.arange(0, token_tile * head_tile)
     dim = tl.arange(0, padded_size)
     value_dim = tl.arange(0, padded_value_size)[None, :]
     member = part * head_tile + line % head_tile
-    count = tl.load(tile + 1)
     exists = (line // head_tile < count) & (member < group)
-    token = tl.load(tile) + line // head_tile
+    token = first_token + line // head_tile
     head = kv_head * group + member
     mask = exists[:, None] & (dim < size)[None, :]
     query_at = (token * qkv_width + head * size)[:, None] + dim[None, :]
     query = tl.load(qkv + query_at, mask=mask, other=0.0)
 
-    start = tl.load(positions + tl.load(tile)).to(tl.int32)
+    start = tl.load(positions + first_token).to(tl.int32)
     query_position = start + line // head_tile
     end = start + count.to(tl.int32)
     first_visible = _first_visible(query_position, window, is_chunked)[:, None]

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from serve_app.engine.kernels import weights
+from serve_app.engine.kernels.gpu.layers import aligned
 
 _COLUMNS = tl.constexpr(weights.COLUMNS)
 _RANK = tl.constexpr(weights.RANK)
@@ -65,7 +66,7 @@ def shrink_experts_kernel(
         term, run_end = _open_run(adapter_tables, index, line, first, end)
         in_run = ((line >= first) & (line < run_end))[:, None]
         rank = tl.load(term + _RANK).to(tl.int32)
-        a = tl.load(term + _A).to(tl.pointer_type(inputs.dtype.element_ty)) + expert * width * rank
+        a = aligned(tl.load(term + _A), inputs.dtype.element_ty) + expert * width * rank
         for start in range(tl.program_id(1) * rank_tile, rank, tl.num_programs(1) * rank_tile):
             rank_index = (start + tl.arange(0, rank_tile))[None, :]
             total = tl.zeros((line_tile, rank_tile), tl.float32)
@@ -74,7 +75,9 @@ def shrink_experts_kernel(
                 left_at = inputs + line[:, None] * width + column[None, :]
                 left = tl.load(left_at, mask=in_run & (column < width)[None, :], other=0.0)
                 right_mask = (column < width)[:, None] & (rank_index < rank)
-                right = tl.load(a + column[:, None] * rank + rank_index, mask=right_mask, other=0.0)
+                right = tl.load(
+                    a + rank_index * width + column[:, None], mask=right_mask, other=0.0
+                )
                 total += tl.dot(left, right, input_precision="ieee")
             at = shrunk + line[:, None] * largest_rank + rank_index
             tl.store(at, total.to(shrunk.dtype.element_ty), mask=in_run & (rank_index < rank))
@@ -128,7 +131,7 @@ def project_experts_kernel(
             term, run_end = _open_run(adapter_tables, index, line, first, end)
             in_run = ((line >= first) & (line < run_end))[:, None]
             rank = tl.load(term + _RANK).to(tl.int32)
-            b = tl.load(term + _B).to(tl.pointer_type(inputs.dtype.element_ty))
+            b = aligned(tl.load(term + _B), inputs.dtype.element_ty)
             b += expert * rank * output_width + column
             for first_rank in range(0, rank, rank_tile):
                 rank_index = first_rank + tl.arange(0, rank_tile)

@@ -5,8 +5,8 @@ Nothing that varies under traffic is a `constexpr`, so start-up compiles all tha
 
 from array import array
 from collections.abc import Sequence
-from functools import partial
 from itertools import pairwise
+from math import gcd
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.nn.functional import linear as matrix_product
 from triton import cdiv, next_power_of_2
 
-from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.cache.storage import LayerCache
 from serve_app.engine.cache.tables import upload
 from serve_app.engine.kernels.contract import (
@@ -25,7 +24,8 @@ from serve_app.engine.kernels.contract import (
     Recurrence,
     Rotary,
 )
-from serve_app.engine.kernels.gpu import attention, experts, layers, recurrence, sampling
+from serve_app.engine.kernels.gpu import experts, layers, recurrence, sampling
+from serve_app.engine.kernels.gpu.attend import PROMPT_TILE, attend
 from serve_app.engine.kernels.gpu.recorder import CudaRecorder
 from serve_app.engine.kernels.plain.kernels import PlainKernels
 from serve_app.engine.kernels.weights import (
@@ -37,36 +37,39 @@ from serve_app.engine.kernels.weights import (
     Product,
     Projection,
 )
-from serve_app.engine.model.batch import Batch
+from serve_app.engine.model.batch import Batch, TileSizes
 from serve_app.engine.model.routing import Routing
 
-_SMALLEST_DOT = 16
+_AMPERE = (8, 0)
+_TOKEN_TILE = 16
 _RANK_TILE = 16
 _RANK_PROGRAMS = 4
 _COLUMN_TILE = 128
 _ELEMENTWISE_TILE = 1024
-_HEAD_TILE = 16
-_MOST_QUERIES = 64  # in one attention program, whose sums must fit in registers
-_WIDEST_USUAL_HEAD = 256  # wider ones fit shared memory only in small tiles, unpipelined
 _EXPERT_LINES = 32
 _EXPERT_TILE = 64
 _STATE_COLUMN_TILE = 32
 _MAX_SPLITS = 8
 _VOCABULARY_TILE = 2048
+_VOCABULARY_SPLITS = 32
 
 
 class GpuKernels(PlainKernels):
     name = "Triton kernels"
-    context_splits = 8
-    """A decoding row's context is shared among this many programs."""
-    least_split_blocks = 8
+    tile_sizes = TileSizes(of_an_adapter=_TOKEN_TILE, of_a_chunk=PROMPT_TILE)
+    stores_inputs_last = True
+    has_stateless_noise = True
 
     def __init__(self, dtype: torch.dtype, device: torch.device, graphs: bool) -> None:
         super().__init__(dtype, device)
         self._has_graphs = graphs
+        self.has_tensor_cores = (
+            device.type != "cuda" or torch.cuda.get_device_capability(device) >= _AMPERE
+        )
+        """Triton uses none on earlier cards."""
 
     def recorder(self) -> Recorder | None:
-        return CudaRecorder() if self._has_graphs else None
+        return CudaRecorder(records_prompts=self.has_tensor_cores) if self._has_graphs else None
 
     def product(self, modules: Sequence[nn.Module]) -> Product:
         if len(modules) == 1 or any(type(module) is not nn.Linear for module in modules):
@@ -88,7 +91,7 @@ class GpuKernels(PlainKernels):
             "index": linear.index,
             "largest_rank": rank,
             "splits": splits,
-            "token_tile": self.tile_tokens,
+            "token_tile": _TOKEN_TILE,
             "rank_tile": _RANK_TILE,
         }
         if rank:
@@ -103,6 +106,7 @@ class GpuKernels(PlainKernels):
             first_width=first_width,
             second_width=second_width,
             third_width=third_width,
+            common_factor=gcd(16, *linear.widths),
             column_tile=_COLUMN_TILE,
             **shared,
         )
@@ -117,7 +121,7 @@ class GpuKernels(PlainKernels):
             tiles=batch.tiles,
             index=linear.index,
             width=linear.inputs,
-            token_tile=self.tile_tokens,
+            token_tile=_TOKEN_TILE,
             column_tile=_COLUMN_TILE,
         )
         return out
@@ -168,7 +172,7 @@ class GpuKernels(PlainKernels):
         out = torch.empty_like(x)
         width = len(norm.weight)
         per_token = x.shape[1] // width
-        layers.norm_kernel[batch.tile_count, min(self.tile_tokens, batch.size)](
+        layers.norm_kernel[batch.tile_count, min(_TOKEN_TILE, batch.size)](
             residual=x,
             update=x if add is None else add,
             outputs=out,
@@ -206,71 +210,7 @@ class GpuKernels(PlainKernels):
         rotary: Rotary | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        if not cache.spec.source:
-            _rotate_and_store(qkv, cache, batch, rotary)
-        out = qkv.new_empty(batch.size, cache.spec.heads * cache.spec.value_size)
-        attend_tiles = partial(self._attend_tiles, qkv, cache, batch, sinks)
-        if batch.decoding:
-            shape = (batch.decoding, cache.spec.heads, self.context_splits)
-            parts = qkv.new_empty(*shape, cache.spec.value_size, dtype=torch.float32)
-            log_totals = parts.new_empty(shape)
-            attend_tiles(range(batch.decoding), 1, parts, log_totals, self.context_splits)
-            _merge(parts, log_totals, out)
-        prompts = range(batch.decoding, batch.query_tile_count)
-        if prompts:
-            attend_tiles(prompts, self.tile_tokens, out, out, splits=1)
-        return out
-
-    def _attend_tiles(
-        self,
-        qkv: Tensor,
-        cache: LayerCache,
-        batch: Batch,
-        sinks: Tensor | None,
-        tiles: range,
-        token_tile: int,
-        out: Tensor,
-        log_totals: Tensor,
-        splits: int,
-    ) -> None:
-        spec = cache.spec
-        group = spec.heads // spec.kv_heads
-        is_wide = spec.head_size > _WIDEST_USUAL_HEAD
-        most_queries = _SMALLEST_DOT if is_wide else _MOST_QUERIES
-        head_tile = min(next_power_of_2(group), most_queries // token_tile)
-        head_tile = max(head_tile, _SMALLEST_DOT // token_tile)
-        attention.attention_kernel[len(tiles), spec.kv_heads * cdiv(group, head_tile), splits](
-            qkv=qkv,
-            keys=cache.keys,
-            values=cache.values,
-            outputs=out,
-            log_totals=log_totals,
-            sinks=qkv if sinks is None else sinks,  # `qkv` is then not read
-            tiles=batch.query_tiles,
-            positions=batch.positions,
-            tables=batch.tables[cache.table],
-            first_tile=tiles.start,
-            table_width=batch.table_width,
-            scale=spec.scale,
-            qkv_width=qkv.shape[1],
-            kv_heads=spec.kv_heads,
-            group=group,
-            size=spec.head_size,
-            padded_size=max(_SMALLEST_DOT, next_power_of_2(spec.head_size)),
-            value_size=spec.value_size,
-            padded_value_size=max(_SMALLEST_DOT, next_power_of_2(spec.value_size)),
-            token_tile=token_tile,
-            head_tile=head_tile,
-            key_tile=_SMALLEST_DOT if is_wide else BLOCK_SIZE,
-            block_size=BLOCK_SIZE,
-            window=spec.window or 0,
-            is_chunked=spec.is_chunked,
-            has_sinks=sinks is not None,
-            softcap=spec.softcap or 0.0,
-            splits=splits,
-            least_split=self.least_split_blocks,
-            **{"num_stages": 1} if is_wide else {},
-        )
+        return attend(qkv, cache, batch, rotary, sinks, self.has_tensor_cores)
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
         taps, channels = convolution.weight.shape
@@ -325,52 +265,20 @@ class GpuKernels(PlainKernels):
             integers.extend((min(draw.vocabulary_size, width), seed, draw.step))
             floats.extend((draw.temperature, draw.top_p, draw.min_p))
         tokens = torch.empty(rows, dtype=torch.int64, device=scores.device)
-        sampling.sample_kernel[rows,](
-            scores=scores.contiguous(),
-            integers=upload(integers, scores.device),
-            floats=upload(floats, scores.device),
-            tokens=tokens,
-            width=width,
-            token_tile=_VOCABULARY_TILE,
-        )
+        shared = {
+            "scores": scores.contiguous(),
+            "integers": upload(integers, scores.device),
+            "floats": upload(floats, scores.device),
+            "speeds": scores.new_empty(rows, width),
+            "leads": scores.new_empty(rows, _VOCABULARY_SPLITS, 2),
+            "leaders": tokens.new_empty(rows, _VOCABULARY_SPLITS),
+            "width": width,
+            "splits": _VOCABULARY_SPLITS,
+            "token_tile": _VOCABULARY_TILE,
+        }
+        sampling.race_kernel[rows, _VOCABULARY_SPLITS](**shared)
+        sampling.sample_kernel[rows,](tokens=tokens, **shared)
         return [(token, None) for token in tokens.tolist()]
-
-
-def _rotate_and_store(qkv: Tensor, cache: LayerCache, batch: Batch, rotary: Rotary | None) -> None:
-    spec = cache.spec
-    cos, sin = rotary or (qkv, qkv)  # which are then not read
-    attention.rotate_and_store_kernel[batch.size, cdiv(spec.heads + spec.kv_heads, _HEAD_TILE)](
-        qkv=qkv,
-        cos=cos,
-        sin=sin,
-        keys=cache.keys,
-        values=cache.values,
-        kv_blocks=batch.kv_blocks[cache.table],
-        kv_offsets=batch.kv_offsets,
-        heads=spec.heads,
-        kv_heads=spec.kv_heads,
-        size=spec.head_size,
-        padded_half=next_power_of_2(spec.head_size // 2),
-        value_size=spec.value_size,
-        padded_value_size=next_power_of_2(spec.value_size),
-        head_tile=_HEAD_TILE,
-        block_size=BLOCK_SIZE,
-        rotates=rotary is not None,
-    )
-
-
-def _merge(parts: Tensor, log_totals: Tensor, out: Tensor) -> None:
-    rows, heads, splits, size = parts.shape
-    attention.merge_kernel[rows, cdiv(heads, _HEAD_TILE)](
-        parts=parts,
-        log_totals=log_totals,
-        outputs=out,
-        heads=heads,
-        size=size,
-        padded_size=next_power_of_2(size),
-        head_tile=_HEAD_TILE,
-        splits=splits,
-    )
 
 
 @torch.inference_mode(False)

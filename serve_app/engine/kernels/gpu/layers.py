@@ -36,6 +36,12 @@ def _is_spare(tiles: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def aligned(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A pointer to an adapter's tensor. Unless told, Triton would read it an item at a time."""
+    return tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)
+
+
+@triton.jit
 def _vector(address: tl.tensor, column: tl.tensor, end: tl.tensor, absent: tl.tensor) -> tl.tensor:
     """The columns below `end` of an adapter's float32 vector, or `absent` if it has none."""
     pointer = address.to(tl.pointer_type(tl.float32))
@@ -131,7 +137,7 @@ def shrink_kernel(
     rank = tl.where(_is_spare(tiles), 0, tl.load(term + _RANK)).to(tl.int32)
     split = tl.program_id(2)
     for start in range(tl.program_id(1) * rank_tile, rank, tl.num_programs(1) * rank_tile):
-        a = tl.load(term + _A).to(tl.pointer_type(inputs.dtype.element_ty))
+        a = aligned(tl.load(term + _A), inputs.dtype.element_ty)
         rank_index = (start + tl.arange(0, rank_tile))[None, :]
         total = tl.zeros((token_tile, rank_tile), tl.float32)
         for first in range(0, width, splits * input_tile):
@@ -139,7 +145,7 @@ def shrink_kernel(
             left_mask = in_tile & (column < width)[None, :]
             left = tl.load(inputs + token * width + column[None, :], mask=left_mask, other=0.0)
             right_mask = (column < width)[:, None] & (rank_index < rank)
-            right = tl.load(a + column[:, None] * rank + rank_index, mask=right_mask, other=0.0)
+            right = tl.load(a + rank_index * width + column[:, None], mask=right_mask, other=0.0)
             total += tl.dot(left, right, input_precision="ieee")
         at = (token * splits + split) * largest_rank + rank_index
         tl.store(partial_sums + at, total, mask=in_tile & (rank_index < rank))
@@ -155,6 +161,7 @@ def expand_kernel(
     first_width: tl.constexpr,
     second_width: tl.constexpr,
     third_width: tl.constexpr,
+    common_factor: tl.constexpr,
     splits: tl.constexpr,
     token_tile: tl.constexpr,
     rank_tile: tl.constexpr,
@@ -172,9 +179,11 @@ def expand_kernel(
         return
     width = tl.where(part == 0, first_width, tl.where(part == 1, second_width, third_width))
     start = tl.where(part > 0, first_width, 0) + tl.where(part > 1, second_width, 0)
+    width = tl.multiple_of(width, common_factor)
+    start = tl.multiple_of(start, common_factor)
     earlier_ranks = tl.where(part > 0, tl.load(term + _PART_RANKS), 0)
     earlier_ranks += tl.where(part > 1, tl.load(term + _PART_RANKS + 1), 0)
-    b = tl.load(term + _PART_BS + part).to(tl.pointer_type(outputs.dtype.element_ty))
+    b = aligned(tl.load(term + _PART_BS + part), outputs.dtype.element_ty)
     column = (tl.program_id(1) * column_tile + tl.arange(0, column_tile))[None, :]
     in_width = column < width
 

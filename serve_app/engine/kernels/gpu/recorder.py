@@ -1,5 +1,6 @@
 """Record a forward pass as a CUDA graph."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,22 +9,29 @@ from torch import Tensor
 from serve_app.engine.kernels.contract import Pass
 from serve_app.engine.process import check_once_for_waits
 
-
-def graph_sizes(most_tokens: int) -> list[int]:
-    return [2**power for power in range((most_tokens - 1).bit_length() + 1)]
+MIXED_SIZE_STEP = 64
+LARGEST_MIXED_SIZE = 512
+"""A larger step keeps the card busy for longer than Python takes to launch it."""
 
 
 class CudaRecorder:
     """Turns a pass into a replay that writes to the same output tensor each time."""
 
-    def __init__(self) -> None:
-        # Graphs never run at once, so they share their scratch memory. For that they must all be
-        # recorded on one stream.
-        self._pool: Any = None
-        self._stream = torch.cuda.Stream()
+    def __init__(self, records_prompts: bool) -> None:
+        self._records_prompts = records_prompts
+        self._pool: Any = None  # graphs never run at once, so they share their scratch memory
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """Graphs that share their scratch memory must all be recorded on one."""
+        return torch.cuda.Stream()
 
     def sizes(self, most_tokens: int) -> list[int]:
-        return graph_sizes(most_tokens)
+        return [2**power for power in range((most_tokens - 1).bit_length() + 1)]
+
+    def mixed_sizes(self, most_tokens: int) -> list[int]:
+        largest = min(most_tokens, LARGEST_MIXED_SIZE) if self._records_prompts else 0
+        return list(range(MIXED_SIZE_STEP, largest + MIXED_SIZE_STEP, MIXED_SIZE_STEP))
 
     def record(self, run: Pass) -> Pass:
         stream = self._stream

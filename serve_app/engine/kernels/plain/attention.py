@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
@@ -26,7 +27,11 @@ def attend_to_single_tokens(
     key = cache.keys[blocks, :, :, offsets].transpose(1, 2).contiguous()
     value = cache.values[blocks, :, offsets].transpose(1, 2)
     mask = _additive(seen <= positions, query.dtype)[:, None, None]
-    return _attend(query[:, :, None], key, value, mask, spec, sinks)[:, :, 0]
+    # A KV head's queries stand in the place of tokens, so that its keys are not repeated.
+    grouped = query.unflatten(1, (spec.kv_heads, -1))
+    if sinks is not None:
+        sinks = sinks.view(spec.kv_heads, -1)
+    return _attend(grouped, key, value, mask, spec, sinks).flatten(1, 2)
 
 
 def attend_to_chunk(
@@ -38,18 +43,35 @@ def attend_to_chunk(
     first_block = spec.first_visible(chunk.start) // BLOCK_SIZE
     count = chunk.end - first_block * BLOCK_SIZE
     table = batch.tables[cache.table][chunk.slot, first_block : blocks_for(chunk.end)]
-    key = cache.keys[table].permute(1, 0, 3, 2).flatten(1, 2)[None, :, :count].contiguous()
-    value = cache.values[table].transpose(0, 1).flatten(1, 2)[None, :, :count]
-    mask = None  # plain causal attention is faster, where it will do
-    if chunk.start or spec.first_visible(chunk.end - 1) or spec.softcap or sinks is not None:
-        kind = (index, spec.window, spec.is_chunked)
-        if kind not in batch.masks:
-            seen = torch.arange(chunk.end - count, chunk.end, device=query.device)
-            positions = batch.positions[batch.spans[index], None]
-            visible = (seen >= _first_visible(positions, spec)) & (seen <= positions)
-            batch.masks[kind] = _additive(visible, query.dtype)
-        mask = batch.masks[kind]
-    return _attend(query.transpose(0, 1)[None], key, value, mask, spec, sinks)[0].transpose(0, 1)
+    key = cache.keys[table].permute(1, 0, 3, 2).flatten(1, 2)[:, None, :count].contiguous()
+    value = cache.values[table].transpose(0, 1).flatten(1, 2)[:, None, :count]
+    # Each KV head stands in the place of a row, and its queries all read the one copy.
+    grouped = query.unflatten(1, (spec.kv_heads, -1)).permute(1, 2, 0, 3)
+    key, value = (each.expand(-1, grouped.shape[1], -1, -1) for each in (key, value))
+    kind = (index, spec.window, spec.is_chunked, spec.softcap, sinks is None)
+    if kind not in batch.masks:
+        batch.masks[kind] = _chunk_mask(batch, index, count, spec, query.dtype, sinks is not None)
+    if sinks is not None:
+        sinks = sinks.view(spec.kv_heads, -1, 1)
+    out = _attend(grouped, key, value, batch.masks[kind], spec, sinks)
+    return out.permute(2, 0, 1, 3).flatten(1, 2)
+
+
+def is_plainly_causal(spec: AttentionSpec, end: int, has_sinks: bool) -> bool:
+    """Up to this position. SDPA then needs no mask, and on a GPU it is FlashAttention."""
+    return not (spec.first_visible(end - 1) or spec.softcap or has_sinks)
+
+
+def _chunk_mask(
+    batch: Batch, index: int, count: int, spec: AttentionSpec, dtype: torch.dtype, has_sinks: bool
+) -> Tensor:
+    chunk = batch.chunks[index]
+    if is_plainly_causal(spec, chunk.end, has_sinks):
+        bias: Tensor = causal_lower_right(len(chunk.tokens), count)
+        return bias
+    positions = batch.positions[batch.spans[index], None]
+    seen = torch.arange(chunk.end - count, chunk.end, device=positions.device)
+    return _additive((seen >= _first_visible(positions, spec)) & (seen <= positions), dtype)
 
 
 def _first_visible(positions: Tensor, spec: AttentionSpec) -> Tensor:
@@ -68,28 +90,19 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
+    mask: Tensor,
     spec: AttentionSpec,
     sinks: Tensor | None,
 ) -> Tensor:
-    """Each is [rows, heads, tokens, size]."""
-    group = spec.heads // spec.kv_heads
-    changes_scores = bool(spec.softcap) or sinks is not None
-    # On a GPU, the fused kernel that takes a mask does not take grouped heads.
-    if group > 1 and (changes_scores or query.is_cuda):
-        key = key.repeat_interleave(group, 1)
-        value = value.repeat_interleave(group, 1)
-    if not changes_scores or mask is None:
-        grouped = key.shape[1] < query.shape[1]
-        return scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, scale=spec.scale, enable_gqa=grouped
-        )
+    """Each is [rows, heads, tokens, size]. `sinks` has a score for each query."""
+    if not spec.softcap and sinks is None:
+        return scaled_dot_product_attention(query, key, value, mask, scale=spec.scale)
     scores = query @ key.mT * spec.scale
     if spec.softcap:
         scores = (scores / spec.softcap).tanh() * spec.softcap
     scores = (scores + mask).float()
     if sinks is not None:
         scores = pad(scores, (0, 1))
-        scores[..., -1] = sinks[:, None]
+        scores[..., -1] = sinks
     shares = scores.softmax(-1)[..., : key.shape[2]]
     return shares.to(value.dtype) @ value

@@ -28,13 +28,15 @@ from serve_app.engine.kernels.weights import (
     Projection,
     Term,
 )
-from serve_app.engine.model.batch import Batch
+from serve_app.engine.model.batch import Batch, TileSizes
 from serve_app.engine.model.routing import Routing
 
 
 class PlainKernels:
     name = "plain PyTorch"
-    tile_tokens = 16
+    tile_sizes = TileSizes(of_an_adapter=16, of_a_chunk=64)
+    stores_inputs_last = False
+    has_stateless_noise = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.model_dtype = dtype

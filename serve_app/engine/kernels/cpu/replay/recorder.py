@@ -39,6 +39,10 @@ class CpuRecorder:
     def sizes(self, most_tokens: int) -> list[int]:
         return list(range(1, min(most_tokens, _LARGEST_RECORDING) + 1))
 
+    def mixed_sizes(self, most_tokens: int) -> list[int]:
+        """None, since padding would cost more than Python does."""
+        return []
+
     def record(self, run: Pass) -> Pass | None:
         try:
             calls, output = _in_shared_memory(trace(run))
