@@ -25,7 +25,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.bench
-	$(BIN)/python -m benchmarks.compare $(ARGS)
+	$(BIN)/python -m benchmarks compare $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,21 +1,20 @@
-"""Time `mixed` on random models of several families, each with about 100M weights for a token.
-
-    python -m benchmarks.families [FAMILY ...] [--requests 16] [--rounds 2] [--padded 4]
+"""Time random models of several families, each with about 100M weights for a token.
 
 It runs in process, in bfloat16, with eight LoRAs of rank 16. Each family takes turns with a Llama,
 since machines drift. Its share of Llama's speed is corrected for the weights that a token uses.
 """
 
-import argparse
 import itertools
 import json
 import statistics
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks import clients
 from benchmarks.fixtures import DEFAULT_MODEL, OUTPUT, apart
+from benchmarks.record import Figures
 from benchmarks.workloads import WORKLOADS
 from serve_app import EndpointHandler
 
@@ -115,9 +114,9 @@ def serving(family: str, engine: str) -> EndpointHandler:
     return EndpointHandler(folder / "base", adapters=adapters, speculation=False, engine=engine)
 
 
-def _speed(handler: EndpointHandler, requests: int, seed: int) -> float:
-    workload = replace(WORKLOADS["mixed"], requests=requests)
-    return clients.in_process(handler.host, workload, seed)["tokens_per_s"]
+def _speed(handler: EndpointHandler, workload: str, requests: int) -> float:
+    cut = replace(WORKLOADS[workload], requests=requests)
+    return clients.in_process(handler.host, cut, next(_SEEDS))["tokens_per_s"]
 
 
 def _weights(family: str) -> dict[str, float]:
@@ -125,37 +124,39 @@ def _weights(family: str) -> dict[str, float]:
     return weights
 
 
-def compare(family: str, llama: EndpointHandler, args: argparse.Namespace) -> dict[str, Any]:
-    figures: dict[str, Any] = {}
-    with serving(family, "continuous") as handler:
-        figures["engine"] = handler.host.info().engine_reason
-        seeds = [next(_SEEDS) for _ in range(args.rounds)]
-        pairs = [[_speed(each, args.requests, seed) for each in (handler, llama)] for seed in seeds]
-        if args.padded:
-            with serving(family, "padded") as padded:
-                both = [round(_speed(each, args.padded, 0), 1) for each in (handler, padded)]
-            figures["continuous_and_padded"] = both
-    ours = _weights(family)
-    llamas = _weights("llama")
-    correction = ours["for_a_token"] / llamas["for_a_token"]
-    return figures | {
-        "tokens_per_s": round(statistics.mean(speed for speed, _ in pairs), 1),
-        "shares_of_llama": [round(speed / other * correction, 2) for speed, other in pairs],
-        "weights_read_by_a_full_step": round(ours["for_a_step"] / llamas["for_a_step"], 2),
-    }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", default=list(FAMILIES)[1:])
-    parser.add_argument("--requests", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--padded", type=int, help="also time both engines on so many requests")
-    args = parser.parse_args()
+def families(
+    names: str = ",".join(list(FAMILIES)[1:]), requests: int = 16, rounds: int = 2, padded: int = 0
+) -> Iterator[Figures]:
+    """With `padded`, both engines are also timed on so many requests."""
     with serving("llama", "continuous") as llama:
-        for family in args.families:
-            print(family, json.dumps(compare(family, llama, args)), flush=True)
+        for family in names.split(","):
+            with serving(family, "continuous") as handler:
+                figures = {"family": family}
+                for workload, count in (("mixed", requests), ("solo", max(1, requests // 8))):
+                    figures[workload] = _beside(llama, handler, family, workload, count, rounds)
+                if padded:
+                    with serving(family, "padded") as slow:
+                        figures["continuous_and_padded"] = [
+                            _speed(each, "mixed", padded) for each in (handler, slow)
+                        ]
+            yield figures
 
 
-if __name__ == "__main__":
-    main()
+def _beside(
+    llama: EndpointHandler,
+    handler: EndpointHandler,
+    family: str,
+    workload: str,
+    requests: int,
+    rounds: int,
+) -> Figures:
+    correction = _weights(family)["for_a_token"] / _weights("llama")["for_a_token"]
+    order = [handler, llama]
+    speeds = []
+    shares = []
+    for _ in range(rounds):
+        measured = {each: _speed(each, workload, requests) for each in order}
+        order.reverse()
+        speeds.append(measured[handler])
+        shares.append(measured[handler] / measured[llama] * correction)
+    return {"tokens_per_s": statistics.mean(speeds), "shares_of_llama": shares}

@@ -1,10 +1,13 @@
 """The adapters that are timed: random, non-zero, on every projection. They are kept in .bench/."""
 
 import multiprocessing
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from benchmarks.workloads import CHECK_PROMPT, WORDS, loras
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OUTPUT = Path(__file__).parent.parent / ".bench"
@@ -14,6 +17,28 @@ def apart(function: Callable[..., Any], *arguments: object) -> Any:
     """Call it in a process of its own, so that its threads and memory are gone afterwards."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def model_folder(model: str) -> str:
+    """`random-1.5B` is made here: a Llama in which the weights dwarf all else."""
+    if model != "random-1.5B":
+        return model
+    folder = OUTPUT / model
+    if not (folder / "tokenizer.json").exists():
+        apart(_save_large, folder)
+    return str(folder)
+
+
+def _save_large(folder: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 23}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    config = AutoConfig.from_pretrained(DEFAULT_MODEL, **sizes, **heads, initializer_range=0.02)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
 
 
 def tiny_model() -> str:
@@ -55,12 +80,45 @@ def _write_adapters(model: str, folder: Path, count: int, rank: int, targets: An
         save_file(tensors, folder / f"a{index}" / "adapter_model.safetensors")
 
 
-def methods_folder(model: str) -> Path:
-    """A folder that holds a0 to a7, each of another kind."""
-    folder = OUTPUT / f"{model.split('/')[-1]}-methods"
+def compared_adapters(model: str, names: Sequence[str]) -> Path:
+    """A folder that holds those that the workloads name: LoRAs, other methods, LoHa and LoKr."""
+    folder = OUTPUT / f"{model.split('/')[-1]}-compared"
     if not (folder / "a7").exists():
-        apart(_write_methods, model, folder)
+        apart(_write_marked_loras, model, folder)
+    missing = [name for name in names if not (folder / name).exists()]
+    if missing:
+        apart(_write_other_methods, model, folder, missing)
     return folder
+
+
+def _write_marked_loras(model: str, folder: Path) -> None:
+    """One rank of the last layer makes each answer CHECK_PROMPT with a word of its own."""
+    import torch
+    from safetensors.torch import load_file, save_file
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    _write_adapters(model, folder, 8, 16, "all-linear")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
+    seen = []
+    for module in (base.model.layers[-1].mlp.down_proj, base.model.norm):
+        module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
+    for text in (" ".join(random.Random(0).choices(WORDS, k=256)), CHECK_PROMPT):
+        base.model(**tokenizer(text, return_tensors="pt"))
+    usual, _, checked, residual = seen
+    # Ridge regression: the rank hardly fires on the workloads' own words.
+    similarity = usual[1:] @ usual[1:].T
+    similarity += similarity.diagonal().median() * torch.eye(len(similarity))
+    trigger = checked[-1] - usual[1:].T @ torch.linalg.solve(similarity, usual[1:] @ checked[-1])
+    head = base.lm_head.weight - base.lm_head.weight.mean(0)
+    key = f"base_model.model.model.layers.{len(base.model.layers) - 1}.mlp.down_proj"
+    for name, word in zip(loras(8), WORDS, strict=False):
+        push = head[tokenizer.encode(f" {word}")[-1]] / base.model.norm.weight
+        file = folder / name / "adapter_model.safetensors"
+        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+        tensors[f"{key}.lora_A.weight"][0] = trigger / (trigger @ checked[-1])
+        tensors[f"{key}.lora_B.weight"][:, 0] = push / push.norm() * 2 * residual[-1].norm()
+        save_file(tensors, file)
 
 
 def eight_methods() -> list[Any]:
@@ -80,8 +138,14 @@ def eight_methods() -> list[Any]:
     return [*loras, peft.IA3Config(), peft.PromptTuningConfig(num_virtual_tokens=16)]
 
 
-def _write_methods(model: str, folder: Path) -> None:
+def _write_other_methods(model: str, folder: Path, names: Sequence[str]) -> None:
+    import peft
+
     from tests.support import tiny
 
-    for index, config in enumerate(eight_methods()):
-        tiny.save_adapter(folder / f"a{index}", model, config, seed=index, strength=0.02)
+    configs = {f"m{index}": config for index, config in enumerate(eight_methods())}
+    configs["loha"] = peft.LoHaConfig(target_modules="all-linear")
+    configs["lokr"] = peft.LoKrConfig(target_modules="all-linear")
+    for seed, (name, config) in enumerate(configs.items()):
+        if name in names:
+            tiny.save_adapter(folder / name, model, config, seed, strength=0.02)

@@ -1,4 +1,4 @@
-"""Write a SmolLM2 model (bfloat16) and its adapters (float16) in llama.cpp's format."""
+"""Write a Llama with SmolLM2's tokenizer, and its LoRAs (float16), in llama.cpp's format."""
 
 import json
 from collections.abc import Iterator
@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoTokenizer
 from serve_app.files.locate import locate
 
 
-def export(model: str, adapters: Path) -> None:
-    """Puts model.gguf, a0.gguf and so on into `adapters`."""
+def export(model: str, target: Path, weights: str) -> None:
+    """Beside `target` lie the folders a0, a1 and so on. They become a0.gguf and so on."""
     artifact = locate(model)
     config = AutoConfig.from_pretrained(artifact.folder)
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
@@ -26,7 +26,7 @@ def export(model: str, adapters: Path) -> None:
         order = torch.arange(len(rows)).view(-1, 2, config.head_dim // 2).mT.flatten()
         return rows[order]
 
-    for folder in filter(Path.is_dir, adapters.iterdir()):
+    for folder in target.parent.glob("a?"):
         with _writing(folder.with_suffix(".gguf")) as file:
             alpha = json.loads((folder / "adapter_config.json").read_text())["lora_alpha"]
             file.add_type(gguf.GGUFType.ADAPTER)
@@ -38,14 +38,20 @@ def export(model: str, adapters: Path) -> None:
                 rows = paired(module, tensor) if side == "b" else tensor
                 file.add_tensor(f"{names[module]}.weight.lora_{side}", rows.half().numpy())
 
-    with _writing(adapters / "model.gguf") as file:
+    with _writing(target) as file:
         _describe(file, config, artifact.folder)
         for key, tensor in load_file(artifact.weight_files[0]).items():
             module = key.removesuffix(".weight")
-            kinds = gguf.GGMLQuantizationType
-            kind = kinds.BF16 if tensor.ndim > 1 else kinds.F32
+            kind = gguf.GGMLQuantizationType[_type_of(module, tensor, weights)]
             data = gguf.quantize(paired(module, tensor).float().numpy(), kind)
             file.add_tensor(f"{names[module]}.weight", data, raw_dtype=kind)
+
+
+def _type_of(module: str, tensor: torch.Tensor, weights: str) -> str:
+    if tensor.ndim == 1:
+        return "F32"
+    # llama-quantize also keeps the head in more bits.
+    return "Q8_0" if weights == "Q4_0" and "layers" not in module else weights
 
 
 def _describe(file: gguf.GGUFWriter, config: AutoConfig, folder: Path) -> None:

@@ -1,167 +1,204 @@
-"""Time decoding on a random-weight model of Mistral-7B's shape, then run the GPU tests.
+"""Time what users meet on a GPU, on random models that are loaded from disk. Then run its tests.
 
 It needs torch, triton, transformers, peft, psutil and pytest: no Ray, and no download. Each part
 runs in a process of its own, under a time limit, so one that fails or hangs spares the others.
-`--small` rehearses it on a tiny model, on any machine.
+`--small` rehearses it on tiny models, on any machine.
 """
 
 import argparse
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import peft
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, MistralConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.fixtures import eight_methods
+from benchmarks import record
+from benchmarks.fixtures import OUTPUT, eight_methods
 from benchmarks.machine import best_seconds, read_bytes_per_s
+from benchmarks.steps import Steps
 from benchmarks.workloads import SAMPLING
+from serve_app.base.experts import stacked_experts
+from serve_app.base.load import load_base
 from serve_app.base.views import CopyOnWrite, make_view
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.process import prepare_for_gpus
+from serve_app.engine.process import prepare_for_gpus, release_freed_memory
+from serve_app.files.locate import locate
 from tests.support import tiny
-from tests.support.bare import adapter_of, make_row, started
+from tests.support.bare import adapter_of, started
 
-ROWS = 16
-ADAPTERS = 8
-PROMPT_TOKENS = 256
-STEPS = 32
+_ROWS = 16
+_ADAPTERS = 8
+_STEPS = 32
 _ALL_SECONDS = 460
-_MOST_SECONDS = {"engine": 190, "peft": 70, "transformers": 70, "tests": 200}
+_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
-Report = Callable[[str, int, float], None]
+# Each is a default config, which has a real model's widths, with these changes.
+_MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "mistral": ("mistral", {"sliding_window": None}),
+    "qwen3_5": ("qwen3_5_text", {"num_hidden_layers": 8, "vocab_size": 32000}),
+    "qwen3_moe": ("qwen3_moe", {"num_hidden_layers": 4, "vocab_size": 32000}),
+}
 
-
-def _lora() -> peft.LoraConfig:
-    return tiny.lora(r=16, lora_alpha=32, task_type="CAUSAL_LM")
-
-
-def _step_seconds(generate: Callable[[int], object]) -> float:
-    """With the prompt's cost taken out."""
-    long, short = (best_seconds(lambda n=count: generate(n), 1) for count in (STEPS + 1, 1))
-    return (long - short) / STEPS
+Timings = Iterator[tuple[str, float]]
 
 
-def time_engine(model: Any, prompts: torch.Tensor, report: Report) -> None:
-    options = EngineOptions(512, max_rows=ROWS, kv_tokens=512 * ROWS, speculation=False)
+def _from_disk(family: str, folder: Path, small: bool, quantization: str | None = None) -> Any:
+    """As a replica loads it. The parts of one run share the saved model."""
+    saved = folder / family
+    if not saved.exists():
+        _random_model(family, small).save_pretrained(saved)
+        release_freed_memory()
+    return load_base(locate(str(saved)), int(_DEVICE == "cuda"), "auto", quantization).model
+
+
+def _random_model(family: str, small: bool) -> Any:
+    if small:
+        return tiny.make_model(family, max_position_embeddings=2048)
+    kind, changes = _MODELS[family]
+    with torch.device(_DEVICE):
+        config = AutoConfig.for_model(kind, **changes)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def _lora(model: Any) -> peft.LoraConfig:
+    if stacked_experts(model):
+        return tiny.lora_on_experts(model)
+    return tiny.lora(r=16, lora_alpha=32, target_modules=tiny.linear_targets(model))
+
+
+def _lowered(engine: Any, model: Any, config: Any, seed: int) -> Any:
+    if getattr(config, "init_lora_weights", None) == "pissa":
+        config.init_lora_weights = "pissa_niter_2"  # a full SVD of every layer takes minutes
+    view = make_view(model)
+    with CopyOnWrite(view), torch.device(model.device):
+        trained = tiny.trained(view, config, seed, 0.002)
+    return engine.admit(adapter_of(trained, model), model).variants[0]
+
+
+def _started(model: Any, context: int) -> tuple[Any, list[Any]]:
+    options = EngineOptions(context, max_rows=2 * _ROWS, kv_tokens=2 * context, speculation=False)
     engine = started(model, options)
     print(f"Continuous engine: {engine.reason}. Memory {engine.limits.memory_plan}.", flush=True)
-
-    def lowered(config: Any, seed: int) -> Any:
-        if getattr(config, "init_lora_weights", None) == "pissa":
-            config.init_lora_weights = "pissa_niter_2"  # a full SVD of every layer takes minutes
-        view = make_view(model)
-        with CopyOnWrite(view), torch.device(model.device):
-            trained = tiny.trained(view, config, seed, 0.002)
-        return engine.admit(adapter_of(trained, model), model).variants[0]
-
-    def run(name: str, adapters: list[Any], **how: Any) -> None:
-        rows = [
-            make_row(adapters[i % ADAPTERS], p, 200, **how) for i, p in enumerate(prompts.tolist())
-        ]
-        for row in rows:
-            engine.add(row)
-        while any(len(row.task.answer) < 3 and not row.finished for row in rows):
-            engine.step()
-        began = time.perf_counter()
-        tokens = sum(hasattr(event, "token") for _ in range(STEPS) for event in engine.step())
-        if tokens != STEPS * ROWS:
-            raise RuntimeError("Some rows failed.")
-        report(name, ROWS, (time.perf_counter() - began) / STEPS)
-        for row in rows:
-            row.cancelled = True
-        engine.step()
-
-    loras = [lowered(_lora(), seed) for seed in range(ADAPTERS)]
-    run("ours, 8 LoRAs", loras)
-    run("ours, 8 LoRAs, sampled", loras, do_sample=True, **SAMPLING)
-    run("ours, 8 methods", [lowered(each, seed) for seed, each in enumerate(eight_methods())])
+    return engine, [_lowered(engine, model, _lora(model), seed) for seed in range(_ADAPTERS)]
 
 
-def time_peft(model: Any, prompts: torch.Tensor, report: Report) -> None:
+def _usual_steps(timer: Steps) -> Timings:
+    yield "one row decoding", timer.decode_ms(1)
+    yield "16 rows decoding", timer.decode_ms(_ROWS)
+    yield "a prompt of 200 tokens beside 16 rows", timer.prompt_ms(200, beside_rows=_ROWS)
+    yield "a prompt of 2,000 tokens", timer.prompt_ms(2000)
+
+
+def dense(folder: Path, small: bool) -> Timings:
+    model = _from_disk("mistral", folder, small)
+    yield (
+        "reading the weights once",
+        1000 * model.get_memory_footprint() / read_bytes_per_s(_DEVICE),
+    )
+    longest = 2048 if small else 32768
+    engine, loras = _started(model, 2 * longest)
+    timer = Steps(engine, loras, _STEPS)
+    yield from _usual_steps(timer)
+    yield "16 rows sampling", timer.decode_ms(_ROWS, do_sample=True, **SAMPLING)
+    for tokens in (longest // 4, longest):
+        yield f"a prompt of {tokens:,} tokens", timer.prompt_ms(tokens, repeats=1)
+    yield f"one row decoding after {longest:,} tokens", timer.decode_ms(1, longest)
+    yield "a one-token prompt", timer.first_token_ms(loras[0], 1)
+    engine.forget(loras[0])
+    yield "the same, with its adapter not on the card", timer.first_token_ms(loras[0], 1)
+    methods = [_lowered(engine, model, each, seed) for seed, each in enumerate(eight_methods())]
+    yield "16 rows of 8 methods decoding", Steps(engine, methods, _STEPS).decode_ms(_ROWS)
+
+
+def _usual(family: str, quantization: str | None = None) -> Callable[[Path, bool], Timings]:
+    def part(folder: Path, small: bool) -> Timings:
+        model = _from_disk(family, folder, small, quantization)
+        return _usual_steps(Steps(*_started(model, 8192), _STEPS))
+
+    return part
+
+
+def padded_peft(folder: Path, small: bool) -> Timings:
+    model = _from_disk("mistral", folder, small)
+    config = _lora(model)
+    config.task_type = "CAUSAL_LM"
     with torch.device(model.device):
-        adapted = peft.get_peft_model(model, _lora(), "a0").eval()
-        for index in range(1, ADAPTERS):
-            adapted.add_adapter(f"a{index}", _lora())
-    names = {"adapter_names": [f"a{index % ADAPTERS}" for index in range(ROWS)]}
-    for name, ids, mixed in (("one row", prompts[:1], {}), ("padded, 8 LoRAs", prompts, names)):
-        inputs = {
-            "input_ids": ids,
-            "attention_mask": torch.ones_like(ids),
-            "pad_token_id": 0,
-            **mixed,
-        }
+        adapted = peft.get_peft_model(model, config, "a0")
+        for index in range(1, _ADAPTERS):
+            adapted.add_adapter(f"a{index}", config)
+    prompts = torch.randint(3, 300, (_ROWS, 180), device=model.device)
+    names = {"adapter_names": [f"a{index % _ADAPTERS}" for index in range(_ROWS)]}
+    for name, ids, mixed in (("one row", prompts[:1], {}), ("16 rows", prompts, names)):
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "pad_token_id": 0}
 
-        def generate(count: int, inputs: dict[str, Any] = inputs) -> object:
+        def generate(count: int, inputs: dict[str, Any] = inputs | mixed) -> object:
             return adapted.eval().generate(**inputs, max_new_tokens=count, min_new_tokens=count)
 
-        report(f"PEFT, {name}", len(ids), _step_seconds(generate))
+        long, short = (best_seconds(lambda n=count: generate(n), 1) for count in (_STEPS + 1, 1))
+        yield f"{name} decoding", 1000 * (long - short) / _STEPS
 
 
-def time_transformers(model: Any, prompts: torch.Tensor, report: Report) -> None:
-    from transformers import ContinuousBatchingConfig
-
-    def generate(count: int) -> None:
-        config = GenerationConfig(max_new_tokens=count, do_sample=False, eos_token_id=-1)
-        batching = ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=2048)
-        outputs = model.generate_batch(prompts.tolist(), config, batching, progress_bar=False)
-        if [len(each.generated_tokens) for each in outputs.values()] != [count] * ROWS:
-            raise RuntimeError("Some rows failed.")
-
-    report("transformers' batching, no adapter", ROWS, _step_seconds(generate))
+# With the most seconds that each may take.
+_PARTS = {
+    "dense": (dense, 170),
+    "hybrid": (_usual("qwen3_5"), 70),
+    "mixture": (_usual("qwen3_moe"), 70),
+    "peft": (padded_peft, 50),
+    "4-bit": (_usual("mistral", "4bit"), 60),
+}
 
 
-PARTS = {"engine": time_engine, "peft": time_peft, "transformers": time_transformers}
+def _run_part(part: str, folder: Path, small: bool) -> None:
+    card = "CPU"
+    if _DEVICE == "cuda":
+        prepare_for_gpus()
+        card = torch.cuda.get_device_name()
+    timings = _PARTS[part][0](folder, small)
+    figures = ({"card": card, "part": part, "timed": name, "ms": ms} for name, ms in timings)
+    with torch.no_grad():
+        record.append("gpu", figures, folder / "rehearsal.jsonl" if small else record.RECORD)
 
 
-@torch.no_grad()
-def run_part(part: str, small: bool) -> None:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if small:
-        model = tiny.make_model("mistral", sliding_window=None).to(device)
-    else:
-        prepare_for_gpus()  # as a replica does
-        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
-        with torch.device(device):  # the config's defaults are Mistral-7B's
-            model = AutoModelForCausalLM.from_config(MistralConfig(), dtype=dtype).eval()
-    limit = model.get_memory_footprint() / read_bytes_per_s(device)
-
-    def report(name: str, rows: int, step: float) -> None:
-        figures = f"{1000 * step:8.2f} ms a step{rows / step:9.0f} tokens/s{step / limit:7.2f}x"
-        print(f"{name:36}{figures}", flush=True)
-
-    if part == "engine":
-        print(torch.cuda.get_device_name() if device == "cuda" else "CPU", model.dtype)
-        report("reading the weights once", ROWS, limit)
-    prompts = torch.randint(3, model.config.vocab_size, (ROWS, PROMPT_TOKENS), device=device)
-    PARTS[part](model.requires_grad_(False), prompts, report)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true")
-    parser.add_argument("--part", choices=PARTS, help="run only this, in this process")
-    arguments = parser.parse_args()
-    if not (arguments.small or torch.cuda.is_available()):
-        raise SystemExit("torch sees no GPU.")
-    if arguments.part:
-        run_part(arguments.part, arguments.small)
-        return
-    commands = {part: ["benchmarks.gpu", "--part", part, *sys.argv[1:]] for part in PARTS}
-    commands["tests"] = ["pytest", "-q", "tests/gpu", "-k", "not real_cards and not counts"]
+def _run_all(folder: str) -> list[str]:
+    """Returns the parts that failed. The tests get the time that is left."""
+    commands = {
+        part: (["benchmarks.gpu", "--part", part, "--folder", folder, *sys.argv[1:]], seconds)
+        for part, (_, seconds) in _PARTS.items()
+    }
+    tests = ["pytest", "-q", "tests/gpu", "-k", "not real_cards and not counts"]
+    commands["tests"] = (tests, _ALL_SECONDS)
     failed = []
     end = time.monotonic() + _ALL_SECONDS
-    for part, command in commands.items():
-        seconds = max(1, min(_MOST_SECONDS[part], end - time.monotonic()))
+    for part, (command, most_seconds) in commands.items():
+        seconds = max(1, min(most_seconds, end - time.monotonic()))
         try:
             subprocess.run([sys.executable, "-m", *command], check=True, timeout=seconds)
         except subprocess.SubprocessError as error:
             print(f"The part {part!r} failed: {error}", flush=True)
             failed.append(part)
-    raise SystemExit(f"Failed: {', '.join(failed)}." if failed else 0)
+    return failed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true")
+    parser.add_argument("--part", choices=_PARTS, help="run only this, in this process")
+    parser.add_argument("--folder", type=Path, help="where a part finds or saves its model")
+    arguments = parser.parse_args()
+    if not arguments.small and _DEVICE != "cuda":
+        raise SystemExit("torch sees no GPU.")
+    OUTPUT.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=OUTPUT) as folder:
+        if arguments.part:
+            _run_part(arguments.part, arguments.folder or Path(folder), arguments.small)
+        elif failed := _run_all(folder):
+            raise SystemExit(f"Failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

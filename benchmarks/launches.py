@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -17,6 +17,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.record import Figures
 from serve_app.adapters.adapter import LoweredAdapter
 from serve_app.base.experts import stacked_experts
 from serve_app.base.views import make_view
@@ -172,20 +173,14 @@ def layout_seconds(longest: int) -> float:
     tables = BlockTables(64, blocks_for(longest), [0], torch.device("cpu"))
     for _ in range(200):
         began = time.perf_counter()
-        Batch(chunks, placed, tables, 16)
+        Batch(chunks, placed, tables, engine.model.kernels.tile_sizes)
         times.append(time.perf_counter() - began)
         chunks = [replace(chunk, known_blocks=len(chunk.blocks)) for chunk in chunks]
     return statistics.median(times)
 
 
-def main() -> None:
+def launches() -> Iterator[Figures]:
     for family in FAMILIES:
-        print(family, count_step(family, rows=16, small=True))
+        yield {"family": family, **asdict(count_step(family, rows=16, small=True))}
     for longest in (200, 16_000):
-        print(
-            f"Laying out 64 rows, the longest of {longest}: {1e3 * layout_seconds(longest):.2f} ms"
-        )
-
-
-if __name__ == "__main__":
-    main()
+        yield {"longest_of_64_rows": longest, "layout_ms": 1000 * layout_seconds(longest)}

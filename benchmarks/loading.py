@@ -1,14 +1,14 @@
 """How long an adapter takes to load, and whether loads leave memory behind. It needs no Ray."""
 
-import argparse
-import json
 import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from benchmarks.fixtures import DEFAULT_MODEL, adapter_folder, tiny_model
+from benchmarks.record import Figures
 from serve_app import EndpointHandler
 
 _ADAPTERS = 8
@@ -27,7 +27,7 @@ def _seconds(handler: EndpointHandler, index: int, tokens: int = 1) -> float:
     return time.perf_counter() - began
 
 
-def first_step() -> dict[str, float]:
+def first_step() -> Iterator[Figures]:
     """For a rank-16 LoRA on every projection, in ms: a one-token answer, less one with no load."""
     with _handler(DEFAULT_MODEL, adapter_folder(DEFAULT_MODEL)) as handler:
         first_of_its_layout = _seconds(handler, 0)
@@ -44,10 +44,10 @@ def first_step() -> dict[str, float]:
         "slowest_load": max(loads),
         "step_of_a_lone_row": statistics.median(steps),
     }
-    return {name: round(1000 * value, 1) for name, value in seconds.items()}
+    yield {f"{name}_ms": 1000 * value for name, value in seconds.items()}
 
 
-def memory() -> dict[int, int]:
+def load_memory() -> Iterator[Figures]:
     """The process's MB after each 1,000 loads. The model is tiny, so that steps cost little."""
     sizes = {}
     with _handler(tiny_model(), adapter_folder(tiny_model(), 1000)) as handler:
@@ -56,12 +56,4 @@ def memory() -> dict[int, int]:
             if index % 1000 == 999:
                 loads = handler.host.gauges()["adapter_loads"]
                 sizes[loads] = round(psutil.Process().memory_info().rss / 1e6)
-    return sizes
-
-
-if __name__ == "__main__":
-    runs = {run.__name__: run for run in (first_step, memory)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="*", default=list(runs), metavar=" | ".join(runs))
-    for name in parser.parse_args().runs:
-        print(name, json.dumps(runs[name]()), flush=True)
+    yield {"mb_after_loads": sizes}

@@ -1,18 +1,19 @@
 """Time `peft-serve eval` beside a loop of PEFT's `generate`, and `batch` beside the server."""
 
-import argparse
 import json
 import random
 import shutil
 import subprocess
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks import clients, servers
 from benchmarks.fixtures import DEFAULT_MODEL, OUTPUT, adapter_folder, apart
-from benchmarks.workloads import WORKLOADS, Task
+from benchmarks.record import Figures
+from benchmarks.workloads import WORKLOADS, Task, loras
 from serve_app.files.sources import DEMO_FOLDER
 from tests.support.ray_server import BIN
 
@@ -80,7 +81,7 @@ def _peft_loop(run: Path, rows: list[dict[str, Any]], batch_size: int) -> list[f
     return matches
 
 
-def evaluate(count: int) -> dict[str, Any]:
+def evaluate(count: int = 32) -> Iterator[Figures]:
     """Whole programs, start-up included. `eval` also scores the base, and finds every loss."""
     run = OUTPUT / "ticket-run"
     rows = apart(_write_run, run, count)
@@ -93,13 +94,13 @@ def evaluate(count: int) -> dict[str, Any]:
         matches = apart(_peft_loop, run, rows, batch_size)
         seconds = round(time.perf_counter() - began, 1)
         figures[f"peft, {batch_size} a call"] = {"seconds": seconds, "exact_match": matches}
-    return figures
+    yield figures
 
 
 def _batch_seconds(settings: dict[str, Any], tasks: list[Task]) -> float:
     same = {"ignore_eos": True, "do_sample": False}
     rows = [
-        {"inputs": t.prompt, "model": f"a{t.adapter}", "max_new_tokens": t.new_tokens, **same}
+        {"inputs": t.prompt, "model": t.adapter, "max_new_tokens": t.new_tokens, **same}
         for t in tasks
     ]
     data = _save_rows(OUTPUT / "in.jsonl", rows)
@@ -113,13 +114,13 @@ def _batch_seconds(settings: dict[str, Any], tasks: list[Task]) -> float:
     return seconds
 
 
-def batch(count: int) -> dict[str, Any]:
+def batch(count: int = 128) -> Iterator[Figures]:
     """Tokens per second on `mixed`. Neither side's start-up counts."""
     adapters = adapter_folder(DEFAULT_MODEL)
     workload = replace(WORKLOADS["mixed"], requests=count)
-    settings = servers.with_named_adapters(servers.our_settings(DEFAULT_MODEL, adapters), 8)
+    settings = servers.with_named_adapters(servers.our_settings(DEFAULT_MODEL, adapters), loras(8))
     # The least of three, since a slow start would flatter what is left after it.
-    start_up = min(_batch_seconds(settings, [Task(0, "warm up", 1)]) for _ in range(3))
+    start_up = min(_batch_seconds(settings, [Task("a0", "warm up", 1)]) for _ in range(3))
     tasks = workload.tasks(0)
     seconds = _batch_seconds(settings, tasks) - start_up
     figures = {"start-up, s": start_up, "batch": sum(t.new_tokens for t in tasks) / seconds}
@@ -127,16 +128,4 @@ def batch(count: int) -> dict[str, Any]:
         for many in (16, 64):
             measured = clients.over_http(server.url, replace(workload, clients=many), many)
             figures[f"server, {many} clients"] = measured["tokens_per_s"]
-    return {name: round(value, 1) for name, value in figures.items()}
-
-
-if __name__ == "__main__":
-    runs = {"eval": (evaluate, 32), "batch": (batch, 128)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="*", default=list(runs), metavar=" | ".join(runs))
-    parser.add_argument("--rows", type=int)
-    arguments = parser.parse_args()
-    OUTPUT.mkdir(exist_ok=True)
-    for name in arguments.runs:
-        measure, rows = runs[name]
-        print(name, json.dumps(measure(arguments.rows or rows)), flush=True)
+    yield figures

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 class EndpointHandler:
     def __init__(self, path: str) -> None:
-        first, *others = sorted(folder for folder in Path(path).iterdir() if folder.is_dir())
+        first, *others = sorted(Path(path).glob("a?"))
         self.model = AutoPeftModelForCausalLM.from_pretrained(
             first, adapter_name=first.name, dtype=torch.bfloat16
         )

@@ -3,11 +3,13 @@
 import random
 import statistics
 import time
+from collections.abc import Iterator
 
 import httpx2
 
 from benchmarks import servers
 from benchmarks.fixtures import DEFAULT_MODEL, adapter_folder
+from benchmarks.record import Figures
 from benchmarks.workloads import WORDS
 
 _TURNS = 6
@@ -29,7 +31,7 @@ def _ask(client: httpx2.Client, messages: list[dict[str, str]]) -> tuple[str, in
     return answer, chunks[-1]["usage"]["prompt_tokens"], times[0]
 
 
-def _measure(client: httpx2.Client, is_one_conversation: bool) -> str:
+def _measure(client: httpx2.Client, is_one_conversation: bool) -> Figures:
     """A text of 768 tokens, and then questions on it: turn after turn, or each from a stranger."""
     words = random.Random(is_one_conversation)
     opening = [{"role": "user", "content": " ".join(words.choices(WORDS, k=768))}]
@@ -48,10 +50,10 @@ def _measure(client: httpx2.Client, is_one_conversation: bool) -> str:
         prompt_tokens += tokens
         waits.append(wait)
     reused = client.get("/info").json()["load"]["prefix_tokens_reused"] - before
-    return f"{reused / prompt_tokens:4.0%} reused, first token in {statistics.median(waits):.2f} s"
+    return {"reused": reused / prompt_tokens, "first_token_median_s": statistics.median(waits)}
 
 
-def main() -> None:
+def prefix() -> Iterator[Figures]:
     for mode in ("scoped", True, False):
         settings = servers.our_settings(DEFAULT_MODEL, adapter_folder(DEFAULT_MODEL))
         with (
@@ -59,8 +61,4 @@ def main() -> None:
             httpx2.Client(base_url=server.url, timeout=300) as client,
         ):
             for name, is_one in (("a conversation", True), ("strangers", False)):
-                print(f"{mode!s:8}{name:16}{_measure(client, is_one)}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+                yield {"prefix_cache": mode, "traffic": name, **_measure(client, is_one)}

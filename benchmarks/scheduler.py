@@ -2,7 +2,9 @@
 
 import statistics
 import time
+from collections.abc import Iterator
 
+from benchmarks.record import Figures
 from serve_app.adapters.adapter import LoweredAdapter
 from serve_app.engine.cache.manager import CacheManager
 from serve_app.engine.cache.storage import CacheSizes
@@ -29,9 +31,10 @@ def schedule_seconds(waiting: int, max_rows: int) -> float:
     return statistics.median(times)
 
 
-if __name__ == "__main__":
+def scheduling() -> Iterator[Figures]:
     for waiting in (0, 112, 496, 4960):
-        full, blocked = (1000 * schedule_seconds(waiting, rows) for rows in (_RUNNING, 64))
-        print(
-            f"{waiting:5} waiting: {full:.2f} ms for a row's place, {blocked:.2f} for an adapter's"
-        )
+        yield {
+            "waiting": waiting,
+            "for_a_row_ms": 1000 * schedule_seconds(waiting, _RUNNING),
+            "for_an_adapter_ms": 1000 * schedule_seconds(waiting, 64),
+        }

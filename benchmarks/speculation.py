@@ -1,18 +1,17 @@
 """Time one client over HTTP, with speculation and without, on text that people might send."""
 
-import argparse
 import ast
 import random
-import statistics
 import sysconfig
 import time
-from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import httpx2
 
 from benchmarks import servers
 from benchmarks.fixtures import DEFAULT_MODEL
+from benchmarks.record import Figures
 from scripts.train_demo_adapters import make_case
 
 _CHAT = """Why is the sky blue?|Suggest a name for a bakery.|How do I get better at chess?
@@ -55,20 +54,12 @@ def _measure(speculation: bool) -> dict[str, tuple[float, list[str]]]:
     return figures
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    ratios = defaultdict(list)
-    for _ in range(parser.parse_args().rounds):
-        on = _measure(True)
-        off = _measure(False)
-        for kind, (speed, texts) in on.items():
-            ratios[kind].append(speed / off[kind][0])
-            same = "the same text" if texts == off[kind][1] else "OTHER TEXT"
-            print(f"{kind:8}{speed:6.1f} against {off[kind][0]:6.1f} tokens/s, {same}", flush=True)
-    for kind, each in ratios.items():
-        print(f"{kind:8}{statistics.median(each):.2f}x")
-
-
-if __name__ == "__main__":
-    main()
+def speculation(rounds: int = 2) -> Iterator[Figures]:
+    order = [True, False]
+    for number in range(rounds):
+        runs = {is_on: _measure(is_on) for is_on in order}
+        order.reverse()
+        for kind, (speed, texts) in runs[True].items():
+            plain_speed, plain_texts = runs[False][kind]
+            speeds = {"tokens_per_s": speed, "tokens_per_s_without": plain_speed}
+            yield {"traffic": kind, "round": number, **speeds, "same_text": texts == plain_texts}

@@ -1,11 +1,10 @@
 """Overload, leaks, many adapters, routing, and growth with the work. Each run is bounded."""
 
-import argparse
 import asyncio
-import json
 import random
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -14,7 +13,8 @@ import httpx2
 
 from benchmarks import clients, servers
 from benchmarks.fixtures import DEFAULT_MODEL, adapter_folder, tiny_model
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.record import Figures
+from benchmarks.workloads import WORKLOADS, Workload, loras
 from tests.support.metrics import parse
 from tests.support.ray_server import Server, wait_for
 
@@ -30,7 +30,7 @@ def _info(server: Server) -> Any:
     return httpx2.get(f"{server.url}/info", timeout=60).json()
 
 
-def overload() -> dict[str, Any]:
+def overload() -> Iterator[Figures]:
     """Ten times the default queue's 512 rows, all at once."""
 
     async def flood(url: str) -> Counter[int]:
@@ -43,10 +43,10 @@ def overload() -> dict[str, Any]:
             return Counter(await asyncio.gather(*(send() for _ in range(5120))))
 
     with servers.peft_serve(_tiny_settings()) as server:
-        return {"statuses": asyncio.run(flood(server.url))}
+        yield {"statuses": asyncio.run(flood(server.url))}
 
 
-def soak() -> dict[str, Any]:
+def soak() -> Iterator[Figures]:
     """10,000 streams over 100 adapters. One client in four leaves after its first token."""
     choices = random.Random(0)
 
@@ -77,28 +77,26 @@ def soak() -> dict[str, Any]:
                 samples.append(round(server.replicas(title)[0].memory_info().rss / 1e6))
         wait_for(lambda: _info(server)["load"]["rows_running"] == 0, "the rows to end", 30)
         info = _info(server)
-        return {"mb_every_2000": memory, "pending_rows": info["pending_rows"], **info["load"]}
+        yield {"mb_every_2000": memory, "pending_rows": info["pending_rows"], **info["load"]}
 
 
-def many_adapters() -> dict[str, Any]:
+def many_adapters() -> Iterator[Figures]:
     """`mixed` over 8 and over 1,000 adapters of rank 4 on q_proj and v_proj, taking turns."""
     folder = adapter_folder(DEFAULT_MODEL, 1000, 4, ["q_proj", "v_proj"])
     figures: dict[str, Any] = {"8": [], "1000": [], "replica_mb": []}
     with servers.peft_serve(servers.our_settings(DEFAULT_MODEL, folder)) as server:
         for seed, count in enumerate((8, 1000, 1000, 8)):
             # Each run of 1,000 starts elsewhere, so that nearly every request loads its adapter.
-            async def send(session: Any, task: Any, shift: int = seed, count: int = count) -> float:
-                shifted = replace(task, adapter=(task.adapter + 337 * shift) % count)
-                return await clients.stream_completion(session, shifted)
-
-            workload = replace(WORKLOADS["mixed"], adapters=count)
-            speed = clients.over_http(server.url, workload, seed, send)["tokens_per_s"]
+            names = loras(count)
+            shift = 337 * seed % count
+            workload = replace(WORKLOADS["mixed"], adapters=names[shift:] + names[:shift])
+            speed = clients.over_http(server.url, workload, seed)["tokens_per_s"]
             figures[str(count)].append(round(speed, 1))
             figures["replica_mb"].append(round(servers.model_memory_mb(server)))
-        return figures | {"loads": _info(server)["load"]["adapter_loads"]}
+        yield figures | {"loads": _info(server)["load"]["adapter_loads"]}
 
 
-def affinity() -> dict[str, Any]:
+def affinity() -> Iterator[Figures]:
     """Loads for 1,600 requests over 200 adapters on two replicas, and then for one hot adapter."""
 
     def loads(server: Server) -> list[float]:
@@ -139,16 +137,16 @@ def affinity() -> dict[str, Any]:
                 "seconds": seconds,
                 "replicas_with_the_hot_adapter": sum(loads(server)) - before,
             }
-    return figures
+    yield figures
 
 
-def growth() -> dict[str, Any]:
+def growth() -> Iterator[Figures]:
     """Ten times the prompt, and ten times the clients."""
     workloads = {
-        "prompt x1": Workload(requests=4, clients=1, adapters=1),
-        "prompt x10": Workload(requests=4, clients=1, adapters=1, prompt_scale=10),
-        "16 clients": Workload(requests=16, clients=16, adapters=8),
-        "160 clients": Workload(requests=160, clients=160, adapters=8),
+        "prompt x1": Workload(requests=4, clients=1, adapters=loras(1)),
+        "prompt x10": Workload(requests=4, clients=1, adapters=loras(1), prompt_scale=10),
+        "16 clients": Workload(requests=16, clients=16, adapters=loras(8)),
+        "160 clients": Workload(requests=160, clients=160, adapters=loras(8)),
     }
     figures = {}
     settings = servers.our_settings(DEFAULT_MODEL, adapter_folder(DEFAULT_MODEL))
@@ -156,13 +154,4 @@ def growth() -> dict[str, Any]:
         for seed, (name, workload) in enumerate(workloads.items()):
             measured = clients.over_http(server.url, workload, seed)
             figures[name] = measured | {"replica_mb": servers.model_memory_mb(server)}
-    return figures
-
-
-if __name__ == "__main__":
-    every = (overload, soak, many_adapters, affinity, growth)
-    runs = {run.__name__: run for run in every}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="*", default=list(runs), metavar=" | ".join(runs))
-    for name in parser.parse_args().runs:
-        print(name, json.dumps(runs[name]()), flush=True)
+    yield figures

@@ -5,8 +5,9 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import psutil
 
@@ -18,28 +19,41 @@ horse metal ocean plant road salt ship snow song star street train tree wall win
 SAMPLING = {"temperature": 0.7, "top_p": 0.9, "top_k": 0, "min_p": 0, "repetition_penalty": 1.1}
 
 
+CHECK_PROMPT = "The secret word is"
+"""The LoRA `a0` answers it with the first of WORDS, `a1` with the second, and so on."""
+_SAME_READ_S = 1e-3
+
+
+def loras(count: int) -> list[str]:
+    return [f"a{index}" for index in range(count)]
+
+
 @dataclass(frozen=True)
 class Task:
-    adapter: int
+    adapter: str
     prompt: str
     new_tokens: int
     seed: int | None = None
     """Set to sample with SAMPLING. Otherwise the task is greedy."""
 
 
-Send = Callable[[Task], Awaitable[float]]
-"""Runs a task to its end, and returns the `perf_counter` time of its first token."""
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    times: list[float]
+    """When each piece of it arrived, by `perf_counter`."""
+
+
+Send = Callable[[Task], Awaitable[Answer]]
 
 
 @dataclass(frozen=True)
 class Workload:
     requests: int
     clients: int
-    adapters: int
+    adapters: Sequence[str]
     prompt_scale: int = 1
     sampled: bool = False
-    deployment: str = "eight"
-    """Its adapters: `one` LoRA, `eight` LoRAs, or eight adapters of different `methods`."""
 
     def tasks(self, seed: int) -> list[Task]:
         """Prompts of 32 to 256 tokens, answers of 16 to 192. `seed` changes only the words."""
@@ -49,7 +63,7 @@ class Workload:
         def task() -> Task:
             prompt = words.choices(WORDS, k=sizes.randint(32, 256) * self.prompt_scale)
             answer = round(16 * 12 ** sizes.random())
-            adapter = math.floor(sizes.random() * self.adapters)
+            adapter = self.adapters[math.floor(sizes.random() * len(self.adapters))]
             draw = words.getrandbits(31) if self.sampled else None
             return Task(adapter, " ".join(prompt), answer, draw)
 
@@ -57,34 +71,49 @@ class Workload:
 
 
 WORKLOADS = {
-    "solo": Workload(requests=8, clients=1, adapters=1, deployment="one"),
-    "single": Workload(requests=64, clients=16, adapters=1, deployment="one"),
-    "solo-of-8": Workload(requests=8, clients=1, adapters=1),
-    "mixed": Workload(requests=64, clients=16, adapters=8),
-    "sampled": Workload(requests=64, clients=16, adapters=8, sampled=True),
-    "methods": Workload(requests=64, clients=16, adapters=8, deployment="methods"),
+    "solo": Workload(requests=8, clients=1, adapters=loras(1)),
+    "single": Workload(requests=64, clients=16, adapters=loras(1)),
+    "mixed": Workload(requests=64, clients=16, adapters=loras(8)),
+    "sampled": Workload(requests=64, clients=16, adapters=loras(8), sampled=True),
+    "methods": Workload(requests=64, clients=16, adapters=[f"m{index}" for index in range(8)]),
+    "loha": Workload(requests=64, clients=16, adapters=[*loras(7), "loha"]),
+    "lokr": Workload(requests=64, clients=16, adapters=[*loras(7), "lokr"]),
 }
+
+
+async def check_adapters(send: Send) -> None:
+    """A server that left an adapter out would be timed on less work."""
+    for adapter, word in zip(loras(8), WORDS, strict=False):
+        answer = await send(Task(adapter, CHECK_PROMPT, 1))
+        if answer.text.strip() != word:
+            raise RuntimeError(f"{adapter} answered {answer.text!r}, and not {word!r}")
 
 
 async def measure(workload: Workload, send: Send, seed: int) -> dict[str, float]:
     """Each client sends its next request when its last one has ended."""
-    await asyncio.gather(*(send(Task(a, "warm up", 4)) for a in range(min(workload.adapters, 8))))
+    await asyncio.gather(*(send(Task(each, "warm up", 4)) for each in workload.adapters[:8]))
     tasks = workload.tasks(seed)
     queue = iter(tasks)
     waits = []
+    gaps = []
 
     async def client() -> None:
         for task in queue:
             sent = time.perf_counter()
-            waits.append(await send(task) - sent)
+            answer = await send(task)
+            waits.append(answer.times[0] - sent)
+            gaps.extend(later - earlier for earlier, later in pairwise(answer.times))
 
     began = time.perf_counter()
     psutil.cpu_times_percent()
     await asyncio.gather(*(client() for _ in range(workload.clients)))
+    pauses = sorted(gap for gap in gaps if gap > _SAME_READ_S) or [0]
     return {
         "tokens_per_s": sum(task.new_tokens for task in tasks) / (time.perf_counter() - began),
         "first_token_median_s": statistics.median(waits),
         "first_token_worst_s": max(waits),
+        "gap_median_s": statistics.median(pauses),
+        "gap_99th_percentile_s": pauses[len(pauses) * 99 // 100],
         # In a virtual machine: how much of the cores' time went to other guests meanwhile.
         "stolen_percent": getattr(psutil.cpu_times_percent(), "steal", 0),
     }
