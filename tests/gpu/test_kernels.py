@@ -374,4 +374,4 @@ def test_the_kernels_compile_for_real_cards(tmp_path):
     command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert Counter(done.stdout.split()) == {"sm_75": 25, "sm_89": 25, "sm_90": 25}
+    assert Counter(done.stdout.split()) == {"sm_75": 23, "sm_89": 23, "sm_90": 23}

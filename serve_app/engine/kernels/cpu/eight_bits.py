@@ -12,7 +12,7 @@ from serve_app.engine.kernels.cpu.scalars import (
     maximum,
     rounded_to_float16,
 )
-from serve_app.engine.kernels.cpu.threads import compiled
+from serve_app.engine.kernels.cpu.threads import compiled, in_this_order
 
 LARGEST_CODE = 127
 
@@ -28,6 +28,13 @@ def find_peaks(x: Pointer, stride: int, rows: int, inputs: int, peaks: Pointer) 
             peaks[i] = maximum(peaks[i], abs(rounded_to_float16(line[i])))
 
 
+@in_this_order
+def _code(value: float, largest: float) -> float:
+    """Ties are common among 16-bit values, so the last bit decides a code."""
+    code: float = np.rint(value * (f32(LARGEST_CODE) * (f32(1) / largest)))
+    return code
+
+
 @compiled
 def round_inputs(x: Pointer, inputs: int, peaks: Pointer, threshold: float) -> None:
     """One token's, in place."""
@@ -35,8 +42,7 @@ def round_inputs(x: Pointer, inputs: int, peaks: Pointer, threshold: float) -> N
     for i in range(inputs):
         size = abs(rounded_to_float16(x[i]))
         largest = maximum(largest, size if size < threshold else f32(0))
-    to_codes = f32(LARGEST_CODE) * (f32(1) / largest)
     step = largest / f32(LARGEST_CODE)
     for i in range(inputs):
-        rounded = np.rint(rounded_to_float16(x[i]) * to_codes) * step
+        rounded = _code(rounded_to_float16(x[i]), largest) * step
         x[i] = rounded if peaks[i] < threshold else x[i]

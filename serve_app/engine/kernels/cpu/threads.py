@@ -54,6 +54,8 @@ _seconds = _external("omp_get_wtime", types.float64())
 _yield_the_core = _external("sched_yield", types.int32())
 compiled: Any = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 """The decorator for the functions that kernels call."""
+in_this_order: Any = numba.njit(no_cpython_wrapper=True, fastmath=False, error_model="numpy")
+"""The same, for one whose rounding must be another library's."""
 
 
 def kernel(body: Callable[[Any], None]) -> Any:
