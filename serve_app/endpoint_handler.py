@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from serve_app.errors import RequestError, SettingsError
 from serve_app.messages import Update
+from serve_app.protocols.exchanges import open_exchange
 from serve_app.protocols.native import NativeExchange, StreamEvent
 from serve_app.runtime.gpus import local_gpus
 from serve_app.runtime.host import ModelHost
@@ -14,7 +15,7 @@ from serve_app.settings import parse_settings
 
 
 class EndpointHandler:
-    """Answers a payload as `POST /` would. Calls from several threads are batched together.
+    """Answers a payload as `POST route` would. Calls from several threads are batched together.
 
     `settings` are the keys of a Serve config's `args`. Every failure is raised, as a subclass of
     `serve_app.errors.PeftServeError`.
@@ -26,8 +27,8 @@ class EndpointHandler:
             raise SettingsError("`handler` needs the server. Here, import that file yourself.")
         self.host = ModelHost(self.settings, local_gpus(self.settings))
 
-    def __call__(self, payload: Mapping[str, Any]) -> Any:
-        exchange = NativeExchange(payload, self.settings)
+    def __call__(self, payload: Mapping[str, Any], route: str = "/") -> Any:
+        exchange = open_exchange(route, payload, self.settings)
         if exchange.stream:
             raise RequestError("stream: use the handler's `stream` method.", field="stream")
         return exchange.reply(self.host.complete(exchange.requests))

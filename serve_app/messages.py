@@ -1,6 +1,8 @@
 """The one row and the one result that every dialect translates to and from."""
 
+import hashlib
 import uuid
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
@@ -63,7 +65,14 @@ class Options:
     task_id: int | None = None
     add_special_tokens: bool | None = None
     fit_prompt: bool | None = None
-    """Cut a classifier's prompt to `max_length`, or to the context."""
+    """Cut the input of a model that does not generate to `max_length`, or to the context."""
+    keep_end: bool | None = None
+    """With `fit_prompt`, cut off its start."""
+    prompt_name: str | None = None
+    normalize: bool | None = None
+    dimensions: int | None = None
+    aggregation_strategy: str | None = None
+    ignore_labels: Sequence[str] | None = None
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
@@ -92,10 +101,35 @@ class ToolCall:
     """A JSON object."""
 
 
+@dataclass(frozen=True, repr=False)
+class Image:
+    source: bytes | str
+    """The bytes of its file, or its address."""
+
+    def __repr__(self) -> str:
+        content = self.source if isinstance(self.source, bytes) else ascii(self.source).encode()
+        return f"Image({hashlib.sha256(content).hexdigest()})"
+
+
+Content = str | Sequence[str | Image]
+
+
+def text_of(content: Content) -> str:
+    if isinstance(content, str):
+        return content
+    return "".join(part for part in content if isinstance(part, str))
+
+
+def images_of(content: Content) -> list[Image]:
+    if isinstance(content, str):
+        return []
+    return [part for part in content if isinstance(part, Image)]
+
+
 @dataclass(frozen=True)
 class Chat:
     messages: Sequence[Mapping[str, Any]]
-    """As templates take them, except that `content` may be a list of texts."""
+    """As templates take them, except that `content` is a Content."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -104,8 +138,24 @@ class Chat:
     """Whether reasoning and tool calls are to come apart from the answer's text."""
 
 
-Prompt = str | dict[str, str] | list[int] | Chat
-"""Text, the named fields of the prompt template, token ids, or a conversation."""
+@dataclass(frozen=True)
+class Pair:
+    """Two texts that are judged together, such as a query and a document."""
+
+    first: str
+    second: str
+
+
+Prompt = str | dict[str, str] | list[int] | Chat | Pair
+"""Text, the named fields of the prompt template, token ids, a conversation, or two texts."""
+
+Task = Literal["generate", "classify", "tag", "rerank", "embed"]
+"""What a model does. One that classifies with a single label also reranks, and the reverse."""
+
+
+def images_in(prompt: Prompt) -> list[Image]:
+    messages = prompt.messages if isinstance(prompt, Chat) else ()
+    return [image for message in messages for image in images_of(message["content"])]
 
 
 @dataclass(frozen=True)
@@ -131,8 +181,8 @@ class RowSpec:
     """The same for all rows of one request. It is ours, and no client can choose it."""
     reports_compiling: bool = False
     """Whether the row is to send `Compiled`, if it has a grammar."""
-    task: Literal["generate", "classify", "either"] = "generate"
-    """`either` classifies where the deployment's `model` and the row's adapter both do."""
+    task: Task | Literal["either"] = "generate"
+    """`either` is the adapter's own task, unless the deployment's `model` generates."""
     caller: Caller = Caller()
 
     @property
@@ -169,11 +219,33 @@ Activation = Literal["softmax", "sigmoid", "none"]
 
 
 @dataclass(frozen=True)
-class Classification:
-    """A classifier's answer, and so its row's only event."""
+class Pooled:
+    """The answer of a row that does not generate, and so its only event."""
 
     row_id: str
     start: Start
+
+
+@dataclass(frozen=True)
+class Embedded(Pooled):
+    vector: bytes
+    """In float32."""
+    similarity: str
+    """How the model's vectors are compared: cosine, dot, euclidean or manhattan."""
+
+    @property
+    def values(self) -> list[float]:
+        return array("f", self.vector).tolist()
+
+
+@dataclass(frozen=True)
+class Tagged(Pooled):
+    entities: Sequence[Mapping[str, Any]]
+    """As transformers' token-classification pipeline gives them."""
+
+
+@dataclass(frozen=True)
+class Classification(Pooled):
     labels: Sequence[str]
     logits: Sequence[float]
     activation: Activation
@@ -217,7 +289,7 @@ class Compiled:
     row_id: str
 
 
-Output = Update | Classification
+Output = Update | Pooled
 Event = Output | Failure | Compiled
 
 
@@ -233,16 +305,20 @@ class Result:
 
     start: Start
     updates: list[Update] = field(default_factory=list)
-    classification: Classification | None = None
+    pooled: Pooled | None = None
 
     @classmethod
     def of(cls, outputs: Sequence[Output]) -> Self:
         first = outputs[0]
-        if isinstance(first, Classification):
-            return cls(first.start, classification=first)
+        if isinstance(first, Pooled):
+            return cls(first.start, pooled=first)
         if first.start is None:
             raise ValueError("a result must begin with its row's first update")
         return cls(first.start, [each for each in outputs if isinstance(each, Update)])
+
+    @property
+    def classification(self) -> Classification | None:
+        return self.pooled if isinstance(self.pooled, Classification) else None
 
     @property
     def text(self) -> str:
@@ -280,14 +356,19 @@ class AdapterInfo:
     engine_reason: str
     version: str
     labels: Sequence[str] | None
-    """A classifier's. None for an adapter that generates."""
+    """A classifier's. None for any other adapter."""
+    task: Task
 
 
 @dataclass(frozen=True)
 class ModelInfo:
     model_id: str
     """What a request gets when it names no adapter."""
+    task: Task
+    """That of `model_id`."""
     base_model: str
+    base_task: Task
+    reads_images: bool
     architecture: str
     dtype: str
     quantization: str | None

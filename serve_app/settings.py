@@ -164,8 +164,17 @@ class Autoscaling(_Section):
 
 
 class Limits(_Section):
-    max_body_bytes: c.Positive = 4_000_000
+    max_body_bytes: c.Positive = 48_000_000
     """A larger request body gets 413."""
+    max_text_bytes: c.Positive | None = None
+    """The same for the body less its images. Unset, it is `max_body_bytes` if you set that, and
+    otherwise 4 MB."""
+    max_images: c.Count = 16
+    """Most images in one prompt."""
+    max_image_bytes: c.Positive = 25_000_000
+    """The size of one image's file."""
+    max_image_pixels: Annotated[c.Positive, Field(le=170_000_000)] = 80_000_000
+    """Its width times its height."""
     max_rows_per_request: c.Positive = 128
     """Most prompts in one request, times `n`."""
     max_pending_rows: c.Positive = 512
@@ -176,6 +185,11 @@ class Limits(_Section):
     """How often a request whose replica died is sent again."""
     stuck_after_s: Period = 300
     """A replica whose engine spends this long on one step is replaced."""
+
+    @property
+    def text_bytes(self) -> int:
+        is_set = "max_body_bytes" in self.model_fields_set
+        return self.max_text_bytes or (self.max_body_bytes if is_set else 4_000_000)
 
 
 class ModelSettings(_Section):
@@ -273,6 +287,9 @@ class EngineSettings(_Section):
     """Lowers the context length: prompt and answer together."""
     num_gpus: Resource | Literal["auto"] = "auto"
     """GPUs per replica. `auto` is 1 if the cluster has a GPU, else 0."""
+    preload_towers: bool = False
+    """Put a vision tower on the GPU at start-up, so that the KV cache leaves room for it.
+    Otherwise the first image brings it there."""
     require_gpu: bool = False
     """Refuse to start without every GPU that was asked for. Otherwise the CPU takes over."""
     batching: Batching = Batching()
@@ -334,6 +351,9 @@ class ServerSettings(_Section):
     """The SHA-256 of the API key, for clusters where `PEFT_SERVE_API_KEY` cannot be set."""
     allowed_origins: Annotated[list[Origin], BeforeValidator(c.as_list)] = []
     """Web pages that may call the server, such as `https://app.example.com`. `*` is any."""
+    media_hosts: Annotated[list[str], BeforeValidator(c.as_list)] = []
+    """Hosts that images may be fetched from, such as `*.example.com` or `cdn.example.com:8443`.
+    Without a port, only 80 and 443 are meant. `data:` URLs are always read."""
     autoscaling: Autoscaling = Autoscaling()
     limits: Limits = Limits()
 

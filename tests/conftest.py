@@ -27,7 +27,7 @@ LONGEST_GROUPS = """server test_cluster test_recipes test_kernels test_families 
 # `make test-quick` leaves out what starts Ray, downloads, or compiles for other hardware.
 SLOW_GROUPS = """server test_cluster test_recipes test_readme test_methods_over_http
     test_kernels test_cluster_steps""".split()
-SLOW_TESTS = "smollm2|flan_t5|hub_id|avx2_alone|test_run_refuses_more|test_run_prints"
+SLOW_TESTS = "smollm2|from_the_hub|flan_t5|hub_id|avx2_alone|test_run_refuses_more|test_run_prints"
 
 
 def group_of(item):

@@ -135,3 +135,9 @@ class PeftAdapter(Adapter):
 def base_adapter(base: PreTrainedModel) -> LoweredAdapter:
     vocabulary_size = base.config.get_text_config().vocab_size
     return LoweredAdapter(digest=BASE_NAME, vocabulary_size=vocabulary_size)
+
+
+def as_lowered(adapter: Adapter) -> LoweredAdapter:
+    if not isinstance(adapter, LoweredAdapter):
+        raise TypeError("the continuous engine runs only lowered adapters")
+    return adapter

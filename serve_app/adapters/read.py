@@ -15,7 +15,8 @@ import torch
 import transformers
 from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig
 
-from serve_app.adapters.heads import HEAD_MODULES, LABEL_KEYS, split_head
+from serve_app.adapters.heads.labels import LABEL_KEYS
+from serve_app.adapters.heads.on_decoders import HEAD_MODULES, split_head
 from serve_app.adapters.mlx import from_mlx
 from serve_app.adapters.tensor_names import plain_name
 from serve_app.errors import LoadError, listed, summary
@@ -25,7 +26,13 @@ from serve_app.files.sources import parse_json
 from serve_app.files.versions import combined_digest, side_digests_of, version_of
 from serve_app.files.weight_files import CONFIG_FILE, MLX_WEIGHTS
 
-_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS")
+_OF_DECODERS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS", "FEATURE_EXTRACTION")
+_OF_ENCODERS = (None, "SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION")
+_TASK_OF_CLASS = {
+    "ForSequenceClassification": "SEQ_CLS",
+    "ForTokenClassification": "TOKEN_CLS",
+    "Model": "FEATURE_EXTRACTION",
+}
 # Keys that record something, or that switch nothing on when a model is served.
 _NOTES = re.compile(r".*_version|_.*|unsloth_.*|merge_weights")
 _NUMBER_OR_BOOLEAN = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?|true|false")
@@ -46,8 +53,10 @@ class SavedAdapter:
     side_digests: dict[str, str]
     """The hash of each file that is neither its weights nor its config."""
     peft_version: str | None
-    head: dict[str, torch.Tensor] | None
-    """A classifier's own tensors. `config` and `tensors` then describe the rest, as a causal LM."""
+    task: str | None
+    """PEFT's name for what it was trained to do."""
+    head: dict[str, torch.Tensor]
+    """The tensors of a decoder's classifier. `config` and `tensors` describe the rest."""
 
     @property
     def method(self) -> str:
@@ -56,7 +65,7 @@ class SavedAdapter:
         return str(getattr(self.config.peft_type, "value", self.config.peft_type))
 
 
-def read_adapter(artifact: Artifact) -> SavedAdapter:
+def read_adapter(artifact: Artifact, of_an_encoder: bool = False) -> SavedAdapter:
     """The weights and the config are read once. Those same bytes are checked, hashed and parsed."""
     config_file = artifact.folder / CONFIG_FILE["adapter"]
     [weight_file] = artifact.weight_files
@@ -72,31 +81,61 @@ def read_adapter(artifact: Artifact) -> SavedAdapter:
     largest_value = _largest_value(tensors, weight_file)
     if weight_file.name == MLX_WEIGHTS:
         values, tensors = from_mlx(values, tensors, artifact.folder)
-    tensors, head = split_head(tensors)
-    is_classifier = bool(head) or str(values.get("task_type")).upper() == "SEQ_CLS"
+    task = _task(values, config_file, _OF_ENCODERS if of_an_encoder else _OF_DECODERS)
+    values = {key: value for key, value in values.items() if key not in LABEL_KEYS}
+    head: dict[str, torch.Tensor] = {}
+    if not of_an_encoder:
+        tensors, head = split_head(tensors)
+        if head or task in ("SEQ_CLS", "FEATURE_EXTRACTION"):
+            values = _as_a_causal_lm(values)
     peft_version = re.match(r"\d+\.\d+", str(values.get("peft_version")))
     return SavedAdapter(
         folder=artifact.folder,
-        config=_parse_config(_without_head(values) if is_classifier else values, config_file),
+        config=_parse_config(values, config_file),
         tensors=tensors,
         largest_value=largest_value,
         digest=combined_digest(digests | expert_digests),
         version=version_of(digests | side_digests),
         side_digests=side_digests,
         peft_version=peft_version[0] if peft_version else None,
-        head=head if is_classifier else None,
+        task=task,
+        head=head,
     )
 
 
-def _without_head(values: dict[str, Any]) -> dict[str, Any]:
-    rest = {key: value for key, value in values.items() if key not in LABEL_KEYS}
-    saved = rest.get("modules_to_save")
+def _task(values: dict[str, Any], file: Path, served: tuple[str | None, ...]) -> str | None:
+    named = values.get("task_type")
+    task = str(named).upper() if named is not None else _task_of_its_class(values, file)
+    if task not in served:
+        raise LoadError(
+            f"{file} has the task_type {task!r}. On this base, the ones that are served are "
+            f"{listed(filter(None, served))}. If its base is another model, set `base_model`."
+        )
+    return task
+
+
+def _task_of_its_class(values: dict[str, Any], file: Path) -> str | None:
+    """With no task_type, PEFT records the class that was trained."""
+    mapping = values.get("auto_mapping")
+    name = str(mapping.get("base_model_class")) if isinstance(mapping, dict) else ""
+    trained: Any = getattr(transformers, name, None)
+    if not hasattr(trained, "can_generate") or trained.can_generate():
+        return None
+    for ending, task in _TASK_OF_CLASS.items():
+        if name.endswith(ending):
+            return task
+    raise LoadError(
+        f"{file} says that it was trained on a {name}, whose task is not served. If it should "
+        'generate or embed all the same, set "task_type" there to CAUSAL_LM or FEATURE_EXTRACTION.'
+    )
+
+
+def _as_a_causal_lm(values: dict[str, Any]) -> dict[str, Any]:
+    """A decoder runs the same way whichever head follows it."""
+    saved = values.get("modules_to_save")
     if isinstance(saved, list):
-        rest["modules_to_save"] = [name for name in saved if name not in HEAD_MODULES] or None
-    # A token classifier has a head of the same name, and must go on to be refused.
-    is_served = str(values.get("task_type") or "SEQ_CLS").upper() in _TASKS
-    trained = str(values.get("auto_mapping"))
-    return rest | {"task_type": "CAUSAL_LM"} if is_served and "ForToken" not in trained else rest
+        saved = [name for name in saved if name not in HEAD_MODULES] or None
+    return values | {"task_type": "CAUSAL_LM", "modules_to_save": saved}
 
 
 def _parse_config(values: dict[str, Any], file: Path) -> PeftConfig:
@@ -108,13 +147,6 @@ def _parse_config(values: dict[str, Any], file: Path) -> PeftConfig:
             f"{file} has the peft_type {method!r}, which the installed PEFT does not know. "
             "Upgrade PEFT, or save the adapter with PEFT's `save_pretrained`."
         )
-    if values.get("task_type") not in _TASKS:
-        raise LoadError(
-            f"{file} has the task_type {values['task_type']!r}. Only adapters that generate text "
-            "(CAUSAL_LM or SEQ_2_SEQ_LM) or classify it (SEQ_CLS) can be served."
-        )
-    if values.get("task_type") is None:
-        _refuse_a_class_that_cannot_generate(values, file)
     config_class = PEFT_TYPE_TO_CONFIG_MAPPING[method]
     known = {each.name: str(each.type) for each in dataclasses.fields(config_class) if each.init}
     switched_on = _unknown_switches(values, config_class)
@@ -129,18 +161,6 @@ def _parse_config(values: dict[str, Any], file: Path) -> PeftConfig:
     except (TypeError, ValueError, ImportError) as error:
         raise LoadError(f"PEFT refuses {file}: {summary(error)}") from None
     return config
-
-
-def _refuse_a_class_that_cannot_generate(values: dict[str, Any], file: Path) -> None:
-    """With no task_type, PEFT records the class that was trained."""
-    mapping = values.get("auto_mapping")
-    name = mapping.get("base_model_class") if isinstance(mapping, dict) else None
-    trained: Any = getattr(transformers, str(name), None)
-    if hasattr(trained, "can_generate") and not trained.can_generate():
-        raise LoadError(
-            f"{file} says that it was trained on a {name}, which does not generate text. If it "
-            'should all the same, set "task_type": "CAUSAL_LM" there.'
-        )
 
 
 def _as_typed(value: Any, annotation: str) -> Any:

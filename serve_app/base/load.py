@@ -1,19 +1,22 @@
 """Load a full model onto its device, in its dtype, with every weight accounted for."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
 from serve_app.base import quantization as quantizing
+from serve_app.base.encoders import is_encoder
 from serve_app.base.linears import settle_quantized_layers
-from serve_app.base.report import check_loading_report, refuse_misfits
-from serve_app.base.towers import auto_class, remove_towers
+from serve_app.base.report import check_loading_report, refuse_misfits, tower_damage
+from serve_app.base.saved_heads import excuse_a_missing_head, take_saved_head
+from serve_app.base.towers import SpareTowers, auto_class, remove_towers
 from serve_app.errors import LoadError, listed, summary
 from serve_app.files.locate import Artifact
 from serve_app.files.sources import read_json
@@ -31,6 +34,10 @@ class Base:
     model: PreTrainedModel
     """Only views of it ever run, so it is safe to copy at any time."""
     findings: tuple[Finding, ...]
+    generates: bool
+    saved_head: Mapping[str, torch.Tensor]
+    """The tensors of a classifier's head, if it was saved with any."""
+    towers: SpareTowers | None
 
 
 def load_base(
@@ -42,17 +49,36 @@ def load_base(
 ) -> Base:
     """With `gpus` above 1, accelerate spreads the layers over the visible cards."""
     with unchanged(artifact) as files:
-        model, findings = _load_model(artifact, gpus, dtype, quantization, trust_remote_code)
+        model, report, findings = _load_model(
+            artifact, gpus, dtype, quantization, trust_remote_code
+        )
         _copy_out_of_the_files(model)
+        with explaining_errors(artifact.folder):
+            towers = remove_towers(model)
+        saved_head = take_saved_head(report, model, artifact)
+        generates = excuse_a_missing_head(report, model)
+        findings += check_loading_report(report, model, artifact)
         version = version_of(digests_of(files))
-    model.config.get_text_config().use_cache = True
-    model.generation_config.use_cache = True
-    return Base(artifact, version, model.requires_grad_(False), tuple(findings))
+    if is_encoder(model.config):
+        model.generation_config = GenerationConfig()
+    else:
+        model.config.get_text_config().use_cache = True
+        model.generation_config.use_cache = True
+    return Base(
+        artifact=artifact,
+        version=version,
+        model=model,
+        findings=tuple(findings),
+        generates=generates,
+        saved_head=saved_head,
+        towers=SpareTowers(towers, tower_damage(report, model)) if towers else None,
+    )
 
 
 def _load_model(
     artifact: Artifact, gpus: int, dtype: str, quantization: str | None, trust_remote_code: bool
-) -> tuple[PreTrainedModel, list[Finding]]:
+) -> tuple[PreTrainedModel, dict[str, Any], list[Finding]]:
+    """With transformers' report of the weights that were missing or unused."""
     with _without_other_weights(artifact) as folder, explaining_errors(artifact.folder):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         torch_dtype = choose_dtype(dtype, config.dtype, on_gpu=gpus > 0)
@@ -75,13 +101,11 @@ def _load_model(
             _refuse_offloading(model)
         settle_quantized_layers(model)
         quantizing.set_compute_dtype(model, torch_dtype)
-        remove_towers(model.eval())
-    findings += check_loading_report(report, model, artifact)
     if quantization:
         findings += quantizing.unquantized_experts(model)
     if unpacks_experts:
         model.to(torch_dtype)  # MXFP4 is unpacked to bfloat16, whichever dtype was asked for
-    return model, findings
+    return model.eval().requires_grad_(False), report, findings
 
 
 def _copy_out_of_the_files(model: PreTrainedModel) -> None:

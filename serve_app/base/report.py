@@ -26,6 +26,17 @@ def saved_tensor_names(artifact: Artifact) -> dict[str, Path]:
     return {name: file for file in artifact.weight_files for name in _open(file).keys()}  # noqa: SIM118
 
 
+def saved_tensors(artifact: Artifact, names: Iterable[str]) -> dict[str, torch.Tensor]:
+    files = saved_tensor_names(artifact)
+    return {name: _read(files[name], name).clone() for name in names if name in files}
+
+
+def tower_damage(report: dict[str, Any], model: PreTrainedModel) -> str | None:
+    """Text is served all the same."""
+    missing = set(report["missing_keys"]).difference(_outside_towers(report["missing_keys"], model))
+    return f"the base lacks the weights {listed(missing, 3)}" if missing else None
+
+
 def refuse_misfits(report: dict[str, Any], folder: Path) -> None:
     misfits = report["mismatched_keys"]
     if misfits:
@@ -52,7 +63,7 @@ def check_loading_report(
     if missing:
         raise LoadError(
             f"{artifact.folder} lacks {len(missing)} weights, which would be random: "
-            f"{listed(missing, 3)}. It is incomplete, or not a model that generates text."
+            f"{listed(missing, 3)}. It is incomplete, or its config.json names another class."
         )
     heads = [name for name in unused if "value_head" in name]
     if heads:
@@ -93,9 +104,13 @@ def _refuse_dropped_weights(unused: list[str], model: PreTrainedModel, artifact:
 def _is_zero_bias(name: str, file: Path | None) -> bool:
     if not name.endswith(".bias") or file is None:
         return False
+    return not _read(file, name).any()
+
+
+def _read(file: Path, name: str) -> torch.Tensor:
     opened = _open(file)
-    bias = opened[name] if isinstance(opened, dict) else opened.get_tensor(name)
-    return not bias.any()
+    tensor: torch.Tensor = opened[name] if isinstance(opened, dict) else opened.get_tensor(name)
+    return tensor
 
 
 def _open(file: Path) -> Any:

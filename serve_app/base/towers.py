@@ -1,11 +1,16 @@
-"""Choose the class that loads a model, and keep only what text needs of a multimodal one."""
+"""Choose the class that loads a model, and set aside what text does not need of a multimodal one."""
 
+import mmap
+import tempfile
+import threading
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
@@ -13,7 +18,55 @@ from transformers import (
     PreTrainedModel,
 )
 
+from serve_app.base.encoders import encoder_of, is_encoder, without_peft
 from serve_app.base.views import make_view
+
+Towers = Mapping[str, nn.Module]
+"""By their names in the model."""
+
+_ALIGNMENT = 64
+
+
+class SpareTowers:
+    """A base's towers. Until they are needed, their weights lie in a temporary file."""
+
+    def __init__(self, towers: Towers, damage: str | None) -> None:
+        self.damage = damage
+        """Why they cannot be used, if they cannot."""
+        self._towers = towers
+        self._lock = threading.Lock()
+        weights = dict.fromkeys(nn.ModuleList(towers.values()).parameters())
+        self._devices = {weight: weight.device for weight in weights if weight.numel()}
+        _move_to_a_file(list(self._devices))
+
+    def load(self) -> Towers:
+        """On a CPU the weights stay mapped, and the system reads them in as they are used."""
+        with self._lock:
+            for weight, device in self._devices.items():
+                weight.data = weight.data.to(device)
+        return self._towers
+
+
+def _move_to_a_file(weights: list[nn.Parameter]) -> None:
+    offsets = []
+    with tempfile.TemporaryFile() as file:
+        for weight in weights:
+            offsets.append(file.tell())
+            file.write(weight.data.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
+        file.flush()
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    for weight, offset in zip(weights, offsets, strict=True):
+        flat = torch.frombuffer(mapped, dtype=weight.dtype, count=weight.numel(), offset=offset)
+        weight.data = flat.view(weight.shape)
+
+
+def attach_towers(view: Any, towers: Towers) -> None:
+    model = without_peft(view)
+    for name, tower in towers.items():
+        parent, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(parent), leaf, tower)
+    vars(model)["removed_towers"] = []
 
 
 def is_wrapper(config: PreTrainedConfig) -> bool:
@@ -25,24 +78,28 @@ def is_wrapper(config: PreTrainedConfig) -> bool:
 def auto_class(config: PreTrainedConfig) -> Any:
     if config.is_encoder_decoder:
         return AutoModelForSeq2SeqLM
+    if is_encoder(config):
+        return AutoModel
     return AutoModelForImageTextToText if is_wrapper(config) else AutoModelForCausalLM
 
 
 def backbone_of(model: Any) -> Any:
     """The language model without its head: from tokens to the last hidden states."""
+    if is_encoder(model.config):
+        return encoder_of(model)
     decoder = model.get_decoder()
     has_head = model.get_output_embeddings() in set(decoder.modules())  # Llama 4's has
     return getattr(decoder, "model", decoder) if has_head else decoder
 
 
 @torch.no_grad()
-def remove_towers(model: PreTrainedModel) -> None:
-    """Drop the modules beside the language model that a pass over text does not call.
+def remove_towers(model: PreTrainedModel) -> Towers:
+    """Take out the modules beside the language model that a pass over text does not call.
 
-    That frees their memory, and keeps an adapter's targets from matching inside them.
+    An adapter's targets then cannot match inside them.
     """
     if not is_wrapper(model.config):
-        return
+        return {}
     decoder = model.get_decoder()
     called = set()
     wrappers = [m for m in model.modules() if m is not decoder and decoder in set(m.modules())]
@@ -54,9 +111,13 @@ def remove_towers(model: PreTrainedModel) -> None:
     towers = [
         (parent, name) for parent, name, tower in beside if called.isdisjoint(tower.modules())
     ]
+    names = {module: name for name, module in model.named_modules()}
+    removed = {}
     for parent, name in towers:
+        removed[f"{names[parent]}.{name}".lstrip(".")] = getattr(parent, name)
         setattr(parent, name, None)
     vars(model)["removed_towers"] = [name for _, name in towers]
+    return removed
 
 
 def removed_towers(model: PreTrainedModel) -> list[str]:
@@ -78,19 +139,26 @@ def placeholders_read_as_padding(model: PreTrainedModel) -> dict[int, int]:
     if not is_wrapper(config) or not ids or pad_id is None:
         return {}
 
-    def stop(*_: object, inputs_embeds: Tensor | None = None, **__: object) -> None:
-        raise _ReachedError(inputs_embeds)
-
-    view = make_view(model)
-    backbone_of(view).forward = stop
     tokens = torch.tensor([ids], device=model.device)
+    inputs = {"input_ids": tokens, "position_ids": torch.zeros_like(tokens)}
+    given = language_models_inputs(make_view(model), inputs).get("inputs_embeds")
+    if given is None:
+        return {}
+    padding = embedding(tokens.new_tensor(pad_id))
+    return {i: pad_id for i, line in zip(ids, given[0], strict=True) if line.equal(padding)}
+
+
+def language_models_inputs(view: PreTrainedModel, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
+    """What the wrapper would pass to its language model, which `view` can then no longer run."""
+
+    def stop(*_: object, **passed: object) -> None:
+        raise _ReachedError(passed)
+
+    backbone_of(view).forward = stop
     try:
-        view(input_ids=tokens, position_ids=torch.zeros_like(tokens), use_cache=False)
+        view(**inputs, use_cache=False)
     except _ReachedError as reached:
-        [given] = reached.args
-        padding = embedding(tokens.new_tensor(pad_id))
-        if given is not None:
-            return {i: pad_id for i, line in zip(ids, given[0], strict=True) if line.equal(padding)}
+        return dict(reached.args[0])
     return {}
 
 

@@ -65,6 +65,7 @@ def _facts(report: "Report") -> Table:
         )
     rows = [
         ("Holds", kind + where),
+        ("Task", model.task + (", and it reads images" if model.reads_images else "")),
         ("Base", f"{model.base_model} ({model.architecture}, {precision}, on {model.device})"),
         ("Engine", f"{model.engine}, because {model.engine_reason}"),
         ("Memory", memory),
@@ -76,6 +77,7 @@ def _facts(report: "Report") -> Table:
         rows += [
             ("", ""),
             ("Adapter", f"{adapter.name}: {adapter.method}{rank}, {decimal(adapter.memory_bytes)}"),
+            ("Task", adapter.task),
             ("Version", adapter.version),
             *([("Labels", ", ".join(adapter.labels))] if adapter.labels else []),
             ("Tensors", f"{adapter.tensors_applied} applied of {adapter.tensors_saved} saved"),

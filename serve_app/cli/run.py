@@ -109,7 +109,9 @@ def _announce(url: str, settings: Settings, info: ModelInfo | None) -> None:
         ]
         if len(info.prompt_fields) > 1:
             body["inputs"] = dict.fromkeys(info.prompt_fields, text)
-        if any(each.labels and each.name == info.model_id for each in info.adapters):
+        if info.task == "rerank":
+            body = {"query": "Where is my order?", "texts": [text, "The sky is blue."]}
+        elif info.task != "generate":
             del body["parameters"]
         elif info.expects_chat:
             body["inputs"] = [{"role": "user", "content": text}]

@@ -4,15 +4,19 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Literal, TypeVar
 
 from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import PeftAdapter, base_adapter
 from serve_app.adapters.peft.lowering import whole_model
+from serve_app.base.encoders import is_encoder
 from serve_app.base.views import make_view
 from serve_app.engine.continuous.engine import ContinuousEngine
 from serve_app.engine.decoders.choice import cache_specs
+from serve_app.engine.encoder.checks import EncoderProbe
+from serve_app.engine.encoder.engine import EncoderEngine
+from serve_app.engine.encoder.model import BatchedEncoder
 from serve_app.engine.faults import is_out_of_memory
 from serve_app.engine.first_pass import first_logits, sample_tokens
 from serve_app.engine.interface import Admission, Engine
@@ -32,6 +36,7 @@ from serve_app.messages import BASE_NAME
 logger = logging.getLogger(__name__)
 
 MakeKernels = Callable[[PreTrainedModel], Kernels]
+Batched = TypeVar("Batched", BatchedModel, BatchedEncoder)
 Wanted = Literal["auto", "continuous", "padded"]
 
 
@@ -42,12 +47,13 @@ class Engines:
         hand_over_decoding(base)
         first_logits(base, sample_tokens(base))
         self._base = base
-        self._continuous: ContinuousEngine | None = None
+        self._continuous: ContinuousEngine | EncoderEngine | None = None
         try:
             if wanted == "padded":
                 raise UnsupportedError("the settings ask for it")
             logger.info("Checking the kernels against PEFT. The first start also compiles them.")
-            self._continuous = continuous_engine(base, options)
+            make_engine = encoder_engine if is_encoder(base.config) else continuous_engine
+            self._continuous = make_engine(base, options)
             why_padded = "PEFT itself must run it"
         except UnsupportedError as error:
             if wanted == "continuous":
@@ -57,7 +63,8 @@ class Engines:
                 ) from None
             why_padded = str(error)
         # A model that has passed the continuous engine's probe has no trouble with padding.
-        longest_row = longest_padded_row(base, probe=self._continuous is None)
+        needs_a_probe = self._continuous is None and not is_encoder(base.config)
+        longest_row = longest_padded_row(base, needs_a_probe)
         self._padded = PaddedEngine(options, longest_row, why_padded)
         self.default: Engine = self._continuous or self._padded
         """The one that runs the base."""
@@ -95,9 +102,25 @@ def continuous_engine(
         probe = StartupProbe(base, with_a_long_row=has_room and base.device.type == "cuda")
     except Exception as error:
         raise UnsupportedError(reason_for(error)) from None
-    model, error_size = _first_that_matches(base, probe, candidates or _candidates(base, options))
-    reason = f"its logits match transformers + PEFT to {error_size:.1g} ({model.kernels.name})"
-    return ContinuousEngine(model, options, reason)
+    model, error_size = _first_that_matches(
+        base, BatchedModel, probe.check, candidates or _candidates(base, options)
+    )
+    return ContinuousEngine(model, options, _reason(error_size, model.kernels))
+
+
+def encoder_engine(base: PreTrainedModel, options: EngineOptions) -> EncoderEngine:
+    """Likewise."""
+    try:
+        probe = EncoderProbe(base)
+    except Exception as error:
+        raise UnsupportedError(reason_for(error)) from None
+    candidates = _candidates(base, options, graphs=False)
+    model, error_size = _first_that_matches(base, BatchedEncoder, probe.check, candidates)
+    return EncoderEngine(model, options, _reason(error_size, model.kernels))
+
+
+def _reason(error_size: float, kernels: Kernels) -> str:
+    return f"its logits match transformers + PEFT to {error_size:.1g} ({kernels.name})"
 
 
 def plain_kernels(base: PreTrainedModel) -> Kernels:
@@ -117,24 +140,34 @@ def gpu_kernels(base: PreTrainedModel, graphs: bool = False) -> Kernels:
     return GpuKernels(base.dtype, base.device, graphs)
 
 
-def _candidates(base: PreTrainedModel, options: EngineOptions) -> list[MakeKernels]:
+def _candidates(
+    base: PreTrainedModel, options: EngineOptions, graphs: bool = True
+) -> list[MakeKernels]:
     """The fastest first."""
     if not options.tuning:
         return [plain_kernels]
     if base.device.type == "cpu":
         return [cpu_kernels, plain_kernels]
-    if getattr(base, "is_loaded_in_8bit", False):  # its product waits, which a graph cannot do
+    # The 8-bit product waits for the card, which a graph cannot do.
+    if not graphs or getattr(base, "is_loaded_in_8bit", False):
         return [gpu_kernels, plain_kernels]
     return [partial(gpu_kernels, graphs=True), gpu_kernels, plain_kernels]
 
 
 def _first_that_matches(
-    base: PreTrainedModel, probe: StartupProbe, candidates: Sequence[MakeKernels]
-) -> tuple[BatchedModel, float]:
+    base: PreTrainedModel,
+    make_model: Callable[[PreTrainedModel, Kernels], Batched],
+    check: Callable[[Batched], float],
+    candidates: Sequence[MakeKernels],
+) -> tuple[Batched, float]:
+    def attempt(make_kernels: MakeKernels) -> tuple[Batched, float]:
+        model = make_model(base, make_kernels(base))
+        return model, check(model)
+
     reason = ""
     for make_kernels in candidates:
         try:
-            return _try_twice_for_memory(base, probe, make_kernels)
+            return _try_twice_for_memory(base, partial(attempt, make_kernels))
         except Exception as error:
             if is_out_of_memory(error):
                 raise LoadError(
@@ -149,12 +182,8 @@ def _first_that_matches(
 
 
 def _try_twice_for_memory(
-    base: PreTrainedModel, probe: StartupProbe, make_kernels: MakeKernels
-) -> tuple[BatchedModel, float]:
-    def attempt() -> tuple[BatchedModel, float]:
-        model = BatchedModel(base, make_kernels(base))
-        return model, probe.check(model)
-
+    base: PreTrainedModel, attempt: Callable[[], tuple[Batched, float]]
+) -> tuple[Batched, float]:
     if base.device.type == "cuda":
         release_freed_memory()  # old views of the base would keep weights that the kernels move
     try:

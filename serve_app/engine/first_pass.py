@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from serve_app.base.encoders import is_encoder
 from serve_app.base.views import make_view
 from serve_app.engine.faults import raise_if_fatal
 from serve_app.engine.padded.padding import next_logits
+from serve_app.engine.reference import encoder_states
 from serve_app.errors import LoadError, summary
 
 NO_EFFECT = 1e-5
@@ -29,11 +31,15 @@ def sample_tokens(base: PreTrainedModel, peft_config: Any = None) -> tuple[int, 
 def first_logits(
     model: Any, tokens: tuple[int, ...], task_count: int = 0, what: str = "The model"
 ) -> Tensor:
+    """An encoder has no logits, and gives its last token's hidden state."""
     inputs = {"task_ids": torch.tensor([0], device=model.device)} if task_count else {}
     # The base is copied by other threads, so it must never run itself.
     runner = model if hasattr(model, "peft_config") else make_view(model)
     try:
-        logits = next_logits(runner, list(tokens), 0, **inputs)
+        if is_encoder(model.config):
+            logits = encoder_states(runner, tokens, False, **inputs)[-1]
+        else:
+            logits = next_logits(runner, list(tokens), 0, **inputs)
     except Exception as error:
         raise_if_fatal(error)
         raise LoadError(

@@ -9,6 +9,7 @@ A few such effects must stand beside their cause:
 
 import ctypes
 import gc
+import importlib
 import os
 import sys
 import threading
@@ -17,7 +18,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
 import torch
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.utils import is_torchvision_available
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -44,6 +46,18 @@ def prepare_for_gpus() -> None:
 def register_attention(name: str, function: Callable[..., object]) -> None:
     """Only models whose config names it will call it."""
     AttentionInterface.register(name, function)
+
+
+def register_mask(name: str, function: Callable[..., object]) -> None:
+    AttentionMaskInterface.register(name, function)
+
+
+def use_pixtral_without_torchvision() -> None:
+    """Its processor imports one function from torchvision's side, which Pillow's has too."""
+    if not is_torchvision_available():
+        package = "transformers.models.pixtral"
+        on_pillow = importlib.import_module(f"{package}.image_processing_pil_pixtral")
+        sys.modules.setdefault(f"{package}.image_processing_pixtral", on_pillow)
 
 
 def check_once_for_waits(run: Callable[[], object]) -> None:

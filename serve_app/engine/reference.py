@@ -1,6 +1,6 @@
 """PEFT's own logits, and how far other logits may be from them by rounding alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 from transformers import PreTrainedModel
 
+from serve_app.base.towers import backbone_of
 from serve_app.base.views import CopyOnWrite
 
 # The error allowed, as a share of the logits' spread. A wrong mask or adapter gives about 1.
@@ -25,10 +26,32 @@ def peft_logits(
     """[tokens, vocabulary]. With `in_float32`, a 16-bit model computes without its rounding."""
     ids = torch.tensor([tokens], device=model.device)
     # PaCA's layers write into the weights that the engine reads.
-    with CopyOnWrite(model), _InFloat32() if in_float32 else nullcontext():
+    with CopyOnWrite(model), InFloat32() if in_float32 else nullcontext():
         output = model(input_ids=ids, attention_mask=torch.ones_like(ids), **inputs)
     logits: Tensor = output.logits[0, -len(tokens) :].float()
     return logits
+
+
+@torch.no_grad()
+def peft_states(model: Any, in_float32: bool = False, **inputs: Tensor) -> Tensor:
+    """The last hidden states of one row: [tokens, hidden]. Virtual tokens may come first."""
+    backbone = backbone_of(model)
+    states: list[Tensor] = []
+    hook = backbone.register_forward_hook(lambda _, __, out: states.append(out[0]))
+    with hook, InFloat32() if in_float32 else nullcontext():
+        output = model(**inputs)
+    # PEFT calls its model's `forward` itself, which passes the hook by if that is the backbone.
+    last: Tensor = states[-1] if states else output[0]
+    return last[0].float()
+
+
+def encoder_states(
+    model: Any, tokens: Sequence[int], in_float32: bool = False, **inputs: Tensor
+) -> Tensor:
+    ids = torch.tensor([tokens], device=model.device)
+    with CopyOnWrite(model):
+        mask = torch.ones_like(ids)
+        return peft_states(model, in_float32, input_ids=ids, attention_mask=mask, **inputs)
 
 
 def relative_error(ours: Tensor, theirs: Tensor, excused: int = 0) -> float:
@@ -50,7 +73,7 @@ def is_narrow(base: PreTrainedModel) -> bool:
     return base.dtype in _NARROW
 
 
-class _InFloat32(TorchFunctionMode):
+class InFloat32(TorchFunctionMode):
     """Widens each operation's inputs as it runs, so no second copy of the model is needed."""
 
     def __torch_function__(

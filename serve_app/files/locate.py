@@ -25,6 +25,8 @@ Wanted = Literal["auto", "adapter", "full"]
 
 SIDE_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm")
 NAMED_TEMPLATES = "additional_chat_templates"
+STAGE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
+"""Those of sentence-transformers' stages, such as `1_Pooling`."""
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 
@@ -135,7 +137,11 @@ def fetch_side_files(source: Source, subfolder: str = "") -> Path:
     templates = str(PurePosixPath(subfolder, NAMED_TEMPLATES))
     folders = {"", subfolder, NAMED_TEMPLATES, templates}
     side_files = (file for file in source.files if file.endswith(SIDE_FILES))
-    return source.fetch(file for file in side_files if file.rpartition("/")[0] in folders)
+    wanted = [file for file in side_files if file.rpartition("/")[0] in folders]
+    for file in source.files:
+        if STAGE_FILE.fullmatch(file.removeprefix(f"{subfolder}/")):
+            wanted.append(file)
+    return source.fetch(wanted)
 
 
 def checkpoint_names(source: Source) -> list[str]:

@@ -8,12 +8,15 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from serve_app.errors import LoadError
-from serve_app.files.locate import NAMED_TEMPLATES, SIDE_FILES, Artifact
+from serve_app.files.locate import NAMED_TEMPLATES, SIDE_FILES, STAGE_FILE, Artifact
 from serve_app.files.sources import optional_json
 from serve_app.files.weight_files import CONFIG_FILE, WEIGHT_SUFFIXES
 
 TOKENIZER_FILES = ("*token*", "vocab*", "merges.txt", "*.model", "chat_template*")
 _SIDE_PATTERNS = (*CONFIG_FILE.values(), "generation_config.json", *TOKENIZER_FILES)
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+# These enter a version's second part, so that its first stays what `batch` has stored.
+_INPUT_PATTERNS = (*PROCESSOR_FILES, "modules.json", "*sentence_*.json")
 _DIGITS = 16
 _HASHING_THREADS = 8  # a large model has many shards
 
@@ -36,13 +39,16 @@ def deciding_files(artifact: Artifact) -> dict[str, Path]:
         for file in folder.iterdir():
             if _is_a_side_file(file) and file.is_file():
                 files[file.name] = file
+            elif _describes_inputs(file):
+                files[f"./{file.name}"] = file
     files |= {file.name: file for file in artifact.weight_files}
     return files | {f"{file.parent.name}/{file.name}": file for file in _inner_files(artifact)}
 
 
 def may_decide_answers(file: Path) -> bool:
     """By its name alone. A log that a trainer still appends to does not."""
-    return _is_a_side_file(file) or file.name.endswith((*WEIGHT_SUFFIXES, ".index.json", ".jinja"))
+    has_suffix = file.name.endswith((*WEIGHT_SUFFIXES, ".index.json", ".jinja"))
+    return has_suffix or _is_a_side_file(file) or _describes_inputs(file)
 
 
 def side_digests_of(adapter: Artifact) -> dict[str, str]:
@@ -91,9 +97,16 @@ def _is_a_side_file(file: Path) -> bool:
     return file.suffix in SIDE_FILES and any(fnmatchcase(file.name, p) for p in _SIDE_PATTERNS)
 
 
+def _describes_inputs(file: Path) -> bool:
+    return any(fnmatchcase(file.name, pattern) for pattern in _INPUT_PATTERNS)
+
+
 def _inner_files(artifact: Artifact) -> list[Path]:
-    """A tokenizer's named templates, and the experts of an X-LoRA."""
+    """A tokenizer's named templates, sentence-transformers' stages, and an X-LoRA's experts."""
     files = list((artifact.tokenizer_folder or artifact.folder).glob(f"{NAMED_TEMPLATES}/*.jinja"))
+    for file in artifact.folder.glob("[0-9]*_*/*"):
+        if STAGE_FILE.fullmatch(f"{file.parent.name}/{file.name}"):
+            files.append(file)
     if artifact.kind == "adapter":
         config = optional_json(artifact.folder / CONFIG_FILE["adapter"])
         if str(config.get("peft_type")).upper() == "XLORA":

@@ -111,7 +111,7 @@ class BatchAnswers:
                 payload["inputs"] = payload.pop(key)
                 _check_question(payload["inputs"], key)
         payload.pop("stream", None)
-        return NativeExchange(payload, self._settings)
+        return open_exchange("/", payload, self._settings)
 
     def _answer(self, exchange: Exchange, results: list[Result]) -> OutputRow:
         origin = {
@@ -127,8 +127,8 @@ class BatchAnswers:
 
 
 def _native_answer(exchange: NativeExchange, result: Result) -> OutputRow:
-    if result.classification:
-        return {"labels": exchange.labels(result)}
+    if result.pooled:
+        return dict([exchange.pooled(result)])
     return {**exchange.generated(result), "finish_reason": result.finish}
 
 

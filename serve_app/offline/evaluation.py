@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from serve_app.errors import RequestError
-from serve_app.messages import Chat, Options, Result, RowSpec
+from serve_app.messages import Chat, Options, Result, RowSpec, images_in
 from serve_app.offline.bulk import complete_in_order
 from serve_app.offline.examples import Example
 from serve_app.runtime.host import ModelHost
@@ -123,7 +123,8 @@ def _rows(
     prompt = encode(example.prompt) if example.prompt else []
     # A token that spans the end of the prompt counts as the answer's.
     first = max(1, shared_length(prompt, whole))
-    yield RowSpec(whole, Options(max_new_tokens=1, do_sample=False, score_from=first), adapter)
+    scored = example.whole if images_in(example.whole) else whole
+    yield RowSpec(scored, Options(max_new_tokens=1, do_sample=False, score_from=first), adapter)
     if exact_match and example.prompt and example.answer is not None:
         length = len(whole) - first + _SPARE_TOKENS
         greedy = Options(max_new_tokens=length, do_sample=False, return_full_text=False)

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 from pydantic_core import from_json
 
 from serve_app.errors import RequestError, listed
-from serve_app.messages import Chat, Tools
+from serve_app.messages import Chat, Tools, text_of
 from serve_app.offline.data_files import Record
 from serve_app.protocols.payload import (
     Message,
@@ -72,7 +72,8 @@ def read_example(record: Record) -> Example:
     row = _Row.parse(values)
     unread = [key for key in _CHANGE_THE_PROMPT if values.get(key)]
     if unread:
-        raise RequestError(f"It has `{unread[0]}`, which cannot be put into the prompt.")
+        hint = " Write each image as an `image_url` part." if "image" in unread[0] else ""
+        raise RequestError(f"It has `{unread[0]}`, which cannot be put into the prompt.{hint}")
     if values.get("label") is False:
         raise RequestError("Its `label` is false, so it is an answer to avoid. Leave it out.")
     is_chat = row.messages or row.conversations or isinstance(row.prompt, list)
@@ -109,7 +110,7 @@ def _chat_example(place: str, turns: list[Message], row: _Row) -> Example:
     tools = Tools([_as_tool(each) for each in row.tools]) if row.tools else None
     prompt = Chat(given, template_arguments=arguments, tools=tools)
     whole = replace(prompt, messages=messages, add_generation_prompt=False)
-    answer = None if "tool_calls" in last else "".join(last["content"])
+    answer = None if "tool_calls" in last else text_of(last["content"])
     return Example(place, whole, prompt, answer)
 
 

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from serve_app.adapters.peft.apply import apply_adapter
 from serve_app.adapters.peft.lowering import whole_model
 from serve_app.adapters.peft.rewrites import unpark
-from serve_app.adapters.read import SavedAdapter, read_adapter
+from serve_app.adapters.read import SavedAdapter
 from serve_app.base.limits import latent_expansion
 from serve_app.base.packed import with_weights
 from serve_app.engine.first_pass import first_logits
@@ -15,7 +14,20 @@ from serve_app.engine.memory_plan import MemoryPlan
 from serve_app.files.locate import Artifact, fetch
 from serve_app.files.resolve import Resolved
 from serve_app.findings import Finding
-from serve_app.messages import BASE_NAME, AdapterInfo, Chat, ModelInfo, Options, Prompt, RowSpec
+from serve_app.messages import (
+    BASE_NAME,
+    AdapterInfo,
+    Chat,
+    Classification,
+    Embedded,
+    ModelInfo,
+    Options,
+    Pair,
+    Pooled,
+    Prompt,
+    RowSpec,
+    Tagged,
+)
 from serve_app.runtime.gpus import local_gpus
 from serve_app.runtime.host import ModelHost
 from serve_app.runtime.loaded import LoadedAdapter
@@ -27,7 +39,7 @@ from serve_app.text.encoding import encode_text
 class AdapterReport(AdapterInfo):
     memory_bytes: int
     answer: str
-    """A classifier's is its likeliest label."""
+    """Of one that does not generate, a summary."""
     other_answer: str | None
     """To the prompt in its other form, a chat or text. None if it has only one."""
     logit_difference: float
@@ -90,7 +102,7 @@ class _Trial:
 
     def report(self, name: str, artifact: Artifact) -> AdapterReport:
         loaded = self.host.catalog.acquire(name)
-        saved = read_adapter(artifact)
+        saved = self.host.model.loader.read(artifact)
         spec = self.as_served(name, loaded)
         prompt_ids = self.host.factory.make(spec, loaded).prompt
         return AdapterReport(
@@ -98,22 +110,24 @@ class _Trial:
             memory_bytes=sum(tensor.nbytes for tensor in saved.tensors.values()),
             answer=self.answer(spec),
             other_answer=self.other_answer(name, loaded),
-            logit_difference=self._logit_difference(saved, prompt_ids),
+            logit_difference=self._logit_difference(artifact, saved, prompt_ids),
         )
 
     def as_served(self, name: str, loaded: LoadedAdapter) -> RowSpec:
         """As `POST /` would put the text."""
-        if loaded.classifier and not self.host.model.default.classifier:
+        if loaded.task == "rerank":
+            return self._spec(Pair(self.text, self.text), name, loaded)
+        if loaded.task == "tag" or (loaded.head and not self.host.model.default.head):
             return self._spec(self.text, name, loaded)
         return self._spec(dict.fromkeys(self.host.factory.prompts.fields, self.text), name, loaded)
 
     def answer(self, spec: RowSpec) -> str:
         [result] = self.host.complete([spec])
-        return result.classification.label if result.classification else result.text
+        return _summary(result.pooled) if result.pooled else result.text
 
     def other_answer(self, name: str, loaded: LoadedAdapter) -> str | None:
         config = loaded.text_config
-        if loaded.classifier or self.settings.prompt_template or not config.chat_template:
+        if loaded.head or self.settings.prompt_template or not config.chat_template:
             return None
         prompt: Prompt = Chat([{"role": "user", "content": self.text}])
         if self.settings.text_as_chat:
@@ -122,14 +136,29 @@ class _Trial:
 
     def _spec(self, prompt: Prompt, name: str, loaded: LoadedAdapter) -> RowSpec:
         options = Options(max_new_tokens=self.new_tokens, do_sample=False, task_id=0)
-        return RowSpec(prompt, options, name, task="classify" if loaded.classifier else "generate")
+        return RowSpec(prompt, options, name, task=loaded.task)
 
-    def _logit_difference(self, saved: SavedAdapter, ids: list[int]) -> float:
+    def _logit_difference(self, artifact: Artifact, saved: SavedAdapter, ids: list[int]) -> float:
+        loader = self.host.model.loader
+        if loader.changes_only_towers(saved):
+            return 0
         base = with_weights(self.host.model.base.model)
-        whole = whole_model(apply_adapter(saved, base).model, saved.digest)
+        whole = whole_model(loader.apply(artifact, saved, base).model, saved.digest)
         unpark(whole.model)
         adapted = first_logits(whole.model, tuple(ids), whole.task_count)
         size = self.host.model.bare.adapter.vocabulary_size  # an adapter may add tokens
         plain = first_logits(base, tuple(min(token, size - 1) for token in ids))
         shared = min(len(adapted), len(plain))
         return float((adapted[:shared] - plain[:shared]).abs().max())
+
+
+def _summary(found: Pooled) -> str:
+    if isinstance(found, Embedded):
+        first = ", ".join(f"{value:.3f}" for value in found.values[:4])
+        return f"{len(found.values)} numbers: {first}, ..."
+    if isinstance(found, Tagged):
+        entities = (f"{each['word']} ({each['entity_group']})" for each in found.entities)
+        return ", ".join(entities) or "no entities"
+    if isinstance(found, Classification) and len(found.labels) > 1:
+        return found.label
+    return f"a logit of {found.logits[0]:.3f}" if isinstance(found, Classification) else ""

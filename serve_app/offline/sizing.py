@@ -7,6 +7,7 @@ from torch import nn
 from transformers import AutoConfig
 
 from serve_app.base import limits
+from serve_app.base.encoders import is_encoder
 from serve_app.base.linears import inner_linears
 from serve_app.base.load import explaining_errors
 from serve_app.base.towers import auto_class, backbone_of, is_wrapper
@@ -54,7 +55,8 @@ def plan_for_card(settings: Settings, card_bytes: int) -> Sizing:
     try:
         if settings.engine == "padded":
             raise UnsupportedError("the settings ask for it")
-        specs = cache_specs(model)
+        if not is_encoder(config):
+            specs = cache_specs(model)
     except Exception as error:  # whatever stops this also sends a replica to the padded engine
         why_padded = reason_for(error)
     options = engine_options(settings, limits.context_length(config))

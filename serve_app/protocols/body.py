@@ -1,11 +1,19 @@
 """Read a request body as JSON, however the client labelled it."""
 
 import json
+import re
 from typing import Any
 
 from pydantic_core import from_json
 
 from serve_app.errors import RequestError
+
+_IMAGE = re.compile(rb'"(?:url|image_url)"\s*:\s*"data:[^"]*"|"data"\s*:\s*"[^"]*"')
+
+
+def text_bytes(content: bytes) -> int:
+    """The size of a body less its images."""
+    return len(content) - sum(found.end() - found.start() for found in _IMAGE.finditer(content))
 
 
 def parse_body(content: bytes) -> dict[str, Any]:

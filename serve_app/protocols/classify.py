@@ -1,22 +1,34 @@
-"""Classifiers: vLLM's `POST /classify`, and the scores that Hugging Face's clients expect."""
+"""Classifiers: vLLM's `/classify`, TEI's `/predict`, and the scores that their clients expect."""
 
 import math
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, NotRequired, cast
 
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from serve_app.errors import RequestError
-from serve_app.messages import Activation, Chat, Classification, Prompt, Result, RowSpec, Update
+from serve_app.messages import (
+    Activation,
+    Chat,
+    Classification,
+    Pair,
+    Prompt,
+    Result,
+    RowSpec,
+    Tagged,
+    Task,
+)
+from serve_app.protocols.dialect import Unstreamed
 from serve_app.protocols.openai_shapes import Prompts, Usage, as_prompts
-from serve_app.protocols.parameters import Addressed
-from serve_app.protocols.payload import Messages, check_row_count
+from serve_app.protocols.parameters import Pooling
+from serve_app.protocols.payload import Messages, Text, check_prompts
 from serve_app.settings import Settings
 
 
-class ClassifyRequest(Addressed):
+class ClassifyRequest(Pooling):
     input: Prompts | None = None
     """Text, token ids, or a list of either."""
     messages: Messages | None = None
@@ -35,12 +47,28 @@ class Classified(TypedDict):
     """The name of each of `probs`."""
 
 
+class Entity(TypedDict):
+    entity_group: NotRequired[str]
+    entity: NotRequired[str]
+    """In place of `entity_group` if the strategy is `none`, and then with the token's `index`."""
+    index: NotRequired[int]
+    score: float
+    word: str
+    start: int | None
+    end: int | None
+
+
+class TaggedText(TypedDict):
+    index: int
+    entities: list[Entity]
+
+
 class ClassifyReply(TypedDict):
     id: str
     object: Literal["list"]
     created: int
     model: str
-    data: list[Classified]
+    data: list[Classified | TaggedText]
     usage: Usage
 
 
@@ -49,9 +77,7 @@ class LabelScore(TypedDict):
     score: float
 
 
-class ClassifyExchange:
-    stream = False
-
+class ClassifyExchange(Unstreamed):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
         body = ClassifyRequest.parse(payload)
         prompts: list[Prompt]
@@ -62,52 +88,91 @@ class ClassifyExchange:
             prompts = as_prompts(body.input)
         else:
             raise RequestError("Give either input or messages.", field="input")
-        check_row_count(len(prompts), "input", settings)
-        options = body.options()
-        self.requests = [
-            RowSpec(prompt, options, body.adapter_name, task="classify", caller=body.caller)
-            for prompt in prompts
-        ]
+        self.requests = rows_for(prompts, body, "classify", "input", settings)
         self._activation: Activation | None = "none" if body.use_activation is False else None
 
     def reply(self, results: Sequence[Result]) -> ClassifyReply:
-        tokens = sum(result.start.prompt_tokens for result in results)
-        data = [
-            Classified(
-                index=index,
-                label=found.label,
-                probs=_scores(found, self._activation),
-                num_classes=len(found.labels),
-                labels=list(found.labels),
-            )
-            for index, found in enumerate(result.classification for result in results)
-            if found
-        ]
         return ClassifyReply(
             id=f"classify-{uuid.uuid4().hex}",
             object="list",
             created=int(time.time()),
             model=results[0].start.model,
-            data=data,
-            usage=Usage(prompt_tokens=tokens, completion_tokens=0, total_tokens=tokens),
+            data=[self._item(index, result) for index, result in enumerate(results)],
+            usage=usage_of(results),
         )
 
-    def events(self, index: int, update: Update) -> Iterator[object]:
-        return iter(())
+    def _item(self, index: int, result: Result) -> Classified | TaggedText:
+        found = result.classification
+        if found is None:
+            return TaggedText(index=index, entities=entities_of(result))
+        return Classified(
+            index=index,
+            label=found.label,
+            probs=scores(found, self._activation),
+            num_classes=len(found.labels),
+            labels=list(found.labels),
+        )
 
-    def closing_events(self) -> Iterator[object]:
-        return iter(())
+
+_OneOrTwo = Annotated[list[Text], Field(min_length=1, max_length=2)]
+
+
+class PredictRequest(Pooling):
+    inputs: Text | _OneOrTwo | Annotated[list[_OneOrTwo], Field(min_length=1, fail_fast=True)]
+    """A text, a list of two that is one pair, or for a batch a list of such lists."""
+    raw_scores: bool | None = None
+
+
+class PredictExchange(Unstreamed):
+    def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
+        body = PredictRequest.parse(payload)
+        inputs: Any = [body.inputs] if isinstance(body.inputs, str) else body.inputs
+        self._is_batch = isinstance(inputs[0], list)
+        items = inputs if self._is_batch else [inputs]
+        prompts = [Pair(*texts) if len(texts) == 2 else texts[0] for texts in items]
+        self.requests = rows_for(prompts, body, "classify", "inputs", settings)
+        self._activation: Activation | None = "none" if body.raw_scores else None
+
+    def reply(self, results: Sequence[Result]) -> object:
+        answers = [
+            ranked_labels(each.classification, self._activation, None)
+            if each.classification
+            else entities_of(each)
+            for each in results
+        ]
+        return answers if self._is_batch else answers[0]
+
+
+def rows_for(
+    prompts: Sequence[Prompt], body: Pooling, task: Task, field: str, settings: Settings
+) -> list[RowSpec]:
+    check_prompts(prompts, field, settings)
+    options = body.options()
+    return [
+        RowSpec(prompt, options, body.adapter_name, task=task, caller=body.caller)
+        for prompt in prompts
+    ]
+
+
+def usage_of(results: Sequence[Result]) -> Usage:
+    tokens = sum(result.start.prompt_tokens for result in results)
+    return Usage(prompt_tokens=tokens, completion_tokens=0, total_tokens=tokens)
+
+
+def entities_of(result: Result) -> list[Entity]:
+    entities = result.pooled.entities if isinstance(result.pooled, Tagged) else ()
+    return cast(list[Entity], list(entities))
 
 
 def ranked_labels(
     found: Classification, activation: Activation | None, top_k: int | None
 ) -> list[LabelScore]:
-    pairs = sorted(zip(found.labels, _scores(found, activation), strict=True), key=lambda p: -p[1])
+    pairs = sorted(zip(found.labels, scores(found, activation), strict=True), key=lambda p: -p[1])
     count = top_k if top_k and top_k > 0 else None
     return [LabelScore(label=label, score=score) for label, score in pairs[:count]]
 
 
-def _scores(found: Classification, activation: Activation | None) -> list[float]:
+def scores(found: Classification, activation: Activation | None) -> list[float]:
     match activation or found.activation:
         case "sigmoid":
             return [1 / (1 + math.exp(min(-logit, 700))) for logit in found.logits]

@@ -39,6 +39,18 @@ class Exchange(Protocol):
         """What follows the last update."""
 
 
+class Unstreamed:
+    """The part of an Exchange whose rows do not generate."""
+
+    stream = False
+
+    def events(self, index: int, update: Update) -> Iterator[object]:
+        return iter(())
+
+    def closing_events(self) -> Iterator[object]:
+        return iter(())
+
+
 @dataclass(frozen=True)
 class Dialect:
     describe: Callable[[RequestError, int], object]

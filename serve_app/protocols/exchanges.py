@@ -1,28 +1,128 @@
-"""Which exchange reads the body of each route that runs rows."""
+"""The routes that run rows: the exchange that reads each one's body, and its shapes."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from serve_app.errors import Fault, RequestError, listed
-from serve_app.protocols.classify import ClassifyExchange
-from serve_app.protocols.dialect import Exchange
-from serve_app.protocols.native import NativeExchange
-from serve_app.protocols.openai import ChatExchange, CompletionExchange
+from serve_app.protocols import classify, embeddings, native, openai, openai_shapes, rerank
+from serve_app.protocols.dialect import Dialect, Exchange
+from serve_app.protocols.native import NATIVE
+from serve_app.protocols.openai import OPENAI
 from serve_app.settings import Settings
 
-_EXCHANGES: dict[str, Callable[[Mapping[str, Any], Settings], Exchange]] = {
-    "/": NativeExchange,
-    "/generate": partial(NativeExchange, route="/generate"),
-    "/generate_stream": partial(NativeExchange, route="/generate_stream"),
-    "/v1/completions": CompletionExchange,
-    "/v1/chat/completions": ChatExchange,
-    "/classify": ClassifyExchange,
+
+@dataclass(frozen=True, kw_only=True)
+class RowRoute:
+    summary: str
+    exchange: Callable[[Mapping[str, Any], Settings], Exchange]
+    dialect: Dialect
+    body: object
+    reply: object = None
+    event: object = None
+    """These three are types, for the OpenAPI document."""
+
+
+def _at_the_root(payload: Mapping[str, Any], settings: Settings) -> Exchange:
+    """Two tasks have payloads of their own. For the others, the model's task decides."""
+    inputs = payload.get("inputs") if isinstance(payload, Mapping) else ""
+    if inputs is None and "query" in payload:
+        return rerank.RerankExchange(payload, settings)
+    if isinstance(inputs, Mapping) and isinstance(inputs.get("sentences"), list):
+        return embeddings.SimilarityExchange(payload, settings)
+    return native.NativeExchange(payload, settings)
+
+
+_Labels = list[classify.LabelScore] | list[classify.Entity]
+_RERANK = RowRoute(
+    summary="Rank documents by how well they answer a query",
+    exchange=rerank.RerankExchange,
+    dialect=OPENAI,
+    body=rerank.RerankRequest,
+    reply=rerank.RerankReply | list[rerank.RankedText],
+)
+_SCORE = RowRoute(
+    summary="Score pairs of a query and a document",
+    exchange=rerank.ScoreExchange,
+    dialect=OPENAI,
+    body=rerank.ScoreRequest,
+    reply=rerank.ScoreReply,
+)
+ROW_ROUTES = {
+    "/": RowRoute(
+        summary="Answer each input as the task of `model` does",
+        exchange=_at_the_root,
+        dialect=NATIVE,
+        body=native.GenerateRequest,
+        reply=list[native.Generated | str | _Labels | classify.Entity | list[float] | float],
+        event=native.StreamEvent,
+    ),
+    "/generate": RowRoute(
+        summary="Generate one answer",
+        exchange=partial(native.NativeExchange, route="/generate"),
+        dialect=NATIVE,
+        body=native.GenerateRequest,
+        reply=native.Generated,
+    ),
+    "/generate_stream": RowRoute(
+        summary="Stream one answer",
+        exchange=partial(native.NativeExchange, route="/generate_stream"),
+        dialect=NATIVE,
+        body=native.GenerateRequest,
+        event=native.StreamEvent,
+    ),
+    "/v1/completions": RowRoute(
+        summary="Complete prompts",
+        exchange=openai.CompletionExchange,
+        dialect=OPENAI,
+        body=openai_shapes.CompletionRequest,
+        reply=openai_shapes.Completion,
+        event=openai_shapes.Completion,
+    ),
+    "/v1/chat/completions": RowRoute(
+        summary="Answer a chat",
+        exchange=openai.ChatExchange,
+        dialect=OPENAI,
+        body=openai_shapes.ChatRequest,
+        reply=openai_shapes.Completion,
+        event=openai_shapes.Completion,
+    ),
+    "/classify": RowRoute(
+        summary="Classify texts, or their tokens",
+        exchange=classify.ClassifyExchange,
+        dialect=OPENAI,
+        body=classify.ClassifyRequest,
+        reply=classify.ClassifyReply,
+    ),
+    "/predict": RowRoute(
+        summary="Classify texts or pairs, as TEI does",
+        exchange=classify.PredictExchange,
+        dialect=NATIVE,
+        body=classify.PredictRequest,
+        reply=_Labels | list[_Labels],
+    ),
+    "/v1/embeddings": RowRoute(
+        summary="Embed texts",
+        exchange=embeddings.EmbeddingsExchange,
+        dialect=OPENAI,
+        body=embeddings.EmbeddingsRequest,
+        reply=embeddings.EmbeddingsReply,
+    ),
+    "/embed": RowRoute(
+        summary="Embed texts, as TEI does",
+        exchange=embeddings.EmbedExchange,
+        dialect=NATIVE,
+        body=embeddings.EmbedRequest,
+        reply=list[list[float]],
+    ),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), _RERANK),
+    **dict.fromkeys(("/score", "/v1/score"), _SCORE),
 }
 
 
 def open_exchange(route: str, payload: Mapping[str, Any], settings: Settings) -> Exchange:
-    if route not in _EXCHANGES:
-        message = f"The route {route!r} is not one of {listed(_EXCHANGES, 10)}."
+    if route not in ROW_ROUTES:
+        message = f"The route {route!r} is not one of {listed(ROW_ROUTES, 20)}."
         raise RequestError(message, Fault.NO_ROUTE)
-    return _EXCHANGES[route](payload, settings)
+    return ROW_ROUTES[route].exchange(payload, settings)

@@ -3,29 +3,32 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 from typing_extensions import TypedDict
 
 from serve_app.errors import Fault, RequestError
 from serve_app.messages import (
     Activation,
     Chat,
+    Classification,
+    Embedded,
     FinishReason,
     Prompt,
     Result,
     RowSpec,
+    Tagged,
     Token,
     Update,
 )
-from serve_app.protocols.classify import LabelScore, ranked_labels
+from serve_app.protocols.classify import entities_of, ranked_labels
 from serve_app.protocols.dialect import Dialect
-from serve_app.protocols.parameters import Addressed, Sampling, TopCount
+from serve_app.protocols.parameters import ANY_CASE, Pooling, Sampling, TopCount
 from serve_app.protocols.payload import (
     Message,
     Messages,
     Payload,
     Text,
-    check_row_count,
+    check_prompts,
     without_nulls,
 )
 from serve_app.settings import Settings
@@ -58,14 +61,10 @@ Item = Annotated[
 _List = Annotated[list[Item], Field(min_length=1, fail_fast=True), Tag("<list>")]
 
 
-_FOR_CLASSIFIERS = {*Addressed.model_fields, "top_k", "function_to_apply"}
+_NOT_FOR_GENERATING = {*Pooling.model_fields, "top_k", "function_to_apply"}
 
 
-def _lower_case(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
-
-
-class Parameters(Sampling):
+class Parameters(Pooling, Sampling):
     outer_keys = ("parameters", "stream", "generate_kwargs", "generation_parameters")
 
     return_full_text: bool | None = None
@@ -75,16 +74,12 @@ class Parameters(Sampling):
     decoder_input_details: bool | None = None
     """Add `details`, with the prompt's tokens and their log probabilities."""
     top_n_tokens: TopCount | None = None
-    function_to_apply: Annotated[Activation, BeforeValidator(_lower_case)] | None = None
+    function_to_apply: Annotated[Activation, ANY_CASE] | None = None
     """What turns a classifier's logits into scores."""
 
-    @property
-    def fits_prompt(self) -> bool:
-        """The classification pipeline's `truncation`, with which `max_length` is the prompt's."""
-        return (self.model_extra or {}).get("truncation") not in (None, False, "do_not_truncate")
-
     def asks_for_generation(self) -> bool:
-        neutral = _FOR_CLASSIFIERS | {"max_length"} if self.fits_prompt else _FOR_CLASSIFIERS
+        # With the pipelines' `truncation`, `max_length` is the prompt's.
+        neutral = _NOT_FOR_GENERATING | {"max_length"} if self.truncation else _NOT_FOR_GENERATING
         return bool(self.model_fields_set & type(self).model_fields.keys() - neutral)
 
 
@@ -156,14 +151,15 @@ class NativeExchange:
         self.stream = route == "/generate_stream" or (route == "/" and bool(body.stream))
 
         items: Any = body.inputs
-        if not isinstance(items, list) or isinstance(items[0], Message):
+        self._is_list = isinstance(items, list) and not isinstance(items[0], Message)
+        if not self._is_list:
             items = [items]
         if len(items) > 1 and (self.stream or route != "/"):
             raise RequestError("inputs: send a list to POST /, without stream.", field="inputs")
-        check_row_count(len(items), "inputs", settings)
+        prompts = list(map(as_prompt, items))
+        check_prompts(prompts, "inputs", settings)
         options = parameters.options(
             keep_stop_text=True,
-            fit_prompt=parameters.fits_prompt or None,
             top_logprobs=parameters.top_n_tokens or (0 if self._details else None),
             prompt_details=parameters.decoder_input_details,
             score_from=1 if parameters.decoder_input_details else None,
@@ -172,18 +168,20 @@ class NativeExchange:
         generates = route != "/" or "stream" in payload or parameters.asks_for_generation()
         self.requests = [
             RowSpec(
-                as_prompt(item),
+                prompt,
                 options,
                 parameters.adapter_name,
                 task="generate" if generates else "either",
                 caller=parameters.caller,
             )
-            for item in items
+            for prompt in prompts
         ]
 
     def reply(self, results: Sequence[Result]) -> object:
-        if results[0].classification:
-            return [self.labels(result) for result in results]
+        if results[0].pooled:
+            answers = [self.pooled(result)[1] for result in results]
+            is_flat = isinstance(results[0].pooled, Tagged) and not self._is_list
+            return answers[0] if is_flat else answers
         generated = [self.generated(result) for result in results]
         if self._route != "/":
             return generated[0]
@@ -207,10 +205,15 @@ class NativeExchange:
     def closing_events(self) -> Iterator[object]:
         return iter(())
 
-    def labels(self, result: Result) -> list[LabelScore]:
-        found = result.classification
+    def pooled(self, result: Result) -> tuple[str, object]:
+        """What the answer of a row that does not generate is called, and that answer."""
+        found = result.pooled
         parameters = self._parameters
-        return ranked_labels(found, parameters.function_to_apply, parameters.top_k) if found else []
+        if isinstance(found, Classification):
+            return "labels", ranked_labels(found, parameters.function_to_apply, parameters.top_k)
+        if isinstance(found, Embedded):
+            return "embedding", found.values
+        return "entities", entities_of(result)
 
     def generated(self, result: Result) -> Generated:
         generated = Generated(generated_text=result.start.echo + result.text)

@@ -15,7 +15,7 @@ from serve_app.errors import Fault, RequestError
 from serve_app.messages import Chat, Options, Prompt, Result, RowSpec, Start, Token, Tools, Update
 from serve_app.protocols import openai_shapes as shapes
 from serve_app.protocols.dialect import Dialect
-from serve_app.protocols.payload import check_row_count, check_template_arguments, without_nulls
+from serve_app.protocols.payload import check_prompts, check_template_arguments, without_nulls
 from serve_app.settings import Settings
 
 _FALLBACK = Options(do_sample=True, temperature=1, top_k=0)
@@ -36,8 +36,8 @@ class _OpenAiExchange(ABC):
         settings: Settings,
     ) -> None:
         self._copies = body.n or 1
-        check_row_count(len(prompts) * self._copies, "n" if body.n else "prompt", settings)
-        limit = settings.limits.max_body_bytes
+        check_prompts(prompts, "n" if body.n else "prompt", settings, self._copies)
+        limit = settings.limits.text_bytes
         if self._copies > 1 and len(str(prompts)) * self._copies > limit:
             raise RequestError(f"n: the prompts, times n, may hold {limit} characters.", field="n")
         options = replace(options, keep_stop_text=bool(body.include_stop_str_in_output))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from serve_app import constraints as c
 from serve_app.errors import RequestError
@@ -116,6 +116,52 @@ def _short(name: object) -> str | None:
         return None
     text = str(name)
     return text if len(text) <= _USER_CHARACTERS else hashlib.sha256(text.encode()).hexdigest()
+
+
+def _lower_case(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+ANY_CASE = BeforeValidator(_lower_case)
+
+
+class Pooling(Addressed):
+    """The parameters of the models that do not generate."""
+
+    truncation: bool | str | None = None
+    """Cut a text that is too long. `truncate: true` does the same. Unset, the model decides."""
+    truncation_direction: Annotated[Literal["left", "right"], ANY_CASE] | None = None
+    """The end that is cut off."""
+    prompt_name: str | None = None
+    """One of the prompts that sentence-transformers saved with the model."""
+    normalize: bool | None = None
+    dimensions: c.Positive | None = None
+    """Keep only the first so many of a vector."""
+    aggregation_strategy: (
+        Annotated[Literal["none", "simple", "first", "average", "max"], ANY_CASE] | None
+    ) = None
+    """How a classifier of tokens joins them into entities. Unset, it is `simple`."""
+    ignore_labels: Annotated[list[str], Field(max_length=1000)] | None = None
+    """Its labels to leave out. Unset, it is `O`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _truncate_may_be_a_switch(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        values = dict(values)
+        if isinstance(values.get("truncate"), bool):
+            values["truncation"] = values.pop("truncate")
+        if values.get("truncate_prompt_tokens") == -1:  # vLLM's way
+            values["truncation"] = bool(values.pop("truncate_prompt_tokens"))
+        return values
+
+    def options(self, **added: Any) -> Options:
+        cuts = (
+            None if self.truncation is None else self.truncation not in (False, "do_not_truncate")
+        )
+        side = self.truncation_direction
+        return super().options(fit_prompt=cuts, keep_end=side and side == "left", **added)
 
 
 class Sampling(Addressed):

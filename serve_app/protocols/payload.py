@@ -1,6 +1,7 @@
 """The parts of a payload that both dialects share: validation, chats and prompts."""
 
-from collections.abc import Mapping
+import base64
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
@@ -18,6 +19,8 @@ from pydantic_core import from_json
 
 from serve_app import constraints as c
 from serve_app.errors import RequestError
+from serve_app.files.images import check_images
+from serve_app.messages import Image, Prompt, images_in
 from serve_app.settings import Settings
 
 _PROBLEMS_SHOWN = 3
@@ -57,11 +60,40 @@ class TextPart(Payload):
     text: str
 
 
+class ImageUrl(Payload):
+    url: Text
+    """A `data:` URL, or an address on one of `media_hosts`."""
+
+
+class ImagePart(Payload):
+    type: Literal["image_url"]
+    image_url: ImageUrl | Text
+
+    def image(self) -> Image:
+        given = self.image_url
+        return image_at(given if isinstance(given, str) else given.url)
+
+
+def image_at(url: str) -> Image:
+    if url[:5].lower() != "data:":
+        return Image(url)
+    try:
+        # Its media type is not read: clients call every image a JPEG.
+        return Image(base64.b64decode(url.partition(",")[2] + "=="))
+    except ValueError:
+        message = "image_url: a data: URL should hold the image in base64."
+        raise RequestError(message, field="messages") from None
+
+
+Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 Content = Annotated[
-    Annotated[str, Tag("<text>")]
-    | Annotated[list[TextPart], Field(fail_fast=True), Tag("<parts>")],
+    Annotated[str, Tag("<text>")] | Annotated[list[Part], Field(fail_fast=True), Tag("<parts>")],
     Discriminator(lambda value: "<parts>" if isinstance(value, list) else "<text>"),
 ]
+
+
+def _plain_part(part: TextPart | ImagePart) -> str | Image:
+    return part.text if isinstance(part, TextPart) else part.image()
 
 
 class EarlierFunction(Payload):
@@ -108,7 +140,7 @@ class Message(Payload):
         ]
         message = {
             "role": "system" if self.role == "developer" else self.role,
-            "content": content if isinstance(content, str) else [part.text for part in content],
+            "content": content if isinstance(content, str) else list(map(_plain_part, content)),
             "name": self.name,
             "tool_calls": calls or None,
             "tool_call_id": self.tool_call_id,
@@ -128,6 +160,14 @@ def check_row_count(count: int, field: str, settings: Settings) -> None:
             f"{field}: this asks for {count} answers, and one request may ask for {limit}.",
             field=field,
         )
+
+
+def check_prompts(
+    prompts: Sequence[Prompt], field: str, settings: Settings, copies: int = 1
+) -> None:
+    check_row_count(len(prompts) * copies, field, settings)
+    for prompt in prompts:
+        check_images(images_in(prompt), settings)
 
 
 def check_template_arguments(arguments: Mapping[str, Any]) -> None:

@@ -34,6 +34,7 @@ from serve_app.messages import (
     RowSpec,
     Start,
     Update,
+    images_in,
     is_last,
     plain_adapter_name,
 )
@@ -94,6 +95,7 @@ class ModelHost:
         self.update_error: str | None = None
         self._quick_lane = ThreadPoolExecutor(1, "prepare")
         self._slow_lane = KeyedPool(4, "prepare-slow")
+        self._image_lane = KeyedPool(2, "prepare-images")
         self._loading_lane = KeyedPool(4, "prepare-adapter")
         self._workers: dict[Engine, Worker] = {}
         if not awaits_user_config:
@@ -187,7 +189,10 @@ class ModelHost:
         bits = [n for n in ("8bit", "4bit") if getattr(model, f"is_loaded_in_{n}", False)]
         return ModelInfo(
             model_id=default.name,
+            task=default.task,
             base_model=self.model.bare.name,
+            base_task=self.model.bare.task,
+            reads_images=bool(default.text_config.images),
             architecture=type(model).__name__,
             dtype=str(model.dtype).removeprefix("torch."),
             quantization=next(iter(bits), None),
@@ -219,6 +224,7 @@ class ModelHost:
         self.cancel(list(self._tickets))
         self._quick_lane.shutdown()
         self._slow_lane.shutdown()
+        self._image_lane.shutdown()
         self._loading_lane.shutdown()
         for worker in self._workers.values():
             worker.stop()
@@ -233,6 +239,8 @@ class ModelHost:
                 start = partial(self._start, [ticket])
                 if ticket.loaded is None:
                     self._loading_lane.submit(spec.adapter, start)
+                elif images_in(spec.prompt):
+                    self._image_lane.submit(spec.request_id or spec.id, start)
                 elif _is_slow(spec):
                     self._slow_lane.submit(spec.request_id or spec.id, start)
                 else:

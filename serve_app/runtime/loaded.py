@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from serve_app.adapters.adapter import Adapter
-from serve_app.adapters.heads import Classifier
+from serve_app.adapters.heads.kinds import Head
+from serve_app.adapters.peft.towers import AdaptedTowers
 from serve_app.engine.interface import Admission, Engine
 from serve_app.findings import Finding
-from serve_app.messages import AdapterInfo
+from serve_app.messages import AdapterInfo, Task
 from serve_app.text.config import TextConfig
 
 
@@ -19,13 +20,20 @@ class LoadedAdapter:
     text_config: TextConfig
     findings: tuple[Finding, ...]
     nbytes: int = 0
-    classifier: Classifier | None = None
+    head: Head | None = None
+    """None for one that generates."""
+    towers: AdaptedTowers | None = None
+    """None if the base's own read its images."""
     info: AdapterInfo | None = None
     """None for the base."""
 
     @property
     def adapter(self) -> Adapter:
         return self.admission.variants[0]
+
+    @property
+    def task(self) -> Task:
+        return self.head.task if self.head else "generate"
 
     @property
     def task_count(self) -> int:

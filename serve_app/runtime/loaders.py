@@ -15,11 +15,15 @@ from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import LoweredAdapter, PeftAdapter, Tier
 from serve_app.adapters.direct import Recipe, layout_of, recipe_from
-from serve_app.adapters.heads import Classifier, read_classifier
-from serve_app.adapters.peft.apply import apply_adapter
-from serve_app.adapters.peft.lowering import PREFIX_METHODS, whole_model
+from serve_app.adapters.heads.choice import Heads
+from serve_app.adapters.heads.kinds import Classifier, Head
+from serve_app.adapters.heads.on_encoders import label_count
+from serve_app.adapters.peft.apply import AppliedAdapter, apply_adapter
+from serve_app.adapters.peft.lowering import whole_model
+from serve_app.adapters.peft.towers import adapt_towers, tower_tensors
 from serve_app.adapters.read import SavedAdapter, read_adapter
 from serve_app.adapters.training import other_base, other_config
+from serve_app.base.encoders import is_encoder, without_peft
 from serve_app.base.load import Base
 from serve_app.base.packed import with_weights
 from serve_app.engine.assembly import Engines
@@ -27,7 +31,7 @@ from serve_app.engine.first_pass import NO_EFFECT, first_logits, sample_tokens
 from serve_app.engine.interface import Admission, Engine
 from serve_app.engine.process import on_a_passing_thread, release_freed_memory
 from serve_app.engine.streams import on_the_loading_stream
-from serve_app.errors import LoadError, UnsupportedError, listed
+from serve_app.errors import UnsupportedError, listed
 from serve_app.files.locate import Artifact
 from serve_app.files.versions import unchanged
 from serve_app.findings import Code, Finding, enforce, refuse_unless_allowed
@@ -35,7 +39,6 @@ from serve_app.messages import AdapterInfo
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.settings import ModelSettings
 from serve_app.text.config import (
-    TextConfig,
     TextConfigs,
     saved_generation_config,
     unapplied_settings,
@@ -54,6 +57,8 @@ class _Converted:
     has_effect: bool
     tensors_applied: int
     lost: tuple[str, ...] = ()
+    adapted: PreTrainedModel | None = None
+    """The model that PEFT has changed, if it was used."""
 
 
 class AdapterLoader:
@@ -65,6 +70,7 @@ class AdapterLoader:
         self.allow = settings.allow
         self._base = base
         self._engines = engines
+        self.heads = Heads(base)
         self._text_configs = text_configs
         is_from_the_hub = "/" in base.artifact.name
         served = base.artifact.name if is_from_the_hub else str(base.artifact.folder.resolve())
@@ -77,24 +83,43 @@ class AdapterLoader:
         """`chose_the_base` is for the adapter in `model`, whose base is right by definition."""
         return on_a_passing_thread(self._load, name, artifact, chose_the_base)
 
+    def read(self, artifact: Artifact) -> SavedAdapter:
+        return read_adapter(artifact, is_encoder(self._base.model.config))
+
+    def apply(
+        self, artifact: Artifact, saved: SavedAdapter, base: PreTrainedModel
+    ) -> AppliedAdapter:
+        """With PEFT, to a view of `base`, whose weights must be real."""
+        if self.heads.needs_its_class(artifact, saved):
+            base = self.heads.to_adapt(artifact, saved, base)
+        return apply_adapter(saved, base)
+
+    def changes_only_towers(self, saved: SavedAdapter) -> bool:
+        return bool(saved.tensors) and len(tower_tensors(saved, self._base)) == len(saved.tensors)
+
     def _load(self, name: str, artifact: Artifact, chose_the_base: bool) -> LoadedAdapter:
         with unchanged(artifact), on_the_loading_stream(self._base.model.device):
-            saved = read_adapter(artifact)
+            saved = self.read(artifact)
             text_config = self._text_configs.of_adapter(artifact, saved.side_digests)
-            classifier = self._classifier(artifact, saved, text_config)
             findings = [*artifact.findings, *other_config(name, saved, self._base)]
-            if not classifier:
-                findings += unapplied_settings(name, saved_generation_config(artifact))
             if chose_the_base:
                 self._base_names.append(str(saved.config.base_model_name_or_path))
             findings += other_base(name, saved, self._base, self._base_names)
             refuse_unless_allowed(findings, self.allow)  # before the slow part
-            converted = self._convert(saved)
+            converted = self._convert(artifact, saved)
+            tokenizer = text_config.vocabulary.tokenizer
+            pad_id = tokenizer.pad_token_id if artifact.tokenizer_folder else None
+            head = self.heads.of_adapter(artifact, saved, converted.adapted, pad_id)
+            if head:
+                text_config = replace(text_config, appends_eos=False)  # its inputs had it
+            else:
+                findings += unapplied_settings(name, saved_generation_config(artifact))
+            towers = adapt_towers(saved, self._base)
+        if towers and towers.tensors:
+            applied = converted.tensors_applied + towers.tensors
+            converted = replace(converted, has_effect=True, tensors_applied=applied)
         findings += _conversion_findings(name, saved, converted)
         enforce(findings, self.allow)
-
-        if classifier:
-            text_config = replace(text_config, appends_eos=False)  # its inputs had it in training
         return LoadedAdapter(
             name=name,
             version=saved.version,
@@ -102,20 +127,26 @@ class AdapterLoader:
             admission=converted.admission,
             text_config=text_config,
             findings=tuple(findings),
-            nbytes=converted.admission.nbytes,
-            classifier=classifier,
-            info=_logged_info(name, saved, converted, classifier),
+            nbytes=converted.admission.nbytes + sum(each.nbytes for each in (head, towers) if each),
+            head=head,
+            towers=towers,
+            info=_logged_info(name, saved, converted, head),
         )
 
-    def _convert(self, saved: SavedAdapter) -> _Converted:
+    def _convert(self, artifact: Artifact, saved: SavedAdapter) -> _Converted:
+        if self.changes_only_towers(saved):
+            admission = self._engines.admit_base()
+            return _Converted(self._engines.default, admission, has_effect=False, tensors_applied=0)
         layout = layout_of(saved) if saved.largest_value <= _LARGEST_DIRECT_VALUE else None
+        if self.heads.needs_its_class(artifact, saved):
+            layout = None
         recipe = self._recipe(layout)
         if recipe is None:
             with self._one_peft_load:
                 recipe = self._recipe(layout)  # the load before may have made it
                 if recipe is None:
                     try:
-                        return self._convert_with_peft(saved, layout)
+                        return self._convert_with_peft(artifact, saved, layout)
                     finally:
                         release_freed_memory()
         return self._convert_directly(saved, recipe)
@@ -131,11 +162,14 @@ class AdapterLoader:
         admission = engine.admit(recipe.convert(saved), self._base.model)
         has_effect = recipe.has_effect(saved)
         reason = f"{admission.reason}, like an adapter of its layout that matched PEFT"
-        return _Converted(engine, replace(admission, reason=reason), has_effect, len(saved.tensors))
+        applied = len(saved.tensors) - len(tower_tensors(saved, self._base))
+        return _Converted(engine, replace(admission, reason=reason), has_effect, applied)
 
-    def _convert_with_peft(self, saved: SavedAdapter, layout: Hashable | None) -> _Converted:
+    def _convert_with_peft(
+        self, artifact: Artifact, saved: SavedAdapter, layout: Hashable | None
+    ) -> _Converted:
         base = with_weights(self._base.model)
-        applied = apply_adapter(saved, base)
+        applied = self.apply(artifact, saved, base)
         whole = whole_model(applied.model, saved.digest)
         has_effect = _try_out(saved, whole, base)
         recipe = recipe_from(saved, applied) if layout else None
@@ -150,7 +184,14 @@ class AdapterLoader:
         if unneeded:
             logger.info("Text does not need %s of %s.", listed(unneeded, 3), saved.folder)
         applied_count = len(saved.tensors) - len(applied.lost) - len(unneeded)
-        return _Converted(engine, admission, has_effect, applied_count, tuple(applied.lost))
+        return _Converted(
+            engine=engine,
+            admission=admission,
+            has_effect=has_effect,
+            tensors_applied=applied_count,
+            lost=tuple(applied.lost),
+            adapted=without_peft(applied.model),
+        )
 
     def _remember_if_equal(
         self, layout: Hashable, recipe: Recipe, saved: SavedAdapter, admission: Admission
@@ -162,23 +203,6 @@ class AdapterLoader:
         if isinstance(direct, LoweredAdapter) and direct.equals(admission.variants[0]):
             with self._recipes_lock:
                 self._recipes[layout] = recipe
-
-    def _classifier(
-        self, artifact: Artifact, saved: SavedAdapter, text_config: TextConfig
-    ) -> Classifier | None:
-        if saved.head is None:
-            return None
-        if getattr(saved.config, "alora_invocation_tokens", None):
-            raise LoadError(
-                f"The classifier in {saved.folder} is an aLoRA, which PEFT applies only to models "
-                "that generate. Train it without alora_invocation_tokens."
-            )
-        tokenizer = text_config.vocabulary.tokenizer
-        saved_pad_id = tokenizer.pad_token_id if artifact.tokenizer_folder else None
-        classifier = read_classifier(artifact, saved.head, self._base.model, saved_pad_id)
-        # With virtual embeddings PEFT passes no ids, so transformers cannot tell what is padding.
-        hides_ids = saved.config.is_prompt_learning and saved.method not in PREFIX_METHODS
-        return replace(classifier, pad_id=None) if hides_ids else classifier
 
 
 def _try_out(saved: SavedAdapter, whole: PeftAdapter, base: PreTrainedModel) -> bool:
@@ -199,7 +223,8 @@ def _conversion_findings(
             f"adapter {name!r}, so it would not answer as it was trained to. Merge it where it "
             "was trained, and serve the full model.",
         )
-    if not converted.has_effect and not saved.head:  # a head may be all that was trained
+    has_a_head = saved.head or label_count(saved.tensors)  # which may be all that was trained
+    if not converted.has_effect and not has_a_head:
         cause = "It was probably saved before it was trained: serve a later checkpoint."
         if getattr(saved.config, "lora_alpha", None) == 0:
             cause = "Its lora_alpha is 0: set the value that it was trained with."
@@ -207,9 +232,9 @@ def _conversion_findings(
 
 
 def _logged_info(
-    name: str, saved: SavedAdapter, converted: _Converted, classifier: Classifier | None
+    name: str, saved: SavedAdapter, converted: _Converted, head: Head | None
 ) -> AdapterInfo:
-    head_tensors = len(saved.head or ())
+    head_tensors = len(saved.head)
     info = AdapterInfo(
         name=name,
         method=saved.method,
@@ -220,7 +245,8 @@ def _logged_info(
         tier=converted.admission.tier.value,
         engine_reason=converted.admission.reason,
         version=saved.version,
-        labels=classifier.labels if classifier else None,
+        labels=head.labels if isinstance(head, Classifier) else None,
+        task=head.task if head else "generate",
     )
     logger.info(
         "Adapter %(name)r (%(method)s, version %(version)s): %(tensors_applied)d of "

@@ -6,21 +6,23 @@ from typing import Any
 
 import transformers as hf
 
-from serve_app.adapters.heads import Classifier
-from serve_app.engine.tasks.classify import Classify
+from serve_app.adapters.heads.kinds import Head
 from serve_app.engine.tasks.detokenize import Detokenizer, StopScanner
 from serve_app.engine.tasks.generate import Generate
-from serve_app.engine.tasks.row import Row
+from serve_app.engine.tasks.row import PoolingTask, Row
 from serve_app.engine.tasks.sampling import GREEDY_BELOW, Sampler
 from serve_app.engine.tasks.score import PromptScores
 from serve_app.errors import RequestError
 from serve_app.messages import Chat, Options, RowSpec, Start
+from serve_app.runtime.head_rows import HeadRows, head_for
+from serve_app.runtime.image_rows import ImageRows
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.served_model import ServedModel
 from serve_app.runtime.sharing import Scopes
-from serve_app.settings import TextSettings
+from serve_app.settings import Settings
 from serve_app.text.config import TextConfig
 from serve_app.text.grammar import GrammarConstraint
+from serve_app.text.images import ProcessedImages
 from serve_app.text.prompts import EncodedPrompt, Length, PromptEncoder
 from serve_app.text.truncation import too_long
 from serve_app.text.turns.grammar import turn_grammar
@@ -30,61 +32,44 @@ _LAST_RESORT = Options(max_new_tokens=128, do_sample=False, top_k=50)
 
 
 class RowFactory:
-    def __init__(self, settings: TextSettings, model: ServedModel, scopes: Scopes) -> None:
+    def __init__(self, settings: Settings, model: ServedModel, scopes: Scopes) -> None:
         self.prompts = PromptEncoder(settings)
         self._defaults = Options.pick(settings.generation.model_dump())
         self._scopes = scopes
         self._decoder_start = model.decoder_start
         self._device = str(model.base.model.device)
-        self._model_classifies = bool(model.default.classifier)
-        if not self._model_classifies:  # the templates were written for the adapters that generate
-            bare = {"prompt_template": None, "text_as_chat": False, "system_prompt": None}
-            settings = settings.model_copy(update=bare)
-        self._classifier_prompts = PromptEncoder(settings, expects_answer=False)
+        self._default_task = model.default.task
+        self._head_rows = HeadRows(settings, model.default.task)
+        self._image_rows = ImageRows(model.base, bool(settings.prefix_cache))
 
     def make(self, spec: RowSpec, loaded: LoadedAdapter) -> Row:
-        if loaded.classifier:
-            row = self._classifying_row(spec, loaded, loaded.classifier)
-            prompts = self._classifier_prompts
+        head = head_for(spec, loaded, self._default_task)
+        if head:
+            row, images = self._head_row(spec, loaded, head)
+            prompts = self._head_rows.prompts
         else:
-            row = self._generating_row(spec, loaded)
+            row, images = self._generating_row(spec, loaded)
             prompts = self.prompts
         opening = prompts.opening(spec.prompt, loaded.text_config) if self._scopes.is_scoped else []
         row.sharing = self._scopes.sharing(spec, row.prompt, opening)
+        if images:
+            row.images = self._image_rows.read(row, loaded, images)
         return row
 
-    def _classifying_row(self, spec: RowSpec, loaded: LoadedAdapter, head: Classifier) -> Row:
-        if spec.task == "generate" or (spec.task == "either" and not self._model_classifies):
-            raise RequestError(
-                "This adapter is a classifier, and cannot generate text. "
-                f"Use POST /classify for {loaded.name!r}.",
-                field="model",
-            )
-        prompt = spec.prompt
-        options = spec.options
-        if isinstance(prompt, Chat) and spec.task == "either":  # to be judged, not continued
-            prompt = replace(prompt, add_generation_prompt=False, continue_final_message=False)
-        context = loaded.context_length
-        longest = min(options.max_length or context, context) if options.fit_prompt else None
-        ids = self._classifier_prompts.encode(
-            prompt,
-            loaded.text_config,
-            Length(context, options.truncate, longest),
-            add_special_tokens=options.add_special_tokens is not False,
-        ).ids
-        _check_prompt(ids, loaded, answer_tokens=0)
-        self._check_options(options, loaded)
-        length = len(ids)
-        while length > 1 and ids[length - 1] == head.pad_id:
-            length -= 1
-        start = Start(loaded.name, len(ids), None, version=loaded.version)
-        return _row(spec, loaded, ids[:length], Classify(head), start)
+    def _head_row(
+        self, spec: RowSpec, loaded: LoadedAdapter, head: Head
+    ) -> tuple[Row, ProcessedImages | None]:
+        made = self._head_rows.make(spec, loaded, head)
+        self._check_prompt(made.ids, loaded, 0, made.images)
+        self._check_options(spec.options, loaded)
+        start = Start(loaded.name, made.counted_tokens, None, version=loaded.version)
+        row = _row(spec, loaded, made.ids, made.task, start)
+        row.token_types = made.token_types
+        return row, made.images
 
-    def _generating_row(self, spec: RowSpec, loaded: LoadedAdapter) -> Row:
-        if spec.task == "classify":
-            raise RequestError(
-                f"This adapter is not a classifier. {loaded.name!r} generates text.", field="model"
-            )
+    def _generating_row(
+        self, spec: RowSpec, loaded: LoadedAdapter
+    ) -> tuple[Row, ProcessedImages | None]:
         text_config = loaded.text_config
         if isinstance(spec.prompt, Chat) and spec.prompt.tools and not text_config.turns.tools:
             raise RequestError(
@@ -100,7 +85,7 @@ class RowFactory:
             add_special_tokens=spec.options.add_special_tokens is not False,
         )
         is_decoder = self._decoder_start is None
-        _check_prompt(prompt.ids, loaded, answer_tokens=int(is_decoder))
+        self._check_prompt(prompt.ids, loaded, int(is_decoder), prompt.images)
         self._check_options(spec.options, loaded)
         options = self._resolve(spec, loaded, len(prompt.ids))
         has_details = options.prompt_details or options.score_from
@@ -113,7 +98,8 @@ class RowFactory:
             prompt_details=[text_config.vocabulary.token(i) for i in tokens],
             version=loaded.version,
         )
-        return _row(spec, loaded, prompt.ids, self._task(spec, loaded, prompt, options), start)
+        task = self._task(spec, loaded, prompt, options)
+        return _row(spec, loaded, prompt.ids, task, start), prompt.images
 
     def _task(
         self, spec: RowSpec, loaded: LoadedAdapter, prompt: EncodedPrompt, options: Options
@@ -182,6 +168,25 @@ class RowFactory:
             seed=secrets.randbits(53) if options.seed is None else options.seed % 2**64,
         )
 
+    def _check_prompt(
+        self,
+        ids: list[int],
+        loaded: LoadedAdapter,
+        answer_tokens: int,
+        images: ProcessedImages | None,
+    ) -> None:
+        if not ids:
+            raise RequestError("The prompt is empty once it is tokenized.", field="inputs")
+        if len(ids) + answer_tokens > loaded.context_length:
+            raise too_long(len(ids), loaded.context_length)
+        largest = max(set(ids) - {self._image_rows.token_id}, default=0) if images else max(ids)
+        if largest >= loaded.adapter.vocabulary_size:
+            raise RequestError(
+                f"The prompt holds the token id {largest}, and the model has embeddings only for "
+                f"ids below {loaded.adapter.vocabulary_size}.",
+                field="inputs",
+            )
+
     def _check_options(self, options: Options, loaded: LoadedAdapter) -> None:
         size = loaded.adapter.vocabulary_size
         for name in ("logit_bias", "stop_token_ids"):
@@ -203,7 +208,11 @@ class RowFactory:
 
 
 def _row(
-    spec: RowSpec, loaded: LoadedAdapter, prompt: list[int], task: Generate | Classify, start: Start
+    spec: RowSpec,
+    loaded: LoadedAdapter,
+    prompt: list[int],
+    task: Generate | PoolingTask,
+    start: Start,
 ) -> Row:
     task_id = spec.options.task_id or 0
     return Row(
@@ -243,19 +252,6 @@ def _with_implications(layer: Options, taken: int) -> Options:
     if layer.max_new_tokens is None and layer.max_length is not None:
         layer = replace(layer, max_new_tokens=layer.max_length - taken)
     return layer
-
-
-def _check_prompt(ids: list[int], loaded: LoadedAdapter, answer_tokens: int) -> None:
-    if not ids:
-        raise RequestError("The prompt is empty once it is tokenized.", field="inputs")
-    if len(ids) + answer_tokens > loaded.context_length:
-        raise too_long(len(ids), loaded.context_length)
-    if max(ids) >= loaded.adapter.vocabulary_size:
-        raise RequestError(
-            f"The prompt holds the token id {max(ids)}, and the model has embeddings only for ids "
-            f"below {loaded.adapter.vocabulary_size}.",
-            field="inputs",
-        )
 
 
 def _model_rules(

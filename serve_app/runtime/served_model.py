@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from serve_app.adapters.peft.lowering import why_never_batched
 from serve_app.base import limits
+from serve_app.base.encoders import first_position
 from serve_app.base.load import load_base
 from serve_app.engine.assembly import Engines
 from serve_app.engine.options import EngineOptions
@@ -44,22 +46,26 @@ class ServedModel:
         tokenizer_folder = _tokenizer_folder(resolved, base_artifact, self.artifact)
         self.text_configs = TextConfigs(settings, self.base, tokenizer_folder)
         generation_config = self.text_configs.base.generation_config
-        findings = (
-            *base_artifact.findings,
-            *self.base.findings,
-            *unapplied_settings(base_artifact.name, generation_config),
-        )
+        findings = (*base_artifact.findings, *self.base.findings)
+        if self.base.generates:
+            findings += tuple(unapplied_settings(base_artifact.name, generation_config))
         enforce(findings, settings.allow)
 
-        self._options = engine_options(settings, limits.context_length(model.config))
+        context_length = limits.context_length(model.config) - first_position(model)
+        self._options = engine_options(settings, context_length)
+        if self.base.towers and settings.preload_towers:
+            self.base.towers.load()
         self.engines = Engines(model, self._options, settings.engine)
         self.loader = AdapterLoader(settings, self.base, self.engines, self.text_configs)
+        head = self.loader.heads.of_base
+        text_config = self.text_configs.base
         self.bare = LoadedAdapter(
             name=base_artifact.name,
             version=self.base.version,
             engine=self.engines.default,
             admission=self.engines.admit_base(),
-            text_config=self.text_configs.base,
+            text_config=replace(text_config, appends_eos=False) if head else text_config,
+            head=head,
             findings=findings,
         )
         """The base without any adapter."""

@@ -15,7 +15,7 @@ from typing import Literal
 from cachetools import LRUCache
 
 from serve_app.engine.cache.blocks import Sharing
-from serve_app.messages import Chat, Prompt, RowSpec
+from serve_app.messages import Chat, Prompt, RowSpec, images_of, text_of
 from serve_app.text.truncation import shared_length
 
 _OPERATOR = "operator"
@@ -90,7 +90,8 @@ def _transcript(prompt: Prompt, answer: str | None = None) -> str:
     parts = [repr((prompt.tools and prompt.tools.definitions, prompt.template_arguments))]
     for message in prompt.messages:
         rest = {key: value for key, value in message.items() if key != "content"}
-        parts += [message["role"], "".join(message["content"]).strip(), repr(rest)]
+        rest["images"] = images_of(message["content"])
+        parts += [message["role"], text_of(message["content"]).strip(), repr(rest)]
     if answer is not None:
         parts += ["assistant", answer.strip()]
     return "".join(f"{part!r}\0" for part in parts)

@@ -91,7 +91,7 @@ class Tokenizers:
     def _read(self, artifact: Artifact) -> _TextSide:
         config = self._model.text_configs.of_adapter(artifact, side_digests_of(artifact))
         saved = read_json(artifact.folder / CONFIG_FILE["adapter"])
-        if saved.get("task_type") == "SEQ_CLS":
+        if saved.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION"):
             config = replace(config, appends_eos=False)
         bare = self._model.bare
         context_length = bare.context_length - int(saved.get("num_virtual_tokens") or 0)

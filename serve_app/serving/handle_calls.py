@@ -26,6 +26,8 @@ async def reply(server: Server, payload: Body, route: str) -> object:
             await job.wait_until(job.finished)
         results = job.results()
         answer = exchange.reply(results)
+    if isinstance(answer, list) and results[0].pooled:
+        return [_signed(each, results[0]) for each in answer]
     if isinstance(answer, list):
         return [_signed(each, result) for each, result in zip(answer, results, strict=True)]
     return _signed(answer, results[0])

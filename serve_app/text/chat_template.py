@@ -10,16 +10,22 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from serve_app.errors import RequestError, summary
-from serve_app.messages import Chat
+from serve_app.messages import Chat, Image, images_in, images_of
 
 _PROBE = "a probe of the template"
 
 
 class ChatTemplate:
-    def __init__(self, source: str | Mapping[str, str], tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self,
+        source: str | Mapping[str, str],
+        tokenizer: PreTrainedTokenizerBase,
+        for_images: str | None = None,
+    ) -> None:
         named = {"default": source} if isinstance(source, str) else source
         self.default = named.get("default") or next(iter(named.values()))
         self.for_tools = named.get("tool_use", self.default)
+        self.for_images = for_images
         self._tokenizer = tokenizer
 
     def render(self, chat: Chat) -> str:
@@ -48,6 +54,9 @@ class ChatTemplate:
 
     def _render(self, chat: Chat, as_parts: bool) -> str:
         source = self.for_tools if chat.tools else self.default
+        if self.for_images and images_in(chat):
+            source = self.for_images
+            as_parts = True
         messages = [_message(each, as_parts, "[TOOL_CALLS]" in source) for each in chat.messages]
         if "single tool-call" in source:
             messages = _one_call_in_each_turn(messages)
@@ -66,14 +75,20 @@ class ChatTemplate:
 def _message(given: Mapping[str, Any], as_parts: bool, short_ids: bool) -> dict[str, Any]:
     message = dict(given)
     content = given["content"]
-    texts = [content] if isinstance(content, str) else content
-    parts = [{"type": "text", "text": text} for text in texts]
-    message["content"] = parts if as_parts else "\n".join(texts)
+    pieces = [content] if isinstance(content, str) else content
+    if as_parts or images_of(content):
+        message["content"] = list(map(_part, pieces))
+    else:
+        message["content"] = "\n".join(pieces)
     if short_ids and "tool_call_id" in message:
         message["tool_call_id"] = _short(message["tool_call_id"])
     if short_ids and "tool_calls" in message:
         message["tool_calls"] = [c | {"id": _short(c.get("id", ""))} for c in message["tool_calls"]]
     return message
+
+
+def _part(piece: str | Image) -> dict[str, str]:
+    return {"type": "text", "text": piece} if isinstance(piece, str) else {"type": "image"}
 
 
 def _one_call_in_each_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -20,6 +20,7 @@ from serve_app.files.locate import NAMED_TEMPLATES, Artifact
 from serve_app.files.preflight import read_chat_template
 from serve_app.files.sources import optional_json
 from serve_app.files.versions import (
+    PROCESSOR_FILES,
     TOKENIZER_FILES,
     FilesChangedError,
     combined_digest,
@@ -32,6 +33,7 @@ from serve_app.messages import Options
 from serve_app.settings import GenerationDefaults, Settings
 from serve_app.text import files as text_files
 from serve_app.text.chat_template import ChatTemplate
+from serve_app.text.images import ImageProcessor
 from serve_app.text.turns.formats import TurnFormat, turn_format
 
 _RECENT_CONFIGS = 4
@@ -64,6 +66,7 @@ class TextConfig:
     """Whether the tokenizer ends a text with an EOS that no prompt had in training."""
     generation_config: dict[str, Any]
     defaults: Options
+    images: ImageProcessor | None = None
 
 
 class TextConfigs:
@@ -72,6 +75,7 @@ class TextConfigs:
     def __init__(self, settings: Settings, base: Base, tokenizer_folder: Path) -> None:
         self._settings = settings
         self._model_config: PreTrainedConfig = base.model.config
+        self._has_towers = base.towers is not None
         self._vocabularies = weakref.WeakValueDictionary[str, Vocabulary]()
         self._recent = LRUCache[Hashable, TextConfig](_RECENT_CONFIGS)
         self._lock = threading.Lock()
@@ -127,6 +131,7 @@ class TextConfigs:
         )
         framing_ids = text_files.as_id_set([generation_config.get(key) for key in _FRAMING_IDS])
         framing_ids &= vocabulary.special_ids
+        framing_ids |= text_files.as_id_set(getattr(self._model_config, "image_token_id", None))
         plain = tokenizer.encode("a", add_special_tokens=False)
         wrapped = tokenizer.encode("a", add_special_tokens=True)
         ends_in_eos = wrapped[-1:] != plain[-1:] and wrapped[-1] in eos_ids
@@ -139,7 +144,17 @@ class TextConfigs:
             appends_eos=ends_in_eos and not self._model_config.is_encoder_decoder,
             generation_config=generation_config,
             defaults=Options.pick(_usable_defaults(generation_config)),
+            images=self._image_processor(artifact, vocabulary, parent),
         )
+
+    def _image_processor(
+        self, artifact: Artifact, vocabulary: Vocabulary, parent: TextConfig | None
+    ) -> ImageProcessor | None:
+        """An adapter may have been trained on images of another size than its base's."""
+        for folder in artifact.config_folders if self._has_towers else ():
+            if any((folder / name).is_file() for name in PROCESSOR_FILES):
+                return ImageProcessor(folder, self._model_config, vocabulary.tokenizer)
+        return parent.images if parent else None
 
     def _template(
         self, artifact: Artifact, vocabulary: Vocabulary, parent: TextConfig | None
@@ -150,10 +165,12 @@ class TextConfigs:
         if isinstance(named, dict) and named.get("default") == saved:
             saved = None  # the tokenizer has read the same file, and the others beside it
         source = self._chat_template or saved or named
+        for_images = self._chat_template or text_files.processors_chat_template(artifact.folder)
         if not source and parent and parent.chat_template:
             inherited = parent.chat_template
             source = {"default": inherited.default, "tool_use": inherited.for_tools}
-        return ChatTemplate(source, tokenizer) if source else None
+            for_images = inherited.for_images
+        return ChatTemplate(source, tokenizer, for_images) if source else None
 
     def _control_ids(
         self,

@@ -33,6 +33,12 @@ def saved_chat_template(folder: Path) -> str | None:
     return None
 
 
+def processors_chat_template(folder: Path) -> str | None:
+    """Older folders keep the one that knows images apart from the tokenizer's."""
+    template: str | None = optional_json(folder / "chat_template.json").get("chat_template")
+    return None if (folder / "chat_template.jinja").is_file() else template
+
+
 def saved_eos_ids(folder: Path, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """Every EOS id that the config files in `folder` name."""
     ids: set[int] = set()

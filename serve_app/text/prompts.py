@@ -4,16 +4,19 @@ import re
 import threading
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from cachetools import LRUCache, TTLCache, cached
 from transformers.utils.chat_template_utils import mark_control_tokens
 
 from serve_app.errors import RequestError, listed
-from serve_app.messages import Chat, Prompt, Tools
-from serve_app.settings import TEMPLATE_FIELD, TextSettings
+from serve_app.files.images import read_images
+from serve_app.messages import Chat, Pair, Prompt, Tools, images_in, text_of
+from serve_app.settings import TEMPLATE_FIELD, Settings
 from serve_app.text.config import TextConfig
 from serve_app.text.encoding import MARKERS, encode_text
+from serve_app.text.images import ProcessedImages
 from serve_app.text.truncation import Span, clipped, cut, token_span
 
 _RECENT_PROMPTS = 8
@@ -26,6 +29,7 @@ class EncodedPrompt:
     ids: list[int]
     text: str
     is_chat: bool = False
+    images: ProcessedImages | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Length:
 
 
 class PromptEncoder:
-    def __init__(self, settings: TextSettings, expects_answer: bool = True) -> None:
+    def __init__(self, settings: Settings, expects_answer: bool = True) -> None:
         self._settings = settings
         self._expects_answer = expects_answer
         # Literal text and field names alternate. A user's text is never parsed.
@@ -60,7 +64,12 @@ class PromptEncoder:
         length: Length | None = None,
         add_special_tokens: bool = True,
     ) -> EncodedPrompt:
-        return self._remembered(prompt, config, length or Length(), add_special_tokens)
+        encode = self._encode if images_in(prompt) else self._remembered  # pixels are large
+        return encode(prompt, config, length or Length(), add_special_tokens)
+
+    def filled(self, prompt: str | dict[str, str]) -> str:
+        """In the prompt template, if there is one."""
+        return self._render(self._values(prompt))[0]
 
     def opening(self, prompt: Prompt, config: TextConfig) -> list[int]:
         """The operator's own text, with which every prompt of this kind begins."""
@@ -83,8 +92,10 @@ class PromptEncoder:
         if isinstance(prompt, list):
             ids = prompt[-limit:] if limit else prompt
             return EncodedPrompt(ids, config.vocabulary.decode(prompt))
+        if isinstance(prompt, Pair):
+            raise RequestError("inputs: this model takes one text, and not a pair.", field="inputs")
         if not isinstance(prompt, Chat) and self._settings.text_as_chat:
-            message = {"role": "user", "content": self._render(self._values(prompt))[0]}
+            message = {"role": "user", "content": self.filled(prompt)}
             prompt = Chat([message], self._expects_answer)
         if isinstance(prompt, Chat):
             return self._encode_chat(prompt, config, limit, length.context)
@@ -156,9 +167,11 @@ class PromptEncoder:
             replace(chat, messages=messages, tools=tools, template_arguments=arguments)
         )
         if chat.tools:
-            described = ("".join(each["content"]) for each in messages if each["role"] == "system")
+            described = (text_of(each["content"]) for each in messages if each["role"] == "system")
             shown = text if config.chat_template.reads_tools else " ".join(described)
             _refuse_unseen_tools(chat.tools, shown)
+        if images_in(chat):
+            return self._encode_with_images(chat, text, config, limit, context)
         tokenizer = config.vocabulary.tokenizer
         kept = clipped(text, config, limit, context, keep_end=True, has_markers=True)
         if len(kept) < len(text) and tokenizer.bos_token and text.startswith(tokenizer.bos_token):
@@ -168,6 +181,22 @@ class PromptEncoder:
             keeps_bos = ids[0] == tokenizer.bos_token_id and limit > 1
             ids = cut(ids, [(int(keeps_bos), len(ids))], limit, from_left=True)
         return EncodedPrompt(ids, MARKERS.sub("", text), is_chat=not chat.continue_final_message)
+
+    def _encode_with_images(
+        self, chat: Chat, text: str, config: TextConfig, limit: int | None, context: int | None
+    ) -> EncodedPrompt:
+        if not config.images:
+            raise RequestError("messages: this model does not read images.", field="messages")
+        clipped(text, config, None, context, keep_end=True, has_markers=True)  # which may refuse it
+        images = config.images.process(text, read_images(images_in(chat), self._settings))
+        ids = encode_text(images.text, config, add_special_tokens=False, has_markers=True)
+        if limit and len(ids) > limit:
+            raise RequestError(
+                f"The prompt has {len(ids)} tokens, and may have {limit}. One with images is "
+                "never cut: send fewer or smaller ones.",
+                field="messages",
+            )
+        return EncodedPrompt(ids, MARKERS.sub("", text), not chat.continue_final_message, images)
 
     def _message(self, message: Mapping[str, Any], config: TextConfig) -> dict[str, Any]:
         """The model's own earlier turns keep the marks of its reasoning and its calls."""
@@ -188,10 +217,17 @@ class PromptEncoder:
         marked: dict[str, Any] = self._as_text(dict(message), config)
         parts = message["content"]
         if isinstance(parts, list):
-            whole = self._as_text("".join(parts), config)
-            if whole != "".join(marked["content"]):  # a template may join what the parts divide
-                marked["content"] = whole
+            marked["content"] = []
+            for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
+                pieces = list(run)
+                marked["content"] += self._marked_texts(pieces, config) if is_text else pieces
         return marked
+
+    def _marked_texts(self, texts: list[str], config: TextConfig) -> list[str]:
+        """A template may join what the parts divide."""
+        marked: list[str] = self._as_text(texts, config)
+        whole = self._as_text("".join(texts), config)
+        return marked if whole == "".join(marked) else [whole]
 
 
 def _marked(value: Any, control_tokens: re.Pattern[str]) -> Any:

@@ -40,7 +40,7 @@ def clipped(
 
 def too_long(tokens: object, context: int) -> RequestError:
     return RequestError(
-        f"The prompt has {tokens} tokens, and the context holds {context}, answer included. "
+        f"The prompt has {tokens} tokens, and the context holds {context}, any answer included. "
         "Shorten it, or set `truncate`.",
         field="inputs",
     )

@@ -67,7 +67,8 @@ def test_a_wrapper_and_an_adapter_that_also_matched_its_tower(tmp_path, kind):
     model = tiny.trained(model, tiny.lora(target_modules=[*QV, "qkv"]))
     model.save_pretrained(tmp_path / "mine")
     [info] = assert_serves(tmp_path / "mine", model).adapters
-    assert (info.engine, info.tensors_applied < info.tensors_saved) == ("continuous", True)
+    assert info.engine == "continuous"
+    assert info.tensors_applied == info.tensors_saved
 
 
 def test_gemma_4_reads_a_placeholder_without_an_image_as_padding(tmp_path):

@@ -9,7 +9,7 @@ import transformers as hf
 from tokenizers.processors import TemplateProcessing
 
 from serve_app import EndpointHandler
-from serve_app.adapters.heads import Classifier
+from serve_app.adapters.heads.kinds import Classifier
 from serve_app.errors import LoadError, RequestError
 from serve_app.messages import RowSpec
 from serve_app.protocols.classify import ClassifyExchange
@@ -208,17 +208,6 @@ def test_a_broken_classifier_is_refused(folder, model, fault):
     damage, message = BROKEN[fault]
     damage(folder)
     with pytest.raises(LoadError, match=message):
-        EndpointHandler(folder, num_gpus=0)
-
-
-def test_an_encoders_classifier_is_refused(tmp_path, folder):
-    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    bert = hf.BertForMaskedLM(hf.BertConfig(vocab_size=320, intermediate_size=32, **sizes))
-    bert.save_pretrained(base := tmp_path / "bert")
-    tiny.make_tokenizer().save_pretrained(base)
-    tiny.save_classifier(folder, base, tiny.lora(target_modules=["query"]))
-    assert json.loads((folder / "adapter_config.json").read_text())["task_type"] == "SEQ_CLS"
-    with pytest.raises(LoadError, match="only on decoders"):
         EndpointHandler(folder, num_gpus=0)
 
 

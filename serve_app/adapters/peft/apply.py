@@ -25,10 +25,12 @@ from peft.utils.transformers_weight_conversion import (
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
+from serve_app.adapters.heads.on_encoders import label_count
 from serve_app.adapters.peft import experts
 from serve_app.adapters.peft.rewrites import parking_rewrites
 from serve_app.adapters.read import SavedAdapter, read_adapter
 from serve_app.adapters.tensor_names import PEFT_PREFIX, TensorMap, map_tensors, plain_name
+from serve_app.base.encoders import is_encoder
 from serve_app.base.experts import is_mixture, is_router, is_stacked
 from serve_app.base.linears import inner_linears
 from serve_app.base.views import CopyOnWrite, make_view
@@ -72,12 +74,7 @@ def _wrap(adapter: SavedAdapter, view: PreTrainedModel, tensor_map: TensorMap) -
     _fit_vocabulary(
         view, {name: adapter.tensors[saved] for saved, name in tensor_map.names.items()}
     )
-    task = "SEQ_2_SEQ_LM" if view.config.is_encoder_decoder else "CAUSAL_LM"
-    if config.task_type not in (None, task):
-        raise LoadError(
-            f"The adapter in {adapter.folder} is for a {config.task_type} model, and the base is "
-            f"a {task} one. {_WRONG_BASE}"
-        )
+    task = config.task_type = _wrapper_task(adapter, view)
     _retarget(config, view, tensor_map)
     experts.prepare_for_stacking(adapter, config, tensor_map.unplaced)
     with ExitStack() as cleanup:
@@ -87,6 +84,21 @@ def _wrap(adapter: SavedAdapter, view: PreTrainedModel, tensor_map: TensorMap) -
             config.adapters = {n: _expert(adapter.folder / n, scratch) for n in config.adapters}
         model: PeftModel = MODEL_TYPE_TO_PEFT_MODEL_MAPPING[task](view, config)
     return model
+
+
+def _wrapper_task(adapter: SavedAdapter, view: PreTrainedModel) -> str:
+    named: str | None = adapter.config.task_type
+    if is_encoder(view.config):
+        # Under these two PEFT saves the head. Without it, the head is the base's.
+        has_head = named in ("SEQ_CLS", "TOKEN_CLS") and label_count(adapter.tensors)
+        return str(named) if has_head else "FEATURE_EXTRACTION"
+    task = "SEQ_2_SEQ_LM" if view.config.is_encoder_decoder else "CAUSAL_LM"
+    if named not in (None, task):
+        raise LoadError(
+            f"The adapter in {adapter.folder} is for a {adapter.task} model, and the base is "
+            f"a {task} one. {_WRONG_BASE}"
+        )
+    return task
 
 
 def _retarget(config: Any, view: PreTrainedModel, tensor_map: TensorMap) -> None:

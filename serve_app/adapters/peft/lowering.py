@@ -34,6 +34,7 @@ from serve_app.adapters.peft.formulas import (
     with_weight,
 )
 from serve_app.adapters.peft.rewrites import unpark, unparked
+from serve_app.base.encoders import POOLER, encoder_of, is_encoder
 from serve_app.base.experts import is_router, is_stacked
 from serve_app.base.linears import is_linear, is_unquantized, weight_matrix
 from serve_app.base.views import private_bytes
@@ -102,7 +103,10 @@ class _Lowering:
         self._token_changes: dict[str, Any] = {}
 
     def adapter(self) -> LoweredAdapter:
-        self._visit("", self._base, self._model.get_base_model())
+        if is_encoder(self._base.config):
+            self._visit_encoder()
+        else:
+            self._visit("", self._base, self._model.get_base_model())
         adapter = LoweredAdapter(
             digest=self._digest,
             vocabulary_size=self._whole.vocabulary_size,
@@ -150,6 +154,12 @@ class _Lowering:
     def _on_the_host(self, tensor: Tensor) -> Tensor:
         """Matrices take the model's dtype. Vectors are small, so they keep theirs."""
         return tensor.detach().to("cpu", self._base.dtype if tensor.ndim > 1 else None)
+
+    def _visit_encoder(self) -> None:
+        adapted = encoder_of(self._model)
+        for name, part in self._base.named_children():
+            if name != POOLER:
+                self._visit(name, part, adapted.get_submodule(name))
 
     def _visit(self, name: str, original: nn.Module, adapted: nn.Module) -> None:
         adapted = _unwrapped(adapted)

@@ -100,7 +100,7 @@ class CacheManager:
         """What they may hold of the windows' pool, once each has grown by `spare` blocks."""
         if self._windows is None:
             return 0
-        return sum(self._windows.demand(each.needed_blocks + spare) for each in sequences)
+        return sum(self._windows.demand(each, spare) for each in sequences)
 
     def allocate(self, sequence: Sequence) -> None:
         sequence.blocks += [self.pool.allocate() for _ in range(self.missing_blocks(sequence))]

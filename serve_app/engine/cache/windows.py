@@ -22,9 +22,10 @@ class WindowBlocks:
         """While the running rows' demands add up to no more, the pool never runs out."""
         self._window = window
 
-    def demand(self, blocks: int) -> int:
-        """That of a row with so many blocks in the main pool."""
-        return min(blocks, _most_for_a_row(self._window))
+    def demand(self, sequence: Sequence, spare: int) -> int:
+        """The most that it holds, once it has grown by `spare` blocks."""
+        most = _most_for_a_row(self._window) + blocks_for(sequence.overshoot)
+        return min(sequence.needed_blocks + spare, most)
 
     def can_resume(self, sequence: Sequence, blocks: int) -> bool:
         visible = range(self._first_block(blocks * BLOCK_SIZE), blocks)

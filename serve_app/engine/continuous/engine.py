@@ -1,13 +1,15 @@
 """The continuous engine: rows of any adapters join and leave one running batch at every step."""
 
 import logging
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from serve_app.adapters.adapter import Adapter, LoweredAdapter, PeftAdapter, Tier
+from serve_app.adapters.adapter import Adapter, PeftAdapter, Tier, as_lowered
+from serve_app.adapters.heads.kinds import Reads
 from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
 from serve_app.engine.cache.manager import CacheManager
 from serve_app.engine.cache.storage import CacheSizes
@@ -23,7 +25,8 @@ from serve_app.engine.options import EngineOptions
 from serve_app.engine.probe.checks import lower_and_check
 from serve_app.engine.probe.graphs import drop_graphs_unless_they_match
 from serve_app.engine.tasks.generate import Advance, Generate, finish
-from serve_app.engine.tasks.row import PoolingTask, Row
+from serve_app.engine.tasks.row import Row, finish_pooling
+from serve_app.errors import Fault, RequestError
 from serve_app.messages import Event
 
 logger = logging.getLogger(__name__)
@@ -35,8 +38,8 @@ class _Outputs:
 
     logits: Tensor
     """For the outputs of the rows that generate, in the order of the work."""
-    hidden: dict[Sequence, Tensor]
-    """The last hidden state of each other row whose prompt has ended."""
+    states: dict[Sequence, Tensor]
+    """For the outputs of each other row, what its head reads."""
 
 
 class ContinuousEngine:
@@ -51,11 +54,14 @@ class ContinuousEngine:
         self.limits = EngineLimits(options.context_length)
         self._options = options
         self._rows: dict[Sequence, Row] = {}
+        self._states: defaultdict[Sequence, list[Tensor]] = defaultdict(list)
+        """Those of the chunks so far, for the rows that do not generate."""
+        self._refused: list[Event] = []
 
     def admit(self, adapter: Adapter, base: PreTrainedModel) -> Admission:
         if isinstance(adapter, PeftAdapter):
             return lower_and_check(adapter, base, self.model)
-        packed = self.model.modules.pack(_lowered(adapter))
+        packed = self.model.modules.pack(as_lowered(adapter))
         return Admission((packed,), Tier.LOWERED, "it is lowered into the batched kernels")
 
     def forget(self, adapter: Adapter) -> None:
@@ -97,21 +103,28 @@ class ContinuousEngine:
         self.limits = EngineLimits(min(options.context_length, sizes.blocks * BLOCK_SIZE), plan)
 
     def add(self, row: Row) -> None:
-        scored = len(row.task.scores.unscored) if isinstance(row.task, Generate) else 0
         sequence = Sequence(
-            _lowered(row.adapter),
+            as_lowered(row.adapter),
             row.prompt,
             request_id=row.request_id,
-            scored=scored,
+            scored=_more_outputs(row),
             sharing=row.sharing,
             long_after=self.model.cache_specs.long_after,
+            spans=tuple(row.images.spans) if row.images else (),
         )
+        caches = self.scheduler.caches
+        if sequence.overshoot and caches.window_demand([sequence]) > caches.window_capacity:
+            message = "An image has more tokens than the KV cache has room for at once."
+            self._refused.append(row.fail(RequestError(message, Fault.GENERATION)))
         self._rows[sequence] = row
         self.scheduler.waiting.append(sequence)
 
     @torch.inference_mode()
     def step(self) -> list[Event]:
-        events: list[Event] = [row.cancel() for row in self._rows.values() if row.cancelled]
+        events = self._refused
+        self._refused = []
+        rows = self._rows.values()
+        events += [row.cancel() for row in rows if row.cancelled and not row.finished]
         self._drop_finished()
         self._speculation.propose(self._rows)
         work = self.scheduler.schedule()
@@ -159,7 +172,7 @@ class ContinuousEngine:
         except Exception as error:
             raise_if_fatal(error)
             is_short_of_memory = is_out_of_memory(error)
-            can_shrink = is_short_of_memory and len(work[first].tokens) > 1
+            can_shrink = is_short_of_memory and len(work[first].tokens) > max(1, first.overshoot)
             if not others and not can_shrink:
                 return [self._rows[first].fail(error)]
         else:
@@ -173,21 +186,28 @@ class ContinuousEngine:
         return self._run(dict(items[:middle])) + self._run(dict(items[middle:]))
 
     def _forward(self, work: Work) -> _Outputs:
-        """Only the rows that generate go through the language model's head."""
+        """Only the rows that need logits go through the language model's head."""
         hidden = self.runner.run(list(work.values()))
         generating = {s: c for s, c in work.items() if isinstance(self._rows[s].task, Generate)}
-        pooled = {}
+        states = {}
         if len(generating) < len(work):
             parts = dict(zip(work, hidden.split([c.outputs for c in work.values()]), strict=True))
-            pooled = {s: part[-1] for s, part in parts.items() if s not in generating and len(part)}
+            states = {s: part for s, part in parts.items() if s not in generating and len(part)}
             hidden = torch.cat([hidden[:0], *(parts[sequence] for sequence in generating)])
-        return _Outputs(self.runner.logits(hidden, list(generating.values())), pooled)
+        scoring = [each for each in states if self._rows[each].task.reads is Reads.LAST_LOGITS]
+        if scoring:
+            lines = torch.cat([states[sequence] for sequence in scoring])
+            logits = self.runner.logits(lines, [work[sequence] for sequence in scoring])
+            states |= zip(scoring, logits.split(1), strict=True)
+        return _Outputs(self.runner.logits(hidden, list(generating.values())), states)
 
     def _finish(self, work: Work, outputs: _Outputs) -> list[Event]:
         events: list[Event] = []
         logits = outputs.logits
         if any(chunk.scores for chunk in work.values()):
             events, logits = self._score(work, logits)
+        for sequence, states in outputs.states.items():
+            self._states[sequence].append(states)
         advances = {}
         for sequence, chunk in work.items():
             row = self._rows[sequence]
@@ -196,7 +216,7 @@ class ContinuousEngine:
             if isinstance(row.task, Generate):
                 advances[sequence] = Advance(row, row.task, sequence.draft)
             else:
-                events.append(_pool(row, row.task, outputs.hidden[sequence]))
+                events.append(finish_pooling(row, row.task, torch.cat(self._states[sequence])))
         events += finish(list(advances.values()), logits, self.model.kernels)
         for sequence, chunk in work.items():
             new_tokens = []
@@ -228,18 +248,15 @@ class ContinuousEngine:
     def _drop_finished(self) -> None:
         for sequence in [sequence for sequence, row in self._rows.items() if row.finished]:
             self._speculation.forget(self._rows.pop(sequence))
+            self._states.pop(sequence, None)
             self.scheduler.remove(sequence)
 
 
-def _pool(row: Row, task: PoolingTask, hidden: Tensor) -> Event:
-    try:
-        return task.finish(row, hidden)
-    except Exception as error:
-        raise_if_fatal(error)
-        return row.fail(error)
-
-
-def _lowered(adapter: Adapter) -> LoweredAdapter:
-    if not isinstance(adapter, LoweredAdapter):
-        raise TypeError("the continuous engine runs only lowered adapters")
-    return adapter
+def _more_outputs(row: Row) -> int:
+    """How many tokens before its last one need their hidden states."""
+    if isinstance(row.task, Generate):
+        return len(row.task.scores.unscored)
+    if row.task.reads is not Reads.ALL_STATES:
+        return 0
+    virtual = as_lowered(row.adapter).prompt
+    return len(row.prompt) - 1 + (0 if virtual is None else len(virtual))

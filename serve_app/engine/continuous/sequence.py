@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from serve_app.adapters.adapter import LoweredAdapter
 from serve_app.engine.cache.blocks import BLOCK_SIZE, Sharing, blocks_for, chain_key
+from serve_app.engine.images.spans import Span, overlapping
 
 MOST_SCORED = 256
 """Prompt tokens of one row that have logits at once, so that these do not grow with the prompt."""
@@ -33,6 +34,8 @@ class Chunk:
     """The slots to save that state in, by the number of tokens that it has then seen."""
     is_long: bool = False
     """Whether LongRoPE gives it the long factors."""
+    spans: tuple[Span, ...] = ()
+    """Those of its whole sequence."""
     outputs: int
     """How many of its tokens, counted from the last, need their hidden states."""
     scores: int = 0
@@ -60,10 +63,15 @@ class Sequence:
         scored: int = 0,
         sharing: Sharing | None = None,
         long_after: int | None = None,
+        spans: tuple[Span, ...] = (),
     ) -> None:
         """The last `scored` tokens of the prompt need their log probabilities."""
         self.adapter = adapter
         self.request_id = request_id
+        self.spans = spans
+        self._whole_spans = [span for span in spans if span.sees_ahead]
+        self.overshoot = max((span.end - span.start for span in self._whole_spans), default=0)
+        """By how many tokens a chunk may be longer than was asked for, to end with its image."""
         self.overtaken = 0
         """How many sequences were admitted while this one did not fit."""
         self.has_run = False
@@ -118,6 +126,9 @@ class Sequence:
         end = min(start + most_tokens, len(self.tokens), self._next_edge(start))
         if self.scoring:
             end = min(end, self.scoring.start + MOST_SCORED)
+        for span in self._whole_spans:
+            if span.start < end < span.end:
+                end = span.start if start < span.start else span.end
         tokens = self.tokens[start:end]
         scores = len(range(self.scoring.start, min(end, self.scoring.stop)))
         outputs = scores
@@ -133,6 +144,7 @@ class Sequence:
             known_blocks=self.known_blocks,
             state=self.state,
             is_long=self.is_long,
+            spans=self.spans,
             outputs=outputs,
             scores=scores,
         )
@@ -145,7 +157,8 @@ class Sequence:
             # The blocks before an aLoRA's invocation are the base's own, and are shared with it.
             digest = self._adapter_at(end - 1).digest
             scope = self._sharing.scope_of(end - self.adapter.virtual_tokens)
-            owner = (digest, self._switch_within(start, end), scope, self.is_long)
+            images = [span.digest for span in overlapping(self.spans, start, end)]
+            owner = (digest, self._switch_within(start, end), scope, self.is_long, images)
             previous = self._block_keys[-1] if self._block_keys else b""
             self._block_keys.append(chain_key(previous, owner, self.tokens[start:end]))
         return self._block_keys[index]

@@ -12,6 +12,7 @@ from torch import Tensor
 from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.cache.tables import BlockTables, upload
 from serve_app.engine.continuous.sequence import NO_STATE, Chunk
+from serve_app.engine.images.spans import Span, overlapping, rotary_position
 from serve_app.engine.kernels.weights import DeviceAdapter, Term
 
 CONTINUES = NO_STATE - 1
@@ -24,6 +25,18 @@ class Segment:
 
     adapter: DeviceAdapter
     tokens: slice
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageTokens:
+    """The part of a span that is in a batch."""
+
+    span: Span
+    part: slice
+    """Its place in the span."""
+    tokens: slice
+    """Its place in the batch."""
+    chunk: Chunk
 
 
 @dataclass(frozen=True)
@@ -78,6 +91,7 @@ class Batch:
         for chunk in chunks:
             self.spans.append(slice(self.size, self.size + len(chunk.tokens)))
             self.size += len(chunk.tokens)
+        self.images = list(self._image_tokens())
         self.segments = segments_of(adapters, [len(chunk.tokens) for chunk in chunks])
         self.largest_rank = max(adapter.largest_rank for adapter in adapters)
         self.scales_inputs = any(adapter.scales_inputs for adapter in adapters)
@@ -98,6 +112,8 @@ class Batch:
         self.packed, views = _upload(columns, tables.tensor.device)
         self.tokens = views["tokens"]
         self.positions = views["positions"]
+        self.rotary_positions = views["rotary_positions"]
+        """Those of text. They fall behind `positions` in some models, after an image."""
         self.is_long = views["is_long"]
         self.adapter_tables = views["adapter_tables"]
         """For each token, the address of its adapter's table."""
@@ -120,12 +136,29 @@ class Batch:
             if index in segment.adapter.terms:
                 yield segment.tokens, segment.adapter.terms[index]
 
+    def _image_tokens(self) -> Iterator[ImageTokens]:
+        for chunk, place in zip(self.chunks, self.spans, strict=True):
+            for span in chunk.spans and overlapping(chunk.spans, chunk.start, chunk.end):
+                start = max(span.start, chunk.start)
+                end = min(span.end, chunk.end)
+                offset = place.start - chunk.start
+                yield ImageTokens(
+                    span=span,
+                    part=slice(start - span.start, end - span.start),
+                    tokens=slice(start + offset, end + offset),
+                    chunk=chunk,
+                )
+
     def _token_columns(self) -> dict[str, list[int]]:
         columns = defaultdict[str, list[int]](list)
         for chunk, adapter in zip(self.chunks, self.adapters, strict=True):
             positions = range(chunk.start, chunk.end)
             columns["tokens"] += chunk.tokens
             columns["positions"] += positions
+            if chunk.spans:
+                columns["rotary_positions"] += [rotary_position(chunk.spans, p) for p in positions]
+            else:
+                columns["rotary_positions"] += positions
             columns["is_long"] += [chunk.is_long] * len(positions)
             columns["adapter_tables"] += [adapter.table.data_ptr()] * len(positions)
             columns["offsets"] += [at % BLOCK_SIZE for at in positions]

@@ -34,6 +34,8 @@ class Embedding:
             if adapter.prompt is not None and chunk.start < len(adapter.prompt):
                 virtual = adapter.prompt[chunk.start : chunk.end]
                 out[span][: len(virtual)] = virtual
+        for image in batch.images:
+            out[image.tokens] = image.span.embeddings[image.part]
         return out
 
 

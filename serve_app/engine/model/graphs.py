@@ -85,7 +85,7 @@ class StepGraphs:
 
     def replay(self, embeddings: Tensor, batch: Batch) -> Tensor | None:
         """The tokens' hidden states, or None if this step is not one to replay."""
-        if batch.has_peft_layers or batch.largest_rank > _LARGEST_RANK:
+        if batch.has_peft_layers or batch.images or batch.largest_rank > _LARGEST_RANK:
             return None
         graph = next((each for each in self._graphs if _takes(each.shape, batch)), None)
         if graph is None:

@@ -1,6 +1,7 @@
 """One padded call of PEFT's own `generate`, which pauses after every token."""
 
 import threading
+from inspect import signature
 from typing import Any
 
 import torch
@@ -8,12 +9,16 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from serve_app.adapters.adapter import Adapter, PeftAdapter
-from serve_app.base.towers import backbone_of
+from serve_app.adapters.heads.kinds import Reads
+from serve_app.base.encoders import is_encoder
+from serve_app.base.towers import attach_towers, backbone_of
 from serve_app.base.views import make_view
 from serve_app.engine.continuous.sequence import MOST_SCORED
+from serve_app.engine.images.reader import on_the_models_device
 from serve_app.engine.kernels.plain.kernels import PlainKernels
+from serve_app.engine.reference import peft_states
 from serve_app.engine.tasks.generate import Advance, Generate, finish
-from serve_app.engine.tasks.row import Row
+from serve_app.engine.tasks.row import Row, finish_pooling
 from serve_app.messages import Event
 
 _FILLER = 0  # any valid id: padding is masked, and a finished row's tokens are never read
@@ -49,10 +54,14 @@ class GenerateCall:
             # that a layer writes to, as PaCA's do, became the adapter's own in its first pass.
             original = whole_adapter(self.rows[0].adapter).model
             model: Any = self._idle_views.pop() if self._idle_views else make_view(original)
+            images = self.rows[0].images
+            if images:
+                attach_towers(model, images.towers)
             self._pool(model)
             if self._generating:
                 self._generate(model)
-            self._idle_views.append(model)
+            if not images:  # Qwen's wrapper remembers where the last image left its positions
+                self._idle_views.append(model)
         except Exception as error:
             self.error = error
         self.ended = True
@@ -66,7 +75,7 @@ class GenerateCall:
             if row.cancelled:
                 self._events.append(row.cancel())
                 continue
-            self._events.append(row.task.finish(row, _last_hidden_state(model, row)))
+            self._events.append(finish_pooling(row, row.task, _states(model, row)))
             if row is not self.rows[-1]:
                 self._take_turns()
 
@@ -144,7 +153,12 @@ def _model_inputs(model: Any, rows: list[Row]) -> dict[str, Tensor]:
     inputs = {"input_ids": ids, "attention_mask": mask}
     if whole_adapter(rows[0].adapter).task_count:
         inputs["task_ids"] = torch.tensor([row.peft_task_id for row in rows])
-    return {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    # Rows with either of these run alone.
+    if rows[0].token_types and "token_type_ids" in signature(backbone_of(model).forward).parameters:
+        inputs["token_type_ids"] = torch.tensor([rows[0].token_types])
+    if rows[0].images:
+        inputs |= rows[0].images.inputs
+    return on_the_models_device(model, inputs)
 
 
 @torch.no_grad()
@@ -160,9 +174,12 @@ def _scoring_logits(model: Any, row: Row, unscored: range) -> Tensor:
 
 
 @torch.no_grad()
-def _last_hidden_state(model: Any, row: Row) -> Tensor:
-    states: list[Tensor] = []
-    keep = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
-    with backbone_of(model).register_forward_hook(lambda _, __, out: states.append(out[0])):
-        model(**_model_inputs(model, [row]), **keep)
-    return states[-1][0, -1]
+def _states(model: Any, row: Row) -> Tensor:
+    """What the row's head reads."""
+    inputs: dict[str, Any] = _model_inputs(model, [row])
+    if not is_encoder(model.config) and model._supports_logits_to_keep():
+        inputs["logits_to_keep"] = 1
+    if row.task.reads is Reads.LAST_LOGITS:
+        logits: Tensor = model(**inputs).logits[0, -1:]
+        return logits
+    return peft_states(model, False, **inputs)

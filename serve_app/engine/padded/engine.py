@@ -57,6 +57,8 @@ class PaddedEngine:
 
     def add(self, row: Row) -> None:
         self._waiting.append(row)
+        if row.images:
+            self._alone.add(row)
 
     def step(self) -> list[Event]:
         events: list[Event] = [row.cancel() for row in self._waiting if row.cancelled]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from serve_app.base.experts import is_mixture
 from serve_app.base.views import make_view
 from serve_app.engine.faults import is_out_of_memory, raise_if_fatal
 from serve_app.engine.interface import Admission
+from serve_app.engine.model.modules import AdaptableModules
 from serve_app.engine.model.runner import BatchedModel
 from serve_app.engine.probe.loras import fill_lora, random_lora, with_empty_lora
 from serve_app.engine.probe.runs import Case, Run, run_side_by_side
@@ -37,6 +38,10 @@ _ROUNDING_MARGIN = 2
 MOST_ROUNDING = 0.5
 _TOKENS_PER_TIE = 16
 _EFFECT_TOLERANCE = 0.25
+
+
+Check = Callable[[LoweredAdapter, dict[str, Any]], float]
+"""Takes an adapter and more inputs for PEFT. Returns its error, or raises UnsupportedError."""
 
 
 class StartupProbe:
@@ -65,9 +70,7 @@ class StartupProbe:
             runs += run_side_by_side(model, [case], graphs=True)
         ours = torch.cat([run.logits for run in runs])
         theirs = _at_the_places_of(runs, self._expected)
-        return _checked_error(
-            ours, theirs, lambda: _at_the_places_of(runs, self._exact), self._base
-        )
+        return checked_error(ours, theirs, lambda: _at_the_places_of(runs, self._exact), self._base)
 
     @cached_property
     def _exact(self) -> list[Tensor]:
@@ -90,18 +93,25 @@ def lower_and_check(whole: PeftAdapter, base: PreTrainedModel, model: BatchedMod
     It may be called while the engine runs.
     """
     reference: Any = whole.model
-    config = reference.active_peft_config
-    reason = why_never_batched(vars(config))
+    is_a_prefix = reference.active_peft_config.peft_type in PREFIX_METHODS
+    if is_a_prefix and not model.cache_specs.is_keys_and_values_alone:
+        raise UnsupportedError("a trained prefix needs plain keys and values in every layer")
+    return fastest_form(whole, base, model.modules, partial(_check_adapter, model, whole, base))
+
+
+def fastest_form(
+    whole: PeftAdapter, base: PreTrainedModel, modules: AdaptableModules, check: Check
+) -> Admission:
+    reference: Any = whole.model
+    reason = why_never_batched(vars(reference.active_peft_config))
     if reason:
         raise UnsupportedError(reason)
-    if config.peft_type in PREFIX_METHODS and not model.cache_specs.is_keys_and_values_alone:
-        raise UnsupportedError("a trained prefix needs plain keys and values in every layer")
     try:
-        return _try_to_lower(whole, base, model, formulas=True)
+        return _try_to_lower(whole, base, modules, check, formulas=True)
     except Exception as error:
         problem = reason_for(error)
     try:
-        admission = _try_to_lower(whole, base, model, formulas=False)
+        admission = _try_to_lower(whole, base, modules, check, formulas=False)
     except Exception as error:
         raise UnsupportedError(reason_for(error)) from None
     return replace(admission, reason=f"{admission.reason}; once lowered, {problem}")
@@ -121,12 +131,18 @@ def reason_for(error: Exception) -> str:
 
 
 def _try_to_lower(
-    whole: PeftAdapter, base: PreTrainedModel, model: BatchedModel, formulas: bool
+    whole: PeftAdapter,
+    base: PreTrainedModel,
+    modules: AdaptableModules,
+    check: Check,
+    formulas: bool,
 ) -> Admission:
     task_ids = range(whole.task_count) or [None]
-    variants = {each: model.modules.pack(lower(whole, base, each, formulas)) for each in task_ids}
-    checked = {task_ids[0], task_ids[-1]}
-    error = max(_check_adapter(variants[each], whole, each, base, model) for each in checked)
+    variants = {each: modules.pack(lower(whole, base, each, formulas)) for each in task_ids}
+    error = 0.0
+    for task_id in {task_ids[0], task_ids[-1]}:
+        inputs = {} if task_id is None else {"task_ids": torch.tensor([task_id]).to(base.device)}
+        error = max(error, check(variants[task_id], inputs))
     layers = len(variants[task_ids[0]].layers)
     tier = Tier.LOWERED
     how = "lowered into the batched kernels"
@@ -138,41 +154,52 @@ def _try_to_lower(
 
 
 def _check_adapter(
-    adapter: LoweredAdapter,
-    whole: PeftAdapter,
-    task_id: int | None,
-    base: PreTrainedModel,
     model: BatchedModel,
+    whole: PeftAdapter,
+    base: PreTrainedModel,
+    adapter: LoweredAdapter,
+    inputs: dict[str, Any],
 ) -> float:
-    """Its logits must be PEFT's, and so must its effect: a weak one hides within the tolerance."""
     bare = base_adapter(base)
-    tokens = _tokens_for(adapter)
+    tokens = tokens_for(adapter)
     base_tokens = [min(token, bare.vocabulary_size - 1) for token in tokens]
     ends = (len(tokens) - 1, len(tokens))
     cases = [Case(adapter, tokens, ends), Case(bare, base_tokens, ends)]
     adapted, plain = run_side_by_side(model, cases, graphs=False)
-    inputs = {} if task_id is None else {"task_ids": torch.tensor([task_id], device=base.device)}
     theirs = peft_logits(whole.model, tokens, False, **inputs)[adapted.places]
     exact = cache(lambda: peft_logits(whole.model, tokens, True, **inputs)[adapted.places])
-    error = _checked_error(adapted.logits, theirs, exact, base)
+    error = checked_error(adapted.logits, theirs, exact, base)
 
     # An adapter's tokens may be chunked in another way, so only the last few are in both.
     shared = (slice(-2, None), slice(min(bare.vocabulary_size, adapter.vocabulary_size)))
     their_plain = peft_logits(make_view(base), base_tokens)[shared]
-    our_effect = adapted.logits[shared] - plain.logits[shared]
-    their_effect = theirs[shared] - their_plain
-    excess = (our_effect - their_effect).std() - _EFFECT_TOLERANCE * their_effect.std()
-    rounding = (plain.logits[shared] - their_plain).std()
-    rounding = rounding.maximum(tolerance(base) / 100 * their_plain.std())
-    if excess > _ROUNDING_MARGIN * rounding and is_narrow(base):
-        rounding = rounding.maximum((theirs[shared] - exact()[shared]).std())
-    is_dropped = their_effect.any() and not our_effect.any()
-    if is_dropped or excess > _ROUNDING_MARGIN * rounding:
-        raise UnsupportedError("its logits differ from the base's in another way than PEFT's do")
+    ours = (adapted.logits[shared], plain.logits[shared])
+    check_effect(ours, (theirs[shared], their_plain), lambda: exact()[shared], base)
     return error
 
 
-def _checked_error(
+def check_effect(
+    ours: tuple[Tensor, Tensor],
+    theirs: tuple[Tensor, Tensor],
+    exact: Callable[[], Tensor],
+    base: PreTrainedModel,
+) -> None:
+    """A weak adapter hides within the tolerance, so what it changes must be PEFT's too.
+
+    Each pair has the adapter's outputs, and then the base's.
+    """
+    our_effect = ours[0] - ours[1]
+    their_effect = theirs[0] - theirs[1]
+    excess = (our_effect - their_effect).std() - _EFFECT_TOLERANCE * their_effect.std()
+    rounding = (ours[1] - theirs[1]).std().maximum(tolerance(base) / 100 * theirs[1].std())
+    if excess > _ROUNDING_MARGIN * rounding and is_narrow(base):
+        rounding = rounding.maximum((theirs[0] - exact()).std())
+    is_dropped = their_effect.any() and not our_effect.any()
+    if is_dropped or excess > _ROUNDING_MARGIN * rounding:
+        raise UnsupportedError("its logits differ from the base's in another way than PEFT's do")
+
+
+def checked_error(
     ours: Tensor, theirs: Tensor, exact: Callable[[], Tensor], base: PreTrainedModel
 ) -> float:
     """Raises UnsupportedError unless rounding explains how far `ours` are from PEFT's logits.
@@ -198,7 +225,7 @@ def excused_rows(base: PreTrainedModel, rows: int) -> int:
     return min(rows - 1, max(1, rows // _TOKENS_PER_TIE))
 
 
-def _tokens_for(adapter: LoweredAdapter) -> list[int]:
+def tokens_for(adapter: LoweredAdapter) -> list[int]:
     """Random tokens, around some that only this adapter treats specially."""
     tokens = random_tokens(adapter, 10, torch.Generator().manual_seed(0))
     tokens[4:4] = adapter.invocation

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import LinearChange, LoweredAdapter, base_adapter
 from serve_app.adapters.peft.formulas import NAME, expert_factors
+from serve_app.base.encoders import POOLER
 from serve_app.base.experts import expert_weights, stacked_experts, stores_inputs_first
 from serve_app.base.linears import inner_linears, weight_matrix
 from serve_app.base.towers import backbone_of
@@ -73,6 +74,7 @@ def _linears(base: PreTrainedModel) -> dict[str, nn.Module]:
     """The backbone's, less a Mamba mixer's output, which PEFT refuses in some families."""
     mixers = (name for name, module in base.named_modules() if hasattr(module, "A_log"))
     refused = {f"{name}.out_proj" for name in mixers}
+    refused |= {POOLER, f"{POOLER}.dense"}
     inside = set(backbone_of(base).modules())
     linears = inner_linears(base).items()
     return {name: each for name, each in linears if each in inside and name not in refused}

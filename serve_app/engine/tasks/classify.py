@@ -1,23 +1,36 @@
-"""The task of a classifier or a reward model."""
+"""The tasks of a classifier: of a whole text, as a reward model and a reranker, or of its tokens."""
 
-import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from serve_app.adapters.heads import Classifier
-from serve_app.engine.tasks.row import NOT_FINITE, Row
-from serve_app.errors import Fault, RequestError
-from serve_app.messages import Classification, Event
+from serve_app.adapters.heads.kinds import Classifier, Reads
+from serve_app.engine.tasks.row import Row, require_finite
+from serve_app.messages import Classification, Event, Tagged
 
 
 @dataclass(frozen=True)
 class Classify:
     head: Classifier
 
-    def finish(self, row: Row, hidden: Tensor) -> Event:
-        logits = self.head(hidden).tolist()
-        if not all(map(math.isfinite, logits)):
-            return row.fail(RequestError(NOT_FINITE, Fault.GENERATION))
-        row.finished = True
+    @property
+    def reads(self) -> Reads:
+        return self.head.reads
+
+    def finish(self, row: Row, states: Tensor) -> Event:
+        logits = require_finite(self.head(states)).tolist()
         return Classification(row.id, row.start, self.head.labels, logits, self.head.activation)
+
+
+@dataclass(frozen=True)
+class Tag:
+    head: Classifier
+    find_entities: Callable[[Tensor], Sequence[Mapping[str, Any]]]
+    """From the logits of the prompt's tokens."""
+    reads = Reads.ALL_STATES
+
+    def finish(self, row: Row, states: Tensor) -> Event:
+        logits = self.head(states)[-len(row.prompt) :]  # virtual tokens come first
+        return Tagged(row.id, row.start, self.find_entities(require_finite(logits).cpu()))

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from serve_app.adapters.heads.kinds import Reads
 from serve_app.engine.faults import raise_if_fatal
 from serve_app.engine.kernels.contract import Kernels
 from serve_app.engine.tasks.detokenize import Detokenizer, StopScanner, Vocabulary
@@ -35,6 +36,7 @@ class Generate:
     stops: StopScanner
     parser: TurnParser | None = None
     answer: list[int] = field(default_factory=list)
+    reads = Reads.LAST_LOGITS
 
     @property
     def tokens_left(self) -> int:

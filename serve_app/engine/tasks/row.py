@@ -1,14 +1,17 @@
 """One prompt on its way through an engine, and the ways in which it can end early."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
 from serve_app.adapters.adapter import Adapter
+from serve_app.adapters.heads.kinds import Reads
 from serve_app.engine.cache.blocks import Sharing
-from serve_app.engine.faults import is_out_of_memory
+from serve_app.engine.faults import is_out_of_memory, raise_if_fatal
+from serve_app.engine.images.spans import PromptImages
 from serve_app.errors import Fault, RequestError, for_the_log
 from serve_app.messages import Event, Failure, Start
 
@@ -23,8 +26,11 @@ NOT_FINITE = "The model's scores are not finite. In float16, try bfloat16 or flo
 class PoolingTask(Protocol):
     """A task that reads its prompt once, with a head of its own, and gives one event."""
 
-    def finish(self, row: "Row", hidden: Tensor) -> Event:
-        """`hidden` is the last token's hidden state."""
+    @property
+    def reads(self) -> Reads: ...
+
+    def finish(self, row: "Row", states: Tensor) -> Event:
+        """`states` is [tokens, width], as `reads` says."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -40,6 +46,9 @@ class Row:
     """Requests share an engine fairly, however many rows each has."""
     sharing: Sharing = field(default_factory=Sharing)
     peft_task_id: int = 0
+    token_types: Sequence[int] | None = None
+    """For an encoder: which text of a pair each token belongs to."""
+    images: PromptImages | None = None
     finished: bool = False
     cancelled: bool = False
     """Set from another thread. The engine ends the row at its next step."""
@@ -58,3 +67,20 @@ class Row:
 
     def cancel(self) -> Failure:
         return self.fail(RequestError("The request was cancelled.", Fault.GENERATION))
+
+
+def finish_pooling(row: Row, task: PoolingTask, states: Tensor) -> Event:
+    """A head that raises fails only its own row."""
+    try:
+        event = task.finish(row, states)
+    except Exception as error:
+        raise_if_fatal(error)
+        return row.fail(error)
+    row.finished = True
+    return event
+
+
+def require_finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise RequestError(NOT_FINITE, Fault.GENERATION)
+    return values

@@ -17,10 +17,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve_app import __version__, messages
 from serve_app.errors import Fault, RequestError
-from serve_app.protocols import classify, lookups, native, openai_shapes
-from serve_app.protocols.body import parse_body
+from serve_app.protocols import lookups
+from serve_app.protocols.body import parse_body, text_bytes
 from serve_app.protocols.dialect import Dialect
-from serve_app.protocols.exchanges import open_exchange
+from serve_app.protocols.exchanges import ROW_ROUTES, RowRoute, open_exchange
 from serve_app.protocols.native import NATIVE
 from serve_app.protocols.openai import OPENAI
 from serve_app.serving.http.access import check_key, check_origin, is_for_this_machine, key_digest
@@ -157,7 +157,7 @@ def _model_routes(server: Server) -> APIRouter:
     deadline_s = settings.limits.deadline_s
     started = int(time.time())
 
-    def runs_rows(path: str, summary: str, **docs: Any) -> None:
+    def runs_rows(path: str, route: RowRoute) -> None:
         async def generate(
             request: Request, account: Annotated[Account, _accounted(server)]
         ) -> Response:
@@ -165,46 +165,14 @@ def _model_routes(server: Server) -> APIRouter:
             job = server.start(account, exchange.requests)
             async with deadline(deadline_s, account.seconds):
                 if exchange.stream:
-                    return await streamed_reply(job, exchange, _dialect(path), account, deadline_s)
+                    return await streamed_reply(job, exchange, route.dialect, account, deadline_s)
                 return await whole_reply(job, exchange)
 
-        routes.post(path, summary=summary, **documented(_dialect(path), **docs))(generate)
+        docs = documented(route.dialect, route.reply, route.body, route.event)
+        routes.post(path, summary=route.summary, **docs)(generate)
 
-    runs_rows(
-        "/",
-        "Generate one answer for each input, or classify it if `model` is a classifier",
-        body=native.GenerateRequest,
-        reply=list[native.Generated] | list[str] | list[list[classify.LabelScore]],
-        event=native.StreamEvent,
-    )
-    runs_rows(
-        "/generate",
-        "Generate one answer",
-        body=native.GenerateRequest,
-        reply=native.Generated,
-    )
-    runs_rows(
-        "/generate_stream",
-        "Stream one answer",
-        body=native.GenerateRequest,
-        event=native.StreamEvent,
-    )
-    completion = {"reply": openai_shapes.Completion, "event": openai_shapes.Completion}
-    runs_rows(
-        "/v1/completions",
-        "Complete prompts",
-        body=openai_shapes.CompletionRequest,
-        **completion,
-    )
-    runs_rows(
-        "/v1/chat/completions",
-        "Answer a chat",
-        body=openai_shapes.ChatRequest,
-        **completion,
-    )
-    runs_rows(
-        "/classify", "Classify texts", body=classify.ClassifyRequest, reply=classify.ClassifyReply
-    )
+    for path, route in ROW_ROUTES.items():
+        runs_rows(path, route)
 
     tokens = list[lookups.TokenSpan] | lookups.TokenCount
 
@@ -269,11 +237,17 @@ async def _payload(request: Request, settings: Settings) -> dict[str, Any]:
             content += chunk
             if len(content) > limit:
                 raise RequestError(f"The request body is over {limit} bytes.", Fault.TOO_LARGE)
-    return parse_body(bytes(content))
+    body = bytes(content)
+    limit = settings.limits.text_bytes
+    if len(body) > limit and text_bytes(body) > limit:
+        raise RequestError(f"The request has over {limit} bytes of text.", Fault.TOO_LARGE)
+    return parse_body(body)
 
 
 def _dialect(path: str) -> Dialect:
-    return OPENAI if path.startswith(("/v1/", "/classify")) else NATIVE
+    if path in ROW_ROUTES:
+        return ROW_ROUTES[path].dialect
+    return OPENAI if path.startswith("/v1/") else NATIVE
 
 
 def _route_path(request: Request) -> str:

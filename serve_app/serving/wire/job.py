@@ -10,10 +10,10 @@ from functools import partial
 from serve_app.errors import Fault, RequestError
 from serve_app.messages import (
     Chat,
-    Classification,
     Compiled,
     Event,
     Output,
+    Pooled,
     Result,
     RowSpec,
     Start,
@@ -108,7 +108,7 @@ class Job:
         self.group_size = max(await self._enqueue(spec), self.group_size)
 
     def _receive(self, row: _Progress, event: Event | Lost) -> None:
-        if isinstance(event, Update | Classification):
+        if isinstance(event, Update | Pooled):
             row.outputs.append(event)
             self.first_token_at = self.first_token_at or time.monotonic()
         elif isinstance(event, Compiled):

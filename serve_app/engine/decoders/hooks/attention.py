@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from serve_app.base.towers import backbone_of
 from serve_app.engine.cache.specs import AttentionSpec
+from serve_app.engine.decoders.hooks import images
 from serve_app.engine.decoders.hooks.step import Step
 from serve_app.engine.process import register_attention
 from serve_app.errors import UnsupportedError
@@ -76,6 +77,8 @@ def _attend(
     qkv = torch.cat([part.transpose(1, 2).reshape(batch.size, -1) for part in parts], dim=1)
     sinks = None if s_aux is None else s_aux.float()
     out = step.kernels.attend(step.lines(qkv), cache, batch, sinks=sinks)
+    if batch.images:
+        images.attend_ahead(query[0].transpose(0, 1), out, cache, batch)
     return step.returned(out, value).view(1, batch.size, cache.spec.heads, -1), None
 
 

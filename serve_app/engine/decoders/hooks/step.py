@@ -15,6 +15,7 @@ class Step(threading.local):
 
     batch: Batch
     cache: Cache
+    embeddings: Tensor
 
     def __init__(self, modules: AdaptableModules, dtype: torch.dtype) -> None:
         """`dtype` is that of the activations between the kernels."""

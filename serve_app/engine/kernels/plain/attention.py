@@ -8,7 +8,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
 from serve_app.engine.cache.specs import AttentionSpec
 from serve_app.engine.cache.storage import LayerCache
-from serve_app.engine.model.batch import Batch
+from serve_app.engine.model.batch import Batch, ImageTokens
 
 
 def attend_to_single_tokens(
@@ -40,14 +40,8 @@ def attend_to_chunk(
     """One chunk of several tokens. `query` and the result are [tokens, heads, size]."""
     chunk = batch.chunks[index]
     spec = cache.spec
-    first_block = spec.first_visible(chunk.start) // BLOCK_SIZE
-    count = chunk.end - first_block * BLOCK_SIZE
-    table = batch.tables[cache.table][chunk.slot, first_block : blocks_for(chunk.end)]
-    key = cache.keys[table].permute(1, 0, 3, 2).flatten(1, 2)[:, None, :count].contiguous()
-    value = cache.values[table].transpose(0, 1).flatten(1, 2)[:, None, :count]
-    # Each KV head stands in the place of a row, and its queries all read the one copy.
-    grouped = query.unflatten(1, (spec.kv_heads, -1)).permute(1, 2, 0, 3)
-    key, value = (each.expand(-1, grouped.shape[1], -1, -1) for each in (key, value))
+    grouped, key, value = _with_context(query, cache, batch, chunk.slot, chunk.start)
+    count = key.shape[2]
     kind = (index, spec.window, spec.is_chunked, spec.softcap, sinks is None)
     if kind not in batch.masks:
         batch.masks[kind] = _chunk_mask(batch, index, count, spec, query.dtype, sinks is not None)
@@ -55,6 +49,37 @@ def attend_to_chunk(
         sinks = sinks.view(spec.kv_heads, -1, 1)
     out = _attend(grouped, key, value, batch.masks[kind], spec, sinks)
     return out.permute(2, 0, 1, 3).flatten(1, 2)
+
+
+def attend_within_image(
+    query: Tensor, cache: LayerCache, batch: Batch, image: ImageTokens
+) -> Tensor:
+    """The same for tokens that also see those after them, up to the last of `query`."""
+    span = image.span
+    start = span.start + image.part.start
+    grouped, key, value = _with_context(query, cache, batch, image.chunk.slot, start)
+    seen = torch.arange(span.end - key.shape[2], span.end, device=query.device)
+    first_visible = _first_visible(batch.positions[image.tokens, None], cache.spec)
+    mask = _additive(seen >= first_visible, query.dtype)
+    out = _attend(grouped, key.to(query.dtype), value.to(query.dtype), mask, cache.spec, None)
+    return out.permute(2, 0, 1, 3).flatten(1, 2)
+
+
+def _with_context(
+    query: Tensor, cache: LayerCache, batch: Batch, slot: int, start: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries from position `start` on, and the keys and values of the blocks that they see."""
+    spec = cache.spec
+    end = start + len(query)
+    first_block = spec.first_visible(start) // BLOCK_SIZE
+    count = end - first_block * BLOCK_SIZE
+    table = batch.tables[cache.table][slot, first_block : blocks_for(end)]
+    key = cache.keys[table].permute(1, 0, 3, 2).flatten(1, 2)[:, None, :count].contiguous()
+    value = cache.values[table].transpose(0, 1).flatten(1, 2)[:, None, :count]
+    # Each KV head stands in the place of a row, and its queries all read the one copy.
+    grouped = query.unflatten(1, (spec.kv_heads, -1)).permute(1, 2, 0, 3)
+    shape = (-1, grouped.shape[1], -1, -1)
+    return grouped, key.expand(shape), value.expand(shape)
 
 
 def is_plainly_causal(spec: AttentionSpec, end: int, has_sinks: bool) -> bool:

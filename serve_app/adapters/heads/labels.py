@@ -1,99 +1,42 @@
-"""A classifier is an adapter like any other, and a linear head on its last hidden state."""
+"""A classifier's labels and activation, from the configs that were saved with it."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from serve_app.errors import LoadError, listed
 from serve_app.files.locate import Artifact
 from serve_app.files.sources import optional_json
 from serve_app.messages import Activation
 
-HEAD_MODULES = ("score", "classifier")
 LABEL_KEYS = ("id2label", "label2id", "num_labels", "problem_type")
 """Keys of a model's config that people also write into an adapter's."""
 
-_HEAD = re.compile(r"(?:base_model\.|model\.)*score\.(.*)")
-
 
 @dataclass(frozen=True)
-class Classifier:
-    """A head that gives a logit for each label, in place of one for each token."""
-
-    weight: Tensor  # [labels, hidden], in float32, on the model's device
-    bias: Tensor | None
+class Labelling:
     labels: tuple[str, ...]
     activation: Activation
     pad_id: int | None
-    """transformers classifies at the last token that is not this one."""
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return torch.nn.functional.linear(hidden.to(self.weight), self.weight, self.bias)
 
 
-def split_head(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The other tensors, and the head's under their names within it."""
-    head = {found[1]: t for name, t in tensors.items() if (found := _HEAD.fullmatch(name))}
-    return {name: t for name, t in tensors.items() if not _HEAD.fullmatch(name)}, head
-
-
-def read_classifier(
-    artifact: Artifact,
-    head: Mapping[str, Tensor],
-    base: PreTrainedModel,
-    tokenizer_pad_id: int | None,
-) -> Classifier:
+def read_labelling(
+    artifact: Artifact, base_config: PreTrainedConfig, count: int, tokenizer_pad_id: int | None
+) -> Labelling:
     """`tokenizer_pad_id` is that of a tokenizer which was saved with the adapter."""
-    where = f"The classifier in {artifact.folder}"
-    inputs = _head_inputs(base, artifact.folder)
-    if "weight" not in head or head.keys() - {"weight", "bias"}:
-        holds = f"only {listed(f'score.{name}' for name in head)}" if head else "none"
-        raise LoadError(
-            f"{where} needs its head's weights, score.weight, and has {holds}. Train it with "
-            'task_type="SEQ_CLS", and without the head among its target_modules.'
-        )
-    weight = head["weight"].to(base.device, torch.float32)
-    bias = head.get("bias")
-    if weight.shape[1:] != (inputs,) or (bias is not None and bias.shape != weight.shape[:1]):
-        raise LoadError(
-            f"{where} has a head of {list(weight.shape)}, and the base gives it {inputs} inputs. "
-            "It was probably trained on another base: set `base_model` to the right one."
-        )
     saved = _saved_config(artifact)
-    inherited = _flattened(base.config.to_dict())
+    inherited = _flattened(base_config.to_dict())
     # Trainer copies its tokenizer's pad token into the model's config, which PEFT does not save.
-    pad_ids = (saved.get("pad_token_id"), tokenizer_pad_id, inherited.get("pad_token_id"))
-    if len(inherited.get("id2label", ())) != len(weight):
+    pad_ids = [saved.get("pad_token_id"), tokenizer_pad_id, inherited.get("pad_token_id")]
+    if len(inherited.get("id2label", ())) != count:
         inherited = {}
-    return Classifier(
-        weight=weight,
-        bias=None if bias is None else bias.to(weight),
-        labels=_labels([saved, inherited], len(weight), where),
-        activation=_activation((inherited | saved).get("problem_type"), len(weight)),
+    return Labelling(
+        labels=_labels([saved, inherited], count, f"The classifier in {artifact.folder}"),
+        activation=_activation((inherited | saved).get("problem_type"), count),
         pad_id=next((each for each in pad_ids if isinstance(each, int)), None),
     )
-
-
-def _head_inputs(base: PreTrainedModel, folder: Path) -> int:
-    """Refuses a base whose classifiers are more than a linear layer on the last token."""
-    kind = type(base.config)
-    head = None
-    if kind in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        with torch.device("meta"):
-            config = kind.from_dict(base.config.to_dict())
-            head = getattr(MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[kind](config), "score", None)
-    if not isinstance(head, torch.nn.Linear):
-        raise LoadError(
-            f"The adapter in {folder} is a classifier, and its base is a {base.config.model_type} "
-            "model. Classifiers are served only on decoders, such as Llama, Qwen or GPT-2."
-        )
-    return head.in_features
 
 
 def _saved_config(artifact: Artifact) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""What turns a row's hidden states into labels, a score or a vector."""

@@ -1,0 +1,68 @@
+"""On a decoder, a classifier is an adapter like any other, and a linear layer on its last state."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedModel
+
+from serve_app.adapters.heads.kinds import Classifier, Reads
+from serve_app.adapters.heads.labels import read_labelling
+from serve_app.errors import LoadError, listed
+from serve_app.files.locate import Artifact
+
+HEAD_MODULES = ("score", "classifier")
+_HEAD = re.compile(r"(?:base_model\.|model\.)*score\.(.*)")
+
+
+def split_head(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The other tensors, and the head's under their names within it."""
+    head = {found[1]: t for name, t in tensors.items() if (found := _HEAD.fullmatch(name))}
+    return {name: t for name, t in tensors.items() if not _HEAD.fullmatch(name)}, head
+
+
+def decoder_classifier(
+    artifact: Artifact,
+    head: Mapping[str, Tensor],
+    base: PreTrainedModel,
+    tokenizer_pad_id: int | None,
+) -> Classifier:
+    where = f"The classifier in {artifact.folder}"
+    inputs = _head_inputs(base, artifact.folder)
+    if "weight" not in head or head.keys() - {"weight", "bias"}:
+        holds = f"only {listed(f'score.{name}' for name in head)}" if head else "none"
+        raise LoadError(
+            f"{where} needs its head's weights, score.weight, and has {holds}. Train it with "
+            'task_type="SEQ_CLS", and without the head among its target_modules.'
+        )
+    weight = head["weight"].to(base.device, torch.float32)
+    bias = head.get("bias")
+    if weight.shape[1:] != (inputs,) or (bias is not None and bias.shape != weight.shape[:1]):
+        raise LoadError(
+            f"{where} has a head of {list(weight.shape)}, and the base gives it {inputs} inputs. "
+            "It was probably trained on another base: set `base_model` to the right one."
+        )
+    bias = None if bias is None else bias.to(weight)
+    return Classifier(
+        compute=lambda states: torch.nn.functional.linear(states[-1].to(weight), weight, bias),
+        reads=Reads.LAST_STATE,
+        **vars(read_labelling(artifact, base.config, len(weight), tokenizer_pad_id)),
+    )
+
+
+def _head_inputs(base: PreTrainedModel, folder: Path) -> int:
+    """Refuses a base whose classifiers are more than a linear layer on the last token."""
+    kind = type(base.config)
+    head = None
+    if kind in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        with torch.device("meta"):
+            config = kind.from_dict(base.config.to_dict())
+            head = getattr(MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[kind](config), "score", None)
+    if not isinstance(head, torch.nn.Linear):
+        raise LoadError(
+            f"The adapter in {folder} is a classifier, and its base is a {base.config.model_type} "
+            "model. Classifiers are served on encoders, and on decoders such as Llama or Qwen."
+        )
+    return head.in_features

@@ -1,0 +1,1 @@
+"""Images: the model's own towers read them outside the step, and the batch gets embeddings."""

@@ -1,0 +1,162 @@
+"""Score documents against a query: `/rerank` in Cohere's shape and in TEI's, and `/score`."""
+
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import AliasChoices, Field
+from typing_extensions import TypedDict
+
+from serve_app import constraints as c
+from serve_app.errors import RequestError
+from serve_app.messages import Activation, Pair, Result, RowSpec
+from serve_app.protocols.classify import rows_for, scores, usage_of
+from serve_app.protocols.dialect import Unstreamed
+from serve_app.protocols.openai_shapes import Usage
+from serve_app.protocols.parameters import Pooling
+from serve_app.protocols.payload import Payload, Text
+from serve_app.settings import Settings
+
+_SOME = Field(min_length=1, fail_fast=True)
+
+
+class _Scoring(Pooling):
+    raw_scores: bool | None = None
+    """Give the logits. `use_activation: false` does the same."""
+    use_activation: bool | None = None
+
+    @property
+    def activation(self) -> Activation | None:
+        return "none" if self.raw_scores or self.use_activation is False else None
+
+    def rows(self, pairs: Sequence[Pair], settings: Settings) -> list[RowSpec]:
+        limit = settings.limits.text_bytes
+        if sum(len(pair.first) for pair in pairs) > limit:
+            message = f"The query, once for each document, may have {limit} characters."
+            raise RequestError(message, field="query")
+        return rows_for(pairs, self, "rerank", "documents", settings)
+
+
+class _Document(Payload):
+    text: str
+
+
+class RerankRequest(_Scoring):
+    query: Text
+    documents: Annotated[list[str | _Document], _SOME] | None = None
+    texts: Annotated[list[str], _SOME] | None = None
+    """In place of `documents`. It asks for TEI's reply, a bare list."""
+    top_n: c.Count | None = None
+    """0 is all."""
+    return_text: bool | None = None
+    return_documents: bool | None = None
+
+
+class Document(TypedDict):
+    text: str
+
+
+class Ranked(TypedDict):
+    index: int
+    relevance_score: float
+    document: NotRequired[Document]
+
+
+class RerankReply(TypedDict):
+    id: str
+    model: str
+    usage: Usage
+    results: list[Ranked]
+
+
+class RankedText(TypedDict):
+    index: int
+    score: float
+    text: NotRequired[str]
+
+
+class RerankExchange(Unstreamed):
+    def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
+        self._body = body = RerankRequest.parse(payload)
+        if bool(body.documents) == bool(body.texts):
+            raise RequestError("Give either documents or texts.", field="documents")
+        given = body.documents or body.texts or []
+        self._texts = [each if isinstance(each, str) else each.text for each in given]
+        self.requests = body.rows([Pair(body.query, text) for text in self._texts], settings)
+
+    def reply(self, results: Sequence[Result]) -> RerankReply | list[RankedText]:
+        body = self._body
+        # By the logits, since large ones all have a sigmoid of 1.
+        logits = _scores(results, "none")
+        order = sorted(range(len(results)), key=lambda index: -logits[index])[: body.top_n or None]
+        found = _scores(results, body.activation)
+        if body.texts:
+            texts = [RankedText(index=index, score=found[index]) for index in order]
+            for each in texts if body.return_text else ():
+                each["text"] = self._texts[each["index"]]
+            return texts
+        ranked = [Ranked(index=index, relevance_score=found[index]) for index in order]
+        for result in ranked if body.return_documents is not False else ():
+            result["document"] = Document(text=self._texts[result["index"]])
+        return RerankReply(
+            id=f"rerank-{uuid.uuid4().hex}",
+            model=results[0].start.model,
+            usage=usage_of(results),
+            results=ranked,
+        )
+
+
+class ScoreRequest(_Scoring):
+    queries: Text | Annotated[list[Text], _SOME] = Field(
+        validation_alias=AliasChoices("queries", "text_1")
+    )
+    """One for all documents, or one for each."""
+    documents: str | Annotated[list[str], _SOME] = Field(
+        validation_alias=AliasChoices("documents", "text_2")
+    )
+
+
+class Scored(TypedDict):
+    index: int
+    object: Literal["score"]
+    score: float
+
+
+class ScoreReply(TypedDict):
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    data: list[Scored]
+    usage: Usage
+
+
+class ScoreExchange(Unstreamed):
+    def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
+        body = ScoreRequest.parse(payload)
+        queries = [body.queries] if isinstance(body.queries, str) else body.queries
+        documents = [body.documents] if isinstance(body.documents, str) else body.documents
+        if len(queries) == 1:
+            queries = queries * len(documents)
+        if len(queries) != len(documents):
+            message = "queries: give one, or as many as there are documents."
+            raise RequestError(message, field="queries")
+        self.requests = body.rows(list(map(Pair, queries, documents)), settings)
+        self._activation = body.activation
+
+    def reply(self, results: Sequence[Result]) -> ScoreReply:
+        found = enumerate(_scores(results, self._activation))
+        return ScoreReply(
+            id=f"score-{uuid.uuid4().hex}",
+            object="list",
+            created=int(time.time()),
+            model=results[0].start.model,
+            data=[Scored(index=index, object="score", score=score) for index, score in found],
+            usage=usage_of(results),
+        )
+
+
+def _scores(results: Sequence[Result], activation: Activation | None) -> list[float]:
+    classified = filter(None, (result.classification for result in results))
+    return [scores(each, activation)[0] for each in classified]

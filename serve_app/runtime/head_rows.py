@@ -1,0 +1,173 @@
+"""The prompt and the task of a row that does not generate."""
+
+from dataclasses import dataclass, replace
+
+from serve_app.adapters.heads.kinds import Classifier, Embedder, Head, InputRules, token_scorer
+from serve_app.engine.tasks.classify import Classify, Tag
+from serve_app.engine.tasks.embed import Embed
+from serve_app.engine.tasks.row import PoolingTask
+from serve_app.errors import RequestError
+from serve_app.messages import Chat, Options, Pair, Prompt, RowSpec, Task
+from serve_app.runtime.loaded import LoadedAdapter
+from serve_app.settings import Settings
+from serve_app.text import head_inputs
+from serve_app.text.entities import entity_finder
+from serve_app.text.head_inputs import Cut, HeadInput
+from serve_app.text.images import ProcessedImages
+from serve_app.text.prompts import Length, PromptEncoder
+from serve_app.text.truncation import too_long
+
+_KINDS: dict[Task, tuple[str, str]] = {
+    "generate": (
+        "a model that generates text",
+        "/generate, /v1/completions or /v1/chat/completions",
+    ),
+    "classify": ("a classifier", "/classify or /predict"),
+    "tag": ("a classifier of tokens", "/classify or /predict"),
+    "rerank": ("a reranker", "/rerank, /score, /classify or /predict"),
+    "embed": ("an embedding model", "/v1/embeddings or /embed"),
+}
+"""What each is called, and its routes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadRow:
+    ids: list[int]
+    task: PoolingTask
+    counted_tokens: int
+    """With any padding at its end, which is not read."""
+    token_types: list[int] | None = None
+    images: ProcessedImages | None = None
+
+
+def head_for(spec: RowSpec, loaded: LoadedAdapter, default_task: Task) -> Head | None:
+    """None if the row generates. Raises RequestError if the adapter cannot do what is asked."""
+    head = loaded.head
+    wanted = spec.task
+    if wanted == "either":
+        wanted = "generate" if default_task == "generate" else loaded.task
+    if wanted == loaded.task:
+        return head
+    if isinstance(head, Classifier):
+        has_one_score = len(head.labels) == 1 and head.task != "tag"
+        if wanted == "classify" or (wanted == "rerank" and has_one_score):
+            return head
+    if wanted == "rerank" and not head and head_inputs.asks_about_documents(loaded.text_config):
+        yes, no = loaded.text_config.vocabulary.tokenizer.convert_tokens_to_ids(["yes", "no"])
+        if yes is not None and no is not None and yes != no:
+            return token_scorer(yes, no, InputRules(cuts=True, as_chat=True))
+    kind, routes = _KINDS[loaded.task]
+    cause = f"is not {_KINDS[wanted][0]}, but {kind}"
+    if wanted == "generate":
+        cause = f"is {kind}, and cannot generate text"
+    raise RequestError(f"{loaded.name!r} {cause}. Use POST {routes}.", field="model")
+
+
+class HeadRows:
+    def __init__(self, settings: Settings, default_task: Task) -> None:
+        bare = {"prompt_template": None, "text_as_chat": False, "system_prompt": None}
+        untemplated = settings.model_copy(update=bare)
+        # Where `model` generates, the templates were written for the adapters that do.
+        self.prompts = PromptEncoder(
+            untemplated if default_task == "generate" else settings, expects_answer=False
+        )
+        self._chats = PromptEncoder(untemplated.model_copy(update={"max_input_tokens": None}))
+        self._settings = settings
+
+    def make(self, spec: RowSpec, loaded: LoadedAdapter, head: Head) -> HeadRow:
+        options = spec.options
+        prompt = self._as_pair(spec.prompt)
+        images = None
+        if head.task == "tag" and not isinstance(prompt, str):
+            raise RequestError("inputs: a classifier of tokens takes a text.", field="inputs")
+        is_templated = head.task == "classify" and not (head.rules or isinstance(prompt, Pair))
+        if isinstance(prompt, Chat | list) or is_templated:
+            if isinstance(prompt, Chat) and spec.task == "either":  # to be judged, not continued
+                prompt = replace(prompt, add_generation_prompt=False, continue_final_message=False)
+            cut = self._cut(replace(options, truncate=None), loaded, head.rules)
+            length = Length(cut.length, options.truncate, cut.length if cut.is_allowed else None)
+            with_special = options.add_special_tokens is not False
+            whole = self.prompts.encode(prompt, loaded.text_config, length, with_special)
+            encoded = HeadInput(ids=whole.ids)
+            images = whole.images
+        else:
+            encoded = self._encode(prompt, options, loaded, head)
+        ids = encoded.ids
+        while isinstance(head, Classifier) and len(ids) > 1 and ids[-1] == head.pad_id:
+            ids = ids[:-1]
+        return HeadRow(
+            ids=ids,
+            task=_task(prompt, encoded, options, loaded, head),
+            counted_tokens=len(encoded.ids),
+            token_types=encoded.token_types,
+            images=images,
+        )
+
+    def _as_pair(self, prompt: Prompt) -> Prompt:
+        """The pipeline's way to write one, unless those are the prompt template's fields."""
+        if not isinstance(prompt, dict) or prompt.keys() == set(self.prompts.fields):
+            return prompt
+        if prompt.keys() == {"text", "text_pair"}:
+            return Pair(prompt["text"], prompt["text_pair"])
+        return prompt["text"] if prompt.keys() == {"text"} else prompt
+
+    def _encode(
+        self,
+        given: str | dict[str, str] | Pair,
+        options: Options,
+        loaded: LoadedAdapter,
+        head: Head,
+    ) -> HeadInput:
+        rules = head.rules or InputRules()
+        config = loaded.text_config
+        cut = self._cut(options, loaded, head.rules)
+        if head.task == "tag" and cut.keeps_end:
+            raise RequestError("truncate: only the end of this text can be cut.", field="truncate")
+        if isinstance(given, dict) or (isinstance(given, str) and head.task != "tag"):
+            given = self.prompts.filled(given)
+        prompt = head_inputs.named_prompt(rules, options.prompt_name)
+        if rules.as_chat:
+            encoded = head_inputs.encode_as_chat(given, prompt, rules, config, cut, self._chats)
+        else:
+            encoded = head_inputs.encode_plainly(given, prompt, rules, config, cut)
+        if len(encoded.ids) > cut.length:
+            raise too_long(len(encoded.ids), cut.length)
+        return encoded
+
+    def _cut(self, options: Options, loaded: LoadedAdapter, rules: InputRules | None) -> Cut:
+        """The request decides whether to cut, then the settings, then the model's own files."""
+        length = loaded.context_length
+        if rules:
+            saved = rules.max_length or loaded.text_config.vocabulary.tokenizer.model_max_length
+            length = min(length, int(saved))
+        setting = self._settings.max_input_tokens
+        is_allowed = options.fit_prompt
+        if is_allowed is None:
+            is_allowed = bool(setting or (rules and rules.cuts))
+        keeps_end = options.keep_end
+        if keeps_end is None:
+            keeps_end = bool(options.truncate) or self._settings.truncation_side == "left"
+        asked = [options.truncate, options.fit_prompt and options.max_length, setting]
+        return Cut(
+            length=min([length, *filter(None, asked)]),
+            is_allowed=is_allowed or bool(options.truncate),
+            keeps_end=keeps_end,
+        )
+
+
+def _task(
+    prompt: Prompt, encoded: HeadInput, options: Options, loaded: LoadedAdapter, head: Head
+) -> PoolingTask:
+    if isinstance(head, Embedder):
+        # Cutting a vector of length 1 shortens it, and OpenAI's clients count on that length.
+        stays_normal = head.normalizes and options.dimensions and options.normalize is None
+        return Embed(
+            head=head,
+            prompt_tokens=encoded.prompt_tokens,
+            dimensions=options.dimensions,
+            normalizes=bool(options.normalize or stays_normal),
+        )
+    if head.task == "tag":
+        finder = entity_finder(str(prompt), encoded, head.labels, loaded.text_config, options)
+        return Tag(head, finder)
+    return Classify(head)

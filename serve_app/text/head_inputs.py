@@ -1,0 +1,123 @@
+"""Encode a text or a pair as sentence-transformers and transformers' pipelines do."""
+
+import copy
+import threading
+import weakref
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from serve_app.adapters.heads.kinds import InputRules
+from serve_app.engine.tasks.detokenize import Vocabulary
+from serve_app.errors import RequestError, did_you_mean, listed
+from serve_app.messages import Chat, Pair
+from serve_app.text.config import TextConfig
+from serve_app.text.prompts import Length, PromptEncoder
+from serve_app.text.truncation import clipped, shared_length
+
+_cutting_tokenizers = weakref.WeakKeyDictionary[Vocabulary, Any]()
+_cutting = threading.Lock()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cut:
+    length: int
+    """The most tokens that the model is to read."""
+    is_allowed: bool
+    keeps_end: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadInput:
+    ids: list[int]
+    token_types: list[int] | None = None
+    prompt_tokens: int = 0
+    """How many of them come before the text itself."""
+    offsets: list[tuple[int, int]] | None = None
+    is_special: list[int] = field(default_factory=list)
+
+
+def named_prompt(rules: InputRules, name: str | None) -> str:
+    if name is not None and name not in rules.prompts:
+        choices = f"It has {listed(rules.prompts)}." if rules.prompts else "It has none."
+        raise RequestError(
+            f"prompt_name: this model has no prompt {name[:100]!r}."
+            f"{did_you_mean(name, rules.prompts)} {choices}",
+            field="prompt_name",
+        )
+    return rules.prompts.get(name or rules.default_prompt or "") or ""
+
+
+def encode_plainly(
+    given: str | Pair, prompt: str, rules: InputRules, config: TextConfig, cut: Cut
+) -> HeadInput:
+    texts = [prompt + given] if isinstance(given, str) else [prompt + given.first, given.second]
+    if rules.lower_case:
+        texts = [text.lower() for text in texts]
+    limit = cut.length if cut.is_allowed else None
+    texts = [clipped(text, config, limit, cut.length, cut.keeps_end) for text in texts]
+    tokenizer = config.vocabulary.tokenizer
+    wanted = {"return_offsets_mapping": tokenizer.is_fast, "return_special_tokens_mask": True}
+    encoded = tokenizer(*texts, verbose=False, **wanted)
+    if limit and len(encoded["input_ids"]) > limit:
+        if limit <= tokenizer.num_special_tokens_to_add(pair=len(texts) > 1):
+            raise RequestError(f"truncate: {limit} tokens leave no room.", field="truncate")
+        encoded = _cut(config.vocabulary, texts, cut, wanted)
+    return HeadInput(
+        ids=encoded["input_ids"],
+        token_types=encoded.get("token_type_ids"),
+        prompt_tokens=_prompt_tokens(prompt, config),
+        offsets=encoded.get("offset_mapping"),
+        is_special=encoded["special_tokens_mask"],
+    )
+
+
+def encode_as_chat(
+    given: str | Pair,
+    prompt: str,
+    rules: InputRules,
+    config: TextConfig,
+    cut: Cut,
+    prompts: PromptEncoder,
+) -> HeadInput:
+    """A chat that is cut keeps the template's ending, at which its head reads."""
+    limit = cut.length if cut.is_allowed else None
+    texts = {"user": given} if isinstance(given, str) else _by_role(given)
+    messages = [{"role": "system", "content": prompt}] if prompt else []
+    for role, text in texts.items():
+        messages.append({"role": role, "content": clipped(text, config, limit, cut.length, False)})
+    arguments = dict(rules.template_arguments)
+    arguments.pop("restore_suffix", None)
+    chat = Chat(messages, arguments.pop("add_generation_prompt", False), False, arguments)
+    ids = prompts.encode(chat, config, Length()).ids
+    if limit and len(ids) > limit:
+        other = replace(chat, messages=[*messages[:-1], messages[-1] | {"content": "0"}])
+        ending = min(shared_length(ids[::-1], prompts.encode(other, config).ids[::-1]), limit)
+        ids = ids[: limit - ending] + ids[len(ids) - ending :]
+    return HeadInput(ids=ids)
+
+
+def asks_about_documents(config: TextConfig) -> bool:
+    """Whether its chat template was written for the roles of a reranker."""
+    source = config.chat_template.default.replace("'", '"') if config.chat_template else ""
+    return all(f'"{role}"' in source for role in _by_role(Pair("", "")))
+
+
+def _by_role(pair: Pair) -> dict[str, str]:
+    return {"query": pair.first, "document": pair.second}
+
+
+def _cut(vocabulary: Vocabulary, texts: list[str], cut: Cut, wanted: dict[str, bool]) -> Any:
+    """Truncating changes a tokenizer's state, so it is done on a copy."""
+    with _cutting:
+        if vocabulary not in _cutting_tokenizers:
+            _cutting_tokenizers[vocabulary] = copy.deepcopy(vocabulary.tokenizer)
+        tokenizer = _cutting_tokenizers[vocabulary]
+        tokenizer.truncation_side = "left" if cut.keeps_end else "right"
+        return tokenizer(*texts, truncation="longest_first", max_length=cut.length, **wanted)
+
+
+def _prompt_tokens(prompt: str, config: TextConfig) -> int:
+    if not prompt:
+        return 0
+    ids = config.vocabulary.tokenizer.encode(prompt)
+    return len(ids) - (ids[-1] in config.vocabulary.special_ids)

@@ -1,0 +1,140 @@
+"""Turn pictures into the model's inputs, and into the text that stands for them in a prompt."""
+
+import copy
+import hashlib
+import importlib.util
+import inspect
+import re
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+import torch
+from torch import Tensor
+from transformers import AutoImageProcessor, BatchFeature, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+from serve_app.engine.process import use_pixtral_without_torchvision
+from serve_app.errors import RequestError, summary, without_paths
+from serve_app.files.sources import optional_json
+
+_NOT_MARKED = "(?<!\U000f0000)"
+_OF_THE_TOKENIZER = ("input_ids", "attention_mask", "text_replacement_offsets")
+
+
+@dataclass(frozen=True)
+class ProcessedImages:
+    text: str
+    """The prompt, with each image's placeholder spelled out as its tokens."""
+    tensors: dict[str, Tensor]
+    token_kinds: dict[str, dict[int, int]]
+    """For each input that has a value for every token, that value by id. Text has 0."""
+
+    @property
+    def digest(self) -> bytes:
+        found = hashlib.sha256()
+        for name, tensor in sorted(self.tensors.items()):
+            found.update(f"{name} {tensor.shape}".encode())
+            found.update(tensor.contiguous().numpy())
+        return found.digest()
+
+    def inputs(self, ids: Sequence[int]) -> dict[str, Tensor]:
+        """What the model takes besides these ids."""
+        per_token = {
+            name: torch.tensor([[kinds.get(token, 0) for token in ids]])
+            for name, kinds in self.token_kinds.items()
+        }
+        return self.tensors | per_token
+
+
+class ImageProcessor:
+    """transformers' own processor, without its parts for video and sound.
+
+    Its files are read at once. A fault in them refuses images, and leaves text alone.
+    """
+
+    def __init__(
+        self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+    ) -> None:
+        self._model_type = config.model_type
+        self._tokenizer = tokenizer
+        self._saved = optional_json(folder / "processor_config.json")
+        self._processor: Any = None
+        self._lock = threading.Lock()
+        self._damage = None
+        try:
+            self._of_images = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            self._damage = without_paths(summary(error, 200))
+
+    def process(self, text: str, pictures: Sequence[PIL.Image.Image]) -> ProcessedImages:
+        """`text` may have marks around what a user spelled, which is then no placeholder."""
+        with self._lock:
+            processor = self._built()
+        placeholder = processor.image_token
+        pieces = re.split(_NOT_MARKED + re.escape(placeholder), text)
+        if len(pieces) != len(pictures) + 1:
+            raise RequestError(
+                f"messages: the chat template shows {len(pieces) - 1} images, and the chat has "
+                f"{len(pictures)}. Put images in a user's message.",
+                field="messages",
+            )
+        try:
+            made = processor(
+                text=[" ".join([placeholder] * len(pictures))],
+                images=[list(pictures)],
+                return_text_replacement_offsets=True,
+                return_tensors=None,
+            )
+        except ValueError as error:  # as for a strip that is too narrow
+            message = f"image_url: the model cannot take an image. {summary(error, 200)}"
+            raise RequestError(message, field="messages") from None
+        for index, found in enumerate(made["text_replacement_offsets"][0]):
+            pieces[index] += found["replacement"]
+        ids = made["input_ids"][0]
+        tensors = {}
+        token_kinds = {}
+        for name in made.keys() - _OF_THE_TOKENIZER:
+            if name.endswith("token_type_ids"):
+                token_kinds[name] = dict(zip(ids, map(int, made[name][0]), strict=True))
+            else:
+                tensors[name] = BatchFeature({name: made[name]}, tensor_type="pt")[name]
+        return ProcessedImages("".join(pieces), tensors, token_kinds)
+
+    def _built(self) -> Any:
+        if self._processor is None and self._damage is None:
+            try:
+                self._processor = self._build()
+            except Exception as error:
+                self._damage = without_paths(summary(error, 200))
+        if self._damage:
+            message = f"image_url: this model's image processor cannot be loaded. {self._damage}"
+            raise RequestError(message, field="messages")
+        return self._processor
+
+    def _build(self) -> Any:
+        kind = _processor_class(self._saved.get("processor_class"), self._model_type)
+        lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
+        parameters = inspect.signature(kind.__init__).parameters
+        arguments = {key: value for key, value in self._saved.items() if key in parameters}
+        arguments |= dict.fromkeys(kind.get_attributes())
+        arguments["image_processor"] = self._of_images
+        arguments["tokenizer"] = copy.deepcopy(self._tokenizer)  # some processors add tokens
+        return lenient(**arguments)
+
+
+def _processor_class(saved_name: str | None, model_type: str) -> Any:
+    """From its own module, since the package hides those that ask for torchvision."""
+    name = saved_name or PROCESSOR_MAPPING_NAMES[model_type]
+    if name == "PixtralProcessor":
+        use_pixtral_without_torchvision()
+    for each_type, each_name in PROCESSOR_MAPPING_NAMES.items():
+        family = model_type_to_module_name(each_type)
+        module = f"transformers.models.{family}.processing_{family}"
+        if each_name == name and importlib.util.find_spec(module):
+            return getattr(importlib.import_module(module), name)
+    raise LookupError(f"transformers has no {name}")
