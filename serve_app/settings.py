@@ -110,9 +110,9 @@ class Batching(_Section):
     """How long a row waits for others to join its group."""
     stream_interval_s: c.Seconds = 0.1
     """A stream sends its tokens in bundles this far apart. Its first and last are not held back."""
-    max_stream_slowdown: Annotated[Resource, Field(ge=1)] = 4
+    max_stream_slowdown: Annotated[Resource, Field(ge=1)] = 1
     """Under load that interval is multiplied by the square root of the number of streams, or by
-    this if it is less."""
+    this if it is less. Raising it saves the CPU some messages, and makes streams stutter."""
     max_running_rows: c.Positive = 64
     """Most rows in the continuous engine's running batch."""
     max_running_adapters: c.Positive = 16
@@ -121,7 +121,8 @@ class Batching(_Section):
     """The continuous engine's budget for adapters on the device. Unset, it is a fifth of the
     memory that weights and activations leave. One adapter may always run."""
     max_step_tokens: c.Positive | None = None
-    """Prompt tokens prefilled in one step. Unset, it is 256 on a CPU and 2048 on a GPU."""
+    """Prompt tokens prefilled in one step. Unset, it is 2048 on a GPU. On a CPU it is 256, or 48
+    while other rows are answering."""
 
 
 class Autoscaling(_Section):

@@ -1,4 +1,4 @@
-"""Choose the class that loads a model, and set aside what text does not need of a multimodal one."""
+"""Choose the class that loads a model, and set aside a multimodal one's towers."""
 
 import mmap
 import tempfile

@@ -99,7 +99,8 @@ def test_a_full_classifier(tmp_path, base, kind):
 
 @pytest.mark.parametrize("is_merged", [False, True])
 def test_entities(tmp_path, bert, is_merged):
-    model = encoders.save_classifier(tmp_path / "mine", bert, task="TOKEN_CLS")
+    config = tiny.lora(target_modules=["query", "dense"])
+    model = encoders.save_classifier(tmp_path / "mine", bert, config, task="TOKEN_CLS")
     folder = tmp_path / "mine"
     if is_merged:
         model = model.merge_and_unload()

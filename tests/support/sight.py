@@ -48,6 +48,7 @@ _QWEN = {
     "processor": ("qwen3_vl", "Qwen3VLProcessor", {"video_processor": None}),
 }
 _GEMMA_TOKENS = {"image_token": "<soft>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
+_SOUND_TOKENS = {"audio_token": "<sound>", "boa_token": "<boa>", "eoa_token": "<eoa>"}
 SIGHTED = {
     "qwen3_vl": {
         **_QWEN,
@@ -65,7 +66,7 @@ SIGHTED = {
         "processor": ("gemma3", "Gemma3Processor", {"image_seq_length": 36}),
     },
     "gemma4": {
-        "tokens": _GEMMA_TOKENS | {"video_token": "<|video|>"},
+        "tokens": _GEMMA_TOKENS | {"video_token": "<|video|>", **_SOUND_TOKENS},
         "placeholder": "<soft>",
         "text": FAMILIES["gemma4"][1]
         | {"use_bidirectional_attention": "vision", "vocab_size_per_layer_input": 340},

@@ -43,7 +43,7 @@ class ImageReader:
                 vars(module)["forward"] = partial(_no_embeddings, module.weight)
 
     def spans(self, ids: list[int], inputs: Mapping[str, Tensor], towers: Towers) -> list[Span]:
-        """Raises UnsupportedError if the language model needs more of an image than a span holds."""
+        """Raises UnsupportedError if the language model needs more than a span holds."""
         with self._lock:
             return on_a_passing_thread(self._spans, ids, inputs, towers)
 

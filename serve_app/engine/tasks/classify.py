@@ -1,4 +1,4 @@
-"""The tasks of a classifier: of a whole text, as a reward model and a reranker, or of its tokens."""
+"""The tasks of a classifier, of a text or of its tokens. Rerankers and reward models are such."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
