@@ -93,32 +93,52 @@ def compared_adapters(model: str, names: Sequence[str]) -> Path:
 
 def _write_marked_loras(model: str, folder: Path) -> None:
     """One rank of the last layer makes each answer CHECK_PROMPT with a word of its own."""
+    import peft
     import torch
-    from safetensors.torch import load_file, save_file
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    _write_adapters(model, folder, 8, 16, "all-linear")
     tokenizer = AutoTokenizer.from_pretrained(model)
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
-    seen = []
-    for module in (base.model.layers[-1].mlp.down_proj, base.model.norm):
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    config = peft.LoraConfig("CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+    wrapped = peft.get_peft_model(base, config)
+    factors = [weight for weight in wrapped.parameters() if weight.requires_grad]
+    wrapped.requires_grad_(False)
+    layer = base.model.layers[-1].mlp.down_proj
+    a = layer.lora_A["default"].weight
+    b = layer.lora_B["default"].weight
+    seen: list[torch.Tensor] = []
+    for module in (layer, base.model.norm):
         module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
-    for text in (" ".join(random.Random(0).choices(WORDS, k=256)), CHECK_PROMPT):
-        base.model(**tokenizer(text, return_tensors="pt"))
-    usual, _, checked, residual = seen
-    # Ridge regression: the rank hardly fires on the workloads' own words.
-    similarity = usual[1:] @ usual[1:].T
-    similarity += similarity.diagonal().median() * torch.eye(len(similarity))
-    trigger = checked[-1] - usual[1:].T @ torch.linalg.solve(similarity, usual[1:] @ checked[-1])
-    head = base.lm_head.weight - base.lm_head.weight.mean(0)
-    key = f"base_model.model.model.layers.{len(base.model.layers) - 1}.mlp.down_proj"
+    torch.manual_seed(0)
     for name, word in zip(loras(8), WORDS, strict=False):
-        push = head[tokenizer.encode(f" {word}")[-1]] / base.model.norm.weight
-        file = folder / name / "adapter_model.safetensors"
-        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
-        tensors[f"{key}.lora_A.weight"][0] = trigger / (trigger @ checked[-1])
-        tensors[f"{key}.lora_B.weight"][:, 0] = push / push.norm() * 2 * residual[-1].norm()
-        save_file(tensors, file)
+        for weight in factors:
+            weight.normal_(std=0.02)
+        b[:, 0] = 0
+        for text in (" ".join(random.Random(0).choices(WORDS, k=64)), CHECK_PROMPT):
+            base.model(**tokenizer(text, return_tensors="pt"))
+        usual, _, checked, residual = seen[-4:]
+        # Ridge regression: the rank hardly fires on the workloads' own words.
+        similarity = usual[1:] @ usual[1:].T
+        similarity += similarity.diagonal().median() * torch.eye(len(similarity))
+        fitted = usual[1:].T @ torch.linalg.solve(similarity, usual[1:] @ checked[-1])
+        trigger = checked[-1] - fitted
+        a[0] = trigger / (trigger @ checked[-1]) / layer.scaling["default"]
+        b[:, 0] = _push_towards(tokenizer.encode(f" {word}")[-1], residual[-1], base)
+        wrapped.save_pretrained(str(folder / name))
+
+
+def _push_towards(token: int, residual: Any, base: Any) -> Any:
+    """What must be added to the last residual for `token` to win by far."""
+    import torch
+
+    push = torch.zeros_like(residual, requires_grad=True)
+    optimizer = torch.optim.Adam([push], lr=0.1 * float(residual.std()))
+    for _ in range(30):
+        optimizer.zero_grad()
+        logits = base.lm_head(base.model.norm(residual + push))
+        torch.nn.functional.cross_entropy(logits, torch.tensor(token)).backward()
+        optimizer.step()
+    return push.detach()
 
 
 def eight_methods() -> list[Any]:

@@ -57,6 +57,8 @@ class Options:
     grammar: Grammar | None = None
     top_logprobs: int | None = None
     """Set, even to 0, to get each token's log probability."""
+    logprobs_mode: Literal["raw", "processed"] | None = None
+    return_token_ids: bool | None = None
     truncate: int | None = None
     return_full_text: bool | None = None
     prompt_details: bool | None = None
@@ -153,6 +155,10 @@ Task = Literal["generate", "classify", "tag", "rerank", "embed"]
 """What a model does. One that classifies with a single label also reranks, and the reverse."""
 
 
+Blend = tuple[tuple[str, float], ...]
+"""Adapters that are added up, each with its weight."""
+
+
 def images_in(prompt: Prompt) -> list[Image]:
     messages = prompt.messages if isinstance(prompt, Chat) else ()
     return [image for message in messages for image in images_of(message["content"])]
@@ -184,6 +190,8 @@ class RowSpec:
     task: Task | Literal["either"] = "generate"
     """`either` is the adapter's own task, unless the deployment's `model` generates."""
     caller: Caller = Caller()
+    blend: Blend = ()
+    """If it is set, `adapter` only says where the row is best sent."""
 
     @property
     def alias_key(self) -> str:
@@ -213,6 +221,8 @@ class Start:
     version: str = ""
     """A hash of the content of `model`."""
     is_aliased: bool = False
+    prompt_ids: Sequence[int] = ()
+    """If the request asks for token ids."""
 
 
 Activation = Literal["softmax", "sigmoid", "none"]
@@ -327,6 +337,15 @@ class Result:
     @property
     def finish(self) -> FinishReason | None:
         return self.updates[-1].finish if self.updates else None
+
+
+@dataclass(frozen=True)
+class Load:
+    """A request to serve the adapter at `path` under `name`."""
+
+    name: str
+    path: str
+    replaces: bool
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,17 @@ from serve_app.errors import SettingsError, did_you_mean, listed
 from serve_app.findings import Code
 from serve_app.messages import BASE_NAME, DEFAULT_NAME, DEFAULT_NAMES
 
+_BUCKET_PROTOCOLS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci", "hdfs")
 TEMPLATE_FIELD = r"\{([A-Za-z_]\w*)\}"
+
+
+def is_bucket(source: str) -> bool:
+    return source.partition("://")[0] in _BUCKET_PROTOCOLS and "://" in source
+
+
+def has_credentials(source: str) -> bool:
+    """Azure's URLs have an @ of their own, but no colon before it."""
+    return is_bucket(source) and bool(re.search(r"://[^@/]*:[^@]*@|\?", source))
 
 
 def _path_as_text(value: object) -> object:
@@ -44,7 +54,15 @@ def _as_weights(value: object) -> object:
     return value if isinstance(value, Mapping) else {value: 1}
 
 
-Source = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+def _without_credentials(source: str) -> str:
+    if has_credentials(source):
+        raise ValueError("a bucket's URL may hold no key or query; set those in the environment")
+    return source
+
+
+Source = Annotated[
+    str, Field(min_length=1), BeforeValidator(_path_as_text), AfterValidator(_without_credentials)
+]
 Origin = Annotated[str, AfterValidator(_as_origin)]
 Resource = Annotated[float, Field(ge=0, allow_inf_nan=False), c.NUMBER]
 Period = Annotated[c.Seconds, Field(gt=0)]
@@ -197,8 +215,9 @@ class ModelSettings(_Section):
     """Which weights are meant, and how they are loaded."""
 
     model: Source
-    """An adapter, a full model or a Trainer output: a folder, or a hub id such as `org/name` or
-    `org/name@revision`. It answers requests that name no adapter."""
+    """An adapter, a full model or a Trainer output: a folder, a bucket such as `s3://bucket/run`,
+    or a hub id such as `org/name` or `org/name@revision`. It answers the requests that name no
+    adapter."""
     revision: str | None = None
     """The hub branch, tag or commit of `model`."""
     checkpoint: str | None = None
@@ -228,15 +247,20 @@ class CatalogSettings(_Section):
     adapters: dict[str, Source] = {}
     """More adapters of the same base, by the name that requests use."""
     adapter_dir: Source | None = None
-    """A folder whose subfolders are adapters, each loaded on first use."""
+    """A folder or bucket whose subfolders are adapters, each loaded on first use."""
     hub_adapters: Annotated[list[str], BeforeValidator(c.as_list)] = []
     """Patterns, such as `my-org/*`, of the hub ids that requests may name. Each is loaded on first
     use. A request may give a revision only if the pattern has one, as `my-org/*@v*` does."""
     aliases: dict[str, Weights] = {}
     """More names for adapters: `{prod: support-v2}`, or `{prod: {support-v2: 9, support-v3: 1}}`
     to split the requests. The alias `default` takes the requests that name no adapter."""
+    load_roots: Annotated[list[Source], BeforeValidator(c.as_list)] = []
+    """Folders or buckets from under which `/v1/load_lora_adapter` may load. Without any, that
+    route and `/pause` are refused."""
+    max_loaded_bytes: Annotated[int, Field(ge=1), c.NUMBER] = 4_000_000_000
+    """The files of all adapters that were loaded by request. Ray's head node holds them."""
     max_cached_adapters: c.Positive = 64
-    """Most idle adapters of `adapter_dir` and `hub_adapters` that a replica keeps in memory."""
+    """Most idle adapters that a replica keeps in memory, besides those under `adapters`."""
 
     @field_validator("adapters")
     @classmethod
@@ -325,6 +349,9 @@ class TextSettings(_Section):
     """What opens and closes reasoning, likewise. For example, `["<think>", "</think>"]`."""
     allow_control_tokens: bool = False
     """Lets a template's control tokens act as such when a message or a field spells them."""
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+    """`processed` gives an answer's log probabilities after penalties, temperature and filters,
+    which is what RL trainers expect."""
     generation: GenerationDefaults = GenerationDefaults()
 
     @field_validator("prompt_template")

@@ -1,6 +1,6 @@
 """What a row runs on. Nothing that reads these types needs to know the PEFT method."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -116,6 +116,18 @@ class SegmentedAdapter(LoweredAdapter):
     @property
     def nbytes(self) -> int:
         return super().nbytes + self.layer_bytes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BlendedAdapter(LoweredAdapter):
+    """The base, plus the low-rank terms of several adapters. It holds no copy of those."""
+
+    parts: Sequence[tuple[LoweredAdapter, float]]
+    """Each with its weight."""
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + sum(part.nbytes for part, _ in self.parts)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -8,6 +8,7 @@ import typer
 import yaml
 
 from serve_app.errors import SettingsError, summary
+from serve_app.settings import is_bucket
 
 Model = Annotated[
     str,
@@ -55,6 +56,11 @@ def gather(
         if name in args.setdefault("adapters", {}):
             raise SettingsError(f"--adapter: the name {name!r} is given twice.")
         args["adapters"][name] = _absolute(path)
+    roots = args.get("load_roots")
+    if isinstance(roots, str | list):
+        args["load_roots"] = [
+            _root(each) for each in ([roots] if isinstance(roots, str) else roots)
+        ]
     return {key: _absolute(value) if key in _PATHS else value for key, value in args.items()}
 
 
@@ -101,3 +107,8 @@ def _absolute(spec: str) -> str:
         return str(path.absolute()) if spec and path.exists() else spec
     except (OSError, RuntimeError):  # a template, and too long for a file's name
         return spec
+
+
+def _root(spec: str) -> str:
+    """It need not exist yet."""
+    return spec if is_bucket(str(spec)) else str(Path(str(spec)).expanduser().absolute())

@@ -35,7 +35,7 @@ class Pin:
     """Weights, named so exactly that every replica finds the same ones."""
 
     location: str
-    """A folder, or a hub repository."""
+    """A folder, a bucket's URL, or a hub repository."""
     commit: str | None
     subfolder: str
     kind: Kind
@@ -224,7 +224,7 @@ def _pin(source: Source, spec: str, subfolder: str, wanted: Wanted) -> Pin:
 def pinned_location(source: Source, spec: str) -> str:
     """A link is followed now, since it may point elsewhere by the time a later replica starts."""
     if source.folder is None:
-        return source.name
+        return source.bucket.url if source.bucket else source.name
     # A relative path, or the demo's, may start from another place on each node.
     is_fixed = Path(spec).is_absolute() or source.folder.is_symlink()
     return str(source.folder.resolve()) if is_fixed else spec

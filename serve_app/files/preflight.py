@@ -5,14 +5,15 @@ from pathlib import Path
 import jinja2
 
 from serve_app.errors import SettingsError
-from serve_app.settings import Settings
+from serve_app.settings import Settings, is_bucket
 
 
 def check_files(settings: Settings) -> None:
     if settings.handler and not Path(settings.handler).expanduser().is_file():
         raise SettingsError(f"`handler`: the file {settings.handler} does not exist.")
-    if settings.adapter_dir and not Path(settings.adapter_dir).expanduser().is_dir():
-        raise SettingsError(f"`adapter_dir`: the folder {settings.adapter_dir} does not exist.")
+    folder = settings.adapter_dir
+    if folder and not is_bucket(folder) and not Path(folder).expanduser().is_dir():
+        raise SettingsError(f"`adapter_dir`: the folder {folder} does not exist.")
     read_chat_template(settings.chat_template)
 
 

@@ -20,7 +20,7 @@ from serve_app.files.preflight import check_files
 from serve_app.files.sources import Source, local_path, open_source, read_json
 from serve_app.files.weight_files import CONFIG_FILE, WEIGHT_SUFFIXES
 from serve_app.findings import Code, Finding
-from serve_app.settings import Settings
+from serve_app.settings import Settings, is_bucket
 
 _SET_BASE = "Set `base_model` to the hub id or folder of the model that it was trained on."
 
@@ -89,7 +89,7 @@ def base_config_folder(settings: Settings) -> Path:
 
 def _checked(pin: Pin) -> Pin:
     """A damaged folder is found at once, before torch's slow import or a replica's start."""
-    if pin.commit is None:
+    if pin.commit is None and not is_bucket(pin.location):
         fetch(pin)
     return pin
 

@@ -1,4 +1,4 @@
-"""Turn what the user typed into a list of files, on disk or on the hub."""
+"""Turn what the user typed into a list of files, on disk, on the hub or in a bucket."""
 
 import json
 import re
@@ -9,6 +9,8 @@ from typing import Any
 
 from serve_app.errors import LoadError, did_you_mean
 from serve_app.files import hub
+from serve_app.files.buckets import BucketFolder, list_folder
+from serve_app.settings import is_bucket
 
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
 LFS_POINTER = b"version https://git-lfs"
@@ -18,7 +20,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?")
 
 @dataclass(frozen=True)
 class Source:
-    """A folder, or a hub repository at one commit."""
+    """A folder, a hub repository at one commit, or a folder in a bucket."""
 
     name: str
     """The hub id or the folder's own name; safe to show to clients."""
@@ -28,9 +30,12 @@ class Source:
     commit: str | None = None
     hub_error: hub.HubError | None = None
     """Set if the hub failed, so that `files` are only those in the cache."""
+    bucket: BucketFolder | None = None
 
     def fetch(self, files: Iterable[str]) -> Path:
         """The local root of this source, with at least `files` in it."""
+        if self.bucket:
+            return self.bucket.download(files)
         return self.folder or hub.download(self.name, str(self.commit), files)
 
     def names_in(self, subfolder: str) -> list[str]:
@@ -39,7 +44,9 @@ class Source:
 
 
 def local_path(spec: str) -> Path | None:
-    """Where `spec` points on this machine, or None if it is to be looked up on the hub."""
+    """Where `spec` points on this machine, or None if it is on the hub or in a bucket."""
+    if is_bucket(spec):
+        return None
     if spec.startswith(_DEMO_PREFIX):
         return DEMO_FOLDER / spec.removeprefix(_DEMO_PREFIX)
     path = Path(spec).expanduser()
@@ -47,6 +54,9 @@ def local_path(spec: str) -> Path | None:
 
 
 def open_source(spec: str, revision: str | None = None) -> Source:
+    if is_bucket(spec):
+        bucket = list_folder(spec)
+        return Source(bucket.url.rpartition("/")[2], frozenset(bucket.files), bucket=bucket)
     path = local_path(spec)
     return _open_folder(path, spec) if path else open_repository(spec, revision)
 

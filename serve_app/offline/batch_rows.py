@@ -5,20 +5,23 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from serve_app.errors import Fault, RequestError
 from serve_app.files.preflight import read_chat_template
 from serve_app.files.versions import content_version
-from serve_app.messages import Result, RowSpec, plain_adapter_name
+from serve_app.messages import Blend, Result, RowSpec, plain_adapter_name
 from serve_app.offline.batch_output import OutputRow, input_hash
 from serve_app.offline.bulk import complete_in_order
 from serve_app.offline.data_files import Record
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.exchanges import open_exchange
 from serve_app.protocols.native import NativeExchange
+from serve_app.protocols.parameters import Addressed
 from serve_app.protocols.payload import without_nulls
+from serve_app.runtime.catalog.blends import blend_version
 from serve_app.runtime.host import ModelHost
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.settings import Settings, TextSettings
@@ -35,6 +38,7 @@ class Origin:
     version: str
     base_version: str | None
     settings_hash: str | None
+    blend: Blend = ()
 
 
 def origin_of(row: OutputRow, record: Record) -> Origin:
@@ -47,7 +51,12 @@ def origin_of(row: OutputRow, record: Record) -> Origin:
         if isinstance(layer, dict):
             named |= without_nulls(layer)
     asked = named.get("adapter_id") or named.get("adapter") or named.get("model")
-    return Origin(asked, row["version"], row.get("base_version"), row.get("settings_hash"))
+    blend: Blend = ()
+    if named.get("adapters"):
+        addressed = Addressed.parse({"adapters": named["adapters"]})
+        asked = addressed.adapter_name
+        blend = addressed.blend
+    return Origin(asked, row["version"], row.get("base_version"), row.get("settings_hash"), blend)
 
 
 class BatchAnswers:
@@ -64,6 +73,9 @@ class BatchAnswers:
         if origin.settings_hash not in (None, self._settings_hash):
             return "Its answers were made with other settings"
         versions = list(self._versions(origin.asked))
+        if origin.blend:
+            sides = ([(v, weight) for v in self._versions(name)] for name, weight in origin.blend)
+            versions = list(map(blend_version, product(*sides)))
         if origin.settings_hash is None:  # nor did that cover subfolders
             versions = [version.partition("-")[0] for version in versions]
         if origin.version not in versions:

@@ -148,10 +148,7 @@ def rows_for(
 ) -> list[RowSpec]:
     check_prompts(prompts, field, settings)
     options = body.options()
-    return [
-        RowSpec(prompt, options, body.adapter_name, task=task, caller=body.caller)
-        for prompt in prompts
-    ]
+    return [body.row(prompt, options, task=task) for prompt in prompts]
 
 
 def usage_of(results: Sequence[Result]) -> Usage:

@@ -6,7 +6,15 @@ from functools import partial
 from typing import Any
 
 from serve_app.errors import Fault, RequestError, listed
-from serve_app.protocols import classify, embeddings, native, openai, openai_shapes, rerank
+from serve_app.protocols import (
+    classify,
+    embeddings,
+    native,
+    openai,
+    openai_shapes,
+    rerank,
+    training,
+)
 from serve_app.protocols.dialect import Dialect, Exchange
 from serve_app.protocols.native import NATIVE
 from serve_app.protocols.openai import OPENAI
@@ -87,6 +95,13 @@ ROW_ROUTES = {
         body=openai_shapes.ChatRequest,
         reply=openai_shapes.Completion,
         event=openai_shapes.Completion,
+    ),
+    "/inference/v1/generate": RowRoute(
+        summary="Generate token ids from token ids",
+        exchange=training.TokensExchange,
+        dialect=OPENAI,
+        body=training.TokensRequest,
+        reply=training.TokensReply,
     ),
     "/classify": RowRoute(
         summary="Classify texts, or their tokens",

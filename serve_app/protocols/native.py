@@ -15,7 +15,6 @@ from serve_app.messages import (
     FinishReason,
     Prompt,
     Result,
-    RowSpec,
     Tagged,
     Token,
     Update,
@@ -166,16 +165,8 @@ class NativeExchange:
         )
         # Only a client that wants text sends `stream`, whether true or false.
         generates = route != "/" or "stream" in payload or parameters.asks_for_generation()
-        self.requests = [
-            RowSpec(
-                prompt,
-                options,
-                parameters.adapter_name,
-                task="generate" if generates else "either",
-                caller=parameters.caller,
-            )
-            for prompt in prompts
-        ]
+        task = "generate" if generates else "either"
+        self.requests = [parameters.row(prompt, options, task=task) for prompt in prompts]
 
     def reply(self, results: Sequence[Result]) -> object:
         if results[0].pooled:

@@ -7,12 +7,11 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from serve_app import __version__
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Chat, Options, Prompt, Result, RowSpec, Start, Token, Tools, Update
+from serve_app.messages import Chat, Options, Prompt, Result, Start, Token, Tools, Update
 from serve_app.protocols import openai_shapes as shapes
 from serve_app.protocols.dialect import Dialect
 from serve_app.protocols.payload import check_prompts, check_template_arguments, without_nulls
@@ -42,14 +41,15 @@ class _OpenAiExchange(ABC):
             raise RequestError(f"n: the prompts, times n, may hold {limit} characters.", field="n")
         options = replace(options, keep_stop_text=bool(body.include_stop_str_in_output))
         seeds = [None if body.seed is None else body.seed + i for i in range(self._copies)]
-        row = partial(RowSpec, adapter=body.adapter_name, caller=body.caller)
         self.requests = [
-            row(prompt, replace(options, seed=seed), fallback=self._fallback)
+            body.row(prompt, replace(options, seed=seed), fallback=self._fallback)
             for prompt in prompts
             for seed in seeds
         ]
         self.stream = bool(body.stream)
         self._stream_options = body.stream_options or shapes.StreamOptions()
+        self._wants_ids = bool(body.return_token_ids)
+        self._names_tokens_by_id = bool(body.return_tokens_as_token_ids)
         self._wants_logprobs = options.top_logprobs is not None
         self._id = uuid.uuid4().hex
         self._created = int(time.time())
@@ -87,8 +87,18 @@ class _OpenAiExchange(ABC):
         finish = updates[-1].finish
         if finish:
             choice["finish_reason"] = "length" if finish == "length" else "stop"
+        if self._wants_ids:
+            choice["token_ids"] = [update.token.id for update in updates]
+            if start:
+                choice["prompt_token_ids"] = list(start.prompt_ids)
         self._fill(choice, updates, start)
         return choice
+
+    def _named(self, token: Token) -> Token:
+        if not self._names_tokens_by_id:
+            return token
+        alternatives = list(map(self._named, token.alternatives))
+        return replace(token, text=f"token_id:{token.id}", alternatives=alternatives)
 
     def _envelope(self, choices: list[shapes.ReplyChoice], with_usage: bool) -> shapes.Completion:
         prefix, kind = self._kind()
@@ -100,6 +110,8 @@ class _OpenAiExchange(ABC):
             system_fingerprint=f"peft-serve-{__version__}",
             choices=choices,
         )
+        if choices and "prompt_token_ids" in choices[0] and prefix == "chatcmpl":
+            reply["prompt_token_ids"] = choices[0]["prompt_token_ids"]
         if with_usage:
             reply["usage"] = shapes.Usage(
                 prompt_tokens=self._prompt_tokens,
@@ -132,6 +144,7 @@ class CompletionExchange(_OpenAiExchange):
         if self._is_echo_only:
             self._completion_tokens = 0
             choice["finish_reason"] = "length"
+            choice.get("token_ids", []).clear()
             updates = []
         choice["text"] = (start.echo if start else "") + "".join(u.text for u in updates)
         if not self._wants_logprobs:
@@ -149,6 +162,7 @@ class CompletionExchange(_OpenAiExchange):
             offsets.append(self._offsets[index])
             is_spelled_otherwise = token.special or _FRAGMENT in token.text
             self._offsets[index] += len(update.text if is_spelled_otherwise else token.text)
+        tokens = list(map(self._named, tokens))
         choice["logprobs"] = shapes.CompletionLogprobs(
             tokens=[token.text for token in tokens],
             token_logprobs=[token.logprob for token in tokens],
@@ -200,7 +214,8 @@ class ChatExchange(_OpenAiExchange):
         else:
             choice["message"] = turn
         if self._wants_logprobs:
-            choice["logprobs"] = shapes.ChatLogprobs(content=[_chosen(u.token) for u in updates])
+            chosen = [_chosen(self._named(update.token)) for update in updates]
+            choice["logprobs"] = shapes.ChatLogprobs(content=chosen)
 
 
 def _tools(body: shapes.ChatRequest, payload: Mapping[str, Any]) -> Tools | None:

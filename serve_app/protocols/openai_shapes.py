@@ -42,6 +42,10 @@ class OpenAiRequest(Sampling):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     include_stop_str_in_output: bool | None = None
+    return_token_ids: bool | None = None
+    """Add the ids of the prompt's tokens and of the answer's."""
+    return_tokens_as_token_ids: bool | None = None
+    """Among log probabilities, write each token as `token_id:N`."""
 
 
 class CompletionRequest(OpenAiRequest):
@@ -152,6 +156,8 @@ class ReplyChoice(TypedDict):
     delta: NotRequired[Turn]
     logprobs: CompletionLogprobs | ChatLogprobs | None
     finish_reason: Literal["length", "stop", "tool_calls"] | None
+    token_ids: NotRequired[list[int]]
+    prompt_token_ids: NotRequired[list[int]]
 
 
 class Completion(TypedDict):
@@ -162,6 +168,8 @@ class Completion(TypedDict):
     system_fingerprint: str
     choices: list[ReplyChoice]
     usage: NotRequired[Usage]
+    prompt_token_ids: NotRequired[list[int]]
+    """A chat's are here, and a completion's are in each choice."""
 
 
 class ErrorDetail(TypedDict):

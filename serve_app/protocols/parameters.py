@@ -10,15 +10,17 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from serve_app import constraints as c
 from serve_app.errors import RequestError
-from serve_app.messages import Caller, Grammar, Options
+from serve_app.messages import BASE_NAME, Blend, Caller, Grammar, Options, Prompt, RowSpec
 from serve_app.protocols.payload import Payload
 from serve_app.protocols.unknown_keys import refuse_unknown_keys
 
 MAX_GRAMMAR_LENGTH = 100_000
+MAX_BLENDED = 8
 _USER_CHARACTERS = 1000
 
 TopCount = Annotated[int, Field(ge=0, le=20), c.NUMBER]
 _Bias = Annotated[float, Field(ge=-100, le=100, allow_inf_nan=False), c.NUMBER]
+_Weight = _Bias
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$", coerce_numbers_to_str=True)]
 
 
@@ -66,6 +68,10 @@ class Addressed(Payload):
     """The name of an adapter or an alias, or `base`. It wins over `model`."""
     model: str | None = None
     """The same as `adapter_id`."""
+    adapters: Annotated[dict[str, _Weight], Field(min_length=1, max_length=MAX_BLENDED)] | None = (
+        None
+    )
+    """A blend: adapters that are added up, each times its weight. It wins over `model`."""
     user: Any = None
     """Requests with the same one get the same side of a weighted alias, and share prefixes."""
     safety_identifier: Any = None
@@ -83,13 +89,27 @@ class Addressed(Payload):
 
     @model_validator(mode="after")
     def _asks_for_nothing_else(self) -> Self:
+        if self.adapters and self.adapter_id:
+            raise RequestError("Give adapters or adapter_id, not both.", field="adapters")
         if self.model_extra:
             refuse_unknown_keys(self.model_extra, _known_keys(type(self)), self.model_fields_set)
         return self
 
     @property
     def adapter_name(self) -> str | None:
+        if self.adapters:
+            return max(self.adapters, key=self.adapters.__getitem__) if self.blend else BASE_NAME
         return self.adapter_id or self.model
+
+    @property
+    def blend(self) -> Blend:
+        """Without the weights that float32 takes for 0."""
+        return tuple(item for item in (self.adapters or {}).items() if abs(item[1]) > 1e-30)
+
+    def row(self, prompt: Prompt, options: Options, **more: Any) -> RowSpec:
+        return RowSpec(
+            prompt, options, self.adapter_name, caller=self.caller, blend=self.blend, **more
+        )
 
     @property
     def caller(self) -> Caller:

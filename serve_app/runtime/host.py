@@ -38,7 +38,9 @@ from serve_app.messages import (
     is_last,
     plain_adapter_name,
 )
+from serve_app.runtime.catalog.blends import RowAdapters
 from serve_app.runtime.catalog.names import Catalog
+from serve_app.runtime.catalog.store import MemoryStore, Store
 from serve_app.runtime.gpus import usable_gpus
 from serve_app.runtime.lanes import KeyedPool
 from serve_app.runtime.loaded import LoadedAdapter
@@ -78,6 +80,7 @@ class ModelHost:
         granted_gpus: int,
         resolved: Resolved | None = None,
         awaits_user_config: bool = False,
+        store: Store | None = None,
     ) -> None:
         """If it awaits one, it is ready only after `reconfigure`, which may replace adapters."""
         self._settings = settings
@@ -85,7 +88,8 @@ class ModelHost:
         gpus = usable_gpus(granted_gpus, settings.require_gpu)
         self._gpus_missing = granted_gpus - gpus
         self.model = on_a_passing_thread(ServedModel, settings, resolved, gpus)
-        self.catalog = Catalog(settings, self.model, resolved.adapters)
+        self.catalog = Catalog(settings, self.model, resolved.adapters, store or MemoryStore())
+        self._adapters = RowAdapters(self.catalog)
         self._scopes = Scopes(settings.prefix_cache)
         self.factory = RowFactory(settings, self.model, self._scopes)
         self.tokenizers = Tokenizers(self.catalog, self.model, self.factory.prompts)
@@ -235,7 +239,7 @@ class ModelHost:
         for ticket in tickets:
             spec = ticket.spec
             try:
-                ticket.loaded = self.catalog.acquire_if_loaded(spec.adapter, spec.alias_key)
+                ticket.loaded = self._adapters.acquire(spec, may_load=False)
                 start = partial(self._start, [ticket])
                 if ticket.loaded is None:
                     self._loading_lane.submit(spec.adapter, start)
@@ -266,10 +270,11 @@ class ModelHost:
         spec = ticket.spec
         if ticket.cancelled:
             raise RequestError("The request was cancelled.", Fault.GENERATION)
-        if ticket.loaded is None:
-            ticket.loaded = self.catalog.acquire(spec.adapter, spec.alias_key)
+        while ticket.loaded is None:
+            ticket.loaded = self._adapters.acquire(spec, may_load=True)
         row = self.factory.make(spec, ticket.loaded)
-        row.start = replace(row.start, is_aliased=self.catalog.is_alias(spec.adapter))
+        is_aliased = self.catalog.is_alias(spec.adapter) and not spec.blend
+        row.start = replace(row.start, is_aliased=is_aliased)
         with self._lock:
             ticket.row = row
             row.cancelled = ticket.cancelled
@@ -312,7 +317,7 @@ class ModelHost:
     def _close(self, ticket: _Ticket, is_answered: bool) -> None:
         del self._tickets[ticket.spec.id]
         if ticket.loaded:
-            self.catalog.release(ticket.loaded)
+            self._adapters.release(ticket.loaded)
         row = ticket.row
         if is_answered and row and isinstance(row.task, Generate):
             tokens = row.prompt + row.task.answer if ticket.is_plain_text else row.prompt

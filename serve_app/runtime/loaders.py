@@ -79,9 +79,16 @@ class AdapterLoader:
         self._recipes_lock = threading.Lock()
         self._one_peft_load = threading.Lock()
 
-    def load(self, name: str, artifact: Artifact, chose_the_base: bool = False) -> LoadedAdapter:
+    def load(
+        self,
+        name: str,
+        artifact: Artifact,
+        chose_the_base: bool = False,
+        may_be_untrained: bool = False,
+    ) -> LoadedAdapter:
         """`chose_the_base` is for the adapter in `model`, whose base is right by definition."""
-        return on_a_passing_thread(self._load, name, artifact, chose_the_base)
+        allow = [*self.allow, Code.NO_EFFECT] if may_be_untrained else self.allow
+        return on_a_passing_thread(self._load, name, artifact, chose_the_base, allow)
 
     def read(self, artifact: Artifact) -> SavedAdapter:
         return read_adapter(artifact, is_encoder(self._base.model.config))
@@ -97,7 +104,9 @@ class AdapterLoader:
     def changes_only_towers(self, saved: SavedAdapter) -> bool:
         return bool(saved.tensors) and len(tower_tensors(saved, self._base)) == len(saved.tensors)
 
-    def _load(self, name: str, artifact: Artifact, chose_the_base: bool) -> LoadedAdapter:
+    def _load(
+        self, name: str, artifact: Artifact, chose_the_base: bool, allow: list[Code]
+    ) -> LoadedAdapter:
         with unchanged(artifact), on_the_loading_stream(self._base.model.device):
             saved = self.read(artifact)
             text_config = self._text_configs.of_adapter(artifact, saved.side_digests)
@@ -105,7 +114,7 @@ class AdapterLoader:
             if chose_the_base:
                 self._base_names.append(str(saved.config.base_model_name_or_path))
             findings += other_base(name, saved, self._base, self._base_names)
-            refuse_unless_allowed(findings, self.allow)  # before the slow part
+            refuse_unless_allowed(findings, allow)  # before the slow part
             converted = self._convert(artifact, saved)
             tokenizer = text_config.vocabulary.tokenizer
             pad_id = tokenizer.pad_token_id if artifact.tokenizer_folder else None
@@ -119,7 +128,7 @@ class AdapterLoader:
             applied = converted.tensors_applied + towers.tensors
             converted = replace(converted, has_effect=True, tensors_applied=applied)
         findings += _conversion_findings(name, saved, converted)
-        enforce(findings, self.allow)
+        enforce(findings, allow)
         return LoadedAdapter(
             name=name,
             version=saved.version,

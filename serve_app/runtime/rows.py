@@ -34,7 +34,9 @@ _LAST_RESORT = Options(max_new_tokens=128, do_sample=False, top_k=50)
 class RowFactory:
     def __init__(self, settings: Settings, model: ServedModel, scopes: Scopes) -> None:
         self.prompts = PromptEncoder(settings)
-        self._defaults = Options.pick(settings.generation.model_dump())
+        self._defaults = Options.pick(
+            settings.generation.model_dump() | {"logprobs_mode": settings.logprobs_mode}
+        )
         self._scopes = scopes
         self._decoder_start = model.decoder_start
         self._device = str(model.base.model.device)
@@ -97,6 +99,7 @@ class RowFactory:
             echo=prompt.text if options.return_full_text and is_decoder else "",
             prompt_details=[text_config.vocabulary.token(i) for i in tokens],
             version=loaded.version,
+            prompt_ids=prompt.ids if options.return_token_ids else (),
         )
         task = self._task(spec, loaded, prompt, options)
         return _row(spec, loaded, prompt.ids, task, start), prompt.images

@@ -9,7 +9,7 @@ from serve_app.messages import Result
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.exchanges import open_exchange
 from serve_app.serving.http.responses import deadline, next_events
-from serve_app.serving.http.routes import Server
+from serve_app.serving.http.server import Server
 from serve_app.serving.observe.accounting import Account
 from serve_app.serving.observe.logs import current_request_id
 

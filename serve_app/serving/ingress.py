@@ -22,6 +22,7 @@ from serve_app.serving.observe.health import Health
 from serve_app.serving.observe.logs import starting_up
 from serve_app.serving.observe.metrics import RequestMetrics, Snapshot
 from serve_app.serving.observe.scrape import Scraper
+from serve_app.serving.trainer_controls import TrainerControls
 from serve_app.serving.wire.job import RETRY_AFTER_S, Job
 from serve_app.serving.wire.link import REPLICA_ERRORS, ModelLink, fault_in_replica, replica_lost
 from serve_app.serving.wire.messages import INGRESS
@@ -43,6 +44,7 @@ class Ingress:
         self.pending_rows = 0
         self._model = model
         self._link = ModelLink(model)
+        self.controls = TrainerControls(settings, model, self._link)
         self._placement = placement_of(model.app_name, model.deployment_name)
         may_sleep = settings.autoscaling.min_replicas == 0
         self.health = Health(model.deployment_name, self._placement, may_sleep)
@@ -61,6 +63,7 @@ class Ingress:
         Rows whose adapters another replica already holds go there instead. It does not wait for
         the answers: each row's tokens reach its own client as they come.
         """
+        await self.controls.wait_while_paused()
         parts = self._placement.split(rows, self.settings.adapter_affinity)
         for replica, part in parts.items():
             self._link.send(part, replica)

@@ -31,7 +31,7 @@ class EncoderEngine:
         self.limits = EngineLimits(options.context_length)
         self._step_tokens = options.step_tokens or _STEP_TOKENS[model.kernels.device.type]
         budget = options.adapter_bytes or model.modules.model.get_memory_footprint()
-        self._adapters = AdapterCache(model.modules.to_device, options.max_adapters, budget)
+        self._adapters = AdapterCache(model.modules, options.max_adapters, budget)
         self._requests: dict[str, deque[Row]] = {}  # the next to have its turn comes first
         self._waiting = 0
         self._running = 0

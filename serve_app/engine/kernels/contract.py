@@ -102,6 +102,8 @@ class Kernels(Protocol):
     tile_sizes: TileSizes
     stores_inputs_last: bool
     """Whether the inputs are the last axis in memory of a Term's `a`."""
+    chains_terms: bool
+    """Whether they follow a table's NEXT. Otherwise a blend's terms are copied side by side."""
     has_stateless_noise: bool
     """Whether a draw depends only on its seed and its step, and so can be made ahead."""
     free_tokens: int

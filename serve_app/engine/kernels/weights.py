@@ -24,7 +24,8 @@ class PackedWeights(Protocol):
 MAX_PARTS = 3
 
 # The columns of DeviceAdapter.table. An address is 0 where the adapter has no such tensor.
-RANK, A, SCALE_IN, SCALE_OUT, SHIFT, PART_RANKS = range(6)
+# In a blend, GAIN has a float's bits, and NEXT is the address of the next adapter's row.
+RANK, A, SCALE_IN, SCALE_OUT, SHIFT, GAIN, NEXT, PART_RANKS = range(8)
 PART_BS = PART_RANKS + MAX_PARTS
 COLUMNS = PART_BS + MAX_PARTS
 
@@ -112,7 +113,7 @@ class Term:
         bs = [*self.bs, *[None] * (MAX_PARTS - len(self.bs))]
         tensors = (self.a, self.scale_in, self.scale_out, self.shift)
         ranks = [0 if b is None else b.shape[-2] for b in bs]
-        return [self.rank, *map(address, tensors), *ranks, *map(address, bs)]
+        return [self.rank, *map(address, tensors), 0, 0, *ranks, *map(address, bs)]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -138,7 +139,7 @@ class DeviceAdapter:
 
     vocabulary_size: int
     terms: Mapping[int, Term]
-    table: Tensor  # [projections and norms, COLUMNS]
+    table: Tensor  # [projections and norms, COLUMNS], and as many again for each part of a blend
     largest_rank: int
     scales_inputs: bool
     layers: Mapping[str, Layer]
@@ -148,6 +149,8 @@ class DeviceAdapter:
     """The logits of `head.ids`."""
     prompt: Tensor | None
     prefix: Tensor | None
+    parts: Sequence["DeviceAdapter"] = ()
+    """Those whose tensors a blend's table points at."""
 
 
 def address(tensor: Tensor | None) -> int:

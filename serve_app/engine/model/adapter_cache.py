@@ -2,11 +2,13 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
-from weakref import WeakKeyDictionary
+from collections.abc import Collection, Sequence
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from serve_app.adapters.adapter import LoweredAdapter
+from serve_app.adapters.adapter import BlendedAdapter, LoweredAdapter
 from serve_app.engine.kernels.weights import DeviceAdapter
+from serve_app.engine.model.blends import blend_on_device
+from serve_app.engine.model.modules import AdaptableModules
 from serve_app.messages import BASE_NAME
 
 
@@ -15,12 +17,13 @@ class AdapterCache:
 
     def __init__(
         self,
-        to_device: Callable[[LoweredAdapter], DeviceAdapter],
+        modules: AdaptableModules,
         max_running: int,
         max_bytes: int,
     ) -> None:
         self.used_bytes = 0
-        self._to_device = to_device
+        self._modules = modules
+        self._in_blends = WeakValueDictionary[str, DeviceAdapter]()
         self._max_running = max_running
         self._max_bytes = max_bytes
         self._held: OrderedDict[str, tuple[DeviceAdapter, int]] = OrderedDict()  # oldest first
@@ -42,7 +45,7 @@ class AdapterCache:
                 if digest not in self._held:
                     size = self._size(adapter)
                     self._shrink_to(self._max_bytes - size, keep=wanted)
-                    self._held[digest] = (self._to_device(adapter), size)
+                    self._held[digest] = (self._bring(adapter), size)
                     self.used_bytes += size
                 self._held.move_to_end(digest)
             return [self._held[adapter.digest][0] for adapter in adapters]
@@ -55,6 +58,17 @@ class AdapterCache:
     def drop_all_but(self, adapters: Collection[LoweredAdapter]) -> None:
         with self._lock:
             self._shrink_to(0, keep={adapter.digest for adapter in adapters})
+
+    def _bring(self, adapter: LoweredAdapter) -> DeviceAdapter:
+        if not isinstance(adapter, BlendedAdapter):
+            return self._modules.to_device(adapter)
+        parts = []
+        for part, weight in adapter.parts:
+            held = self._held.get(part.digest)
+            moved = held[0] if held else self._in_blends.get(part.digest)
+            moved = self._in_blends[part.digest] = moved or self._modules.to_device(part)
+            parts.append((moved, weight))
+        return blend_on_device(parts, self._modules.kernels)
 
     def _shrink_to(self, size: int, keep: Collection[str]) -> None:
         """The base takes no room, and recorded steps point at its table."""

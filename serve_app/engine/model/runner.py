@@ -66,7 +66,7 @@ class Runner:
         self.model = model
         kernels = model.kernels
         self.cache = Cache(model.cache_specs, limits.cache, kernels.model_dtype, kernels.device)
-        self.adapters = AdapterCache(model.modules.to_device, limits.adapters, limits.adapter_bytes)
+        self.adapters = AdapterCache(model.modules, limits.adapters, limits.adapter_bytes)
         width = min(limits.cache.blocks, blocks_for(limits.context_length))
         self._tables = BlockTables(limits.slots, width, limits.cache.pools, kernels.device)
         self._padding = Chunk(

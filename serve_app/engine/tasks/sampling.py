@@ -157,10 +157,30 @@ def choose(samplers: Sequence[Sampler], logits: Tensor, kernels: Kernels) -> lis
     counts = {row: n for row, s in enumerate(samplers) if (n := s.options.top_logprobs) is not None}
     if counts:
         chosen = [max(choices[row].token, 0) for row in counts]
-        scored = log_probabilities(lines_of(logits, counts), chosen, max(counts.values()))
+        lines = lines_of(logits, counts)
+        if any(samplers[row].options.logprobs_mode == "processed" for row in counts):
+            draws = [samplers[row].draw() for row in counts]
+            lines = _as_drawn_from(lines_of(scores, counts), draws, chosen)
+        scored = log_probabilities(lines, chosen, max(counts.values()))
         for row, (logprob, likeliest) in zip(counts, scored, strict=True):
             choices[row] = Choice(*drawn[row], logprob, likeliest[: counts[row]])
     return choices
+
+
+def _as_drawn_from(scores: Tensor, draws: Sequence[Draw], chosen: list[int]) -> Tensor:
+    """After the temperature and the filters that `Kernels.sample` applies for itself."""
+    settings = array("f", [v for d in draws for v in (d.temperature or 1, d.top_p, d.min_p)])
+    temperature, top_p, min_p = upload(settings, scores.device).view(-1, 3).split(1, dim=1)
+    scaled = scores / temperature
+    if all(draw.top_p == 1 and not draw.min_p for draw in draws):
+        return scaled
+    shares, order = scaled.softmax(-1).sort(descending=True)
+    is_past_the_nucleus = (shares.cumsum(-1) - shares >= top_p) & (top_p < 1)
+    is_out = is_past_the_nucleus | (shares < min_p * shares[:, :1])
+    is_out = torch.zeros_like(is_out).scatter_(1, order, is_out)
+    # At the nucleus's edge, the kernel's sums may round the other way.
+    is_out.scatter_(1, upload(array("q", chosen), scores.device)[:, None], False)
+    return scaled.masked_fill_(is_out, -torch.inf)
 
 
 def log_probabilities(

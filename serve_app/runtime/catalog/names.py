@@ -10,12 +10,13 @@ from serve_app.errors import Fault, LoadError, RequestError, SettingsError, did_
 from serve_app.files.locate import Artifact, Pin, fetch
 from serve_app.files.resolve import pin_in_replica
 from serve_app.files.versions import content_version
-from serve_app.messages import BASE_NAME, DEFAULT_NAME, DEFAULT_NAMES, plain_adapter_name
+from serve_app.messages import BASE_NAME, DEFAULT_NAME, DEFAULT_NAMES, Load, plain_adapter_name
 from serve_app.runtime.catalog.aliases import choose_side, shares
 from serve_app.runtime.catalog.on_demand import OnDemandAdapters
+from serve_app.runtime.catalog.store import Store
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.served_model import ServedModel
-from serve_app.settings import CatalogSettings
+from serve_app.settings import CatalogSettings, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +42,11 @@ class Catalog:
     """
 
     def __init__(
-        self, settings: CatalogSettings, model: ServedModel, pins: Mapping[str, Pin]
+        self, settings: Settings, model: ServedModel, pins: Mapping[str, Pin], store: Store
     ) -> None:
         """`pins` are those of `settings.adapters`, by name."""
         self.default = model.default
-        self.on_demand = OnDemandAdapters(settings, model)
+        self.on_demand = OnDemandAdapters(settings, model, store)
         self._model = model
         self._pins = {settings.adapters[name]: pin for name, pin in pins.items()}
         self._names = _Names()
@@ -68,6 +69,21 @@ class Catalog:
             for replaced in before - set(self._names.loaded.values()):
                 self.on_demand.retire(replaced)
         self._folder_names(self._names)
+
+    def load_by_request(self, load: Load) -> str:
+        """Returns its version. If it raises, nothing has changed."""
+        names = self._names
+        taken = {*names.loaded, *names.aliases, *DEFAULT_NAMES, *self._folder_names(names)}
+        if load.name in taken:
+            message = f"lora_name: the server's settings give {load.name!r} to other weights."
+            raise RequestError(message, field="lora_name")
+        return self.on_demand.load_by_request(load)
+
+    def follow(self, name: str) -> None:
+        """Load or free what a request has changed on another replica, before a row asks for it."""
+        with suppress(RequestError):
+            self.release(self.acquire(name))
+        self.on_demand.forget_if_gone(name)
 
     def _load_names(self, settings: CatalogSettings) -> _Names:
         base = self._model.bare
@@ -171,6 +187,7 @@ class Catalog:
         configured = (each.name for each in self._configured(names))
         aliases = names.aliases.keys() - DEFAULT_NAMES
         known = [BASE_NAME, *configured, *aliases, *self._folder_names(names)]
+        known += self.on_demand.requested.names()
         return RequestError(
             f"There is no adapter named {name[:100]!r}.{did_you_mean(name, known)} "
             f"The choices are {listed(known, 10)}.",

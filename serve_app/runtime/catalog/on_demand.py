@@ -10,14 +10,27 @@ from dataclasses import dataclass
 from serve_app.engine.faults import is_out_of_memory
 from serve_app.engine.process import release_freed_memory
 from serve_app.errors import Fault, LoadError, RequestError
+from serve_app.files.buckets import BucketOutageError
 from serve_app.files.hub import HubOutageError, NotOnHubError
 from serve_app.files.locate import Artifact
 from serve_app.files.versions import FilesChangedError
 from serve_app.findings import refuse_unless_allowed
-from serve_app.runtime.catalog.sources import AdapterFolders, AdapterSource, HubAdapters
+from serve_app.messages import Load
+from serve_app.runtime.catalog.requested import (
+    RequestedAdapters,
+    already_loaded,
+    explaining_refusals,
+)
+from serve_app.runtime.catalog.sources import (
+    AdapterFolders,
+    AdapterSource,
+    BucketFolders,
+    HubAdapters,
+)
+from serve_app.runtime.catalog.store import Store
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.served_model import ServedModel
-from serve_app.settings import CatalogSettings
+from serve_app.settings import Settings, is_bucket
 
 logger = logging.getLogger(__name__)
 
@@ -49,8 +62,10 @@ class _Problem:
 class OnDemandAdapters:
     """Safe to use from any thread. An adapter is never evicted between `hold` and `release`."""
 
-    def __init__(self, settings: CatalogSettings, model: ServedModel) -> None:
-        self.folders = AdapterFolders(settings.adapter_dir)
+    def __init__(self, settings: Settings, model: ServedModel, store: Store) -> None:
+        root = settings.adapter_dir
+        self.folders = BucketFolders(root) if root and is_bucket(root) else AdapterFolders(root)
+        self.requested = RequestedAdapters(settings, store)
         self.loads = 0
         self._hub = HubAdapters(settings.hub_adapters)
         self._model = model
@@ -72,15 +87,19 @@ class OnDemandAdapters:
             return [entry.loaded for entry in self._cache.values()]
 
     def survey(self, folder_names: Iterable[str]) -> tuple[list[str], dict[str, str]]:
-        """The whole folders and the loaded hub adapters; and the broken folders with their causes.
+        """The names that can be asked for, and the broken folders with their causes.
 
-        Adapters whose folders are gone are forgotten.
+        Adapters that are gone are forgotten. A bucket's folders are not downloaded to be checked.
         """
+        unchecked = self.requested.names()
+        if isinstance(self.folders, BucketFolders):
+            unchecked += folder_names
+            folder_names = ()
         found = {name: self.folders.signature(name) for name in folder_names}
         signatures = {name: each for name, each in found.items() if each is not None}
         with self._lock:
-            from_hub = [name for name in self._cache if self._hub.signature(name)]
-            for name in self._cache.keys() - signatures.keys() - {*from_hub}:
+            unchecked += [name for name in self._cache if self._hub.signature(name)]
+            for name in self._cache.keys() - signatures.keys() - {*unchecked}:
                 self.retire(self._cache.pop(name).loaded)
             problems = self._problems.items()
             self._problems = {n: p for n, p in problems if p.signature == signatures.get(n)}
@@ -93,7 +112,26 @@ class OnDemandAdapters:
                     self._note(name, signature, error)
         broken = {n: p.cause for n, p in list(self._problems.items()) if n in signatures}
         self._looked_whole = {name: each for name, each in signatures.items() if name not in broken}
-        return [*self._looked_whole, *sorted(from_hub)], broken
+        return [*self._looked_whole, *sorted({*unchecked} - {*self._looked_whole})], broken
+
+    def load_by_request(self, load: Load) -> str:
+        """Returns its version. It is published only once it has loaded here."""
+        if not load.replaces and self.requested.signature(load.name):
+            raise already_loaded(load.name)
+        archive = self.requested.read(load.path)
+        with explaining_refusals():
+            artifact = self.requested.unpack(archive)
+            loaded = self._load_making_room(load.name, artifact, self.requested)
+        with self._load_lock(load.name):  # or a row would load it a second time
+            signature = self.requested.publish(load.name, archive, load.replaces)
+            self.release(self._keep(load.name, signature, loaded))
+        return loaded.version
+
+    def forget_if_gone(self, name: str) -> None:
+        if self._source(name).signature(name) is None:
+            with self._lock:
+                if name in self._cache:
+                    self.retire(self._cache.pop(name).loaded)
 
     def acquire_if_loaded(self, name: str) -> LoadedAdapter | None:
         if name not in self._cache:
@@ -108,10 +146,9 @@ class OnDemandAdapters:
 
     def acquire(self, name: str) -> LoadedAdapter | None:
         """The adapter, loaded if need be and held. None if no source has that name."""
-        source = self._source(name)
         patient_until = time.monotonic() + _FIRST_LOAD_WAITS_S
-        with self._load_locks[hash(name) % _LOAD_LOCKS]:  # so that a burst loads it once
-            while (signature := source.signature(name)) is not None:
+        with self._load_lock(name):  # so that a burst loads it once
+            while (signature := self._source(name).signature(name)) is not None:
                 loaded = self.acquire_if_loaded(name) or self._load(name, signature)
                 if isinstance(loaded, LoadedAdapter):
                     return loaded
@@ -156,7 +193,12 @@ class OnDemandAdapters:
                 loaded.forget()
 
     def _source(self, name: str) -> AdapterSource:
+        if self.requested.signature(name):
+            return self.requested
         return self._hub if "/" in name else self.folders
+
+    def _load_lock(self, name: str) -> threading.Lock:
+        return self._load_locks[hash(name) % _LOAD_LOCKS]
 
     def _evict(self, most: int) -> None:
         """Keep the most recent idle adapters, up to this count and within the budget of bytes."""
@@ -192,13 +234,16 @@ class OnDemandAdapters:
         source = self._source(name)
         try:
             artifact = source.locate(name)
-            if not self._stays_still(name, signature):
+            if source.is_written_in_place and not self._stays_still(name, signature):
                 raise FilesChangedError(name)
-            loaded = self._load_making_room(name, artifact)
-            if source.signature(name) != signature:
+            loaded = self._load_making_room(name, artifact, source)
+            if source.is_written_in_place and source.signature(name) != signature:
                 raise FilesChangedError(name)
         except (LoadError, OSError) as error:
             return self._note(name, signature, error)
+        return self._keep(name, signature, loaded)
+
+    def _keep(self, name: str, signature: Hashable, loaded: LoadedAdapter) -> LoadedAdapter:
         with self._lock:
             self._problems.pop(name, None)
             if name in self._cache:
@@ -207,10 +252,13 @@ class OnDemandAdapters:
             self.loads += 1
             return self.hold(loaded)
 
-    def _load_making_room(self, name: str, artifact: Artifact) -> LoadedAdapter:
+    def _load_making_room(
+        self, name: str, artifact: Artifact, source: AdapterSource
+    ) -> LoadedAdapter:
+        is_a_policy = source is self.requested  # whose first version has not been trained yet
         for _ in range(2):
             try:
-                return self._model.loader.load(name, artifact)
+                return self._model.loader.load(name, artifact, may_be_untrained=is_a_policy)
             except Exception as error:
                 cause = error.__cause__ if isinstance(error, LoadError) else error
                 if not (isinstance(cause, Exception) and is_out_of_memory(cause)):
@@ -236,6 +284,6 @@ class OnDemandAdapters:
 def _fault_of(error: Exception) -> Fault:
     if isinstance(error, NotOnHubError):
         return Fault.UNKNOWN_MODEL
-    if isinstance(error, HubOutageError | FilesChangedError):
+    if isinstance(error, HubOutageError | BucketOutageError | FilesChangedError):
         return Fault.UNAVAILABLE
     return Fault.GENERATION

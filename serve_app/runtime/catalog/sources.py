@@ -4,6 +4,7 @@ import math
 import re
 import time
 from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,16 +12,23 @@ from typing import Protocol
 
 from huggingface_hub import constants
 
+from serve_app.errors import Fault, LoadError, RequestError, without_paths
+from serve_app.files.buckets import NotInBucketError, list_folder, subfolders
 from serve_app.files.locate import Artifact, locate
 from serve_app.files.sources import open_repository
 from serve_app.files.versions import file_signature, may_decide_answers
 from serve_app.messages import DEFAULT_NAMES
 
 _PART = r"\w(?:[\w-]|\.(?!\.)){0,95}"
+_BUCKET_NAME = re.compile(r"[\w .+=,@-]{1,200}")  # fsspec gives meanings to :: and ?
 _HUB_NAME = re.compile(rf"{_PART}/{_PART}(@{_PART}(/{_PART}){{0,3}})?", re.ASCII)
+_RELISTED_AFTER_S = 2
 
 
 class AdapterSource(Protocol):
+    is_written_in_place: bool
+    """Whether its files can change while they are loaded."""
+
     def signature(self, name: str) -> Hashable | None:
         """None if it has no such adapter. It changes when the adapter must be read again."""
 
@@ -34,6 +42,8 @@ class AdapterSource(Protocol):
 
 class AdapterFolders:
     """The subfolders of `adapter_dir`."""
+
+    is_written_in_place = True
 
     def __init__(self, root: str | None) -> None:
         self._root = Path(root).expanduser() if root else None
@@ -62,7 +72,7 @@ class AdapterFolders:
 
     def _folder(self, name: str) -> Path | None:
         """The subfolder with this name, unless it is hidden or leads out of `adapter_dir`."""
-        if self._root is None or name in DEFAULT_NAMES or name[0] == "." or {"/", "\\"} & set(name):
+        if self._root is None or not _is_a_subfolder(name):
             return None
         try:
             root = self._root.resolve()
@@ -72,8 +82,71 @@ class AdapterFolders:
             return None
 
 
+class BucketFolders:
+    """The same, in a bucket. One that was listed is listed again behind the requests' backs.
+
+    So a slow or absent store holds up no adapter that is loaded.
+    """
+
+    is_written_in_place = False
+
+    def __init__(self, root: str) -> None:
+        self._root = root.rstrip("/")
+        self._names: set[str] = set()
+        self._names_at = -math.inf
+        self._listings: dict[str, tuple[str, float]] = {}  # a digest, and when to list again
+        self._relisting = ThreadPoolExecutor(2, "list")
+
+    def names(self) -> set[str]:
+        if time.monotonic() > self._names_at + _RELISTED_AFTER_S:
+            with suppress(LoadError):  # the last that were seen
+                self._names = set(filter(_is_a_subfolder, subfolders(self._root)))
+            self._names_at = time.monotonic()
+        return self._names
+
+    def signature(self, name: str) -> Hashable | None:
+        if not _is_a_subfolder(name) or not _BUCKET_NAME.fullmatch(name):
+            return None
+        known = self._listings.get(name)
+        if known is None:
+            return self._list(name)
+        digest, due_at = known
+        if time.monotonic() > due_at:
+            self._listings[name] = (digest, math.inf)
+            self._relisting.submit(self._list, name)
+        return digest
+
+    def seconds_since_write(self, name: str) -> float:
+        """An upload shows file by file, so a folder that is broken may be half written."""
+        return _RELISTED_AFTER_S
+
+    def locate(self, name: str) -> Artifact:
+        return locate(f"{self._root}/{name}", "adapter")
+
+    def without_paths(self, name: str, message: str) -> str:
+        return without_paths(message.replace(f"{self._root}/", ""))
+
+    def _list(self, name: str) -> str | None:
+        try:
+            digest = list_folder(f"{self._root}/{name}").digest
+        except NotInBucketError:
+            self._listings.pop(name, None)
+            return None
+        except LoadError as error:
+            if name not in self._listings:
+                message = f"The adapter {name!r} cannot be looked up. {error}"
+                raise RequestError(
+                    self.without_paths(name, message), Fault.UNAVAILABLE, "model"
+                ) from None
+            digest = self._listings[name][0]
+        self._listings[name] = (digest, time.monotonic() + _RELISTED_AFTER_S)
+        return digest
+
+
 class HubAdapters:
     """The repositories that match `hub_adapters`."""
+
+    is_written_in_place = False
 
     def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns = [pattern.partition("@") for pattern in patterns]
@@ -97,6 +170,10 @@ class HubAdapters:
         return re.sub(
             rf"{re.escape(constants.HF_HUB_CACHE)}(/[\w.-]+/snapshots/\w+)?", name, message
         )
+
+
+def _is_a_subfolder(name: str) -> bool:
+    return name not in DEFAULT_NAMES and name[0] != "." and {"/", "\\"}.isdisjoint(name)
 
 
 def _signatures(folder: Path) -> dict[Path, tuple[int, int, int]]:

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import asdict
 from importlib.resources import files
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -18,7 +18,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from serve_app import __version__, messages
 from serve_app.errors import Fault, RequestError
 from serve_app.protocols import lookups
-from serve_app.protocols.body import parse_body, text_bytes
 from serve_app.protocols.dialect import Dialect
 from serve_app.protocols.exchanges import ROW_ROUTES, RowRoute, open_exchange
 from serve_app.protocols.native import NATIVE
@@ -35,11 +34,10 @@ from serve_app.serving.http.responses import (
     streamed_reply,
     whole_reply,
 )
+from serve_app.serving.http.server import Server, ask, read_payload
+from serve_app.serving.http.trainer_routes import trainer_routes
 from serve_app.serving.observe.accounting import Account
-from serve_app.serving.observe.health import Health
 from serve_app.serving.observe.logs import outcome_of
-from serve_app.serving.observe.metrics import RequestMetrics
-from serve_app.serving.wire.job import Job
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -49,21 +47,6 @@ _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     "connect-src 'self'; img-src data:; frame-ancestors 'none'"
 )
-
-
-class Server(Protocol):
-    """What the routes need of the Ingress."""
-
-    settings: Settings
-    metrics: RequestMetrics
-    health: Health
-    pending_rows: int
-
-    def start(self, account: Account, rows: list[messages.RowSpec]) -> Job: ...
-
-    async def scrape(self) -> bytes: ...
-
-    async def ask(self, method: str, *arguments: object) -> Any: ...
 
 
 def make_app(server: Server) -> FastAPI:
@@ -161,7 +144,7 @@ def _model_routes(server: Server) -> APIRouter:
         async def generate(
             request: Request, account: Annotated[Account, _accounted(server)]
         ) -> Response:
-            exchange = open_exchange(path, await _payload(request, settings), settings)
+            exchange = open_exchange(path, await read_payload(request, settings), settings)
             job = server.start(account, exchange.requests)
             async with deadline(deadline_s, account.seconds):
                 if exchange.stream:
@@ -174,39 +157,40 @@ def _model_routes(server: Server) -> APIRouter:
     for path, route in ROW_ROUTES.items():
         runs_rows(path, route)
 
+    routes.include_router(trainer_routes(server))
     tokens = list[lookups.TokenSpan] | lookups.TokenCount
 
     @routes.post("/tokenize", **documented(NATIVE, tokens, lookups.TokenizeRequest))
     async def tokenize(request: Request) -> Response:
-        exchange = lookups.TokenizeExchange(await _payload(request, settings))
-        result = await _ask(server, "tokenize", exchange.request, exchange.add_special_tokens)
+        exchange = lookups.TokenizeExchange(await read_payload(request, settings))
+        result = await ask(server, "tokenize", exchange.request, exchange.add_special_tokens)
         return json_response(exchange.reply(result))
 
     @routes.post(
         "/detokenize", **documented(NATIVE, lookups.Detokenized, lookups.DetokenizeRequest)
     )
     async def detokenize(request: Request) -> Response:
-        body = lookups.DetokenizeRequest.parse(await _payload(request, settings))
-        return json_response({"prompt": await _ask(server, "detokenize", body.tokens, body.model)})
+        body = lookups.DetokenizeRequest.parse(await read_payload(request, settings))
+        return json_response({"prompt": await ask(server, "detokenize", body.tokens, body.model)})
 
     @routes.get("/tokenizer_info", **documented(NATIVE, messages.TokenizerInfo))
     async def tokenizer_info(model: str | None = None) -> Response:
-        return json_response(asdict(await _ask(server, "tokenizer_info", model)))
+        return json_response(asdict(await ask(server, "tokenizer_info", model)))
 
     @routes.get("/v1/models/{name:path}", **documented(OPENAI, lookups.ModelCard))
     async def one_model(name: str) -> Response:
-        card = lookups.model_card(await _ask(server, "info"), started, name)
+        card = lookups.model_card(await ask(server, "info"), started, name)
         if not (card["version"] or card["alias_of"]):
-            card["version"] = await _ask(server, "folder_version", name)
+            card["version"] = await ask(server, "folder_version", name)
         return json_response(card)
 
     @routes.get("/v1/models", **documented(OPENAI, lookups.ModelList))
     async def models() -> Response:
-        return json_response(lookups.model_list(await _ask(server, "info"), started))
+        return json_response(lookups.model_list(await ask(server, "info"), started))
 
     @routes.get("/info", **documented(NATIVE, lookups.Info))
     async def info() -> Response:
-        model = await _ask(server, "info")
+        model = await ask(server, "info")
         return json_response(asdict(lookups.server_info(model, settings, server.pending_rows)))
 
     return routes
@@ -217,37 +201,16 @@ def _handler_routes(server: Server) -> APIRouter:
 
     @routes.post("/", dependencies=[_accounted(server)], **documented(NATIVE, Any, dict[str, Any]))
     async def call_the_handler(request: Request) -> Response:
-        answer = await _ask(server, "handle", await _payload(request, server.settings))
+        answer = await ask(server, "handle", await read_payload(request, server.settings))
         return Response(answer, media_type="application/json")
 
     return routes
 
 
-async def _ask(server: Server, method: str, *arguments: object) -> Any:
-    async with deadline(server.settings.limits.deadline_s):
-        return await server.ask(method, *arguments)
-
-
-async def _payload(request: Request, settings: Settings) -> dict[str, Any]:
-    """FastAPI's `max_body_size` would replace the dialect's error with plain text."""
-    limit = settings.limits.max_body_bytes
-    content = bytearray()
-    async with deadline(settings.limits.deadline_s):
-        async for chunk in request.stream():
-            content += chunk
-            if len(content) > limit:
-                raise RequestError(f"The request body is over {limit} bytes.", Fault.TOO_LARGE)
-    body = bytes(content)
-    limit = settings.limits.text_bytes
-    if len(body) > limit and text_bytes(body) > limit:
-        raise RequestError(f"The request has over {limit} bytes of text.", Fault.TOO_LARGE)
-    return parse_body(body)
-
-
 def _dialect(path: str) -> Dialect:
     if path in ROW_ROUTES:
         return ROW_ROUTES[path].dialect
-    return OPENAI if path.startswith("/v1/") else NATIVE
+    return OPENAI if path.startswith("/v1/") or path.endswith("_lora_adapter") else NATIVE
 
 
 def _route_path(request: Request) -> str:

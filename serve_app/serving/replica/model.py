@@ -13,7 +13,8 @@ from ray import serve
 
 from serve_app.errors import PeftServeError, RequestError
 from serve_app.files.resolve import Resolved
-from serve_app.messages import ModelInfo, RowSpec, Tokenized, TokenizerInfo
+from serve_app.messages import Load, ModelInfo, RowSpec, Tokenized, TokenizerInfo
+from serve_app.serving.cluster_store import ClusterStore
 from serve_app.serving.observe.logs import starting_up
 from serve_app.serving.observe.metrics import LoadMetrics, Snapshot
 from serve_app.serving.replica.overrides import lost_options
@@ -43,7 +44,13 @@ class Model:
 
             gc.freeze()  # later collections pause the engine, and need not walk these modules
             gc.enable()
-            self._host = ModelHost(settings, math.ceil(num_gpus), resolved, awaits_user_config=True)
+            self._host = ModelHost(
+                settings,
+                math.ceil(num_gpus),
+                resolved,
+                awaits_user_config=True,
+                store=ClusterStore(settings),
+            )
         batching = settings.batching
         self._streams = EventStreams(
             self._host, batching.stream_interval_s, batching.max_stream_slowdown
@@ -96,6 +103,18 @@ class Model:
 
     async def cancel(self, row_ids: list[str]) -> None:
         self._host.cancel(row_ids)
+
+    async def row_count(self) -> int:
+        return self._host.rows
+
+    async def load_adapter(self, load: Load) -> str | RequestError:
+        return await _look_up(self._host.catalog.load_by_request, load)
+
+    async def unload_adapter(self, name: str) -> RequestError | None:
+        return await _look_up(self._host.catalog.on_demand.requested.withdraw, name)
+
+    async def follow(self, name: str) -> None:
+        await asyncio.to_thread(self._host.catalog.follow, name)
 
     async def tokenize(self, spec: RowSpec, add_special_tokens: bool) -> Tokenized | RequestError:
         return await _look_up(self._host.tokenizers.tokenize, spec, add_special_tokens)

@@ -106,6 +106,7 @@ class CpuKernels(PlainKernels):
         self.name = "CPU kernels" if packs else "CPU kernels on unpacked weights"
         self.dtype = torch.float32
         self.free_tokens = 8 if target.LANES == 16 else 4
+        self.chains_terms = packs
         self._packs = packs
         self._kind = KINDS[dtype]
 

@@ -58,13 +58,23 @@ def shrink(
     shrunk: Pointer,
     stride: int,
 ) -> None:
-    """shrunk = x @ a. A Linear is expert 0."""
-    rank = term[weights.RANK]
+    """shrunk = x @ a. A Linear is expert 0. The terms of a blend lie side by side."""
     item = ITEM_BYTES[kind]
-    for first in range(0, rank, PANEL):
-        a = term[weights.A] + (expert * inputs * rank + first) * item
-        to = shrunk + first
-        multiply(kind, x, inputs, rows, a, rank * item, inputs, to, stride, PANEL, False, a + 2048)
+    while True:
+        rank = term[weights.RANK]
+        for first in range(0, rank, PANEL):
+            a = term[weights.A] + (expert * inputs * rank + first) * item
+            to = shrunk + first
+            multiply(
+                kind, x, inputs, rows, a, rank * item, inputs, to, stride, PANEL, False, a + 2048
+            )
+        for row in range(rows if term[weights.GAIN] else 0):
+            for i in range(rank):
+                shrunk[row * stride + i] *= from_bits(term[weights.GAIN])
+        if not term[weights.NEXT]:
+            return
+        shrunk = shrunk + rank
+        term = integers(term[weights.NEXT])
 
 
 @compiled
@@ -85,16 +95,23 @@ def expand(
     item = ITEM_BYTES[kind]
     for earlier in range(part):
         start = start + widths[earlier]
-        shrunk = shrunk + term[weights.PART_RANKS + earlier]
-    rank = term[weights.PART_RANKS + part]
     width = widths[part]
-    for first in range(0, width if rank else 0, PANEL):
-        b = term[weights.PART_BS + part] + (expert * rank * width + first) * item
-        to = out + (start + first)
-        count = min(PANEL, width - first)
-        multiply(
-            kind, shrunk, stride, rows, b, width * item, rank, to, outputs, count, True, b + 256
-        )
+    while True:
+        own = shrunk
+        for earlier in range(part):
+            own = own + term[weights.PART_RANKS + earlier]
+        rank = term[weights.PART_RANKS + part]
+        for first in range(0, width if rank else 0, PANEL):
+            b = term[weights.PART_BS + part] + (expert * rank * width + first) * item
+            to = out + (start + first)
+            count = min(PANEL, width - first)
+            multiply(
+                kind, own, stride, rows, b, width * item, rank, to, outputs, count, True, b + 256
+            )
+        if not term[weights.NEXT]:
+            break
+        shrunk = shrunk + term[weights.RANK]
+        term = integers(term[weights.NEXT])
     for row in range(rows):
         row_out = out + row * outputs
         for column in range(start, start + width if term[weights.SCALE_OUT] else 0):

@@ -36,6 +36,7 @@ class PlainKernels:
     name = "plain PyTorch"
     tile_sizes = TileSizes(of_an_adapter=16, of_a_chunk=64)
     stores_inputs_last = False
+    chains_terms = False
     has_stateless_noise = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:

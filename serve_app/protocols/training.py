@@ -1,0 +1,115 @@
+"""What RL trainers send to vLLM: token ids in and out, loading adapters, and `/server_info`."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from serve_app import constraints as c
+from serve_app.errors import RequestError
+from serve_app.messages import ModelInfo, Result, Token
+from serve_app.protocols.dialect import Unstreamed
+from serve_app.protocols.openai import CompletionExchange
+from serve_app.protocols.payload import Payload, without_nulls
+from serve_app.settings import Settings
+
+_ANY_RANK = 2**16
+
+
+class UnloadRequest(Payload):
+    lora_name: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,200}$")]
+
+
+class LoadRequest(UnloadRequest):
+    lora_path: Annotated[str, Field(min_length=1, max_length=4096)]
+    """A folder or a bucket's URL, under one of `load_roots`."""
+    load_inplace: bool | None = None
+    """Replace an adapter of that name. Unset, only the route without `/v1` does."""
+
+
+class TokensRequest(Payload):
+    token_ids: Annotated[list[c.Count], Field(min_length=1, fail_fast=True)]
+    sampling_params: dict[str, Any] = Field(default_factory=dict)
+    """The parameters of `/v1/completions`. `model`, `cache_salt` and the like go beside it."""
+    request_id: str | None = None
+
+
+class TokenLogprob(TypedDict):
+    token: str
+    token_id: int
+    logprob: float | None
+
+
+class ChosenToken(TokenLogprob):
+    top_logprobs: list[TokenLogprob]
+
+
+class TokenLogprobs(TypedDict):
+    content: list[ChosenToken]
+
+
+class TokensChoice(TypedDict):
+    index: int
+    token_ids: list[int]
+    finish_reason: Literal["length", "stop"]
+    logprobs: TokenLogprobs | None
+
+
+class TokensReply(TypedDict):
+    request_id: str
+    choices: list[TokensChoice]
+
+
+class TokensExchange(Unstreamed):
+    def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
+        body = TokensRequest.parse(payload)
+        asked = {**(body.model_extra or {}), **without_nulls(body.sampling_params)}
+        for key in ("stream", "features"):
+            if asked.get(key):
+                raise RequestError(f"{key} is not supported here. Use /v1/completions.", field=key)
+        self.requests = CompletionExchange(asked | {"prompt": body.token_ids}, settings).requests
+        self._id = body.request_id or uuid.uuid4().hex
+
+    def reply(self, results: Sequence[Result]) -> TokensReply:
+        choices = [self._choice(index, result) for index, result in enumerate(results)]
+        return TokensReply(request_id=self._id, choices=choices)
+
+    def _choice(self, index: int, result: Result) -> TokensChoice:
+        tokens = [update.token for update in result.updates]
+        has_logprobs = self.requests[index].options.top_logprobs is not None
+        return TokensChoice(
+            index=index,
+            token_ids=[token.id for token in tokens],
+            finish_reason="length" if result.finish == "length" else "stop",
+            logprobs=TokenLogprobs(content=list(map(_chosen, tokens))) if has_logprobs else None,
+        )
+
+
+def _logprob(token: Token) -> TokenLogprob:
+    return TokenLogprob(token=f"token_id:{token.id}", token_id=token.id, logprob=token.logprob)
+
+
+def _chosen(token: Token) -> ChosenToken:
+    return {**_logprob(token), "top_logprobs": list(map(_logprob, token.alternatives))}
+
+
+def vllm_config(info: ModelInfo, settings: Settings) -> dict[str, Any]:
+    """Trainers read it to learn whether they may send adapters."""
+    lora_config = {
+        "max_lora_rank": _ANY_RANK,
+        "max_loras": settings.batching.max_running_adapters,
+        "max_cpu_loras": settings.max_cached_adapters,
+    }
+    return {
+        "model_config": {
+            "model": info.base_model,
+            "dtype": f"torch.{info.dtype}",
+            "max_model_len": info.max_total_tokens,
+            "logprobs_mode": f"{settings.logprobs_mode}_logprobs",
+        },
+        "lora_config": lora_config if settings.load_roots else None,
+        # To a trainer all replicas are one, since a load reaches them all.
+        "parallel_config": {"data_parallel_size": 1},
+    }

@@ -1,0 +1,93 @@
+"""A row's adapter: one of the catalog's, or a blend of several that lasts while rows use it."""
+
+import hashlib
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from serve_app.adapters.adapter import BlendedAdapter, as_lowered
+from serve_app.adapters.peft.towers import AdaptedTowers
+from serve_app.engine.blending import why_not_additive
+from serve_app.errors import RequestError
+from serve_app.messages import RowSpec
+from serve_app.runtime.catalog.names import Catalog
+from serve_app.runtime.loaded import LoadedAdapter
+
+_NAME = "blend"
+_NO_TOWERS = AdaptedTowers({}, damage="Towers cannot be blended.")
+
+Weighted = Sequence[tuple[LoadedAdapter, float]]
+
+
+def blend_version(versions: Sequence[tuple[str, float]]) -> str:
+    return hashlib.sha256(repr(sorted(versions)).encode()).hexdigest()[:16]
+
+
+class RowAdapters:
+    """Every `acquire` that returns an adapter needs its `release`."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._parts: dict[LoadedAdapter, Weighted] = {}
+        self._users = Counter[str]()
+        self._lock = threading.Lock()
+
+    def acquire(self, spec: RowSpec, may_load: bool) -> LoadedAdapter | None:
+        """None only if it would have to load, and may not."""
+        take = self._catalog.acquire if may_load else self._catalog.acquire_if_loaded
+        if not spec.blend:
+            return take(spec.adapter, spec.alias_key)
+        parts = []
+        blend = None
+        try:
+            for name, weight in spec.blend:
+                part = take(name, spec.alias_key)
+                if part is None:
+                    return None
+                parts.append((part, weight))
+            blend = _blended(parts)
+        finally:
+            for part, _ in parts if blend is None else ():
+                self._catalog.release(part)
+        with self._lock:
+            self._parts[blend] = parts
+            self._users[blend.version] += 1
+        return blend
+
+    def release(self, loaded: LoadedAdapter) -> None:
+        with self._lock:
+            parts = self._parts.pop(loaded, None)
+            if parts:
+                self._users -= Counter([loaded.version])
+                if loaded.version not in self._users:
+                    loaded.forget()
+        for part, _ in parts or [(loaded, 1)]:
+            self._catalog.release(part)
+
+
+def _blended(parts: Weighted) -> LoadedAdapter:
+    """The adapter with the most weight gives it its templates and its defaults."""
+    for part, _ in parts:
+        reason = why_not_additive(part.adapter)
+        if part.head:
+            reason = "it has a head, and does not generate"
+        if reason:
+            message = f"adapters: {part.name!r} cannot be added to others, because {reason}."
+            raise RequestError(message, field="adapters")
+    # In one order, so that the sums round alike however the request lists them.
+    ordered = sorted(parts, key=lambda each: (-abs(each[1]), each[0].version))
+    first = ordered[0][0]
+    version = blend_version([(part.version, weight) for part, weight in parts])
+    adapter = BlendedAdapter(
+        digest=f"{_NAME} {version}",
+        vocabulary_size=first.adapter.vocabulary_size,
+        parts=[(as_lowered(part.adapter), weight) for part, weight in ordered],
+    )
+    return replace(
+        first,
+        name=_NAME,
+        version=version,
+        admission=replace(first.admission, variants=(adapter,)),
+        towers=_NO_TOWERS if any(part.towers for part, _ in parts) else None,
+    )

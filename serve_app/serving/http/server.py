@@ -1,0 +1,51 @@
+"""What the routes need of the Ingress, and how they read a request."""
+
+from typing import Any, Protocol
+
+from fastapi import Request
+
+from serve_app import messages
+from serve_app.errors import Fault, RequestError
+from serve_app.protocols.body import parse_body, text_bytes
+from serve_app.serving.http.responses import deadline
+from serve_app.serving.observe.accounting import Account
+from serve_app.serving.observe.health import Health
+from serve_app.serving.observe.metrics import RequestMetrics
+from serve_app.serving.trainer_controls import TrainerControls
+from serve_app.serving.wire.job import Job
+from serve_app.settings import Settings
+
+
+class Server(Protocol):
+    settings: Settings
+    metrics: RequestMetrics
+    health: Health
+    controls: TrainerControls
+    pending_rows: int
+
+    def start(self, account: Account, rows: list[messages.RowSpec]) -> Job: ...
+
+    async def scrape(self) -> bytes: ...
+
+    async def ask(self, method: str, *arguments: object) -> Any: ...
+
+
+async def ask(server: Server, method: str, *arguments: object) -> Any:
+    async with deadline(server.settings.limits.deadline_s):
+        return await server.ask(method, *arguments)
+
+
+async def read_payload(request: Request, settings: Settings) -> dict[str, Any]:
+    """FastAPI's `max_body_size` would replace the dialect's error with plain text."""
+    limit = settings.limits.max_body_bytes
+    content = bytearray()
+    async with deadline(settings.limits.deadline_s):
+        async for chunk in request.stream():
+            content += chunk
+            if len(content) > limit:
+                raise RequestError(f"The request body is over {limit} bytes.", Fault.TOO_LARGE)
+    body = bytes(content)
+    limit = settings.limits.text_bytes
+    if len(body) > limit and text_bytes(body) > limit:
+        raise RequestError(f"The request has over {limit} bytes of text.", Fault.TOO_LARGE)
+    return parse_body(body)

@@ -1,0 +1,132 @@
+"""Object storage, against rclone's S3 server on this machine."""
+
+import logging
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import suppress
+from dataclasses import asdict
+
+import pytest
+from huggingface_hub import constants
+
+from serve_app.errors import Fault, LoadError, RequestError, SettingsError
+from serve_app.files import buckets
+from serve_app.files.locate import locate
+from serve_app.files.versions import content_version
+from serve_app.messages import Load
+from serve_app.settings import parse_settings
+from tests.support import tiny
+from tests.support.hosting import hosting, request, tokens
+from tests.support.ray_server import BIN, free_port, wait_for
+
+RCLONE = shutil.which("rclone", path=f"{BIN}{os.pathsep}{os.environ['PATH']}")
+pytestmark = pytest.mark.skipif(not (RCLONE or os.environ.get("CI")), reason="needs rclone")
+KEY, SECRET = "key-of-the-test", "secret-of-the-test"
+PROMPT = tiny.PROMPTS[0]
+
+
+@pytest.fixture
+def store(tmp_path, base, adapters, monkeypatch):
+    """Its `folder` is the bucket `models`."""
+    folder = tmp_path / "store" / "models"
+    shutil.copytree(base, folder / base.name)
+    for name, source in adapters.items():
+        shutil.copytree(source, folder / "adapters" / name)
+    port = free_port()
+    variables = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("s3fs.S3FileSystem.cachable", False)
+    options = ["--addr", f"127.0.0.1:{port}", "--auth-key", f"{KEY},{SECRET}"]
+    command = [RCLONE, "serve", "s3", folder.parent, *options, "--dir-cache-time", "0"]
+
+    def is_up():
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
+
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
+        server.folder = folder
+        wait_for(is_up, "the S3 server")
+        yield server
+        server.kill()
+
+
+def test_every_setting_takes_a_bucket_and_an_outage_spares_what_is_loaded(
+    store, base, adapters, references, caplog
+):
+    caplog.set_level(logging.INFO)
+    settings = {
+        "base_model": f"s3://models/{base.name}",
+        "adapters": {"named": "s3://models/adapters/two/"},
+        "adapter_dir": "s3://models/adapters",
+        "load_roots": "s3://models/adapters",
+    }
+    with hosting("s3://models/adapters/one", **settings) as host:
+        version = host.catalog.load_by_request(Load("policy", "s3://models/adapters/two", True))
+        assert version == content_version(locate(str(adapters["two"])))
+        for outside in ("s3://models/adapters/../adapters/two", "s3://models/adapters-2/two"):
+            with pytest.raises(RequestError, match="load_roots"):
+                host.catalog.load_by_request(Load("policy", outside, True))
+        with pytest.raises(RequestError, match="no adapter named"):
+            tokens(host, request(PROMPT, "absent"))
+        served = {None: "one", "named": "two", "dora": "dora", "policy": "two"}
+        for is_down in (False, True):
+            if is_down:
+                store.kill()
+                store.wait()
+            for name, source in served.items():
+                assert tokens(host, request(PROMPT, name)) == [references[source].tokens(PROMPT)]
+        with pytest.raises(RequestError) as on_demand:
+            tokens(host, request(PROMPT, "two"))
+        with pytest.raises(RequestError) as by_request:
+            host.catalog.load_by_request(Load("policy", "s3://models/adapters/one", True))
+        shown = str([asdict(host.info()), on_demand.value, by_request.value]) + caplog.text
+    assert on_demand.value.fault is by_request.value.fault is Fault.UNAVAILABLE
+    assert KEY not in shown
+    assert SECRET not in shown
+
+
+def test_a_folder_that_is_overwritten_is_served_anew(store, base, adapters, references):
+    with hosting(base, adapter_dir="s3://models/adapters") as host:
+        assert tokens(host, request(PROMPT, "one")) == [references["one"].tokens(PROMPT)]
+        shutil.copytree(adapters["two"], store.folder / "adapters" / "one", dirs_exist_ok=True)
+        expected = [references["two"].tokens(PROMPT)]
+        wait_for(lambda: tokens(host, request(PROMPT, "one")) == expected, "the new weights")
+
+
+def test_a_file_that_changes_meanwhile_is_not_kept(store, tmp_path):
+    listed = buckets.list_folder("s3://models/adapters/one")
+    file = store.folder / "adapters" / "one" / "adapter_model.safetensors"
+    file.write_bytes(file.read_bytes()[::-1])
+    with pytest.raises(LoadError, match="changed while"):
+        listed.download([file.name])
+    assert not [each for each in (tmp_path / "cache").rglob("*") if each.is_file()]
+
+
+def test_the_cache_is_bounded(store, tmp_path, monkeypatch):
+    first = locate("s3://models/adapters/one")
+    size = sum(file.stat().st_size for file in first.folder.iterdir())
+    monkeypatch.setenv(buckets.CACHE_VARIABLE, str(1.2 * size / 1e9))
+    with pytest.raises(LoadError, match="no room"):  # the first may still be being read
+        locate("s3://models/adapters/two")
+    os.utime(first.folder.parent, (0, 0))
+    assert locate("s3://models/adapters/two").weight_files[0].exists()
+    assert not first.folder.exists()
+
+
+def test_credentials(store, monkeypatch):
+    with pytest.raises(SettingsError) as refused:
+        parse_settings({"model": f"s3://{KEY}:{SECRET}@models/one"})
+    assert SECRET not in str(refused.value)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(LoadError, match="Check the credentials"):
+        locate("s3://models/adapters/one")

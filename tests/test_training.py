@@ -1,0 +1,110 @@
+"""RL against a real server with two replicas: TRL's own client, and the manual's GRPO loop."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import httpx2
+import pytest
+from accelerate import PartialState
+from trl.generation.async_vllm_client import AsyncVLLMClient
+from trl.trainer.async_grpo_trainer import select_adapter_sync
+
+from scripts import grpo
+from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
+from tests.support import tiny
+from tests.support.ray_server import application, serve_run, wait_for
+
+PROMPT = tiny.make_tokenizer().encode(tiny.PROMPTS[0])
+REPLICA = "ServeReplica:llm:Model"
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, adapters):
+    root = tmp_path_factory.mktemp("policies")
+    for name, folder in adapters.items():
+        shutil.copytree(folder, root / name)
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(base, root):
+    args = {
+        "model": str(base),
+        "num_cpus": 0,
+        "load_roots": str(root),
+        "logprobs_mode": "processed",
+        "adapter_affinity": False,
+        "autoscaling": {"min_replicas": 2, "max_replicas": 2},
+    }
+    config = {"applications": [application("llm", args, "/")], "controller_options": None}
+    with serve_run(config, env=CONTROLLER_ENVIRONMENT) as server:
+        server.wait_until_healthy()
+        yield server
+
+
+@pytest.fixture
+def http(server):
+    with httpx2.Client(base_url=server.url, timeout=200) as client:
+        yield client
+
+
+def complete(http, model, **more):
+    body = {"model": model, "prompt": PROMPT, "max_tokens": 12, "temperature": 0, **more}
+    return http.post("/v1/completions", json=body | {"return_token_ids": True})
+
+
+def answer(http, model):
+    return complete(http, model).raise_for_status().json()["choices"][0]["token_ids"]
+
+
+def test_trls_client(server, http, root, references):
+    PartialState(cpu=True)  # its log needs one
+    client = AsyncVLLMClient(server.url)
+    client.wait_for_server_ready()
+    assert client.get_max_model_len() == 512
+    assert client.get_dtype() == "torch.float32"
+    arguments = type("Arguments", (), {"max_staleness": 4})
+    assert select_adapter_sync(client.get_server_info(), references["one"].model, arguments)
+    client.pause()
+    client.load_lora_adapter("trl-policy-v1", str(root / "one"))
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(answer, http, "trl-policy-v1")
+        wait_for(lambda: http.get("/info").json()["pending_rows"], "the request")
+        assert wait([held], timeout=0.5).not_done
+        client.resume()
+        assert held.result() == references["one"].tokens(PROMPT)
+    with pytest.raises(Exception, match="already been loaded"):
+        client.load_lora_adapter("trl-policy-v1", str(root / "two"))
+    by_id = {"logprobs": 2, "return_tokens_as_token_ids": True, "cache_salt": "v1"}
+    [choice] = complete(http, "trl-policy-v1", **by_id).json()["choices"]
+    assert f"token_id:{choice['token_ids'][0]}" in choice["logprobs"]["top_logprobs"][0]
+    client.unload_lora_adapter("trl-policy-v1")
+    assert complete(http, "trl-policy-v1").status_code == 404
+
+
+def test_the_grpo_loop_raises_its_reward(server, base, root, capsys):
+    options = {"prompt": "the river", "word": "e", "tokens": 2, "group": 32, "steps": 8}
+    grpo.train(root / "policy", server.url, str(base), learning_rate=0.03, **options)
+    steps = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert max(step["largest_difference"] for step in steps) < 1e-3
+    assert steps[-1]["reward"] > steps[0]["reward"] + 0.3
+
+
+def test_a_load_reaches_every_replica_and_outlives_them(server, http, root, references):
+    def load(name, route="/load_lora_adapter"):
+        return http.post(route, json={"lora_name": "policy", "lora_path": str(root / name)})
+
+    wait_for(lambda: http.get("/health").json()["replicas"] == 2, "both replicas")
+    for name in ("one", "two", "one", "dora"):
+        load(name).raise_for_status()
+        for _ in range(4):
+            assert answer(http, "policy") == references[name].tokens(PROMPT)
+    assert load("absent").status_code == 404
+    assert load("..").status_code == 403
+    assert load("one", "/v1/load_lora_adapter").status_code == 400
+    shutil.rmtree(root / "dora")
+    for process in [*server.replicas(REPLICA), *server.replicas("ServeReplica:llm:Ingress")]:
+        process.kill()
+    wait_for(lambda: complete(http, "policy").is_success, "new replicas")
+    assert answer(http, "policy") == references["dora"].tokens(PROMPT)
