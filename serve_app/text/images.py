@@ -89,6 +89,7 @@ class ImageProcessor:
                 images=[list(pictures)],
                 return_text_replacement_offsets=True,
                 return_tensors=None,
+                padding=False,
             )
         except ValueError as error:  # as for a strip that is too narrow
             message = f"image_url: the model cannot take an image. {summary(error, 200)}"

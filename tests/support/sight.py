@@ -128,6 +128,7 @@ def save_sighted(folder, kind):
         tokenizer_object=tiny.make_tokenizer().backend_tokenizer,
         bos_token="<s>",
         eos_token="</s>",
+        pad_token="<pad>",
         chat_template=template,
         extra_special_tokens=spec["tokens"],
     )
