@@ -43,9 +43,15 @@ class RequestError(PeftServeError):
     """One request failed. Its message goes to the client, so it holds no server path."""
 
     def __init__(
-        self, message: str, fault: Fault = Fault.INVALID, field: str | None = None
+        self,
+        message: str,
+        fault: Fault = Fault.INVALID,
+        field: str | None = None,
+        code: str | None = None,
     ) -> None:
-        super().__init__(message, fault, field)  # all three, so that it survives pickling
+        """`code` is OpenAI's name for the cause, where its clients look for one."""
+        super().__init__(message, fault, field, code)  # all, so that it survives pickling
+        self.code = code
         self.message = message
         self.fault = fault
         self.field = field

@@ -93,6 +93,14 @@ class Tools:
     required: Sequence[str] = ()
     """If any are named, the answer must call one of them."""
     parallel: bool = True
+    allowed: Sequence[str] = ()
+    """If any are named, it may call no others."""
+
+    @property
+    def must_fit(self) -> bool:
+        """Whether calls are held to their schemas, even where the model need make none."""
+        is_strict = any(tool["function"].get("strict") for tool in self.definitions)
+        return bool(is_strict or self.required or self.allowed)
 
 
 @dataclass(frozen=True)
@@ -206,6 +214,8 @@ class Token:
     special: bool = False
     logprob: float | None = None
     alternatives: Sequence["Token"] = ()
+    fragment: bytes | None = None
+    """Its bytes, if they are not whole characters."""
 
 
 @dataclass(frozen=True)
@@ -223,6 +233,8 @@ class Start:
     is_aliased: bool = False
     prompt_ids: Sequence[int] = ()
     """If the request asks for token ids."""
+    cached_tokens: int = 0
+    """Those of the prompt that the prefix cache had."""
 
 
 Activation = Literal["softmax", "sigmoid", "none"]
@@ -280,6 +292,9 @@ class Update:
     finish: FinishReason | None = None
     reasoning: str = ""
     tool_calls: Sequence[ToolCall] = ()
+    is_reasoning: bool = False
+    stop: str | None = None
+    """The stop string that ended the row."""
 
 
 @dataclass(frozen=True)
@@ -388,6 +403,7 @@ class ModelInfo:
     base_model: str
     base_task: Task
     reads_images: bool
+    takes_tools: bool
     architecture: str
     dtype: str
     quantization: str | None

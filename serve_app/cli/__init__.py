@@ -7,7 +7,11 @@ import typer
 
 from serve_app import __version__
 from serve_app.cli import options as o
+from serve_app.cli.config_file import read_config
 from serve_app.cli.console import explaining_failures
+
+_HOST = "127.0.0.1"
+_PORT = 8000
 
 app = typer.Typer(
     help="Serve whatever PEFT trained, on Ray Serve.", no_args_is_help=True, add_completion=False
@@ -31,49 +35,61 @@ def main(
 
 @app.command()
 def run(
-    model: o.Model,
+    model: o.Model = None,
     adapter: o.Adapters = None,
     base_model: o.BaseModel = None,
     dtype: o.Dtype = None,
     quantization: o.Quantization = None,
     setting: o.Settings = None,
-    host: o.Host = "127.0.0.1",
-    port: o.Port = 8000,
+    config: o.Config = None,
+    name: o.Name = None,
+    host: o.Host = None,
+    port: o.Port = None,
     address: Annotated[
         str | None, typer.Option(help="Attach to this Ray cluster: `auto` or HOST:PORT.")
     ] = None,
-    name: Annotated[str, typer.Option(help="The Serve application's name.")] = "peft-serve",
-    route_prefix: Annotated[str, typer.Option(help="Serve under this path.")] = "/",
+    route_prefix: Annotated[str | None, typer.Option(help="Serve under this path.")] = None,
 ) -> None:
     """Serve a model until Ctrl-C or SIGTERM, which let the requests in flight finish."""
     with explaining_failures():
         from serve_app.cli.run import serve_until_stopped
 
-        args = o.gather(model, adapter, setting, base_model, dtype, quantization)
-        serve_until_stopped(args, host, port, address, name, route_prefix)
+        deployed = read_config(config, name)
+        args = o.gather(model, adapter, setting, base_model, dtype, quantization, deployed.args)
+        serve_until_stopped(
+            args,
+            host or deployed.host or _HOST,
+            port or deployed.port or _PORT,
+            address,
+            name or deployed.name or "peft-serve",
+            route_prefix or deployed.route_prefix or "/",
+        )
 
 
 @app.command()
 def status(
     address: Annotated[str, typer.Option(help="The Ray cluster: `auto` or HOST:PORT.")] = "auto",
-    name: Annotated[str | None, typer.Option(help="The application, if there are several.")] = None,
+    config: o.Config = None,
+    name: o.Name = None,
     timeout: Annotated[float, typer.Option(min=0, help="Seconds to wait for Serve.")] = 900,
 ) -> None:
     """After `serve deploy`, wait until every replica serves the config. Exit 1 if any refuses."""
     with explaining_failures():
         from serve_app.cli.status import await_release
 
-        await_release(address, name, timeout)
+        await_release(address, name or read_config(config, name).name, timeout)
 
 
 @app.command()
 def check(
-    model: o.Model,
+    model: o.Model = None,
     adapter: o.Adapters = None,
     base_model: o.BaseModel = None,
     dtype: o.Dtype = None,
     quantization: o.Quantization = None,
     setting: o.Settings = None,
+    config: o.Config = None,
+    name: o.Name = None,
     prompt: Annotated[str, typer.Option(help="What base and adapter are asked.")] = (
         "Hello, my order has not arrived. What should I do?"
     ),
@@ -87,7 +103,8 @@ def check(
     with explaining_failures(as_json):
         from serve_app.cli.check import print_fit, print_report
 
-        args = o.gather(model, adapter, setting, base_model, dtype, quantization)
+        deployed = read_config(config, name)
+        args = o.gather(model, adapter, setting, base_model, dtype, quantization, deployed.args)
         if gpu_memory is None:
             print_report(args, prompt, as_json)
             return
@@ -95,34 +112,44 @@ def check(
     raise typer.Exit(0 if fits else 1)
 
 
-@app.command()
-def config(
-    model: o.Model,
+@app.command("config")
+def print_config(
+    model: o.Model = None,
     adapter: o.Adapters = None,
     base_model: o.BaseModel = None,
     dtype: o.Dtype = None,
     quantization: o.Quantization = None,
     setting: o.Settings = None,
-    host: o.Host = "127.0.0.1",
-    port: o.Port = 8000,
+    config: o.Config = None,
+    name: o.Name = None,
+    host: o.Host = None,
+    port: o.Port = None,
 ) -> None:
     """Print a Serve config, for `serve run` or `serve deploy`."""
     with explaining_failures():
         from serve_app.cli.config import serve_config
 
-        args = o.gather(model, adapter, setting, base_model, dtype, quantization)
-        print(serve_config(args, host, port), end="")
+        deployed = read_config(config, name)
+        args = o.gather(model, adapter, setting, base_model, dtype, quantization, deployed.args)
+        print(
+            serve_config(args, host or deployed.host or _HOST, port or deployed.port or _PORT),
+            end="",
+        )
 
 
 @app.command("eval")
 def evaluate(
-    model: Annotated[str, typer.Argument(metavar="RUN", help="A Trainer's output, or an adapter.")],
     data: o.Data,
+    model: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="A Trainer's output, or an adapter.")
+    ] = None,
     adapter: o.Adapters = None,
     base_model: o.BaseModel = None,
     dtype: o.Dtype = None,
     quantization: o.Quantization = None,
     setting: o.Settings = None,
+    config: o.Config = None,
+    name: o.Name = None,
     exact_match: Annotated[bool, typer.Option(help="Also generate each answer.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the losses in this PNG or SVG.")] = None,
     as_json: o.Json = False,
@@ -131,25 +158,29 @@ def evaluate(
     with explaining_failures(as_json):
         from serve_app.cli.evaluate import print_scores
 
-        args = o.gather(model, adapter, setting, base_model, dtype, quantization)
+        deployed = read_config(config, name)
+        args = o.gather(model, adapter, setting, base_model, dtype, quantization, deployed.args)
         print_scores(args, data, exact_match, plot, as_json)
 
 
 @app.command()
 def batch(
-    model: o.Model,
     data: o.Data,
     output: Annotated[Path, typer.Option(help="JSON Lines, one row for each row of the data.")],
+    model: o.Model = None,
     adapter: o.Adapters = None,
     base_model: o.BaseModel = None,
     dtype: o.Dtype = None,
     quantization: o.Quantization = None,
     setting: o.Settings = None,
+    config: o.Config = None,
+    name: o.Name = None,
 ) -> None:
     """Answer a file of `POST /` payloads in order. Run it again to resume."""
     with explaining_failures():
         from serve_app.cli.batch import answer_file
 
-        args = o.gather(model, adapter, setting, base_model, dtype, quantization)
+        deployed = read_config(config, name)
+        args = o.gather(model, adapter, setting, base_model, dtype, quantization, deployed.args)
         failed = answer_file(args, data, output)
     raise typer.Exit(1 if failed else 0)

@@ -48,6 +48,7 @@ def print_scores(
         "revision": None,
         "checkpoint": None,
         "adapters": named,
+        "aliases": {},
         "allow": allow,
     }
     with EndpointHandler(**args | chosen) as handler:

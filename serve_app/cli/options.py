@@ -1,6 +1,7 @@
 """The options that the subcommands share, and the settings that they stand for."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ from serve_app.errors import SettingsError, summary
 from serve_app.settings import is_bucket
 
 Model = Annotated[
-    str,
+    str | None,
     typer.Argument(metavar="PATH_OR_ID", help="An adapter, a full model or a Trainer's output."),
 ]
 Adapters = Annotated[
@@ -27,22 +28,30 @@ Settings = Annotated[
         "--set", metavar="KEY=VALUE", help="Any other setting, such as generation.temperature=0.7"
     ),
 ]
+Config = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Take the settings from this Serve config. Options win."),
+]
+Name = Annotated[str | None, typer.Option(help="The Serve application's name.")]
 Data = Annotated[Path, typer.Option(help="A JSON Lines, JSON or CSV file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, errors too.")]
-Host = Annotated[str, typer.Option(help="The address to listen on.")]
-Port = Annotated[int, typer.Option(min=1, max=65535)]
+Host = Annotated[
+    str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")
+]
+Port = Annotated[int | None, typer.Option(min=1, max=65535, show_default="8000")]
 
 _PATHS = ("model", "base_model", "tokenizer", "adapter_dir", "handler", "chat_template")
 _ESCAPE = re.compile(r"\\\\n|\\n")  # a line break, and the way to spell those two characters
 
 
 def gather(
-    model: str,
+    model: str | None,
     adapters: list[str] | None,
     settings: list[str] | None,
     base_model: str | None,
     dtype: str | None,
     quantization: str | None,
+    configured: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """A Serve config's `args`. Paths are made absolute, since replicas may start elsewhere."""
     flags = {"model": model, "base_model": base_model, "dtype": dtype, "quantization": quantization}
@@ -56,12 +65,28 @@ def gather(
         if name in args.setdefault("adapters", {}):
             raise SettingsError(f"--adapter: the name {name!r} is given twice.")
         args["adapters"][name] = _absolute(path)
+    args = _laid_over(args, configured or {})
+    if not args.get("model"):
+        raise SettingsError("Give the model's folder or hub id, or --config FILE.")
     roots = args.get("load_roots")
     if isinstance(roots, str | list):
         args["load_roots"] = [
             _root(each) for each in ([roots] if isinstance(roots, str) else roots)
         ]
-    return {key: _absolute(value) if key in _PATHS else value for key, value in args.items()}
+    return {
+        key: _absolute(value) if key in _PATHS and isinstance(value, str) else value
+        for key, value in args.items()
+    }
+
+
+def _laid_over(given: dict[str, Any], configured: Mapping[str, Any]) -> dict[str, Any]:
+    args = dict(configured)
+    if "model" in given:  # these say where in the config's own model the weights are
+        args = {key: args[key] for key in args.keys() - {"revision", "checkpoint", "weights"}}
+    for key, value in given.items():
+        are_sections = isinstance(value, dict) and isinstance(args.get(key), dict)
+        args[key] = args[key] | value if are_sections else value
+    return args
 
 
 def _assign(args: dict[str, Any], setting: str) -> None:

@@ -79,7 +79,7 @@ class BucketFolder:
 def list_folder(url: str) -> BucketFolder:
     url = url.rstrip("/")
     with _opened(url) as (store, root):
-        found = store.find(root, maxdepth=_DEPTH, detail=True)
+        found = store.find(root, maxdepth=_DEPTH, detail=True, on_error="raise")
     files = {}
     for path, info in found.items():
         name = path.removeprefix(f"{root}/")

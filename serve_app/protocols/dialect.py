@@ -57,6 +57,8 @@ class Dialect:
     """An error and its status, as a body or a stream event."""
     error_shape: type
     special_statuses: Mapping[Fault, int]
+    names_events: bool = False
+    """Whether each event of a stream also has its `type` as its name."""
 
     def status(self, fault: Fault) -> int:
         return self.special_statuses.get(fault, _STATUS[fault])

@@ -7,12 +7,14 @@ from typing import Any
 
 from serve_app.errors import Fault, RequestError, listed
 from serve_app.protocols import (
+    anthropic,
     classify,
     embeddings,
     native,
     openai,
     openai_shapes,
     rerank,
+    responses,
     training,
 )
 from serve_app.protocols.dialect import Dialect, Exchange
@@ -95,6 +97,22 @@ ROW_ROUTES = {
         body=openai_shapes.ChatRequest,
         reply=openai_shapes.Completion,
         event=openai_shapes.Completion,
+    ),
+    "/v1/responses": RowRoute(
+        summary="Answer a chat, in the shape of OpenAI's Responses API",
+        exchange=responses.ResponsesExchange,
+        dialect=responses.RESPONSES,
+        body=responses.ResponsesRequest,
+        reply=dict[str, Any],
+        event=dict[str, Any],
+    ),
+    "/v1/messages": RowRoute(
+        summary="Answer a chat, in the shape of Anthropic's Messages API",
+        exchange=anthropic.MessagesExchange,
+        dialect=anthropic.ANTHROPIC,
+        body=anthropic.MessagesRequest,
+        reply=dict[str, Any],
+        event=dict[str, Any],
     ),
     "/inference/v1/generate": RowRoute(
         summary="Generate token ids from token ids",

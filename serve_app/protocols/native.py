@@ -256,8 +256,12 @@ _ERROR_TYPES = {
 }
 
 
+def error_type(error: RequestError) -> str:
+    return _ERROR_TYPES.get(error.fault, "validation")
+
+
 def _describe(error: RequestError, status: int) -> NativeError:
-    return NativeError(error=error.message, error_type=_ERROR_TYPES.get(error.fault, "validation"))
+    return NativeError(error=error.message, error_type=error_type(error))
 
 
 NATIVE = Dialect(_describe, NativeError, {})

@@ -14,6 +14,7 @@ from serve_app.errors import Fault, RequestError
 from serve_app.messages import Chat, Options, Prompt, Result, Start, Token, Tools, Update
 from serve_app.protocols import openai_shapes as shapes
 from serve_app.protocols.dialect import Dialect
+from serve_app.protocols.native import error_type
 from serve_app.protocols.payload import check_prompts, check_template_arguments, without_nulls
 from serve_app.settings import Settings
 
@@ -54,7 +55,9 @@ class _OpenAiExchange(ABC):
         self._id = uuid.uuid4().hex
         self._created = int(time.time())
         self._model = ""
-        self._prompt_tokens = self._completion_tokens = 0
+        self._version = ""
+        self._prompt_tokens = self._cached_tokens = 0
+        self._completion_tokens = self._reasoning_tokens = 0
 
     def reply(self, results: Sequence[Result]) -> shapes.Completion:
         choices = [self._account(index, result.updates) for index, result in enumerate(results)]
@@ -81,7 +84,11 @@ class _OpenAiExchange(ABC):
         start = updates[0].start
         if start:
             self._model = start.model
-            self._prompt_tokens += 0 if index % self._copies else start.prompt_tokens
+            self._version = start.version
+        if start and index % self._copies == 0:
+            self._prompt_tokens += start.prompt_tokens
+            self._cached_tokens += start.cached_tokens
+        self._reasoning_tokens += sum(update.is_reasoning for update in updates)
         self._completion_tokens += len(updates)
         choice = shapes.ReplyChoice(index=index, logprobs=None, finish_reason=None)
         finish = updates[-1].finish
@@ -107,7 +114,7 @@ class _OpenAiExchange(ABC):
             object=kind,
             created=self._created,
             model=self._model,
-            system_fingerprint=f"peft-serve-{__version__}",
+            system_fingerprint=f"peft-serve-{__version__}-{self._version}",
             choices=choices,
         )
         if choices and "prompt_token_ids" in choices[0] and prefix == "chatcmpl":
@@ -117,6 +124,8 @@ class _OpenAiExchange(ABC):
                 prompt_tokens=self._prompt_tokens,
                 completion_tokens=self._completion_tokens,
                 total_tokens=self._prompt_tokens + self._completion_tokens,
+                prompt_tokens_details={"cached_tokens": self._cached_tokens},
+                completion_tokens_details={"reasoning_tokens": self._reasoning_tokens},
             )
         return reply
 
@@ -223,9 +232,14 @@ def _tools(body: shapes.ChatRequest, payload: Mapping[str, Any]) -> Tools | None
     choice = body.tool_choice or "auto"
     names = [tool.function.name for tool in body.tools or ()]
     required = names if choice in ("required", "any") else []
+    allowed = []
     if isinstance(choice, shapes.NamedTool):
         required = [choice.function.name]
-    if choice not in ("auto", "none") and not set(required) & set(names):
+    elif isinstance(choice, shapes.AllowedTools):
+        allowed = [tool.function.name for tool in choice.allowed_tools.tools]
+        required = allowed if choice.allowed_tools.mode == "required" else []
+    named = {*required, *allowed}
+    if choice not in ("auto", "none") and not (named and named <= set(names)):
         raise RequestError(
             "tool_choice: it asks for a tool that is not in tools.", field="tool_choice"
         )
@@ -238,8 +252,8 @@ def _tools(body: shapes.ChatRequest, payload: Mapping[str, Any]) -> Tools | None
         {"type": "function", "function": without_nulls(tool["function"])}
         for tool in payload["tools"]
     ]
-    is_parallel = body.parallel_tool_calls is not False and isinstance(choice, str)
-    return Tools(definitions, required, is_parallel)
+    is_parallel = body.parallel_tool_calls is not False and not isinstance(choice, shapes.NamedTool)
+    return Tools(definitions, required, is_parallel, allowed)
 
 
 def _offsets_in(text: str, tokens: Sequence[Token]) -> Iterator[int]:
@@ -278,8 +292,7 @@ def _by_text(token: Token) -> dict[str, float | None]:
 
 
 def _chat_token(token: Token) -> shapes.ChatToken:
-    is_fragment = _FRAGMENT in token.text
-    encoded = None if is_fragment else list(token.text.encode())
+    encoded = list(token.fragment or token.text.encode())
     return shapes.ChatToken(token=token.text, logprob=token.logprob, bytes=encoded)
 
 
@@ -287,6 +300,7 @@ def _chosen(token: Token) -> shapes.ChosenChatToken:
     return {**_chat_token(token), "top_logprobs": [_chat_token(t) for t in token.alternatives]}
 
 
+_CODES = {Fault.UNKNOWN_MODEL: "model_not_found", Fault.UNAUTHORIZED: "invalid_api_key"}
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -302,9 +316,9 @@ def _describe(error: RequestError, status: int) -> shapes.OpenAiError:
         message=re.sub(r"^inputs(?=[:.])", "prompt", error.message),
         type=_ERROR_TYPES.get(status, usual),
         param="prompt" if error.field == "inputs" else error.field,
-        code=status,
+        code=error.code or _CODES.get(error.fault),
     )
-    return shapes.OpenAiError(error=detail)
+    return shapes.OpenAiError(error=detail, error_type=error_type(error))
 
 
 OPENAI = Dialect(_describe, shapes.OpenAiError, {Fault.INVALID: 400, Fault.UNKNOWN_MODEL: 404})

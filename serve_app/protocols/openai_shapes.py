@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Discriminator, Field, Tag, model_validator
 from typing_extensions import TypedDict
 
 from serve_app import constraints as c
@@ -66,21 +66,47 @@ class FunctionName(Payload):
 class Function(FunctionName):
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    """Hold its calls to `parameters`, even when the model need not call."""
 
 
 class Tool(Payload):
     type: Literal["function"] = "function"
     function: Function
 
+    @model_validator(mode="before")
+    @classmethod
+    def _is_a_function(cls, values: Any) -> Any:
+        kind = values.get("type") if isinstance(values, dict) else None
+        if kind not in (None, "function"):
+            raise ValueError(f"{str(kind)[:40]!r} tools are not supported, only functions")
+        return values
+
 
 class NamedTool(Payload):
     function: FunctionName
 
 
+class _Allowed(Payload):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[NamedTool], Field(min_length=1, fail_fast=True)]
+
+
+class AllowedTools(Payload):
+    allowed_tools: _Allowed
+
+
+def _choice_shape(value: object) -> str:
+    if isinstance(value, str):
+        return "<word>"
+    return "<allowed>" if isinstance(value, dict) and "allowed_tools" in value else "<tool>"
+
+
 _ToolChoice = Annotated[
     Annotated[Literal["auto", "none", "required", "any"], Tag("<word>")]
-    | Annotated[NamedTool, Tag("<tool>")],
-    Discriminator(lambda value: "<word>" if isinstance(value, str) else "<tool>"),
+    | Annotated[NamedTool, Tag("<tool>")]
+    | Annotated[AllowedTools, Tag("<allowed>")],
+    Discriminator(_choice_shape),
 ]
 
 
@@ -104,6 +130,8 @@ class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: NotRequired[dict[Literal["cached_tokens"], int]]
+    completion_tokens_details: NotRequired[dict[Literal["reasoning_tokens"], int]]
 
 
 class CompletionLogprobs(TypedDict):
@@ -176,8 +204,10 @@ class ErrorDetail(TypedDict):
     message: str
     type: str
     param: str | None
-    code: int
+    code: str | None
 
 
 class OpenAiError(TypedDict):
     error: ErrorDetail
+    error_type: str
+    """Hugging Face's client chooses a stream's exception by it."""

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -85,11 +85,16 @@ def image_at(url: str) -> Image:
         raise RequestError(message, field="messages") from None
 
 
-Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
-Content = Annotated[
-    Annotated[str, Tag("<text>")] | Annotated[list[Part], Field(fail_fast=True), Tag("<parts>")],
-    Discriminator(lambda value: "<parts>" if isinstance(value, list) else "<text>"),
+def _text_or_parts(value: object) -> str:
+    return "<parts>" if isinstance(value, list) else "<text>"
+
+
+_Part = TypeVar("_Part")
+TextOr = Annotated[
+    Annotated[str, Tag("<text>")] | Annotated[list[_Part], Field(fail_fast=True), Tag("<parts>")],
+    Discriminator(_text_or_parts),
 ]
+Content = TextOr[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
 
 
 def _plain_part(part: TextPart | ImagePart) -> str | Image:

@@ -197,6 +197,7 @@ class ModelHost:
             base_model=self.model.bare.name,
             base_task=self.model.bare.task,
             reads_images=bool(default.text_config.images),
+            takes_tools=bool(default.text_config.turns.tools),
             architecture=type(model).__name__,
             dtype=str(model.dtype).removeprefix("torch."),
             quantization=next(iter(bits), None),

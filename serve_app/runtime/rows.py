@@ -13,7 +13,7 @@ from serve_app.engine.tasks.row import PoolingTask, Row
 from serve_app.engine.tasks.sampling import GREEDY_BELOW, Sampler
 from serve_app.engine.tasks.score import PromptScores
 from serve_app.errors import RequestError
-from serve_app.messages import Chat, Options, RowSpec, Start
+from serve_app.messages import Chat, Grammar, Options, RowSpec, Start, Tools
 from serve_app.runtime.head_rows import HeadRows, head_for
 from serve_app.runtime.image_rows import ImageRows
 from serve_app.runtime.loaded import LoadedAdapter
@@ -24,6 +24,7 @@ from serve_app.text.config import TextConfig
 from serve_app.text.grammar import GrammarConstraint
 from serve_app.text.images import ProcessedImages
 from serve_app.text.prompts import EncodedPrompt, Length, PromptEncoder
+from serve_app.text.schemas import Validated, strictest
 from serve_app.text.truncation import too_long
 from serve_app.text.turns.grammar import turn_grammar
 from serve_app.text.turns.parser import ChatTurnParser
@@ -76,8 +77,8 @@ class RowFactory:
         if isinstance(spec.prompt, Chat) and spec.prompt.tools and not text_config.turns.tools:
             raise RequestError(
                 "tools: the way this model writes tool calls is not known. Its tokenizer has no "
-                "response_template, and its chat template is not Hermes', Qwen's, Llama 3's or "
-                "Mistral's. If it writes them in one of those ways, set `tool_format`.",
+                "response_template, and its chat template writes no calls that can be read back. "
+                "If it writes them as Hermes, Qwen, Llama 3 or Mistral do, set `tool_format`.",
                 field="tools",
             )
         prompt = self.prompts.encode(
@@ -111,24 +112,29 @@ class RowFactory:
         vocabulary = text_config.vocabulary
         size = loaded.adapter.vocabulary_size
         parser = None
-        grammar = options.grammar
+        tools = None
         stops = options.stop or ()
         keep_stop_text = bool(options.keep_stop_text)
         chat = spec.prompt
         turns = text_config.turns
         if isinstance(chat, Chat) and chat.is_parsed and (chat.tools or turns.reasoning):
-            parser = ChatTurnParser(turns, chat.tools, prompt.text, stops, keep_stop_text)
+            tools = chat.tools
+            parser = ChatTurnParser(turns, tools, prompt.text, stops, keep_stop_text)
             stops = parser.raw_stops
-            grammar = turn_grammar(
-                turns, chat.tools, grammar, text_config.control_ids, prompt.text, parser.is_thinking
-            )
-
         eos_ids = frozenset(i for i in text_config.eos_ids if i < size)
-        constraint = None
-        if grammar:
-            control_ids = frozenset(text_config.control_ids.values())
-            constraint = GrammarConstraint(grammar, vocabulary, size, eos_ids, control_ids)
-        elif options.ignore_eos:
+
+        def constrain(grammar: Grammar | None, tools: Tools | None) -> GrammarConstraint | None:
+            control_ids = text_config.control_ids
+            if parser:
+                grammar = turn_grammar(
+                    turns, tools, grammar, control_ids, prompt.text, parser.is_thinking
+                )
+            barred = frozenset(control_ids.values())
+            return grammar and GrammarConstraint(grammar, vocabulary, size, eos_ids, barred)
+
+        constraint, is_exact = strictest(constrain, options.grammar, tools)
+        checker = parser if is_exact else Validated(parser, options.grammar, tools)
+        if options.ignore_eos and not constraint:
             eos_ids = frozenset()
         eos_ids |= frozenset(options.stop_token_ids or ())
 
@@ -136,7 +142,7 @@ class RowFactory:
         rules = _model_rules(
             text_config.generation_config, len(history), options, eos_ids, self._device
         )
-        shown = _special_ids_to_show(options, text_config, parser, has_grammar=bool(grammar))
+        shown = _special_ids_to_show(options, text_config, parser, has_grammar=bool(constraint))
         return Generate(
             options=options,
             sampler=Sampler(options, history, size, eos_ids, rules, constraint),
@@ -146,7 +152,7 @@ class RowFactory:
             # Text keeps the space between prompt and answer. A chat's new turn has none.
             detokenizer=Detokenizer(vocabulary, () if prompt.is_chat else history, shown),
             stops=StopScanner(stops, keep_stop_text),
-            parser=parser,
+            parser=checker,
         )
 
     def _resolve(self, spec: RowSpec, loaded: LoadedAdapter, prompt_tokens: int) -> Options:

@@ -1,9 +1,11 @@
 """Render a chat with a model's template, whichever shape of message that template takes."""
 
 import hashlib
+import json
 import re
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +32,8 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> str:
         try:
+            if any("tool_calls" in message for message in chat.messages) and self._takes_json_text:
+                chat = replace(chat, messages=list(map(_with_arguments_as_text, chat.messages)))
             return self._render(chat, self._takes_parts)
         except Exception as error:  # a template may raise anything
             raise RequestError(
@@ -51,6 +55,21 @@ class ChatTemplate:
                 return False
 
         return not shows_the_text(False) and shows_the_text(True)
+
+    @cached_property
+    def _takes_json_text(self) -> bool:
+        """DeepSeek's adds a call's arguments to a string, and so fails on an object."""
+        call = {"id": "0" * 9, "type": "function", "function": {"name": "a", "arguments": {"b": 1}}}
+        turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+
+        def accepts(message: Mapping[str, Any]) -> bool:
+            try:
+                chat = Chat([{"role": "user", "content": _PROBE}, message], False)
+                return bool(self._render(chat, self._takes_parts))
+            except Exception:
+                return False
+
+        return not accepts(turn) and accepts(_with_arguments_as_text(turn))
 
     def _render(self, chat: Chat, as_parts: bool) -> str:
         source = self.for_tools if chat.tools else self.default
@@ -85,6 +104,17 @@ def _message(given: Mapping[str, Any], as_parts: bool, short_ids: bool) -> dict[
     if short_ids and "tool_calls" in message:
         message["tool_calls"] = [c | {"id": _short(c.get("id", ""))} for c in message["tool_calls"]]
     return message
+
+
+def _with_arguments_as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    calls = []
+    for call in message.get("tool_calls", ()):
+        arguments = call["function"]["arguments"]
+        text = (
+            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        )
+        calls.append(call | {"function": call["function"] | {"arguments": text}})
+    return {**message, "tool_calls": calls} if calls else message
 
 
 def _part(piece: str | Image) -> dict[str, str]:

@@ -34,7 +34,8 @@ from serve_app.settings import GenerationDefaults, Settings
 from serve_app.text import files as text_files
 from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.images import ImageProcessor
-from serve_app.text.turns.formats import TurnFormat, turn_format
+from serve_app.text.turns.formats import TurnFormat
+from serve_app.text.turns.learning import turn_format
 
 _RECENT_CONFIGS = 4
 _FRAMING_IDS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
@@ -116,13 +117,8 @@ class TextConfigs:
         tokenizer = vocabulary.tokenizer
         template = self._template(artifact, vocabulary, parent)
         template_text = template.default + template.for_tools if template else ""
-        turns = turn_format(
-            getattr(tokenizer, "response_template", None),
-            template_text,
-            vocabulary.added_ids,
-            self._settings.tool_format,
-            self._settings.reasoning_tags,
-        )
+        response_template = getattr(tokenizer, "response_template", None)
+        turns = turn_format(template, response_template, vocabulary.added_ids, self._settings)
         eos_ids = frozenset().union(
             text_files.saved_eos_ids(artifact.folder, tokenizer),
             text_files.as_id_set(generation_config.get("eos_token_id")),

@@ -65,10 +65,14 @@ class GrammarConstraint:
             raise RequestError(f"The grammar cannot be followed further: {cause}", Fault.GENERATION)
 
 
+class UnenforceableError(RequestError):
+    """llguidance refuses a grammar."""
+
+
 def refusal(grammar: Grammar, cause: str) -> RequestError:
     what = {"regex": "regex", "json": "JSON schema", "lark": "format"}[grammar.kind]
     message = f"{grammar.field}: the {what} cannot be used. {' '.join(cause.split())[:300]}"
-    return RequestError(message, field=grammar.field)
+    return UnenforceableError(message, field=grammar.field)
 
 
 def _guidance_tokenizer(

@@ -16,6 +16,7 @@ MAX_DEPTH = 600
 """Levels of JSON objects and arrays, with references followed."""
 MAX_OPERATORS = 2000
 """Quantifiers and groups in a regex, or in all of a schema's patterns. Their cost is quadratic."""
+MAX_VALIDATED_NODES = 1_000_000
 _NO_OPERATOR = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\\[])*\]", re.DOTALL)
 
 
@@ -38,6 +39,26 @@ def check_size(grammar: Grammar, operators: int = 0) -> int:
         cause = f"it has {operators} quantifiers and groups, and may have {MAX_OPERATORS}"
         raise _too_large(grammar, cause)
     return operators
+
+
+def check_validation_cost(grammar: Grammar, schema: Any) -> None:
+    """References that each name the next one twice would make a validator work without end."""
+    costs: dict[str, int] = {}
+
+    def cost(reference: str) -> int:
+        if reference not in costs:
+            costs[reference] = 1  # for a circle, which ends where the answer does
+            nodes = [node for node, _ in _walk(resolve(schema, reference), definitions=False)]
+            named = [node.get("$ref") for node in nodes if isinstance(node, dict)]
+            costs[reference] = len(nodes) + sum(
+                cost(each) for each in named if isinstance(each, str)
+            )
+        return costs[reference]
+
+    with suppress(RecursionError):
+        if cost("#") <= MAX_VALIDATED_NODES:
+            return
+    raise _too_large(grammar, f"with references followed, it has over {MAX_VALIDATED_NODES} parts")
 
 
 def _too_large(grammar: Grammar, cause: str) -> RequestError:
@@ -72,7 +93,7 @@ def _depth(schema: Any) -> int:
         name = pending.pop()
         if name in heights:
             continue
-        target = _resolve(schema, name)
+        target = resolve(schema, name)
         if target is None:
             # A reference by `$id` or `$anchor` could lead anywhere, so every node is counted.
             return sum(1 for _ in _walk(schema, definitions=True))
@@ -94,7 +115,7 @@ def _depth(schema: Any) -> int:
     return recursive + max(depths.values(), default=0)
 
 
-def _resolve(schema: Any, reference: str) -> Any:
+def resolve(schema: Any, reference: str) -> Any:
     first, *steps = unquote(reference).split("/")
     try:
         for step in steps:

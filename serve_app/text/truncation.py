@@ -43,6 +43,7 @@ def too_long(tokens: object, context: int) -> RequestError:
         f"The prompt has {tokens} tokens, and the context holds {context}, any answer included. "
         "Shorten it, or set `truncate`.",
         field="inputs",
+        code="context_length_exceeded",
     )
 
 

@@ -106,7 +106,7 @@ def test_a_folder_that_is_overwritten_is_served_anew(store, base, adapters, refe
 def test_a_file_that_changes_meanwhile_is_not_kept(store, tmp_path):
     listed = buckets.list_folder("s3://models/adapters/one")
     file = store.folder / "adapters" / "one" / "adapter_model.safetensors"
-    file.write_bytes(file.read_bytes()[::-1])
+    file.write_bytes(file.read_bytes()[::-1] + b"more")
     with pytest.raises(LoadError, match="changed while"):
         listed.download([file.name])
     assert not [each for each in (tmp_path / "cache").rglob("*") if each.is_file()]
@@ -115,7 +115,7 @@ def test_a_file_that_changes_meanwhile_is_not_kept(store, tmp_path):
 def test_the_cache_is_bounded(store, tmp_path, monkeypatch):
     first = locate("s3://models/adapters/one")
     size = sum(file.stat().st_size for file in first.folder.iterdir())
-    monkeypatch.setenv(buckets.CACHE_VARIABLE, str(1.2 * size / 1e9))
+    monkeypatch.setenv(buckets.CACHE_VARIABLE, str(1.05 * size / 1e9))
     with pytest.raises(LoadError, match="no room"):  # the first may still be being read
         locate("s3://models/adapters/two")
     os.utime(first.folder.parent, (0, 0))

@@ -43,7 +43,7 @@ def test_a_full_queue_refuses_and_then_recovers(idle):
     with idle.stream("POST", "/v1/completions", json=body):
         native, v1 = idle.post("/", json=payload("hi")), idle.post("/v1/completions", json=body)
     assert (native.status_code, native.json()["error_type"]) == (429, "overloaded")
-    assert (v1.status_code, v1.json()["error"]["code"]) == (429, 429)
+    assert (v1.status_code, v1.json()["error"]["type"]) == (429, "rate_limit_error")
     assert native.headers["retry-after"] == v1.headers["retry-after"] == "1"
     wait_for(lambda: rows(idle) == 0, "the rows to be freed")
     assert idle.post("/", json=payload("hi")).status_code == 200

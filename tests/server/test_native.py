@@ -102,7 +102,7 @@ def test_errors_outside_the_payload_have_the_dialects_shape(http):
         (405, str),
         (413, str),
     ]
-    assert http.get("/v1/nowhere").json()["error"]["code"] == 404
+    assert http.get("/v1/nowhere").json()["error"]["type"] == "not_found_error"
 
 
 def test_the_ingress_never_loads_torch(server, http):

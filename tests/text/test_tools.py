@@ -99,7 +99,7 @@ def test_earlier_calls_results_and_reasoning_reach_the_template(tmp_path):
     messages = [*HELLO, earlier, {"role": "tool", "tool_call_id": call["id"], "content": "4"}]
     with EndpointHandler(tiny.save_parrot(tmp_path, ["ok"], TEMPLATES["mistral"])) as handler:
         [reply] = handler({"inputs": messages, "return_full_text": True})
-    shown = re.search(r"why\|\[TOOL_CALLS\](.*)\[tool\]\|4(\w{9})\[", reply["generated_text"])
+    shown = re.search(r"why\|\[TOOL_CALLS\](.*)\[tool\]4(\w{9})\[", reply["generated_text"])
     assert json.loads(shown[1])["function"]["arguments"] == {"n": 2}
     assert json.loads(shown[1])["id"] == shown[2]
 

@@ -2,17 +2,30 @@
 
 import json
 import random
+from functools import cache
 from itertools import pairwise
 
 import pytest
 
 from serve_app.messages import Token, Tools, Update
-from serve_app.text.turns.formats import turn_format
+from serve_app.settings import TextSettings
+from serve_app.text.chat_template import ChatTemplate
+from serve_app.text.turns.learning import turn_format
 from serve_app.text.turns.parser import ChatTurnParser
-from tests.support.turns import CALLS, PIECES, TEMPLATES, TOOLS
+from tests.support import tiny
+from tests.support.turns import CALLS, PIECES, READ_ONLY, TEMPLATES, TOOLS
 
 WEATHER, ADD = (json.dumps({"name": name, "arguments": each}) for name, each in CALLS)
 XML = "<tool_call>\n<function={}>\n<parameter={}>\n{}\n</parameter>\n</function>\n</tool_call>"
+OTHERS = {
+    "channels": (
+        "{% for m in messages %}<|start|>{{ m.role }}{% if m.thinking %}<|channel|>think<|say|>"
+        "{{ m.thinking }}<|end|><|start|>assistant{% endif %}{% if m.role == 'assistant' %}"
+        "<|channel|>final{% endif %}<|say|>{{ m.content }}<|return|>{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+    ),
+    "lists tools": "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}",
+}
 OWN_TEMPLATE = {
     "start_anchor": "[assistant]",
     "fields": {
@@ -23,10 +36,17 @@ OWN_TEMPLATE = {
 }
 
 
+@cache
+def format_of(source, response_template=None, **settings):
+    template = ChatTemplate(source, tiny.make_tokenizer())
+    own = OWN_TEMPLATE if response_template else None
+    return turn_format(template, own, {}, TextSettings(**settings))
+
+
 def parse(kind, text, finish="eos_token", prompt="", parallel=True):
     """(reasoning, content, calls), checked to be the same for several splits."""
-    own = OWN_TEMPLATE if kind == "own" else None
-    turns = turn_format(own, TEMPLATES.get(kind, "") + "<think>", {}, None, None)
+    source = (TEMPLATES | READ_ONLY | OTHERS).get(kind, "")
+    turns = format_of(source + "{# <think> #}", kind == "own")
     results = []
     for pieces in (0, 3, 9, len(text)):
         cuts = sorted(random.Random(pieces).sample(range(len(text)), min(pieces, len(text))))
@@ -68,6 +88,22 @@ def parse(kind, text, finish="eos_token", prompt="", parallel=True):
             "mistral_args",
             '[TOOL_CALLS]weather[ARGS]{"city": "Köln"}[TOOL_CALLS]add[ARGS]{"n": 2}',
             ("", "", CALLS),
+        ),
+        ("learned", 'So <run>add with ```{"n": 2}```</run>', ("", "So", CALLS[1:])),
+        (
+            "tags",
+            "<do>weather\n<k>city</k><v>Köln</v>\n</do><do>add<k>n</k><v>2</v></do>",
+            ("", "", CALLS),
+        ),
+        ("quotes", "<|do>weather(city=<q>Köln<q>)<do|><|do>add(n=2)<do|>", ("", "", CALLS)),
+        ("ids", '<call>add:any-id<with>{"n": 2}<done>', ("", "", CALLS[1:])),
+        ("lists tools", "[weather(city='Köln'), add(n=2)]", ("", "", CALLS)),
+        ("lists tools", "See [print(x=1)]", ("", "See [print(x=1)]", [])),
+        ("channels", "<|channel|>final<|say|>Yes", ("", "Yes", [])),
+        (
+            "channels",
+            "<|channel|>think<|say|>why<|end|><|start|>assistant<|channel|>final<|say|>Yes",
+            ("why", "Yes", []),
         ),
         ("own", f"<r>why</r>Yes<c>{WEATHER}</c><c>{ADD}</c><end>", ("why", "Yes", CALLS)),
     ],
@@ -151,3 +187,26 @@ def test_xml_whose_parameters_are_unclear_stays_text(body):
 def test_a_string_that_never_ends_loses_no_text():
     text = '<tool_call>{"name": "add}</tool_call> and on </tool_call> and on'
     assert parse("hermes", text) == ("", text, [])
+
+
+def test_a_mention_is_no_format_and_a_setting_overrules_any():
+    assert format_of(tiny.CHAT_TEMPLATE + "{# <tool_call> #}").tools is None
+    assert format_of(TEMPLATES["hermes"], tool_format="mistral").tools.marks[0] == "[TOOL_CALLS]"
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"enum": [1, 2]}, "2", 2),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"allOf": [{"type": "object"}]}, '{"a": 1}', {"a": 1}),
+        ({"oneOf": [{"type": "boolean"}, {"type": "null"}]}, "False", False),
+        ({"type": "string"}, "10115", "10115"),
+        ({"type": "number"}, "3", 3),
+    ],
+)
+def test_a_bare_argument_follows_its_schema(schema, written, value):
+    tools = Tools([{"function": {"name": "f", "parameters": {"properties": {"x": schema}}}}])
+    parser = ChatTurnParser(format_of(TEMPLATES["qwen_xml"]), tools, "")
+    read = parser.parse(Update("", Token(0, ""), XML.format("f", "x", written), finish="eos_token"))
+    assert [call.arguments for call in read.tool_calls] == [json.dumps({"x": value})]

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -214,6 +214,9 @@ class ContinuousEngine:
             row = self._rows[sequence]
             if chunk.outputs == chunk.scores or row.finished:
                 continue
+            if sequence.reused and not row.start.cached_tokens:
+                cached = max(0, sequence.reused - sequence.adapter.virtual_tokens)
+                row.start = replace(row.start, cached_tokens=cached)
             if isinstance(row.task, Generate):
                 advances[sequence] = Advance(row, row.task, sequence.draft)
             else:

@@ -154,6 +154,7 @@ class Scheduler:
             self._preempt(other)
         if not sequence.has_run:  # one that was preempted only finds its own blocks again
             self.reused_tokens += sequence.computed
+            sequence.reused = sequence.computed
         sequence.has_run = True
         sequence.overtaken = 0
         sequence.slot = self._free_slots.pop()

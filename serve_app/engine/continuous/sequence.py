@@ -75,6 +75,8 @@ class Sequence:
         self.overtaken = 0
         """How many sequences were admitted while this one did not fit."""
         self.has_run = False
+        self.reused = 0
+        """How many of its tokens it found in the cache."""
         self.tokens = [0] * adapter.virtual_tokens + prompt
         """Virtual tokens take positions and cache slots like any other. Their ids are not read."""
         self.scoring = range(len(self.tokens) - 1 - scored, len(self.tokens) - 1)

@@ -1,13 +1,16 @@
 """Turn a row's tokens into pieces of text that are final as soon as they are sent."""
 
+import re
 from collections.abc import Sequence, Set
 from functools import lru_cache, partial
 
 from transformers import PreTrainedTokenizerBase
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from serve_app.messages import Token
 
 _INCOMPLETE = "\ufffd"
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 _MAX_CONTEXT_TOKENS = 8
 _MAX_HELD_TOKENS = 64
 
@@ -47,7 +50,16 @@ class Vocabulary:
     ) -> Token:
         alternatives = [self.token(*pair) for pair in likeliest]
         special = token_id in self.special_ids
-        return Token(token_id, self._spelling(token_id), special, logprob, alternatives)
+        text = self._spelling(token_id)
+        fragment = self._bytes(token_id) if _INCOMPLETE in text else None
+        return Token(token_id, text, special, logprob, alternatives, fragment)
+
+    def _bytes(self, token_id: int) -> bytes | None:
+        """SentencePiece names a byte <0xE4>, and a byte-level vocabulary gives each a letter."""
+        name = self.tokenizer.convert_ids_to_tokens(token_id)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        return bytes(map(_BYTE_OF.__getitem__, name)) if _BYTE_OF.keys() >= set(name) else None
 
     def _spell(self, token_id: int) -> str:
         # Decoded after another token, because SentencePiece drops a text's first space.
@@ -101,7 +113,8 @@ class StopScanner:
         self._stops = stops
         self._keep_stop_text = keep_stop_text
         self._held = ""
-        self.stopped = False
+        self.matched: str | None = None
+        """The stop string that has ended the text."""
 
     def push(self, piece: str, last: bool = False) -> str:
         text = self._held + piece
@@ -109,7 +122,7 @@ class StopScanner:
         if matches:
             # The match that ends first, so that the result does not depend on the split.
             end, start = min(matches)
-            self.stopped = True
+            self.matched = text[start:end]
             return text[: end if self._keep_stop_text else start]
         safe = len(text) if last else self._safe_length(text)
         self._held = text[safe:]

@@ -56,7 +56,7 @@ class Generate:
             token = replace(token, special=True)
         text, reason = self._text_of(choice.token)
         start = self._start(row) if len(self.answer) == 1 else None
-        update = Update(row.id, token, text, start, reason)
+        update = Update(row.id, token, text, start, reason, stop=self.stops.matched)
         if self.parser:
             update = self.parser.parse(update)
         row.finished = update.finish is not None
@@ -75,7 +75,7 @@ class Generate:
         if reason:
             text += self.detokenizer.flush()
         text = self.stops.push(text, last=reason is not None)
-        if self.stops.stopped:
+        if self.stops.matched:
             reason = "stop_sequence"
         return text, reason
 

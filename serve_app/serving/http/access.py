@@ -6,7 +6,6 @@ import ipaddress
 import os
 from urllib.parse import urlsplit
 
-from fastapi.security import HTTPAuthorizationCredentials
 from starlette.datastructures import Headers
 
 from serve_app.errors import Fault, RequestError, SettingsError
@@ -21,10 +20,10 @@ def key_digest(settings: ServerSettings) -> str | None:
     return settings.api_key_sha256 or (_digest(os.fsencode(key)) if key else None)
 
 
-def check_key(bearer: HTTPAuthorizationCredentials | None, digest: str | None) -> None:
+def check_key(given: str | None, digest: str | None) -> None:
     if digest is None:
         return
-    key = bearer.credentials.strip() if bearer else ""
+    key = (given or "").strip()
     if not hmac.compare_digest(_digest(key.encode("latin-1")), digest):
         raise RequestError(
             "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",

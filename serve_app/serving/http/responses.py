@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from typing import Any
 from urllib.parse import quote
 
 from fastapi.sse import format_sse_event
@@ -20,6 +21,7 @@ from serve_app.serving.wire.job import Job
 _ERROR_HEADERS = {
     Fault.OVERLOADED: {"retry-after": "1"},
     Fault.UNAVAILABLE: {"retry-after": "5"},
+    Fault.DEADLINE: {"x-should-retry": "false"},  # or OpenAI's client runs it twice more
     Fault.UNAUTHORIZED: {"www-authenticate": "Bearer"},
 }
 _STREAM_HEADERS = {
@@ -27,6 +29,7 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
+KEEP_ALIVE_S = 15  # proxies commonly close a connection that is silent for 60 s
 EXPOSED_HEADERS = """x-adapter x-adapter-version x-batch-size x-prompt-tokens x-generated-tokens
 x-finish-reason x-request-id retry-after""".split()
 """Those that an allowed web page may read."""
@@ -71,22 +74,31 @@ async def whole_reply(job: Job, exchange: Exchange) -> Response:
 async def streamed_reply(
     job: Job, exchange: Exchange, dialect: Dialect, account: Account, deadline_s: float
 ) -> Response:
-    """It waits for each row's first token, so that a refusal still gets its own status."""
-    first, is_only = await next_events(job, exchange)
+    """It waits a while for each row's first token, so that a refusal still gets its own status."""
+    first, is_only = await _events_or_silence(job, exchange)
 
     async def body() -> AsyncIterator[bytes]:
-        yield _encoded(first)
+        yield _encoded(first, dialect)
         is_last = is_only
         try:
             while not is_last:
                 async with deadline(deadline_s, account.seconds):
-                    events, is_last = await next_events(job, exchange)
-                yield _encoded(events)
+                    events, is_last = await _events_or_silence(job, exchange)
+                yield _encoded(events, dialect)
         except RequestError as error:
             account.error = error
-            yield _encoded([dialect.error_body(error)])
+            yield _encoded([dialect.error_body(error)], dialect)
 
-    return StreamingResponse(body(), headers=_STREAM_HEADERS | _describe(job))
+    described = {} if first is None else _describe(job)
+    return StreamingResponse(body(), headers=_STREAM_HEADERS | described)
+
+
+async def _events_or_silence(job: Job, exchange: Exchange) -> tuple[list[object] | None, bool]:
+    try:
+        async with asyncio.timeout(KEEP_ALIVE_S):
+            return await next_events(job, exchange)
+    except TimeoutError:
+        return None, False
 
 
 async def next_events(job: Job, exchange: Exchange) -> tuple[list[object], bool]:
@@ -113,7 +125,14 @@ def _describe(job: Job) -> dict[str, str]:
     }
 
 
-def _encoded(events: Iterable[object]) -> bytes:
-    """A string is sent bare, as `[DONE]` must be."""
-    texts = (event if isinstance(event, str) else to_json(event) for event in events)
-    return b"".join(format_sse_event(data_str=text) for text in texts)
+def _encoded(events: Iterable[Any] | None, dialect: Dialect) -> bytes:
+    """A string is sent bare, as `[DONE]` must be. Silence is a comment, which clients skip."""
+    if events is None:
+        return format_sse_event(comment="waiting")
+    return b"".join(
+        format_sse_event(
+            data_str=event if isinstance(event, str) else to_json(event),
+            event=event["type"] if dialect.names_events else None,
+        )
+        for event in events
+    )

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from serve_app import __version__, messages
 from serve_app.errors import Fault, RequestError
 from serve_app.protocols import lookups
+from serve_app.protocols.anthropic import ANTHROPIC, MessagesExchange, MessagesRequest
 from serve_app.protocols.dialect import Dialect
 from serve_app.protocols.exchanges import ROW_ROUTES, RowRoute, open_exchange
 from serve_app.protocols.native import NATIVE
@@ -43,6 +44,7 @@ from serve_app.settings import Settings
 logger = logging.getLogger(__name__)
 
 _BEARER = HTTPBearer(scheme_name="key", auto_error=False)
+_KEY_HEADER = APIKeyHeader(name="x-api-key", scheme_name="x-api-key", auto_error=False)
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     "connect-src 'self'; img-src data:; frame-ancestors 'none'"
@@ -63,8 +65,9 @@ def make_app(server: Server) -> FastAPI:
 
     async def authorize(
         bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)],
+        anthropics: Annotated[str | None, Depends(_KEY_HEADER)],
     ) -> None:
-        check_key(bearer, digest)
+        check_key(bearer.credentials if bearer else anthropics, digest)
 
     @app.api_route("/health", methods=["HEAD"], include_in_schema=False)
     @app.get("/health", **documented(NATIVE, dict[str, int]))
@@ -166,6 +169,14 @@ def _model_routes(server: Server) -> APIRouter:
         result = await ask(server, "tokenize", exchange.request, exchange.add_special_tokens)
         return json_response(exchange.reply(result))
 
+    counting = documented(ANTHROPIC, dict[str, int], MessagesRequest)
+
+    @routes.post("/v1/messages/count_tokens", **counting)
+    async def count_tokens(request: Request) -> Response:
+        [row] = MessagesExchange(await read_payload(request, settings), settings).requests
+        result = await ask(server, "tokenize", row, False)
+        return json_response({"input_tokens": len(result.tokens)})
+
     @routes.post(
         "/detokenize", **documented(NATIVE, lookups.Detokenized, lookups.DetokenizeRequest)
     )
@@ -210,6 +221,8 @@ def _handler_routes(server: Server) -> APIRouter:
 def _dialect(path: str) -> Dialect:
     if path in ROW_ROUTES:
         return ROW_ROUTES[path].dialect
+    if path.startswith("/v1/messages"):
+        return ANTHROPIC
     return OPENAI if path.startswith("/v1/") or path.endswith("_lora_adapter") else NATIVE
 
 

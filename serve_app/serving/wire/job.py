@@ -41,7 +41,7 @@ class _Progress:
     def may_be_compiling(self) -> bool:
         """A client's grammar could crash the replica that compiles it, and then each next one."""
         tools = self.spec.prompt.tools if isinstance(self.spec.prompt, Chat) else None
-        has_grammar = self.spec.options.grammar or (tools and tools.required)
+        has_grammar = self.spec.options.grammar or (tools and tools.must_fit)
         return bool(has_grammar) and not self.has_compiled
 
 
@@ -140,4 +140,6 @@ class Job:
 
     def _fail(self, row: _Progress, error: RequestError) -> None:
         which = f" (item {self._rows.index(row)})" if len(self._rows) > 1 else ""
-        self._error = self._error or RequestError(error.message + which, error.fault, error.field)
+        self._error = self._error or RequestError(
+            error.message + which, error.fault, error.field, error.code
+        )

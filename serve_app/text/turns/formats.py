@@ -1,19 +1,24 @@
-"""How models write their reasoning and their tool calls, and how to tell which way one does."""
+"""How models write their reasoning and their tool calls."""
 
+import ast
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from serve_app.text.turns.values import as_its_schema_says, read_value
+
 Call = dict[str, Any]
 """{"name": ..., "arguments": ...}, as far as the model got it right."""
+Parameters = Mapping[str, Mapping[str, dict[str, Any]]]
+"""For each tool, the schemas of its parameters."""
 
-_REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 CALLS_FIELD = "tool_calls"
 _BETWEEN_VALUES = "; \t\r\n"
 _MISTRAL_HEAD = re.compile(r"(?P<name>[\w.-]+)(\[CALL_ID\]\w*)?\[ARGS\]\s*")
+_TOOL_TAG = re.compile(r"<\|?/?tool_call\w*\|?>")
 _XML_OPENING = re.compile(r"<parameter=([^>\n]+)>")
 # A value may spell the closing tag, so it ends only where another parameter or nothing follows.
 _XML_PARAMETER = re.compile(
@@ -26,8 +31,8 @@ _XML_PARAMETER = re.compile(
 class ToolFormat:
     field: Mapping[str, Any]
     """The region that holds calls, as transformers' ResponseParser takes it."""
-    decode: Callable[[str], list[Call]] | None
-    """Reads that region's text, and may raise ValueError. With None, `field` says how to."""
+    decode: Callable[[str, Parameters], list[Call]] | None
+    """Reads that region's body, and may raise ValueError. With None, `field` says how to."""
     marks: tuple[str, ...]
     """Text that may be a single added token, and then is written as that token."""
     call: str = ""
@@ -46,6 +51,8 @@ class TurnFormat:
     tools: ToolFormat | None
     template: Mapping[str, Any] | None = None
     """The tokenizer's own `response_template`, from which the two above were taken."""
+    framing: tuple[str, ...] = ()
+    """Marks outside both regions that are no part of the answer."""
 
     @property
     def marks(self) -> tuple[str, ...]:
@@ -57,7 +64,7 @@ class TurnFormat:
         return (tags[0], tags[1]) if isinstance(tags[0], str) and isinstance(tags[1], str) else None
 
 
-def _json_values(text: str) -> list[Any]:
+def _json_values(text: str, _: Parameters) -> list[Any]:
     """Every JSON value in the text, with lists spread out."""
     values = []
     while text := text.lstrip(_BETWEEN_VALUES):
@@ -67,7 +74,7 @@ def _json_values(text: str) -> list[Any]:
     return values
 
 
-def _mistral_calls(text: str) -> list[Call]:
+def _mistral_calls(text: str, _: Parameters) -> list[Call]:
     """Read from left to right, since a string may spell a mark."""
     calls = []
     while text := text.lstrip(_BETWEEN_VALUES):
@@ -80,6 +87,42 @@ def _mistral_calls(text: str) -> list[Call]:
             calls += value if isinstance(value, list) else [value]
         text = text[end:]
     return calls
+
+
+def _xml_call(text: str, parameters: Parameters) -> list[Call]:
+    name, _, body = text.partition(">")
+    schemas = parameters.get(name, {})
+    if not has_whole_xml_parameters(body, schemas):
+        raise ValueError("its parameters are unclear")
+    arguments = {
+        found["key"]: as_its_schema_says(found["value"], schemas.get(found["key"], {}))
+        for found in _XML_PARAMETER.finditer(body)
+    }
+    return [{"name": name, "arguments": arguments}]
+
+
+def _json_or_python(text: str, parameters: Parameters) -> list[Call]:
+    text = _TOOL_TAG.sub("", text).strip()
+    if text.startswith("{"):
+        return _json_values(text, parameters)
+    try:
+        listed: Any = ast.parse(text, mode="eval").body
+        if any(call.args for call in listed.elts):
+            raise ValueError("an argument has no name")
+        return [
+            {"name": ast.unparse(call.func), "arguments": dict(map(_keyword, call.keywords))}
+            for call in listed.elts
+        ]
+    except (SyntaxError, AttributeError, MemoryError):
+        raise ValueError("it is no list of calls") from None
+
+
+def _keyword(keyword: ast.keyword) -> tuple[str, Any]:
+    written = ast.unparse(keyword.value)
+    value, end = read_value(written, 0)
+    if end < len(written):
+        raise ValueError("an argument is an expression")
+    return str(keyword.arg), value
 
 
 def has_whole_xml_parameters(body: str, names: Collection[str]) -> bool:
@@ -106,13 +149,10 @@ TOOL_FORMATS = {
     ),
     "qwen_xml": ToolFormat(
         {
-            "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
+            "open_pattern": r"<tool_call>\s*<function=",
             "close_pattern": r"</function>\s*</tool_call>",
-            "content": "xml-inline",
-            "content_args": {"tag_pattern": _XML_PARAMETER.pattern},
-            "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
         },
-        None,
+        _xml_call,
         _HERMES_MARKS,
         "<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
         between="\n",
@@ -134,42 +174,17 @@ TOOL_FORMATS = {
 }
 
 
-def turn_format(
-    response_template: Mapping[str, Any] | None,
-    chat_template: str,
-    added_tokens: Mapping[str, int],
-    tool_setting: str | None,
-    tags_setting: tuple[str, str] | None,
-) -> TurnFormat:
-    """The tokenizer's `response_template` comes first, then the chat template, then settings."""
-    tools = TOOL_FORMATS.get(_recognise(chat_template) or tool_setting or "")
-    # Qwen's templates may leave the tags to the model, and then only its vocabulary shows them.
-    known = chat_template + (
-        " ".join(added_tokens) if tools and tools.marks == _HERMES_MARKS else ""
-    )
-    tags = next((pair for pair in _REASONING_TAGS if any(t in known for t in pair)), tags_setting)
-    reasoning = {"open": tags[0], "close": tags[1]} if tags else None
-    if not response_template:
-        return TurnFormat(reasoning, tools)
-    fields = response_template.get("fields", {})
-    saved_reasoning = next((fields[name] for name in REASONING_FIELDS if name in fields), reasoning)
-    if CALLS_FIELD in fields:
-        tools = _saved_tool_format(fields[CALLS_FIELD], tools)
-    return TurnFormat(saved_reasoning, tools, response_template)
+UNMARKED = ToolFormat(
+    {"open_pattern": r'(?=\{\s*"(?:name|type)"|\[[\w.]+\()'}, _json_or_python, marks=()
+)
+"""For a template that lists tools and never writes a call. Only a tool's name shows one."""
 
 
-def _recognise(template: str) -> str | None:
-    if "<tool_call>" in template and "<function=" in template:
-        return "qwen_xml"
-    if "<tool_call>" in template and "<arg_key>" not in template:
-        return "hermes"
-    if "[TOOL_CALLS]" in template:
-        return "mistral_args" if "[ARGS]" in template else "mistral"
-    is_llama = "<|python_tag|>" in template or "<|start_header_id|>" in template
-    return "llama3" if is_llama and re.search(r'"parameters\\?"|python_tag', template) else None
+def tool_tags(added_tokens: Iterable[str]) -> tuple[str, ...]:
+    return tuple(filter(_TOOL_TAG.fullmatch, added_tokens))
 
 
-def _saved_tool_format(field: Mapping[str, Any], recognised: ToolFormat | None) -> ToolFormat:
+def saved_tool_format(field: Mapping[str, Any], recognised: ToolFormat | None) -> ToolFormat:
     """A template says how to read calls. How to write one is known only for the usual ways."""
     opening = field.get("open")
     closing = field.get("close")
@@ -179,29 +194,8 @@ def _saved_tool_format(field: Mapping[str, Any], recognised: ToolFormat | None) 
     is_new = recognised is None or recognised.field.get("open") != opening
     if is_plain_json and is_new and isinstance(opening, str) and isinstance(closing, str):
         return ToolFormat(field, None, (opening, closing), opening + _JSON_CALL + closing)
-    if recognised and recognised.marks[0] in str(field).replace("\\", ""):
-        if recognised.has_xml_arguments and field.get("content") == "xml-inline":
-            arguments = {**field.get("content_args", {}), "tag_pattern": _XML_PARAMETER.pattern}
-            field = {**field, "content_args": arguments}
+    if recognised and recognised.marks and recognised.marks[0] in str(field).replace("\\", ""):
+        if recognised.has_xml_arguments:  # ours types the values by all of their schemas
+            return recognised
         return replace(recognised, field=field, decode=None)
     return ToolFormat(field, None, ())
-
-
-def xml_properties(parameters: object) -> dict[str, dict[str, Any]]:
-    """Each parameter's schema with its references followed. In XML, only that shows its type."""
-    schema = parameters if isinstance(parameters, dict) else {}
-
-    def followed(node: Any, depth: int = 0) -> dict[str, Any]:
-        if not isinstance(node, dict) or depth > 2:
-            return node if isinstance(node, dict) else {}
-        section, _, name = str(node.get("$ref")).removeprefix("#/").partition("/")
-        definitions = schema.get(section)
-        if isinstance(definitions, dict) and name in definitions:
-            return followed(definitions[name], depth + 1)
-        choices = node.get("anyOf")
-        if isinstance(choices, list):
-            return node | {"anyOf": [followed(choice, depth + 1) for choice in choices[:32]]}
-        return node
-
-    properties = schema.get("properties")
-    return {k: followed(v) for k, v in properties.items()} if isinstance(properties, dict) else {}

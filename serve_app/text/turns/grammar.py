@@ -11,9 +11,12 @@ from serve_app.errors import RequestError
 from serve_app.messages import Grammar, Tools
 from serve_app.text.grammar import JSON_DEFAULTS, refusal
 from serve_app.text.grammar_limits import check_size
-from serve_app.text.turns.formats import ToolFormat, TurnFormat, xml_properties
+from serve_app.text.turns.formats import ToolFormat, TurnFormat
+from serve_app.text.turns.samples import TAG
+from serve_app.text.turns.values import parameter_schemas, required_parameters
 
 _MOST_CHARACTERS = 500_000
+_COMBINING = ("allOf", "anyOf", "oneOf", "$ref")
 _ANY_TEXT = r"/(.|\n)*/"
 
 
@@ -30,22 +33,30 @@ def turn_grammar(
     if tags and prompt.rstrip().endswith(tags[1].rstrip()):
         tags = None  # the template has switched thinking off
     must_call = bool(tools and tools.required)
-    if not must_call and not (answer and (tags or tools)):
-        return answer
-    writer = _Writer(control_ids)
-    options = []
-    if tools and turns.tools and turns.tools.call:
-        options.append(writer.calls(turns.tools, tools))
-    elif must_call:
+    form = turns.tools if tools and turns.tools and turns.tools.call else None
+    if must_call and not form:
         raise RequestError(
             "tool_choice: this model's calls can be read, but not enforced. Use auto.",
             field="tool_choice",
         )
+    guards_calls = bool(tools and tools.must_fit and form and _opening(form))
+    if not must_call and not guards_calls and not (answer and (tags or tools)):
+        return answer
+    writer = _Writer(control_ids)
+    options = []
+    if tools and form:
+        options.append(writer.calls(form, tools, after_text=not must_call and not answer))
     if answer and not must_call:
-        options.append(writer.answer(answer))
+        header = writer.literal(turns.framing[0]) if tags and turns.framing else ""
+        options.append(f"{header} {writer.answer(answer)}")
     thought = writer.thought(*tags, is_thinking) if tags else ""
     source = "\n".join([f"start: {thought} ({' | '.join(options)})", *writer.rules])
     return Grammar("lark", source, answer.field if answer and not must_call else "tools")
+
+
+def _opening(form: ToolFormat) -> str:
+    """The mark with which its calls begin, if they all have one."""
+    return form.marks[0] if (form.before + form.call).lstrip().startswith(form.marks[0]) else ""
 
 
 class _Writer:
@@ -58,7 +69,7 @@ class _Writer:
 
     def thought(self, opening: str, closing: str, is_open: bool) -> str:
         rest = f"{self._text_up_to(closing)} /\\n{{0,2}}/"
-        return rest if is_open else f"({self._literal(opening, opening.strip())} {rest})?"
+        return rest if is_open else f"({self.literal(opening)} {rest})?"
 
     def answer(self, grammar: Grammar) -> str:
         check_size(grammar)
@@ -69,52 +80,72 @@ class _Writer:
         except ValueError as error:
             raise refusal(grammar, str(error)) from None
 
-    def calls(self, form: ToolFormat, tools: Tools) -> str:
+    def calls(self, form: ToolFormat, tools: Tools, after_text: bool) -> str:
+        """With `after_text`, the model is free until it opens a call, and need not open one."""
+        names = tools.required or tools.allowed
         functions = [tool["function"] for tool in tools.definitions]
-        allowed = [f for f in functions if not tools.required or f["name"] in tools.required]
-        call = self._rule(" | ".join(self._call(form, function) for function in allowed))
-        many = tools.parallel and form.between is not None
-        more = f"({self._literal(form.between or '', *form.marks)} {call})*" if many else ""
-        before, after = (self._literal(text, *form.marks) for text in (form.before, form.after))
-        return self._rule(f"{before} {call} {more} {after}")
+        arguments = {
+            each["name"]: self._arguments(form, each)
+            for each in functions
+            if not names or each["name"] in names
+        }
+        opening, _, closing = form.call.partition("ARGUMENTS")
 
-    def _call(self, form: ToolFormat, function: Mapping[str, Any]) -> str:
+        def call(start: str) -> str:
+            each = (f"{self.literal(start.replace('NAME', n))} {a}" for n, a in arguments.items())
+            return f"{self._rule(' | '.join(each))} {self.literal(closing)}"
+
+        more = ""
+        if tools.parallel and form.between is not None:
+            more = f"({call(form.between + opening)})*"
+        first = form.before + opening
+        if not after_text:
+            return self._rule(f"{call(first)} {more} {self.literal(form.after)}")
+        mark = _opening(form)
+        self.rules.append(
+            f"TEXT: {_ANY_TEXT} & ~/(.|\\n)*{regex_to_lark(re.escape(mark))}(.|\\n)*/"
+        )
+        text = f"TEXT {self.literal(mark)}" if mark in self._control_ids else self._text_up_to(mark)
+        rest = f"{call(first.partition(mark)[2])} {more} {self.literal(form.after)}"
+        return f"TEXT | {text} {rest}"
+
+    def _arguments(self, form: ToolFormat, function: Mapping[str, Any]) -> str:
         schema = function.get("parameters") or {"properties": {}, "additionalProperties": False}
         schema = {"type": "object", **schema}
-        if schema.get("properties") is not None:  # or a small model may invent arguments for ever
+        # A small model may invent arguments for ever. But a combined schema has more of its own.
+        if schema.get("properties") is not None and schema.keys().isdisjoint(_COMBINING):
             schema.setdefault("additionalProperties", False)
         self._operators = check_size(Grammar("json", json.dumps(schema), "tools"), self._operators)
-        arguments = self._xml(schema) if form.has_xml_arguments else self._json(schema)
-        opening, _, closing = form.call.partition("ARGUMENTS")
-        opening = self._literal(opening.replace("NAME", function["name"]), *form.marks)
-        return f"{opening} {arguments} {self._literal(closing, *form.marks)}"
+        return (
+            self._rule(self._xml(schema) or '""') if form.has_xml_arguments else self._json(schema)
+        )
 
-    def _xml(self, schema: Mapping[str, Any]) -> str:
+    def _xml(self, schema: dict[str, Any]) -> str:
         """Qwen's parameters: strings are written bare, and all else as JSON."""
         parts = []
         closing = "\n</parameter>\n"
         shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        for name, parameter in xml_properties(schema).items():
+        leniency = {key: schema[key] for key in ("x-guidance",) if key in schema}
+        required = required_parameters(schema)
+        for name, parameter in parameter_schemas(schema).items():
             options = (
                 parameter["anyOf"] if isinstance(parameter.get("anyOf"), list) else [parameter]
             )
-            values = [self._xml_value(shared, option, closing) for option in options]
+            values = [self._xml_value(shared, option | leniency, closing) for option in options]
             value = f"({' | '.join(values)})"
-            opening = self._literal(f"<parameter={name}>\n")
-            parts.append(
-                f"({opening} {value}){'' if name in (schema.get('required') or ()) else '?'}"
-            )
+            opening = self.literal(f"<parameter={name}>\n")
+            parts.append(f"({opening} {value}){'' if name in required else '?'}")
         return " ".join(parts)
 
     def _xml_value(self, shared: dict[str, Any], schema: dict[str, Any], closing: str) -> str:
         choices = schema.get("enum") or [schema.get("const")]
         kinds = schema.get("type")
         if isinstance(choices, list) and all(isinstance(choice, str) for choice in choices):
-            return " | ".join(self._literal(choice + closing) for choice in choices)
+            return " | ".join(self.literal(choice + closing, are_marks=False) for choice in choices)
         if kinds == "string" or (isinstance(kinds, list) and "string" in kinds):
             return self._text_up_to(closing)
         needed = shared if "$ref" in str(schema) else {}
-        return f"{self._json(needed | schema)} {self._literal(closing)}"
+        return f"{self._json(needed | schema)} {self.literal(closing)}"
 
     def _json(self, schema: object) -> str:
         """A rule of its own for each schema, since its references count from its own root."""
@@ -123,13 +154,14 @@ class _Writer:
         return self._rule(f"%json {json.dumps(schema)}")
 
     def _text_up_to(self, end: str) -> str:
-        if end.strip() in self._control_ids:
-            return f"{_ANY_TEXT} {self._literal(end.strip(), end.strip())}"
-        return self._rule(f"{_ANY_TEXT} {self._literal(end)}", "[lazy]")
+        first_tag = TAG.match(end.strip())
+        if (first_tag[0] if first_tag else end.strip()) in self._control_ids:
+            return f"{_ANY_TEXT} {self.literal(end.strip())}"
+        return self._rule(f"{_ANY_TEXT} {self.literal(end)}", "[lazy]")
 
-    def _literal(self, text: str, *marks: str) -> str:
-        """No text matches a control token, so those among `marks` are given by their ids."""
-        tokens = [mark for mark in marks if mark in self._control_ids]
+    def literal(self, text: str, are_marks: bool = True) -> str:
+        """No text matches a control token, so a format's own are given by their ids."""
+        tokens = [tag for tag in TAG.findall(text) if are_marks and tag in self._control_ids]
         pieces = re.split(f"({'|'.join(map(re.escape, tokens))})", text) if tokens else [text]
         return " ".join(
             f"<[{self._control_ids[piece]}]>"

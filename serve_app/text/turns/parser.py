@@ -19,9 +19,8 @@ from serve_app.text.turns.formats import (
     Call,
     ToolFormat,
     TurnFormat,
-    has_whole_xml_parameters,
-    xml_properties,
 )
+from serve_app.text.turns.values import parameter_schemas
 
 _REASONING = REASONING_FIELDS[0]
 _CONTENT = "content"
@@ -55,17 +54,22 @@ class ChatTurnParser:
         self._reasoning = _Trimmed(trims_start=True)
         self._content = _Trimmed(trims_start=self.is_thinking)
         self._has_called = False
+        self._is_in_reasoning = self.is_thinking
 
     def parse(self, update: Update) -> Update:
         finish = update.finish
         events = self._feed(update.text, is_last=bool(finish))
         calls: list[ToolCall] = []
+        is_reasoning = self._is_in_reasoning
         while events:
             event = events.popleft()
             kind = event["type"]
             field = event["field"]
             if kind == "region_open" and field == _REASONING:
                 self._content.trims_start = True
+                is_reasoning = self._is_in_reasoning = True
+            elif kind == "region_close" and field == _REASONING:
+                self._is_in_reasoning = False
             elif kind == "region_chunk" and field != CALLS_FIELD:
                 (self._reasoning if field == _REASONING else self._content).add(event["text"])
             elif kind == "region_close" and field == CALLS_FIELD:
@@ -85,7 +89,9 @@ class ChatTurnParser:
             text=text,
             reasoning=self._reasoning.take(with_the_end=False),
             tool_calls=calls,
-            finish="stop_sequence" if self._stops.stopped else finish,
+            is_reasoning=is_reasoning,
+            stop=self._stops.matched or update.stop,
+            finish="stop_sequence" if self._stops.matched else finish,
         )
 
     def _feed(self, text: str, is_last: bool) -> deque[dict[str, Any]]:
@@ -127,8 +133,6 @@ class ChatTurnParser:
         except (ValueError, LookupError, RecursionError):
             return []
         parameters = self._parameters()
-        if self._format and self._format.has_xml_arguments:
-            calls = [c for c in calls if has_whole_xml_parameters(body, parameters.get(c.name, ()))]
         # Without a mark, only the tool's name tells a call from an answer in JSON.
         if not opening and any(call.name not in parameters for call in calls):
             return []
@@ -137,15 +141,16 @@ class ChatTurnParser:
     def _parameters(self) -> dict[str, dict[str, Any]]:
         """For each tool, the schemas of its parameters."""
         functions = [tool["function"] for tool in self._tools.definitions] if self._tools else []
-        return {each["name"]: xml_properties(each.get("parameters")) for each in functions}
+        return {each["name"]: parameter_schemas(each.get("parameters")) for each in functions}
 
     def _decode(self, opening: str, body: str, closing: str) -> list[Call]:
         assert self._format
-        if self._format.decode:
-            return self._format.decode(body)
         field = self._format.field
-        if not closing and field.get("content") == "xml-inline":
+        is_xml = self._format.has_xml_arguments or field.get("content") == "xml-inline"
+        if is_xml and not closing:
             return []  # half of such a call would still parse
+        if self._format.decode:
+            return self._format.decode(body, self._parameters())
         tools = [
             {"name": name, "parameters": {"properties": properties}}
             for name, properties in self._parameters().items()
@@ -163,7 +168,7 @@ class ChatTurnParser:
 def _fields(turns: TurnFormat, tool_format: ToolFormat | None) -> dict[str, Any]:
     """The regions of a turn, as ResponseParser takes them."""
     saved = turns.template["fields"] if turns.template else {}
-    fields: dict[str, Any] = {_CONTENT: {}}
+    fields: dict[str, Any] = {_CONTENT: {"close": list(turns.framing)} if turns.framing else {}}
     for name, field in saved.items():
         if name not in (*REASONING_FIELDS, CALLS_FIELD):
             fields[name] = _as_plain_text(field)

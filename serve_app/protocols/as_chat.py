@@ -1,0 +1,90 @@
+"""What `/v1/responses` and `/v1/messages` share: each is translated to a chat completion."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from serve_app.errors import RequestError
+from serve_app.messages import Result, Update
+from serve_app.protocols.blocks import Blocks, Change
+from serve_app.protocols.openai import ChatExchange
+from serve_app.protocols.payload import without_nulls
+from serve_app.settings import Settings
+
+Json = dict[str, Any]
+
+
+class ChatTranslation(ABC):
+    """An Exchange of one row."""
+
+    def __init__(self, chat: Mapping[str, Any], settings: Settings) -> None:
+        exchange = ChatExchange(without_nulls(chat), settings)
+        if len(exchange.requests) > 1:
+            raise RequestError("n is not supported. Use /v1/chat/completions.", field="n")
+        self.requests = exchange.requests
+        self.stream = exchange.stream
+        self._streamed: Blocks | None = None
+
+    def reply(self, results: Sequence[Result]) -> Json:
+        [result] = results
+        answer = Blocks(result.start)
+        for update in result.updates:
+            list(answer.add(update))
+        return self._whole(answer)
+
+    def events(self, index: int, update: Update) -> Iterator[Json]:
+        if update.start:
+            self._streamed = Blocks(update.start)
+            yield from self._opening(self._streamed)
+        for change in self._streamed.add(update) if self._streamed else ():
+            yield from self._changed(change)
+
+    def closing_events(self) -> Iterator[Json]:
+        if self._streamed:
+            yield from self._closing(self._streamed)
+
+    @abstractmethod
+    def _whole(self, answer: Blocks) -> Json: ...
+
+    @abstractmethod
+    def _opening(self, answer: Blocks) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _changed(self, change: Change) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _closing(self, answer: Blocks) -> Iterator[Json]: ...
+
+
+def assistants_turn(messages: list[Json]) -> Json:
+    """The last message if it is the assistant's, or else a new one. Its parts come one by one."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant"})
+    return messages[-1]
+
+
+def add_call(messages: list[Json], call_id: str, name: str, arguments: object) -> None:
+    call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
+    assistants_turn(messages).setdefault("tool_calls", []).append(call)
+
+
+def add_result(messages: list[Json], call_id: str, content: object) -> None:
+    """With its tool's name, which some templates print."""
+    calls = (call for message in reversed(messages) for call in message.get("tool_calls", ()))
+    name = next((call["function"]["name"] for call in calls if call["id"] == call_id), None)
+    messages.append({"role": "tool", "tool_call_id": call_id, "name": name, "content": content})
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": url}
+
+
+def function_tool(
+    name: str, description: str | None, parameters: Json | None, strict: object
+) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": without_nulls(function | {"strict": strict or None})}

@@ -1,0 +1,151 @@
+"""Where a grammar cannot enforce all of a JSON schema, the finished answer is validated."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import jsonschema_rs
+
+from serve_app.engine.tasks.generate import TurnParser
+from serve_app.errors import Fault, RequestError
+from serve_app.messages import Grammar, Tools, Update
+from serve_app.text.grammar import JSON_DEFAULTS, GrammarConstraint, UnenforceableError, refusal
+from serve_app.text.grammar_limits import check_size, check_validation_cost, resolve
+
+_LENIENT = JSON_DEFAULTS | {"lenient": True, "coerce_one_of": True}
+_HOLD_DATA = ("const", "enum", "default", "examples")
+_HOLD_NAMES = ("properties", "patternProperties", "$defs", "definitions")
+_PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000)
+
+
+def strictest(
+    constrain: Callable[[Grammar | None, Tools | None], GrammarConstraint | None],
+    grammar: Grammar | None,
+    tools: Tools | None,
+) -> tuple[GrammarConstraint | None, bool]:
+    """The constraint, and whether it is so exact that nothing needs validating."""
+    try:
+        constraint = constrain(grammar, tools)
+    except UnenforceableError:
+        for looser in _loosened(grammar, tools):
+            with suppress(UnenforceableError):
+                return constrain(*looser), False
+        raise
+    has_own_options = grammar and grammar.kind == "json" and "x-guidance" in grammar.source
+    # Bare strings in calls escape their schemas, and some formats are not enforced at all.
+    return constraint, not (has_own_options or (tools and tools.must_fit))
+
+
+def _loosened(
+    grammar: Grammar | None, tools: Tools | None
+) -> Iterator[tuple[Grammar | None, Tools | None]]:
+    """Both with keywords ignored that cannot be enforced, and then also without their patterns."""
+    for dropped in ((), ("pattern", "patternProperties", "format")):
+        looser = grammar
+        if grammar and grammar.kind == "json":
+            looser = replace(grammar, source=json.dumps(_loose(_parsed(grammar), dropped)))
+        definitions = []
+        for tool in tools.definitions if tools else ():
+            function = dict(tool["function"])
+            if function.get("parameters"):
+                function["parameters"] = _loose(function["parameters"], dropped)
+            definitions.append({**tool, "function": function})
+        yield looser, tools and replace(tools, definitions=definitions)
+
+
+def _parsed(grammar: Grammar) -> Any:
+    check_size(grammar)
+    return json.loads(grammar.source)
+
+
+def _loose(root: Any, dropped: tuple[str, ...]) -> Any:
+    def visit(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(visit, node))
+        if not isinstance(node, dict):
+            return node
+        kept = {}
+        for key, value in node.items():
+            if key in _HOLD_NAMES and isinstance(value, dict):
+                kept[key] = {name: visit(each) for name, each in value.items()}
+            else:
+                kept[key] = value if key in _HOLD_DATA else visit(value)
+        return {k: v for k, v in _with_named_keys(kept, root).items() if k not in dropped}
+
+    return visit(root) | {"x-guidance": _LENIENT} if isinstance(root, dict) else root
+
+
+def _with_named_keys(node: dict[str, Any], root: Any) -> dict[str, Any]:
+    """An object whose keys come from a list, as pydantic's dict[SomeEnum, int], has properties."""
+    names = node.get("propertyNames")
+    if isinstance(names, dict) and isinstance(names.get("$ref"), str):
+        names = resolve(root, names["$ref"])
+    choices = names.get("enum") if isinstance(names, dict) else None
+    if not isinstance(choices, list) or "properties" in node:
+        return node
+    properties = dict.fromkeys(map(str, choices), node.get("additionalProperties", {}))
+    return node | {"properties": properties, "additionalProperties": False}
+
+
+class Validated:
+    """A TurnParser. It fails a row whose finished answer, or one of whose calls, does not fit."""
+
+    def __init__(
+        self, parser: TurnParser | None, grammar: Grammar | None, tools: Tools | None
+    ) -> None:
+        self._parser = parser
+        self._answer = _validator(grammar) if grammar and grammar.kind == "json" else None
+        self._calls: dict[str, jsonschema_rs.Validator] | None = None
+        self._text = ""
+        self._has_called = False
+        if tools and tools.must_fit:
+            allowed = tools.required or tools.allowed
+            functions = (tool["function"] for tool in tools.definitions)
+            self._calls = {
+                each["name"]: _validator(_as_grammar(each))
+                for each in functions
+                if not allowed or each["name"] in allowed
+            }
+
+    def parse(self, update: Update) -> Update:
+        update = self._parser.parse(update) if self._parser else update
+        self._text += update.text
+        self._has_called |= bool(update.tool_calls)
+        for call in update.tool_calls if self._calls is not None else ():
+            validator = (self._calls or {}).get(call.name)
+            if validator is None:
+                message = f"The model called {call.name[:64]!r}, which it may not call."
+                raise RequestError(message, Fault.GENERATION)
+            _validate(validator, call.arguments, f"The call of {call.name}")
+        if self._answer and update.finish == "eos_token" and not self._has_called:
+            _validate(self._answer, self._text, "The answer")
+        return update
+
+
+def _as_grammar(function: Mapping[str, Any]) -> Grammar:
+    return Grammar("json", json.dumps(function.get("parameters") or {}), "tools")
+
+
+def _validator(grammar: Grammar) -> jsonschema_rs.Validator:
+    schema = _parsed(grammar)
+    check_validation_cost(grammar, schema)
+    try:
+        return jsonschema_rs.validator_for(
+            schema, validate_formats=True, pattern_options=_PATTERNS, offline=True
+        )
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        raise refusal(grammar, str(error).partition("\n")[0]) from None
+
+
+def _validate(validator: jsonschema_rs.Validator, text: str, what: str) -> None:
+    try:
+        validator.validate(json.loads(text))
+    except ValueError as error:
+        cause = str(error).partition("\n")[0][-300:]
+        raise RequestError(
+            f"{what} does not fit its schema: {cause}. That part of the schema cannot be enforced "
+            "while the model writes. Try again, or simplify it.",
+            Fault.GENERATION,
+        ) from None
