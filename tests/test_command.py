@@ -217,3 +217,33 @@ def exit_code(server):
     assert server.processes() == []
     assert len(list(server.home.glob("ray/session_2*"))) == 1, "it started a second Ray"
     return server.process.returncode
+
+
+def test_a_config_file_gives_the_settings_and_options_win(adapters, tmp_path):
+    flags = ["--adapter", f"d={adapters['dora']}", "--set=generation.top_p=0.5", "--port=9001"]
+    printed = invoke("config", adapters["one"], *flags).stdout
+    file = tmp_path / "serve_config.yaml"
+    file.write_bytes(printed.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert invoke("config", "--config", file).stdout == printed
+    changed = yaml.safe_load(invoke("config", "--config", file, "--set=generation.top_k=3").stdout)
+    generation = parse_settings(changed["applications"][0]["args"]).generation
+    assert (generation.top_p, generation.top_k) == (0.5, 3)
+    report = json.loads(invoke("check", "--config", file, "--json").stdout)
+    assert [each["name"] for each in report["adapters"]] == ["one", "d"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("model: mine", "is no Serve config"),
+        ("[", "is no Serve config"),
+        ("applications: [{import_path: other:app}]", "Give --name"),
+        (None, "No such file"),
+    ],
+)
+def test_a_config_file_that_cannot_be_used(tmp_path, text, cause):
+    if text:
+        (tmp_path / "a.yaml").write_text(text)
+    result = invoke("check", "--config", tmp_path / "a.yaml")
+    assert result.exit_code == 1
+    assert cause in " ".join(result.output.split())

@@ -130,7 +130,9 @@ class RowFactory:
                     turns, tools, grammar, control_ids, prompt.text, parser.is_thinking
                 )
             barred = frozenset(control_ids.values())
-            return grammar and GrammarConstraint(grammar, vocabulary, size, eos_ids, barred)
+            if grammar is None:
+                return None
+            return GrammarConstraint(grammar, vocabulary, size, eos_ids, barred)
 
         constraint, is_exact = strictest(constrain, options.grammar, tools)
         checker = parser if is_exact else Validated(parser, options.grammar, tools)

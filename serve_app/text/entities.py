@@ -23,7 +23,7 @@ def entity_finder(
     pipeline.tokenizer = config.vocabulary.tokenizer
     pipeline.model = SimpleNamespace(config=SimpleNamespace(id2label=dict(enumerate(labels))))
     strategy = library.AggregationStrategy(options.aggregation_strategy or "simple")
-    known = {
+    known: dict[str, Any] = {
         "sentence": text,
         "input_ids": [encoded.ids],
         "offset_mapping": encoded.offsets and [encoded.offsets],

@@ -39,7 +39,7 @@ class ProcessedImages:
         found = hashlib.sha256()
         for name, tensor in sorted(self.tensors.items()):
             found.update(f"{name} {tensor.shape}".encode())
-            found.update(tensor.contiguous().numpy())
+            found.update(tensor.contiguous().numpy().data)
         return found.digest()
 
     def inputs(self, ids: Sequence[int]) -> dict[str, Tensor]:

@@ -8,9 +8,10 @@ from pathlib import Path
 import httpx2
 import pytest
 import yaml
+from sentence_transformers import SentenceTransformer
 
 from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
-from tests.support import tiny
+from tests.support import encoders, sight, tiny
 from tests.support.hosting import hosting
 from tests.support.ray_server import application, free_port, serve_run
 from tests.support.turns import PIECES, TEMPLATES
@@ -21,6 +22,7 @@ ORIGIN = "https://app.example"
 HOSTILE_NAME = "<img src=x onerror=alert(1)>"
 HANDLER = """
 import os, time
+from sentence_transformers import SentenceTransformer
 import numpy
 
 class EndpointHandler:
@@ -67,6 +69,27 @@ def judge(tmp_path_factory, base):
     return folder, tiny.save_classifier(folder, base)
 
 
+@pytest.fixture(scope="session")
+def encoder_tasks(tmp_path_factory):
+    """A folder with a BERT and an adapter for each task, and for each its library's model."""
+    root = tmp_path_factory.mktemp("encoders")
+    bert = encoders.save_encoder(root / "bert")
+    embedder = SentenceTransformer(str(bert), device="cpu")
+    return root, {
+        "embedder": encoders.train(embedder, root / "embedder"),
+        "labeller": encoders.save_classifier(root / "labeller", bert),
+        "ranker": encoders.save_classifier(root / "ranker", bert, labels=["score"]),
+        "tagger": encoders.save_classifier(root / "tagger", bert, task="TOKEN_CLS"),
+    }
+
+
+@pytest.fixture(scope="session")
+def sighted(tmp_path_factory):
+    """A model that reads images: its folder and its processor."""
+    folder = tmp_path_factory.mktemp("sighted") / "gemma"
+    return folder, sight.save_sighted(folder, "gemma3")
+
+
 def shipped_args(name):
     config = yaml.safe_load((ROOT / "configs" / f"{name}.yaml").read_text())
     return config["applications"][0]["args"]
@@ -83,9 +106,13 @@ def on_a_shared_machine(args):
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory, base, slow_base, adapters, judge, replaced_handlers):
+def server(
+    tmp_path_factory, base, slow_base, adapters, judge, encoder_tasks, sighted, replaced_handlers
+):
     root = tmp_path_factory.mktemp("server")
     shutil.copytree(adapters["two"], root / "adapters" / HOSTILE_NAME)
+    for name in ("labeller", "ranker", "tagger"):
+        shutil.copytree(encoder_tasks[0] / name, root / "tasks" / name)
     (root / "handler.py").write_text(HANDLER)
     apps = {
         "main": {
@@ -111,6 +138,11 @@ def server(tmp_path_factory, base, slow_base, adapters, judge, replaced_handlers
             "adapters": {"one": adapters["one"]},
             "aliases": {"moderator": "judge"},
         },
+        "encoder": {
+            "model": encoder_tasks[0] / "embedder",
+            "adapter_dir": root / "tasks",
+        },
+        "sighted": {"model": sighted[0]},
         "bridge": {"model": adapters["one"], "handler": root / "handler.py"},
     }
     for name, (weights, _, _) in replaced_handlers.items():

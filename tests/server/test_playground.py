@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.server.conftest import HOSTILE_NAME, KEY
-from tests.support import tiny
+from tests.support import sight, tiny
 from tests.support.turns import TOOLS
 
 NAMES = ("chromium-headless-shell", "chromium", "chromium-browser")
@@ -64,6 +64,9 @@ def test_a_key_a_prefix_errors_and_stopping_on_a_narrow_screen(page, server):
     page.get_by_label("Top p").fill("7")
     page.get_by_role("button", name="Generate").click()
     expect(page.locator("article .error").last).to_contain_text("top_p")
+    expect(page.locator("article .error").first).to_be_in_viewport()
+    expect(page.get_by_role("button", name="Stop")).to_be_in_viewport(ratio=1)
+    expect(page.get_by_role("button", name="Copy")).to_have_count(0)
     expect(page.locator("article h2").last).to_have_text(HOSTILE_NAME)
     assert KEY not in page.locator("pre").last.text_content()
 
@@ -78,7 +81,7 @@ def test_a_key_a_prefix_errors_and_stopping_on_a_narrow_screen(page, server):
 
 def generate(page, prompt):
     page.get_by_label("Prompt").fill(prompt)
-    page.get_by_role("button", name="Generate").click()
+    page.locator("#go").click()
     expect(page.locator("#answers")).to_have_attribute("aria-busy", "false")
 
 
@@ -126,7 +129,7 @@ def test_reasoning_and_tool_calls(page, server):
 
 def test_a_classifier_shows_its_labels_under_an_alias_too(page, server, judge):
     page.goto(f"{server.url}/judge/playground")
-    page.get_by_label("moderator").check()
+    page.get_by_role("checkbox", name="moderator").check()
     generate(page, "one")
     best = judge[1].config.id2label[tiny.class_logits(judge[1], "one").argmax().item()]
     for card in (page.locator("article").nth(1), page.locator("article").last):
@@ -142,3 +145,98 @@ def test_a_model_without_a_chat_template_is_sent_text(page, server):
     generate(page, "one")
     assert page.locator("article .error").all_text_contents() == [""] * 3
     expect(page.locator(".curl").first).to_contain_text('"inputs":"one"')
+
+
+def test_what_has_no_effect_is_disabled_with_the_reason(page, server):
+    page.goto(f"{server.url}/playground")
+    page.get_by_text("Tools", exact=True).click()
+    for field, reason in (
+        ("Seed", "no effect at temperature 0"),
+        ("A JSON list", "no way to call"),
+    ):
+        expect(page.get_by_label(field)).to_be_disabled()
+        expect(page.get_by_text(reason)).to_be_visible()
+    page.get_by_label("Temperature").fill("1")
+    expect(page.get_by_label("Seed")).to_be_enabled()
+
+
+def test_the_advice_for_a_long_prompt_can_be_followed(page, server):
+    page.goto(f"{server.url}/playground")
+    generate(page, "Z" * 600)
+    expect(page.locator("article .error").first).to_contain_text("fill in “Keep last tokens”")
+    page.get_by_label("Keep last tokens").fill("100")
+    generate(page, "Z" * 600)
+    assert page.locator("article .error").all_text_contents() == [""] * 3
+
+
+def test_a_server_that_is_gone_is_named_and_the_prompt_is_kept(page, server):
+    page.goto(f"{server.url}/playground")
+    page.route("**/chat/completions", lambda route: route.abort())
+    generate(page, "my long prompt")
+    expect(page.locator("article .error").first).to_contain_text("cannot be reached")
+    page.reload()
+    expect(page.get_by_label("Prompt")).to_have_value("my long prompt")
+
+
+def test_many_adapters_are_filtered_and_asked_six_at_a_time(page, server, http):
+    info = http.get("/info").json() | {"adapter_names": [f"tenant-{n}" for n in range(30)]}
+    held = []
+    page.route("**/info", lambda route: route.fulfill(json=info))
+    page.route("**/chat/completions", lambda route: held.append(route))
+    page.goto(f"{server.url}/playground")
+    page.get_by_label("Filter by name").fill("Tenant-2")
+    boxes = page.locator("#models input:visible")
+    expect(boxes).to_have_count(3 + 11)  # those that are chosen stay
+    for box in boxes.all():
+        box.check()
+    page.get_by_label("Prompt").fill("one")
+    page.locator("#go").click()
+    expect(page.locator("article")).to_have_count(14)
+    assert sum(map(bool, page.locator(".curl").all_text_contents())) == 6
+    page.keyboard.press("Escape")
+    expect(page.locator(".stats")).to_have_text(["stopped"] * 14)
+
+
+def test_sliders_blend(page, server, http):
+    page.goto(f"{server.url}/playground")
+    page.get_by_label("Send as a chat").uncheck()
+    page.get_by_text("Blend", exact=True).click()
+    page.get_by_label("Weight of one").fill("0.7")
+    page.get_by_label("Weight of two").fill("0.4")
+    generate(page, "one")
+    body = {"inputs": "one", "max_new_tokens": 64, "adapters": {"one": 0.7, "two": 0.4}}
+    *others, blended = page.locator(".text").all_text_contents()
+    assert blended == http.post("/", json=body).json()[0]["generated_text"]
+    assert blended not in others
+    expect(page.locator("article h2").last).to_have_text("0.7 one + 0.4 two")
+
+
+def test_an_image(page, server, sighted, tmp_path):
+    folder, processor = sighted
+    picture = sight.picture(3)
+    picture.save(tmp_path / "a.png")
+    page.goto(f"{server.url}/sighted/playground")
+    page.get_by_label("Images").set_input_files(tmp_path / "a.png")
+    expect(page.get_by_alt_text("A chosen image")).to_be_visible()
+    page.get_by_label("Max new tokens").fill("6")
+    generate(page, "what is it")
+    ids, _ = sight.answer(sight.load(folder), processor, sight.question(picture, "what is it"))
+    expected = processor.tokenizer.decode(ids, skip_special_tokens=True)
+    assert page.locator(".text").all_text_contents() == [expected]
+
+
+def test_each_adapter_of_an_encoder_is_asked_as_its_task_needs(page, server):
+    page.goto(f"{server.url}/encoder/playground")
+    expect(page.get_by_label("Documents")).to_be_visible()
+    for box in page.locator("#models input").all():
+        box.check()
+    page.get_by_label("Documents").fill("a stone\nthe river")
+    generate(page, "the river in the garden")
+    names = page.locator("article h2").all_text_contents()
+    texts = dict(zip(names, page.locator(".text").all_text_contents(), strict=True))
+    assert page.locator("article .error").all_text_contents() == [""] * 5
+    for name in ("base", "embedder", "ranker"):
+        assert set(re.findall(r"^(.*): ", texts[name], re.MULTILINE)) == {"a stone", "the river"}
+    assert len(re.findall(r"^(O|B-X|I-X): 0\.", texts["labeller"], re.MULTILINE)) == 3
+    assert ": X 0." in texts["tagger"]
+    expect(page.get_by_label("Temperature")).to_be_hidden()

@@ -84,7 +84,6 @@ def _no_embeddings(weight: Tensor, ids: Tensor) -> Tensor:
 
 def _cut_out(passed: dict[str, Any], ids: list[int], image_id: int | None) -> Iterator[Span]:
     positions = passed.get("position_ids")
-    has_axes = positions is not None and positions.ndim == 3
     layer_inputs = passed.get("deepstack_visual_embeds")
     end = 0
     image_tokens = 0
@@ -95,7 +94,7 @@ def _cut_out(passed: dict[str, Any], ids: list[int], image_id: int | None) -> It
             continue
         parts = {"embeddings": passed["inputs_embeds"][0, start:end].clone()}
         shift = 0
-        if has_axes:
+        if positions is not None and positions.ndim == 3:
             parts["positions"] = positions[-3:, 0, start:end].clone()
             shift = int(positions[-1, 0, end]) - end if end < len(ids) else 0
         if layer_inputs:

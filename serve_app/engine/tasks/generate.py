@@ -131,7 +131,7 @@ def _choose_tokens(
     first_lines: dict[Advance, int], logits: Tensor, kernels: Kernels
 ) -> list[Event]:
     """One or more for each row. If that raises, the rows choose one by one to find the cause."""
-    samplers = []
+    samplers: list[Sampler] = []
     lines = []
     places = {}
     for advance, first in first_lines.items():

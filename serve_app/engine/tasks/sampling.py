@@ -171,7 +171,7 @@ def _as_drawn_from(scores: Tensor, draws: Sequence[Draw], chosen: list[int]) -> 
     """After the temperature and the filters that `Kernels.sample` applies for itself."""
     settings = array("f", [v for d in draws for v in (d.temperature or 1, d.top_p, d.min_p)])
     temperature, top_p, min_p = upload(settings, scores.device).view(-1, 3).split(1, dim=1)
-    scaled = scores / temperature
+    scaled: Tensor = scores / temperature
     if all(draw.top_p == 1 and not draw.min_p for draw in draws):
         return scaled
     shares, order = scaled.softmax(-1).sort(descending=True)

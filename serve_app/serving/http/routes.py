@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from dataclasses import asdict
-from importlib.resources import files
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -23,6 +22,7 @@ from serve_app.protocols.dialect import Dialect
 from serve_app.protocols.exchanges import ROW_ROUTES, RowRoute, open_exchange
 from serve_app.protocols.native import NATIVE
 from serve_app.protocols.openai import OPENAI
+from serve_app.serving.http import playground
 from serve_app.serving.http.access import check_key, check_origin, is_for_this_machine, key_digest
 from serve_app.serving.http.disconnects import reporting_disconnects
 from serve_app.serving.http.openapi import complete_document, documented
@@ -45,10 +45,6 @@ logger = logging.getLogger(__name__)
 
 _BEARER = HTTPBearer(scheme_name="key", auto_error=False)
 _KEY_HEADER = APIKeyHeader(name="x-api-key", scheme_name="x-api-key", auto_error=False)
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-    "connect-src 'self'; img-src data:; frame-ancestors 'none'"
-)
 
 
 def make_app(server: Server) -> FastAPI:
@@ -87,13 +83,11 @@ def make_app(server: Server) -> FastAPI:
 
     app.include_router(routes, dependencies=[Depends(authorize)] if digest else [])
     if not server.settings.handler:
-        page = (
-            files("serve_app.serving.http").joinpath("playground.html").read_text(encoding="utf-8")
-        )
+        page = playground.page()
 
         @app.get("/playground", include_in_schema=False)
-        async def playground() -> Response:
-            return HTMLResponse(page, headers={"content-security-policy": _PAGE_POLICY})
+        async def the_playground() -> Response:
+            return HTMLResponse(page, headers={"content-security-policy": playground.POLICY})
 
     complete_document(app)
     return app

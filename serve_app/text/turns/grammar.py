@@ -124,7 +124,9 @@ class _Writer:
         """Qwen's parameters: strings are written bare, and all else as JSON."""
         parts = []
         closing = "\n</parameter>\n"
-        shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+        shared: dict[str, Any] = {
+            key: schema[key] for key in ("$defs", "definitions") if key in schema
+        }
         leniency = {key: schema[key] for key in ("x-guidance",) if key in schema}
         required = required_parameters(schema)
         for name, parameter in parameter_schemas(schema).items():

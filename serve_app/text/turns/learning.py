@@ -95,7 +95,7 @@ def _reasoning(render: Render, before_an_answer: str, ending: str) -> TurnFormat
     # A turn without reasoning begins with an empty thought, or with a header for its answer.
     if before_an_answer and opening not in before_an_answer and closing != before_an_answer:
         closing = closing.removesuffix(before_an_answer).strip()
-        framing = (before_an_answer, *TAG.findall(before_an_answer))
+        framing = (before_an_answer,)
     if not (TAG.search(opening) and TAG.search(closing)):
         return None
     turns = TurnFormat(_region(opening, closing), None, framing=framing)
@@ -110,6 +110,8 @@ def _calls_alone(
     if turn is None:
         return None
     said = _without_ending(turn.said, ending)
+    if len(calls) > 1 and ending.strip() and ending.strip() in said:
+        return None  # each call got a turn of its own
     tags = turns.reasoning_tags()
     return said.rpartition(tags[1])[2].lstrip() if tags and tags[1] in said else said
 

@@ -20,7 +20,7 @@ ANSWER = "An answer to give."
 CALL_ID = "callidxy"
 # In the order of the alphabet, since some templates sort the keys.
 FLAT = ("first_tool", {"a_text": "some words", "b_number": 97531, "c_number": 86420})
-EMPTY = ("second_tool", {})
+EMPTY: Sample = ("second_tool", {})
 HARD = (
     "third_tool",
     {

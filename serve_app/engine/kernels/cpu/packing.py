@@ -103,8 +103,8 @@ class ExpertPanels:
         self.bias = None if experts.bias is None else experts.bias.float().contiguous()
 
     def unpack(self, columns: slice) -> Tensor:
-        lines = self._panels.unpack(slice(0, self._count * self._padded_outputs))
-        return lines.unflatten(0, (self._count, -1))[:, : self.outputs][:, columns]
+        lines: Tensor = self._panels.unpack(slice(0, self._count * self._padded_outputs))
+        return lines.reshape(self._count, self._padded_outputs, -1)[:, : self.outputs][:, columns]
 
 
 @torch.no_grad()
@@ -113,10 +113,10 @@ def pack(modules: Sequence[Any], dtype: torch.dtype) -> Panels | None:
     inputs = linear_shape(modules[0])[0]
     if all(map(is_unquantized, modules)):
         return _pack_unquantized(torch.cat([weight_matrix(each) for each in modules]).to(dtype))
-    in_four_bits = [part for module in modules if (part := four_bit_weight(module))]
+    in_four_bits = list(filter(None, map(four_bit_weight, modules)))
     if len(in_four_bits) == len(modules) and inputs % 4 == 0:
         return _pack_four_bits(in_four_bits, inputs, _fits_pairs(dtype, inputs))
-    in_eight_bits = [part for module in modules if (part := eight_bit_weight(module))]
+    in_eight_bits = list(filter(None, map(eight_bit_weight, modules)))
     if len(in_eight_bits) == len(modules):
         return _pack_eight_bits(in_eight_bits, inputs)
     return None
