@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 _STEP_TOKENS = {"cpu": 256, "cuda": 2048}
-_BESIDE_ANSWERS = {"cpu": 48, "cuda": 2048}  # every stream stands still while these are read
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,3 @@ class EngineOptions:
 
     def step_tokens_on(self, device_type: str) -> int:
         return self.step_tokens or _STEP_TOKENS[device_type]
-
-    def step_tokens_beside_answers(self, device_type: str) -> int:
-        return self.step_tokens or _BESIDE_ANSWERS[device_type]

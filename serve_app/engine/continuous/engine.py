@@ -98,7 +98,6 @@ class ContinuousEngine:
             max_rows=plan.rows,
             step_tokens=step_tokens,
             adapters_fit=self.runner.adapters.fit,
-            beside_answers=options.step_tokens_beside_answers(device_type),
         )
         self._speculation = Speculation(draft_tokens, share_answers=options.prefix_cache)
         self.limits = EngineLimits(min(options.context_length, sizes.blocks * BLOCK_SIZE), plan)

@@ -26,12 +26,8 @@ class Scheduler:
         max_rows: int,
         step_tokens: int,
         adapters_fit: Callable[[Collection[LoweredAdapter]], bool],
-        beside_answers: int | None = None,
     ) -> None:
-        """`step_tokens` bounds a step's prompt tokens. Decoding is never held back by them.
-
-        `beside_answers` is the bound while any row decodes.
-        """
+        """`step_tokens` bounds a step's prompt tokens. Decoding is never held back by them."""
         self.caches = caches
         self.pool = caches.pool
         self.waiting: deque[Sequence] = deque()
@@ -39,7 +35,6 @@ class Scheduler:
         self.reused_tokens = 0
         self._free_slots = list(range(max_rows))
         self._step_tokens = step_tokens
-        self._beside_answers = beside_answers or step_tokens
         self._adapters_fit = adapters_fit
 
     def schedule(self) -> Work:
@@ -52,8 +47,7 @@ class Scheduler:
         if not self.caches.has_states_for_drafts(self.running):
             self._drop_drafts()
         work = {each: each.next_chunk(1) for each in self.running if each.pending == 1}
-        prompts = [each for each in self.running if each.pending > 1]
-        work |= self._share_out(prompts, self._beside_answers if work else self._step_tokens)
+        work |= self._share_out([each for each in self.running if each.pending > 1])
         self.caches.reserve(work)
         return work
 
@@ -102,12 +96,12 @@ class Scheduler:
         for sequence in self.running:
             sequence.draft = []
 
-    def _share_out(self, prompts: list[Sequence], tokens: int) -> Work:
+    def _share_out(self, prompts: list[Sequence]) -> Work:
         """The oldest prompt is sure of half the step. Then the shortest go first."""
         counts = dict.fromkeys(prompts, 0)
         if prompts:
-            counts[prompts[0]] = min(prompts[0].pending, (tokens + 1) // 2)
-        budget = tokens - sum(counts.values())
+            counts[prompts[0]] = min(prompts[0].pending, (self._step_tokens + 1) // 2)
+        budget = self._step_tokens - sum(counts.values())
         for sequence in sorted(prompts, key=lambda each: each.pending - counts[each]):
             extra = min(budget, sequence.pending - counts[sequence])
             counts[sequence] += extra

@@ -43,7 +43,7 @@ class Matrix(NamedTuple):
     misses: Argument
 
 
-_MOST_PASSES = 3
+_MOST_PASSES = 5
 """For more, a compressed panel is expanded once, and not again in each pass."""
 
 

@@ -71,13 +71,13 @@ def add_misses(
     out_stride: int,
 ) -> None:
     """Add their products. A miss has its place among a panel's PAIRS, above its 16 bits."""
-    for index in range(count):
-        place = misses[index] >> 16
-        weight = from_bfloat16(misses[index] & 0xFFFF)
-        depth = place // (2 * PANEL) * 2 + place % 2
-        column = place // 2 % PANEL
-        for row in range(rows):
-            line = x + row * stride
+    for row in range(rows):
+        line = x + row * stride
+        for index in range(count):
+            place = misses[index] >> 16
+            weight = from_bfloat16(misses[index] & 0xFFFF)
+            depth = (place >> 1) // PANEL * 2 + (place & 1)
+            column = (place >> 1) % PANEL
             value = from_bfloat16(halves(address_of(line))[depth]) if _IN_PAIRS else line[depth]
             out[row * out_stride + column] += value * weight
 
