@@ -139,8 +139,8 @@ class Batching(_Section):
     """The continuous engine's budget for adapters on the device. Unset, it is a fifth of the
     memory that weights and activations leave. One adapter may always run."""
     max_step_tokens: c.Positive | None = None
-    """Prompt tokens prefilled in one step. Unset, it is 2048 on a GPU. On a CPU it is 256, or 48
-    while other rows are answering."""
+    """Prompt tokens prefilled in one step. Unset, it is 2048 on a GPU and 256 on a CPU. Streams
+    wait meanwhile, so a lower value makes them smoother and the replica slower."""
 
 
 class Autoscaling(_Section):
@@ -344,7 +344,7 @@ class TextSettings(_Section):
     chat_template: str | None = None
     """A Jinja chat template, or the file that holds one. It overrides the model's."""
     tool_format: Literal["hermes", "qwen_xml", "llama3", "mistral"] | None = None
-    """How tool calls are written, for models whose tokenizer and chat template do not show it."""
+    """How tool calls are written. It overrules the tokenizer and the chat template."""
     reasoning_tags: tuple[c.StopString, c.StopString] | None = None
     """What opens and closes reasoning, likewise. For example, `["<think>", "</think>"]`."""
     allow_control_tokens: bool = False

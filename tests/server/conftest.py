@@ -7,6 +7,7 @@ from pathlib import Path
 
 import httpx2
 import pytest
+import transformers as hf
 import yaml
 from sentence_transformers import SentenceTransformer
 
@@ -14,6 +15,7 @@ from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
 from tests.support import encoders, sight, tiny
 from tests.support.hosting import hosting
 from tests.support.ray_server import application, free_port, serve_run
+from tests.support.recipes import blocks
 from tests.support.turns import PIECES, TEMPLATES
 
 ROOT = Path(__file__).parents[2]
@@ -90,6 +92,19 @@ def sighted(tmp_path_factory):
     return folder, sight.save_sighted(folder, "gemma3")
 
 
+def five_tasks(root, base, adapters, judge):
+    """The `args` of that recipe."""
+    embedder = tiny.trained(
+        hf.AutoModel.from_pretrained(base), tiny.lora(), task="FEATURE_EXTRACTION"
+    )
+    embedder.save_pretrained(root / "search")
+    for name in ("rank", "reward"):
+        tiny.save_classifier(root / name, base, labels=[name])
+    paths = {"/models/base": base, "/models/guard": judge[0], "/models/write": adapters["one"]}
+    [args] = blocks("Five tasks on one base", "yaml", paths | {"/models": root})
+    return yaml.safe_load(args)
+
+
 def shipped_args(name):
     config = yaml.safe_load((ROOT / "configs" / f"{name}.yaml").read_text())
     return config["applications"][0]["args"]
@@ -143,6 +158,7 @@ def server(
             "adapter_dir": root / "tasks",
         },
         "sighted": {"model": sighted[0]},
+        "five": five_tasks(root / "five", base, adapters, judge),
         "bridge": {"model": adapters["one"], "handler": root / "handler.py"},
     }
     for name, (weights, _, _) in replaced_handlers.items():
