@@ -30,10 +30,17 @@ class Code(StrEnum):
     STALE_FILE = auto()
     UNQUANTIZED_EXPERTS = auto()
     SHORT_CONTEXT = auto()
+    NO_IMAGES = auto()
 
 
 NOTES = frozenset(
-    {Code.CACHED_REVISION, Code.STALE_FILE, Code.UNQUANTIZED_EXPERTS, Code.SHORT_CONTEXT}
+    {
+        Code.CACHED_REVISION,
+        Code.STALE_FILE,
+        Code.UNQUANTIZED_EXPERTS,
+        Code.SHORT_CONTEXT,
+        Code.NO_IMAGES,
+    }
 )
 """Worth knowing, but the answers are those of the weights that were meant."""
 

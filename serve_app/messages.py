@@ -1,6 +1,7 @@
 """The one row and the one result that every dialect translates to and from."""
 
 import hashlib
+import time
 import uuid
 from array import array
 from collections.abc import Mapping, Sequence
@@ -361,6 +362,7 @@ class Load:
     name: str
     path: str
     replaces: bool
+    asked_at: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True)

@@ -194,6 +194,8 @@ class Limits(_Section):
     """The size of one image's file."""
     max_image_pixels: Annotated[c.Positive, Field(le=170_000_000)] = 80_000_000
     """Its width times its height."""
+    max_prompt_pixels: c.Positive = 250_000_000
+    """The same for all images of one prompt. While they are read, a pixel takes four bytes."""
     max_rows_per_request: c.Positive = 128
     """Most prompts in one request, times `n`."""
     max_pending_rows: c.Positive = 512

@@ -24,26 +24,32 @@ def check_images(images: Sequence[Image], settings: ServerSettings) -> None:
     if len(images) > settings.limits.max_images:
         most = settings.limits.max_images
         raise _refusal(f"the prompt has {len(images)} images, and may have {most}.")
+    opened = []
     for image in images:
         if isinstance(image.source, bytes):
-            _open(image.source, settings)
+            opened.append(_open(image.source, settings))
         else:
             _check_address(image.source, settings)
+    _check_pixels(opened, settings)
 
 
 def read_images(images: Sequence[Image], settings: ServerSettings) -> list[PIL.Image.Image]:
     """Each upright and in RGB."""
     check_images(images, settings)
-    pictures = []
-    for image in images:
-        source = image.source
-        content = source if isinstance(source, bytes) else _fetch(source, settings)
-        picture = _open(content, settings)
-        try:
-            pictures.append(_in_rgb(PIL.ImageOps.exif_transpose(picture)))
-        except Exception:  # Pillow's decoders raise many kinds
-            raise _refusal("an image is cut short or damaged.") from None
-    return pictures
+    sources = (image.source for image in images)
+    contents = (each if isinstance(each, bytes) else _fetch(each, settings) for each in sources)
+    opened = [_open(content, settings) for content in contents]
+    _check_pixels(opened, settings)
+    try:
+        return [_in_rgb(PIL.ImageOps.exif_transpose(picture)) for picture in opened]
+    except Exception:  # Pillow's decoders raise many kinds
+        raise _refusal("an image is cut short or damaged.") from None
+
+
+def _check_pixels(pictures: Sequence[PIL.Image.Image], settings: ServerSettings) -> None:
+    most = settings.limits.max_prompt_pixels
+    if sum(picture.width * picture.height for picture in pictures) > most:
+        raise _refusal(f"the prompt's images have over {most} pixels together.")
 
 
 def _open(content: bytes, settings: ServerSettings) -> PIL.Image.Image:
@@ -78,11 +84,12 @@ def _in_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
 def _check_address(address: str, settings: ServerSettings) -> None:
     try:
         url = httpx2.URL(address)
-    except httpx2.InvalidURL:
+        host = url.host
+    except (httpx2.InvalidURL, UnicodeError):
         raise _refusal("an image's URL is not valid.") from None
-    if url.scheme not in ("http", "https") or not url.host:
+    if url.scheme not in ("http", "https") or not host:
         raise _refusal("an image's URL should begin with data:, https:// or http://.")
-    place = f"{url.host}:{url.port}" if url.port else url.host
+    place = f"{host}:{url.port}" if url.port else host
     if not any(fnmatchcase(place, pattern.lower()) for pattern in settings.media_hosts):
         raise _refusal(
             f"{place[:100]!r} is not among the server's `media_hosts`. Send the image as a "
@@ -91,28 +98,31 @@ def _check_address(address: str, settings: ServerSettings) -> None:
 
 
 def _fetch(address: str, settings: ServerSettings) -> bytes:
-    """Each redirect is a request of its own, and so is checked too."""
+    """Redirects are followed here, since the client would read each one's body without a limit."""
     give_up_at = time.monotonic() + _FETCH_S
-    content = bytearray()
-    client = httpx2.Client(
-        timeout=_FETCH_S,
-        follow_redirects=True,
-        max_redirects=_MOST_REDIRECTS,
-        event_hooks={"request": [lambda request: _check_address(str(request.url), settings)]},
-        headers={"accept-encoding": "identity"},
-    )
     try:
-        with client, client.stream("GET", address) as response:
-            if not response.is_success:
-                raise _refusal(f"an image's host answered with {response.status_code}.")
-            for chunk in response.iter_raw():
-                content += chunk
-                if time.monotonic() > give_up_at:
-                    raise _refusal(f"an image took over {_FETCH_S} s to fetch.")
-                if len(content) > settings.limits.max_image_bytes:
-                    break
-    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        with httpx2.Client(timeout=_FETCH_S, headers={"accept-encoding": "identity"}) as client:
+            for _ in range(1 + _MOST_REDIRECTS):
+                _check_address(address, settings)
+                with client.stream("GET", address) as response:
+                    if response.next_request is None:
+                        return _read_body(response, settings.limits.max_image_bytes, give_up_at)
+                    address = str(response.next_request.url)
+    except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
         raise _refusal(f"an image could not be fetched ({type(error).__name__}).") from None
+    raise _refusal("an image could not be fetched (TooManyRedirects).")
+
+
+def _read_body(response: httpx2.Response, most_bytes: int, give_up_at: float) -> bytes:
+    if not response.is_success:
+        raise _refusal(f"an image's host answered with {response.status_code}.")
+    content = bytearray()
+    for chunk in response.iter_raw():
+        content += chunk
+        if time.monotonic() > give_up_at:
+            raise _refusal(f"an image took over {_FETCH_S} s to fetch.")
+        if len(content) > most_bytes:
+            break
     return bytes(content)
 
 

@@ -65,6 +65,7 @@ class BatchAnswers:
         self._settings = settings
         self._base_version = host.model.base.version
         self._settings_hash = _settings_hash(settings)
+        self._generates = host.info().task == "generate"
 
     def difference(self, origin: Origin) -> str | None:
         """Why such an answer would not be given now. Format 1 recorded only the version."""
@@ -121,7 +122,7 @@ class BatchAnswers:
         for key in ("messages", "prompt"):
             if "inputs" not in payload and key in payload:
                 payload["inputs"] = payload.pop(key)
-                _check_question(payload["inputs"], key)
+                _check_question(payload["inputs"], key, self._generates)
         payload.pop("stream", None)
         return open_exchange("/", payload, self._settings)
 
@@ -144,11 +145,11 @@ def _native_answer(exchange: NativeExchange, result: Result) -> OutputRow:
     return {**exchange.generated(result), "finish_reason": result.finish}
 
 
-def _check_question(given: object, key: str) -> None:
+def _check_question(given: object, key: str, generates: bool) -> None:
     if key == "messages" and not isinstance(given, list):
         raise RequestError("messages: this should be a list of messages, in JSON.")
     last = given[-1] if isinstance(given, list) and given else None
-    if isinstance(last, dict) and last.get("role") == "assistant":
+    if generates and isinstance(last, dict) and last.get("role") == "assistant":
         raise RequestError(
             f"{key}: this chat has its answer already. Remove that, or give the chat as `inputs` "
             "to have it continued."

@@ -42,9 +42,9 @@ def plan_for_card(settings: Settings, card_bytes: int) -> Sizing:
     saved = getattr(config, "quantization_config", None) or {}
     bits = next((b for b in _BYTES_PER_WEIGHT if saved.get(f"load_in_{b}")), settings.quantization)
     width = _BYTES_PER_WEIGHT[bits] if bits else saved.get("bits", 8 * dtype.itemsize) / 8
-    # A replica drops the towers of a multimodal model.
+    # Towers reach the card only with the first image, unless they are preloaded.
     kept = nn.ModuleList([backbone_of(model), model.get_output_embeddings()])
-    parts = kept if is_wrapper(config) else model
+    parts = kept if is_wrapper(config) and not settings.preload_towers else model
     linears = set(inner_linears(model).values()) & set(parts.modules())
     in_linears = sum(linear.get_parameter("weight").numel() for linear in linears)
     in_all = sum(parameter.numel() for parameter in parts.parameters())

@@ -67,6 +67,7 @@ class _ToolResult(Payload):
     type: Literal["tool_result"]
     tool_use_id: str
     content: TextOr[Annotated[_Text | _Image, Field(discriminator="type")]] = ""
+    is_error: bool = False
 
 
 _Block = Annotated[_Text | _Image | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
@@ -92,7 +93,7 @@ class _ToolChoice(Payload):
 
 
 class _ThinkingOptions(Payload):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
 class _OutputOptions(Payload):
@@ -117,6 +118,8 @@ class MessagesRequest(Payload):
     output_config: _OutputOptions = _OutputOptions()
     output_format: dict[str, Any] | None = None
     metadata: _Metadata = _Metadata()
+    speed: str | None = None
+    """It has no effect."""
 
 
 class MessagesExchange(ChatTranslation):
@@ -195,7 +198,7 @@ def _as_chat(body: MessagesRequest) -> Json:
     others = body.model_extra or {}
     switches = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else None
     return others | {
-        "messages": messages,
+        "messages": as_chat.with_named_results(messages),
         "continue_final_message": messages[-1]["role"] == "assistant",
         "max_tokens": body.max_tokens,
         "tools": tools or None,
@@ -206,7 +209,7 @@ def _as_chat(body: MessagesRequest) -> Json:
         "response_format": body.output_config.format or body.output_format,
         "reasoning_effort": body.output_config.effort,
         "chat_template_kwargs": others.get("chat_template_kwargs") or switches,
-        "user": body.metadata.user_id,
+        "user": body.metadata.user_id or others.get("user"),
     }
 
 
@@ -220,12 +223,22 @@ def _add(messages: list[Json], message: _Message) -> None:
         elif isinstance(block, _ToolUse):
             as_chat.add_call(messages, block.id, block.name, block.input)
         elif isinstance(block, _ToolResult):
-            as_chat.add_result(messages, block.tool_use_id, _content(block.content))
+            as_chat.add_result(messages, block.tool_use_id, _result(block))
     said = _content([block for block in blocks if isinstance(block, _Text | _Image)])
     if message.role == "assistant":
         as_chat.assistants_turn(messages).setdefault("content", []).extend(said)
     elif said or not blocks:
         messages.append({"role": message.role, "content": said})
+
+
+def _result(block: _ToolResult) -> str | list[Json]:
+    """No chat template has a place for `is_error`, so the text says it."""
+    content = _content(block.content)
+    if not block.is_error:
+        return content
+    return (
+        f"Error: {content}" if isinstance(content, str) else [as_chat.text_part("Error:"), *content]
+    )
 
 
 def _content(content: Any) -> str | list[Json]:

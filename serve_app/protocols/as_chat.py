@@ -69,10 +69,18 @@ def add_call(messages: list[Json], call_id: str, name: str, arguments: object) -
 
 
 def add_result(messages: list[Json], call_id: str, content: object) -> None:
-    """With its tool's name, which some templates print."""
-    calls = (call for message in reversed(messages) for call in message.get("tool_calls", ()))
-    name = next((call["function"]["name"] for call in calls if call["id"] == call_id), None)
-    messages.append({"role": "tool", "tool_call_id": call_id, "name": name, "content": content})
+    messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
+
+
+def with_named_results(messages: list[Json]) -> list[Json]:
+    """Each result gets its tool's name, which some templates print."""
+    names = {}
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            names[call["id"]] = call["function"]["name"]
+        if "tool_call_id" in message:
+            message["name"] = names.get(message["tool_call_id"])
+    return messages
 
 
 def text_part(text: str) -> Json:

@@ -60,7 +60,7 @@ Item = Annotated[
 _List = Annotated[list[Item], Field(min_length=1, fail_fast=True), Tag("<list>")]
 
 
-_NOT_FOR_GENERATING = {*Pooling.model_fields, "top_k", "function_to_apply"}
+_NOT_FOR_GENERATING = {*Pooling.model_fields, "top_k", "function_to_apply"} - {"max_length"}
 
 
 class Parameters(Pooling, Sampling):

@@ -150,6 +150,8 @@ class Pooling(Addressed):
 
     truncation: bool | str | None = None
     """Cut a text that is too long. `truncate: true` does the same. Unset, the model decides."""
+    max_length: c.Positive | None = None
+    """With `truncation`, the length to cut to."""
     truncation_direction: Annotated[Literal["left", "right"], ANY_CASE] | None = None
     """The end that is cut off."""
     prompt_name: str | None = None

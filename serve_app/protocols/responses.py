@@ -1,5 +1,6 @@
 """OpenAI's `/v1/responses`, without stored state."""
 
+import json
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -124,6 +125,10 @@ class ResponsesExchange(ChatTranslation):
             "tool_choice": payload.get("tool_choice") or "auto",
             "parallel_tool_calls": payload.get("parallel_tool_calls") is not False,
         }
+        try:
+            json.dumps(self._echoed, allow_nan=False)
+        except ValueError:
+            raise RequestError("tools: a number is not finite.", field="tools") from None
 
     def _whole(self, answer: Blocks) -> Json:
         finish = answer.last.finish if answer.last else None
@@ -238,7 +243,7 @@ def _messages(body: ResponsesRequest) -> list[Json]:
             messages[-1]["content"] = _content(item.content)
         else:
             messages.append({"role": item.role, "content": _content(item.content)})
-    return messages
+    return as_chat.with_named_results(messages)
 
 
 def _content(content: Any) -> str | list[Json]:

@@ -66,17 +66,19 @@ def head_for(spec: RowSpec, loaded: LoadedAdapter, default_task: Task) -> Head |
 class HeadRows:
     def __init__(self, settings: Settings, default_task: Task) -> None:
         bare = {"prompt_template": None, "text_as_chat": False, "system_prompt": None}
-        untemplated = settings.model_copy(update=bare)
+        uncut = settings.model_copy(update={"max_input_tokens": None})  # `_cut` applies that
+        untemplated = uncut.model_copy(update=bare)
         # Where `model` generates, the templates were written for the adapters that do.
         self.prompts = PromptEncoder(
-            untemplated if default_task == "generate" else settings, expects_answer=False
+            untemplated if default_task == "generate" else uncut, expects_answer=False
         )
-        self._chats = PromptEncoder(untemplated.model_copy(update={"max_input_tokens": None}))
+        self._chats = PromptEncoder(untemplated)
         self._settings = settings
 
     def make(self, spec: RowSpec, loaded: LoadedAdapter, head: Head) -> HeadRow:
         options = spec.options
         prompt = self._as_pair(spec.prompt)
+        cut = self._cut(options, loaded, head)
         images = None
         if head.task == "tag" and not isinstance(prompt, str):
             raise RequestError("inputs: a classifier of tokens takes a text.", field="inputs")
@@ -84,14 +86,22 @@ class HeadRows:
         if isinstance(prompt, Chat | list) or is_templated:
             if isinstance(prompt, Chat) and spec.task == "either":  # to be judged, not continued
                 prompt = replace(prompt, add_generation_prompt=False, continue_final_message=False)
-            cut = self._cut(replace(options, truncate=None), loaded, head.rules)
-            length = Length(cut.length, options.truncate, cut.length if cut.is_allowed else None)
+            if isinstance(prompt, Chat) and head.rules and head.rules.as_chat:
+                system = head_inputs.named_prompt(head.rules, options.prompt_name)
+                prompt = head_inputs.chat_by_rules(prompt.messages, system, head.rules)
+            limit = cut.length if cut.is_allowed else None
+            length = Length(cut.length, longest=limit, keeps_end=cut.keeps_end)
             with_special = options.add_special_tokens is not False
             whole = self.prompts.encode(prompt, loaded.text_config, length, with_special)
             encoded = HeadInput(ids=whole.ids)
             images = whole.images
         else:
-            encoded = self._encode(prompt, options, loaded, head)
+            encoded = self._encode(prompt, options, loaded, head, cut)
+        if len(encoded.ids) > cut.length:
+            if head.task == "tag" and cut.keeps_end:
+                message = "truncate: only the end of this text can be cut."
+                raise RequestError(message, field="truncate")
+            raise too_long(len(encoded.ids), cut.length)
         ids = encoded.ids
         while isinstance(head, Classifier) and len(ids) > 1 and ids[-1] == head.pad_id:
             ids = ids[:-1]
@@ -117,40 +127,40 @@ class HeadRows:
         options: Options,
         loaded: LoadedAdapter,
         head: Head,
+        cut: Cut,
     ) -> HeadInput:
         rules = head.rules or InputRules()
         config = loaded.text_config
-        cut = self._cut(options, loaded, head.rules)
-        if head.task == "tag" and cut.keeps_end:
-            raise RequestError("truncate: only the end of this text can be cut.", field="truncate")
         if isinstance(given, dict) or (isinstance(given, str) and head.task != "tag"):
             given = self.prompts.filled(given)
         prompt = head_inputs.named_prompt(rules, options.prompt_name)
         if rules.as_chat:
-            encoded = head_inputs.encode_as_chat(given, prompt, rules, config, cut, self._chats)
-        else:
-            encoded = head_inputs.encode_plainly(given, prompt, rules, config, cut)
-        if len(encoded.ids) > cut.length:
-            raise too_long(len(encoded.ids), cut.length)
-        return encoded
+            return head_inputs.encode_as_chat(given, prompt, rules, config, cut, self._chats)
+        with_special = options.add_special_tokens is not False
+        return head_inputs.encode_plainly(given, prompt, rules, config, cut, with_special)
 
-    def _cut(self, options: Options, loaded: LoadedAdapter, rules: InputRules | None) -> Cut:
+    def _cut(self, options: Options, loaded: LoadedAdapter, head: Head) -> Cut:
         """The request decides whether to cut, then the settings, then the model's own files."""
+        rules = head.rules
+        tokenizer = loaded.text_config.vocabulary.tokenizer
         length = loaded.context_length
+        side = self._settings.truncation_side
         if rules:
-            saved = rules.max_length or loaded.text_config.vocabulary.tokenizer.model_max_length
-            length = min(length, int(saved))
+            length = min(length, int(rules.max_length or tokenizer.model_max_length))
+            if "truncation_side" not in self._settings.model_fields_set:
+                side = tokenizer.truncation_side
         setting = self._settings.max_input_tokens
         is_allowed = options.fit_prompt
         if is_allowed is None:
             is_allowed = bool(setting or (rules and rules.cuts))
         keeps_end = options.keep_end
         if keeps_end is None:
-            keeps_end = bool(options.truncate) or self._settings.truncation_side == "left"
+            keeps_end = bool(options.truncate) or side == "left"
         asked = [options.truncate, options.fit_prompt and options.max_length, setting]
+        keeps_places = head.task != "tag" or not keeps_end  # entities are found by their offsets
         return Cut(
             length=min([length, *filter(None, asked)]),
-            is_allowed=is_allowed or bool(options.truncate),
+            is_allowed=keeps_places and (is_allowed or bool(options.truncate)),
             keeps_end=keeps_end,
         )
 

@@ -123,7 +123,12 @@ class AdapterLoader:
                 text_config = replace(text_config, appends_eos=False)  # its inputs had it
             else:
                 findings += unapplied_settings(name, saved_generation_config(artifact))
-            towers = adapt_towers(saved, self._base)
+            if head and head.rules and not chose_the_base:  # the setting is meant for `model`
+                text_config = replace(text_config, chat_template=text_config.saved_template)
+            towers = adapt_towers(saved, self._base, self._one_peft_load)
+        if towers and towers.damage:
+            message = f"{name!r} refuses images: its tensors do not fit the towers. {towers.damage}"
+            findings.append(Finding(Code.NO_IMAGES, message))
         if towers and towers.tensors:
             applied = converted.tensors_applied + towers.tensors
             converted = replace(converted, has_effect=True, tensors_applied=applied)

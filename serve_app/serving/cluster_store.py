@@ -4,6 +4,7 @@ It outlives every replica. It ends with the cluster, unless that keeps its state
 """
 
 import hashlib
+import time
 
 from ray import serve
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
@@ -21,6 +22,7 @@ class ClusterStore:
         # Another model under the same application's name must not find this one's adapters.
         owner = (serve.get_replica_context().app_name, settings.model, settings.base_model)
         self._space = f"peft-serve-{hashlib.sha256(ascii(owner).encode()).hexdigest()}".encode()
+        self._longest_pause_s = settings.limits.deadline_s
         self._client = internal_kv_get_gcs_client()
 
     def get(self, key: str) -> bytes | None:
@@ -41,10 +43,12 @@ class ClusterStore:
         return [key.decode() for key in keys]
 
     async def is_paused(self) -> bool:
-        return bool(await self._client.async_internal_kv_get(_PAUSED, self._space, _TIMEOUT_S))
+        until = await self._client.async_internal_kv_get(_PAUSED, self._space, _TIMEOUT_S)
+        return time.time() < float(until or 0)
 
     async def set_paused(self, is_paused: bool) -> None:
-        value = b"1" if is_paused else b""
+        """A pause ends by itself, in case its trainer has died."""
+        value = str(time.time() + self._longest_pause_s).encode() if is_paused else b""
         await self._client.async_internal_kv_put(_PAUSED, value, True, self._space, _TIMEOUT_S)
 
 

@@ -102,7 +102,8 @@ class Ingress:
 
     async def ask(self, method: str, *arguments: object) -> Any:
         """Call a Model method that returns one value, or a RequestError as its value."""
-        with self._admitted(1):
+        # A trainer loads during a pause, when the queue may be full and cannot drain.
+        with self._admitted(0 if method in ("load_adapter", "unload_adapter") else 1):
             for _ in range(1 + self.settings.limits.max_retries):
                 try:
                     call: Any = self._model.options(method_name=method).remote(*arguments)

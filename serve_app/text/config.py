@@ -59,6 +59,8 @@ _NOT_APPLIED = {
 class TextConfig:
     vocabulary: Vocabulary
     chat_template: ChatTemplate | None
+    saved_template: ChatTemplate | None
+    """The same, unless the setting `chat_template` has replaced it."""
     turns: TurnFormat
     control_ids: Mapping[str, int]
     """The added tokens that give a prompt or a turn its structure, by their text."""
@@ -115,7 +117,9 @@ class TextConfigs:
         parent: TextConfig | None = None,
     ) -> TextConfig:
         tokenizer = vocabulary.tokenizer
-        template = self._template(artifact, vocabulary, parent)
+        template = saved_template = self._saved_template(artifact, vocabulary, parent)
+        if self._chat_template:
+            template = ChatTemplate(self._chat_template, tokenizer, self._chat_template)
         template_text = template.default + template.for_tools if template else ""
         response_template = getattr(tokenizer, "response_template", None)
         turns = turn_format(template, response_template, vocabulary.added_ids, self._settings)
@@ -134,6 +138,7 @@ class TextConfigs:
         return TextConfig(
             vocabulary=vocabulary,
             chat_template=template,
+            saved_template=saved_template,
             turns=turns,
             control_ids=self._control_ids(vocabulary, template_text, turns, eos_ids | framing_ids),
             eos_ids=eos_ids,
@@ -147,12 +152,13 @@ class TextConfigs:
         self, artifact: Artifact, vocabulary: Vocabulary, parent: TextConfig | None
     ) -> ImageProcessor | None:
         """An adapter may have been trained on images of another size than its base's."""
+        of_base = parent.images if parent else None
         for folder in artifact.config_folders if self._has_towers else ():
             if any((folder / name).is_file() for name in PROCESSOR_FILES):
-                return ImageProcessor(folder, self._model_config, vocabulary.tokenizer)
-        return parent.images if parent else None
+                return ImageProcessor(folder, self._model_config, vocabulary.tokenizer, of_base)
+        return of_base
 
-    def _template(
+    def _saved_template(
         self, artifact: Artifact, vocabulary: Vocabulary, parent: TextConfig | None
     ) -> ChatTemplate | None:
         tokenizer = vocabulary.tokenizer
@@ -160,10 +166,10 @@ class TextConfigs:
         named = tokenizer.chat_template
         if isinstance(named, dict) and named.get("default") == saved:
             saved = None  # the tokenizer has read the same file, and the others beside it
-        source = self._chat_template or saved or named
-        for_images = self._chat_template or text_files.processors_chat_template(artifact.folder)
-        if not source and parent and parent.chat_template:
-            inherited = parent.chat_template
+        source = saved or named
+        for_images = text_files.processors_chat_template(artifact.folder)
+        if not source and parent and parent.saved_template:
+            inherited = parent.saved_template
             source = {"default": inherited.default, "tool_use": inherited.for_tools}
             for_images = inherited.for_images
         return ChatTemplate(source, tokenizer, for_images) if source else None

@@ -3,6 +3,7 @@
 import copy
 import threading
 import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -48,7 +49,12 @@ def named_prompt(rules: InputRules, name: str | None) -> str:
 
 
 def encode_plainly(
-    given: str | Pair, prompt: str, rules: InputRules, config: TextConfig, cut: Cut
+    given: str | Pair,
+    prompt: str,
+    rules: InputRules,
+    config: TextConfig,
+    cut: Cut,
+    add_special_tokens: bool,
 ) -> HeadInput:
     texts = [prompt + given] if isinstance(given, str) else [prompt + given.first, given.second]
     if rules.lower_case:
@@ -56,8 +62,12 @@ def encode_plainly(
     limit = cut.length if cut.is_allowed else None
     texts = [clipped(text, config, limit, cut.length, cut.keeps_end) for text in texts]
     tokenizer = config.vocabulary.tokenizer
-    wanted = {"return_offsets_mapping": tokenizer.is_fast, "return_special_tokens_mask": True}
-    encoded = tokenizer(*texts, verbose=False, **wanted)
+    wanted = {
+        "return_offsets_mapping": tokenizer.is_fast,
+        "return_special_tokens_mask": True,
+        "add_special_tokens": add_special_tokens,
+    }
+    encoded = _tokenize(tokenizer, texts, verbose=False, **wanted)
     if limit and len(encoded["input_ids"]) > limit:
         if limit <= tokenizer.num_special_tokens_to_add(pair=len(texts) > 1):
             raise RequestError(f"truncate: {limit} tokens leave no room.", field="truncate")
@@ -82,18 +92,25 @@ def encode_as_chat(
     """A chat that is cut keeps the template's ending, at which its head reads."""
     limit = cut.length if cut.is_allowed else None
     texts = {"user": given} if isinstance(given, str) else _by_role(given)
-    messages = [{"role": "system", "content": prompt}] if prompt else []
+    messages = []
     for role, text in texts.items():
         messages.append({"role": role, "content": clipped(text, config, limit, cut.length, False)})
-    arguments = dict(rules.template_arguments)
-    arguments.pop("restore_suffix", None)
-    chat = Chat(messages, arguments.pop("add_generation_prompt", False), False, arguments)
+    chat = chat_by_rules(messages, prompt, rules)
     ids = prompts.encode(chat, config, Length()).ids
     if limit and len(ids) > limit:
-        other = replace(chat, messages=[*messages[:-1], messages[-1] | {"content": "0"}])
+        other = replace(chat, messages=[*chat.messages[:-1], messages[-1] | {"content": "0"}])
         ending = min(shared_length(ids[::-1], prompts.encode(other, config).ids[::-1]), limit)
         ids = ids[: limit - ending] + ids[len(ids) - ending :]
     return HeadInput(ids=ids)
+
+
+def chat_by_rules(messages: Sequence[Mapping[str, Any]], prompt: str, rules: InputRules) -> Chat:
+    system = [{"role": "system", "content": prompt}] if prompt else []
+    arguments = dict(rules.template_arguments)
+    arguments.pop("restore_suffix", None)
+    return Chat(
+        [*system, *messages], arguments.pop("add_generation_prompt", False), False, arguments
+    )
 
 
 def asks_about_documents(config: TextConfig) -> bool:
@@ -113,7 +130,15 @@ def _cut(vocabulary: Vocabulary, texts: list[str], cut: Cut, wanted: dict[str, b
             _cutting_tokenizers[vocabulary] = copy.deepcopy(vocabulary.tokenizer)
         tokenizer = _cutting_tokenizers[vocabulary]
         tokenizer.truncation_side = "left" if cut.keeps_end else "right"
-        return tokenizer(*texts, truncation="longest_first", max_length=cut.length, **wanted)
+        return _tokenize(
+            tokenizer, texts, truncation="longest_first", max_length=cut.length, **wanted
+        )
+
+
+def _tokenize(tokenizer: Any, texts: list[str], **options: object) -> dict[str, Any]:
+    """As a batch of one, since otherwise a pair whose second text is empty becomes one text."""
+    batch = tokenizer(*([text] for text in texts), **options)
+    return {name: values[0] for name, values in batch.items()}
 
 
 def _prompt_tokens(prompt: str, config: TextConfig) -> int:

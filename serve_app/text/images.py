@@ -58,11 +58,16 @@ class ImageProcessor:
     """
 
     def __init__(
-        self, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+        self,
+        folder: Path,
+        config: PreTrainedConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        of_base: "ImageProcessor | None" = None,
     ) -> None:
         self._model_type = config.model_type
         self._tokenizer = tokenizer
-        self._saved = optional_json(folder / "processor_config.json")
+        inherited = of_base._saved if of_base else {}
+        self._saved: dict[str, Any] = optional_json(folder / "processor_config.json") or inherited
         self._processor: Any = None
         self._lock = threading.Lock()
         self._damage = None

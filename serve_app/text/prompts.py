@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
@@ -20,6 +20,7 @@ from serve_app.text.images import ProcessedImages
 from serve_app.text.truncation import Span, clipped, cut, token_span
 
 _RECENT_PROMPTS = 8
+_RECENT_WITH_IMAGES = 2
 _OPENING_LASTS_S = 60  # a template may print the date
 _STAND_IN = "?"
 
@@ -42,6 +43,8 @@ class Length:
     """The request's own limit. It keeps the end of the text, as in TGI."""
     longest: int | None = None
     """Lowers `max_input_tokens`."""
+    keeps_end: bool | None = None
+    """Overrules both the setting and `truncate`. A chat always keeps its end."""
 
 
 class PromptEncoder:
@@ -54,6 +57,11 @@ class PromptEncoder:
         # A request's `n` rows share their prompt, so the last few results are kept.
         recent = LRUCache[Hashable, EncodedPrompt](_RECENT_PROMPTS)
         self._remembered = cached(recent, _as_key, condition=threading.Condition())(self._encode)
+        # Pixels are large, and only the very same object is sure to be from the same request.
+        seen = LRUCache[Hashable, EncodedPrompt](_RECENT_WITH_IMAGES)
+        self._with_images = cached(seen, _by_identity, condition=threading.Condition())(
+            self._encode
+        )
         openings: TTLCache[Hashable, list[int]] = TTLCache(_RECENT_PROMPTS, _OPENING_LASTS_S)
         self._openings = cached(openings, lock=threading.Lock())(self._opening)
 
@@ -64,7 +72,7 @@ class PromptEncoder:
         length: Length | None = None,
         add_special_tokens: bool = True,
     ) -> EncodedPrompt:
-        encode = self._encode if images_in(prompt) else self._remembered  # pixels are large
+        encode = self._with_images if images_in(prompt) else self._remembered
         return encode(prompt, config, length or Length(), add_special_tokens)
 
     def filled(self, prompt: str | dict[str, str]) -> str:
@@ -90,7 +98,7 @@ class PromptEncoder:
         limits = (length.truncate, length.longest, self._settings.max_input_tokens)
         limit = min(filter(None, limits), default=None)
         if isinstance(prompt, list):
-            ids = prompt[-limit:] if limit else prompt
+            ids = prompt[-limit:] if limit and length.keeps_end is not False else prompt[:limit]
             return EncodedPrompt(ids, config.vocabulary.decode(prompt))
         if isinstance(prompt, Pair):
             raise RequestError("inputs: this model takes one text, and not a pair.", field="inputs")
@@ -101,7 +109,9 @@ class PromptEncoder:
             return self._encode_chat(prompt, config, limit, length.context)
 
         values = self._values(prompt)
-        from_left = limit == length.truncate or self._settings.truncation_side == "left"
+        from_left = length.keeps_end
+        if from_left is None:
+            from_left = limit == length.truncate or self._settings.truncation_side == "left"
         kept = {
             name: clipped(value, config, limit, length.context, keep_end=from_left)
             for name, value in values.items()
@@ -237,6 +247,17 @@ def _marked(value: Any, control_tokens: re.Pattern[str]) -> Any:
     if isinstance(value, list):
         return [_marked(each, control_tokens) for each in value]
     return mark_control_tokens(value, control_tokens)
+
+
+@dataclass(frozen=True)
+class _Identity:
+    address: int
+    held: object = field(compare=False)
+    """So that no other object gets its address."""
+
+
+def _by_identity(prompt: Prompt, *rest: Hashable) -> Hashable:
+    return _Identity(id(prompt), prompt), *rest
 
 
 def _as_key(prompt: Prompt, *how: Hashable) -> Hashable:

@@ -97,6 +97,9 @@ def test_a_decoder_that_embeds_through_its_chat_template(tmp_path):
     with serving(tmp_path / "mine") as handler:
         assert_embeds(handler, model.encode(TEXTS))
         assert_embeds(handler, model.encode_query(TEXTS[0])[None], TEXTS[0], prompt_name="query")
+        chat = [{"role": "user", "content": TEXTS[0]}]
+        [vector] = handler({"inputs": chat, "prompt_name": "query"})
+        assert vector == pytest.approx(model.encode_query(TEXTS[0]), abs=2e-4)
 
 
 def test_adapters_of_different_methods_share_a_step(tmp_path, bert, monkeypatch):

@@ -189,3 +189,35 @@ def test_five_tasks_share_one_step_of_a_decoder(tmp_path, asking_base, monkeypat
         tiny.class_logits(reward, ids).tolist(), abs=2e-4
     )
     assert [update.token.id for update in written.updates] == writer.tokens(ids)
+
+
+def test_a_request_overrules_how_a_classifier_cuts(tmp_path, bert):
+    encoders.save_classifier(tmp_path, bert)
+    text = "one " + "the river " * 10 + "a stone"
+    with serving(tmp_path, max_input_tokens=8) as handler:
+
+        def scores(inputs, **more):
+            return handler({"inputs": inputs, **more}, "/predict")
+
+        assert scores(text) == scores("one the river the river the")
+        assert scores(text, truncation_direction="left") == scores("the river the river a stone")
+        assert scores(text, truncation=True, max_length=5) == scores("one the river")
+        with pytest.raises(RequestError, match="holds 8"):
+            scores(text, truncate=False)
+
+
+def test_an_empty_document_is_still_a_pair(tmp_path, bert):
+    model = encoders.save_classifier(tmp_path, bert, labels=["score"])
+    expected = model(**encoders.make_tokenizer()([QUERY], [""], return_tensors="pt")).logits
+    with serving(tmp_path) as handler:
+        [found] = handler({"query": QUERY, "texts": [""], "raw_scores": True}, "/rerank")
+    assert found["score"] == pytest.approx(expected.item(), abs=2e-4)
+
+
+def test_a_reranker_keeps_its_template_beside_one_that_is_set(tmp_path, asking_base):
+    model = encoders.train(CrossEncoder(str(asking_base), device="cpu"), tmp_path)
+    settings = {"adapters": {"rank": tmp_path}, "chat_template": "{{ messages[0].role }}"}
+    with serving(asking_base, **settings) as handler:
+        body = {"model": "rank", "queries": QUERY, "documents": TEXTS[0]}
+        [found] = handler(body, "/score")["data"]
+    assert found["score"] == pytest.approx(model.predict([(QUERY, TEXTS[0])])[0], abs=2e-4)

@@ -64,6 +64,8 @@ def test_modes_and_formats(mode, color, kind, expected):
         ([data_url(picture(0))[:150]], {"max_image_pixels": 100}, "over 100 pixels"),
         (["data:image/png;base64,aGVsbG8="], {}, "is none of JPEG"),
         (["data:image/png;base64,ü"], {}, "in base64"),
+        ([data_url(picture(0))] * 2, {"max_prompt_pixels": 2000}, "pixels together"),
+        (["http://xn--a..invalid/a.png"], {}, "is not valid"),
         (["file:///photo.png"], {}, "should begin with data:"),
         (["https://cdn.example/photo.png"], {}, "`media_hosts`"),
     ],

@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -125,3 +126,23 @@ def test_token_ids_in_a_chat(base, references):
     ids = tiny.make_tokenizer().apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     assert reply["prompt_token_ids"] == ids
     assert reply["choices"][0]["token_ids"] == references["base"].tokens(ids)
+
+
+def test_a_slow_load_does_not_undo_a_later_one(replica, root, references):
+    slow = Load("policy", str(root / "one"), replaces=True)
+    with replica() as host:
+        load(host, "policy", root / "two")
+        with pytest.raises(RequestError, match="overtaken"):
+            host.catalog.load_by_request(slow)
+        with pytest.raises(RequestError, match="deadline"):
+            host.catalog.load_by_request(replace(slow, name="other", asked_at=0))
+        assert tokens(host, request(PROMPT, "policy")) == [references["two"].tokens(PROMPT)]
+
+
+def test_files_that_a_crash_left_make_room(base, root):
+    store = MemoryStore()
+    store.put("files/lost/0/4000000000", b"")
+    settings = parse_settings({"model": base, "load_roots": [root]})
+    with closing(ModelHost(settings, 0, store=store)) as host:
+        load(host, "policy", root / "one")
+    assert ["lost" in key for key in store.list("files/")] == [False]

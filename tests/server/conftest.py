@@ -81,7 +81,9 @@ def encoder_tasks(tmp_path_factory):
         "embedder": encoders.train(embedder, root / "embedder"),
         "labeller": encoders.save_classifier(root / "labeller", bert),
         "ranker": encoders.save_classifier(root / "ranker", bert, labels=["score"]),
-        "tagger": encoders.save_classifier(root / "tagger", bert, task="TOKEN_CLS"),
+        "tagger": encoders.save_classifier(
+            root / "tagger", bert, tiny.lora(target_modules=["query"]), "TOKEN_CLS"
+        ),
     }
 
 

@@ -140,8 +140,10 @@ class Heads:
 
     def _default_embedder(self) -> Embedder:
         """As sentence-transformers chooses for a model without its files."""
-        name = saved_class(self._base.model.config)
-        is_causal = not self._is_encoder and not name.endswith("Model")
+        config = self._base.model.config
+        is_causal = saved_class(config).endswith("ForCausalLM") and getattr(
+            config, "is_causal", True
+        )
         return Embedder(poolings=["lasttoken" if is_causal else "mean"])
 
     def _finished(self, head: Head, files: SentenceFiles, artifact: Artifact) -> Head:

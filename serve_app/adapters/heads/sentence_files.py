@@ -59,7 +59,8 @@ def read_sentence_files(folder: Path, device: torch.device) -> SentenceFiles | N
 def as_cross_encoder(head: Classifier, files: SentenceFiles) -> Classifier:
     head = replace(head, rules=files.rules)
     if len(head.labels) > 1:
-        return head
+        has_sigmoid = (files.activation or "").endswith(".Sigmoid")
+        return replace(head, activation="sigmoid") if has_sigmoid else head
     name = (files.activation or "Sigmoid").rpartition(".")[2]
     if name not in _ACTIVATIONS:
         raise LoadError(f"A cross-encoder's activation_fn may be Sigmoid or Identity, not {name}.")

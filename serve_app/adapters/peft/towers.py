@@ -1,6 +1,9 @@
 """Apply an adapter to the base's towers. PEFT's own layers then run there, whatever the method."""
 
+import threading
 from dataclasses import dataclass
+
+import torch
 
 from serve_app.adapters.peft.apply import apply_adapter
 from serve_app.adapters.peft.rewrites import unpark
@@ -27,8 +30,10 @@ def tower_tensors(saved: SavedAdapter, base: Base) -> list[str]:
     return [name for name in saved.tensors if any(tower in f".{name}" for tower in towers)]
 
 
-def adapt_towers(saved: SavedAdapter, base: Base) -> AdaptedTowers | None:
-    """None if it leaves them as they are."""
+def adapt_towers(
+    saved: SavedAdapter, base: Base, peft_lock: threading.Lock
+) -> AdaptedTowers | None:
+    """None if it leaves them as they are. PEFT may load only one adapter at a time."""
     names = tower_tensors(saved, base)
     if base.towers is None or _add_nothing(saved, names):
         return None
@@ -36,8 +41,11 @@ def adapt_towers(saved: SavedAdapter, base: Base) -> AdaptedTowers | None:
     whole = with_weights(base.model)
     attach_towers(whole, plain)
     try:
-        applied = apply_adapter(saved, whole)
+        with peft_lock:
+            applied = apply_adapter(saved, whole)
     except LoadError as error:
+        if isinstance(error.__context__, torch.OutOfMemoryError):
+            raise
         return AdaptedTowers({}, damage=without_paths(str(error)))
     dropped = {*applied.lost, *applied.tensor_map.harmless} & {*names}
     if dropped:

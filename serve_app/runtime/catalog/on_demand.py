@@ -123,7 +123,7 @@ class OnDemandAdapters:
             artifact = self.requested.unpack(archive)
             loaded = self._load_making_room(load.name, artifact, self.requested)
         with self._load_lock(load.name):  # or a row would load it a second time
-            signature = self.requested.publish(load.name, archive, load.replaces)
+            signature = self.requested.publish(load, archive)
             self.release(self._keep(load.name, signature, loaded))
         return loaded.version
 

@@ -9,6 +9,7 @@ import io
 import math
 import shutil
 import tempfile
+import time
 import uuid
 import weakref
 import zipfile
@@ -23,6 +24,7 @@ from serve_app.files.sources import open_source
 from serve_app.files.versions import FilesChangedError, unchanged
 from serve_app.files.weight_files import CONFIG_FILE
 from serve_app.findings import refuse_unless_allowed
+from serve_app.messages import Load
 from serve_app.runtime.catalog.store import Store
 from serve_app.settings import Settings, has_credentials, is_bucket
 
@@ -32,7 +34,7 @@ _LARGEST_VALUE = 500_000_000  # Ray's messages hold 512 MiB
 
 
 class RequestedAdapters:
-    """An AdapterSource. A signature is the key of the adapter's files, which ends in their size."""
+    """An AdapterSource. A signature is the key of the files: `files/ID/TIME/SIZE`."""
 
     is_written_in_place = False
 
@@ -89,25 +91,46 @@ class RequestedAdapters:
         weakref.finalize(artifact, shutil.rmtree, folder.parent, ignore_errors=True)
         return artifact
 
-    def publish(self, name: str, archive: bytes, replaces: bool) -> Hashable:
+    def publish(self, load: Load, archive: bytes) -> Hashable:
         """Every row that begins after this gets these files. Returns their signature."""
-        replaced = self.signature(name)
-        others = set(self._store.list(_FILES)) - {replaced}
-        held = sum(int(key.rpartition("/")[2]) for key in others)
-        if held + len(archive) > self._settings.max_loaded_bytes:
+        if not self._has_room(load.name, len(archive)):
             raise RequestError(
                 "The adapters that are loaded fill `max_loaded_bytes`. Unload some.",
                 Fault.TOO_LARGE,
             )
-        key = f"{_FILES}{uuid.uuid4().hex}/{len(archive)}"
+        key = f"{_FILES}{uuid.uuid4().hex}/{load.asked_at}/{len(archive)}"
         self._store.put(key, archive)
-        replaced = self.signature(name)
-        if not self._store.put(_NAMES + name, key.encode(), overwrite=replaces):
+        replaced = self.signature(load.name)
+        try:
+            self._refuse_if_outdated(load, replaced)
+            if not self._store.put(_NAMES + load.name, key.encode(), overwrite=load.replaces):
+                raise already_loaded(load.name)
+        except RequestError:
             self._store.delete(key)
-            raise already_loaded(name)
+            raise
         if replaced:
             self._store.delete(str(replaced))
         return key
+
+    def _refuse_if_outdated(self, load: Load, current: Hashable | None) -> None:
+        """A load goes on after its client has left, and must not undo what that did next."""
+        if time.time() > load.asked_at + self._settings.limits.deadline_s:
+            raise RequestError("The load passed its deadline.", Fault.DEADLINE)
+        if current and _asked_at(str(current)) > load.asked_at:
+            raise RequestError(f"A later load of {load.name!r} has overtaken this one.")
+
+    def _has_room(self, name: str, size: int) -> bool:
+        sizes = {key: int(key.rpartition("/")[2]) for key in self._store.list(_FILES)}
+        sizes.pop(str(self.signature(name)), None)
+        room = self._settings.max_loaded_bytes - size
+        if sum(sizes.values()) > room:
+            # A crash, or two loads of one name at once, can leave files that no name leads to.
+            too_old = time.time() - self._settings.limits.deadline_s
+            for key in sizes.keys() - set(map(self.signature, self.names())):
+                if _asked_at(key) < too_old:
+                    self._store.delete(key)
+                    del sizes[key]
+        return sum(sizes.values()) <= room
 
     def withdraw(self, name: str) -> None:
         key = self.signature(name)
@@ -127,6 +150,10 @@ class RequestedAdapters:
         if size > most:
             message = f"lora_path: its files have {size} bytes, and may have {most}."
             raise RequestError(message, Fault.TOO_LARGE, "lora_path")
+
+
+def _asked_at(key: str) -> float:
+    return float(key.split("/")[2])
 
 
 def already_loaded(name: str) -> RequestError:

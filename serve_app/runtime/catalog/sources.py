@@ -95,6 +95,7 @@ class BucketFolders:
         self._names: set[str] = set()
         self._names_at = -math.inf
         self._listings: dict[str, tuple[str, float]] = {}  # a digest, and when to list again
+        self._changed_at: dict[str, float] = {}
         self._relisting = ThreadPoolExecutor(2, "list")
 
     def names(self) -> set[str]:
@@ -118,7 +119,8 @@ class BucketFolders:
 
     def seconds_since_write(self, name: str) -> float:
         """An upload shows file by file, so a folder that is broken may be half written."""
-        return _RELISTED_AFTER_S
+        since_it_was_seen = time.monotonic() - self._changed_at.get(name, -math.inf)
+        return max(_RELISTED_AFTER_S, since_it_was_seen)
 
     def locate(self, name: str) -> Artifact:
         return locate(f"{self._root}/{name}", "adapter")
@@ -131,6 +133,7 @@ class BucketFolders:
             digest = list_folder(f"{self._root}/{name}").digest
         except NotInBucketError:
             self._listings.pop(name, None)
+            self._changed_at.pop(name, None)
             return None
         except LoadError as error:
             if name not in self._listings:
@@ -139,6 +142,8 @@ class BucketFolders:
                     self.without_paths(name, message), Fault.UNAVAILABLE, "model"
                 ) from None
             digest = self._listings[name][0]
+        if name not in self._listings or self._listings[name][0] != digest:
+            self._changed_at[name] = time.monotonic()
         self._listings[name] = (digest, time.monotonic() + _RELISTED_AFTER_S)
         return digest
 

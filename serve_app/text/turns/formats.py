@@ -53,6 +53,10 @@ class TurnFormat:
     """The tokenizer's own `response_template`, from which the two above were taken."""
     framing: tuple[str, ...] = ()
     """Marks outside both regions that are no part of the answer."""
+    header: str = ""
+    """What opens the answer, in a format that gives each part of a turn a header."""
+    written_tags: tuple[str, str] | None = None
+    """How the chat template opens and closes reasoning. `reasoning` may only have patterns."""
 
     @property
     def marks(self) -> tuple[str, ...]:
@@ -60,8 +64,11 @@ class TurnFormat:
         return (*(self.reasoning_tags() or ()), *(self.tools.marks if self.tools else ()))
 
     def reasoning_tags(self) -> tuple[str, str] | None:
-        tags = [(self.reasoning or {}).get(side) for side in ("open", "close")]
-        return (tags[0], tags[1]) if isinstance(tags[0], str) and isinstance(tags[1], str) else None
+        region = self.reasoning or {}
+        written = self.written_tags or (None, None)
+        opening = region["open"] if isinstance(region.get("open"), str) else written[0]
+        closing = region["close"] if isinstance(region.get("close"), str) else written[1]
+        return (opening, closing) if opening and closing else None
 
 
 def _json_values(text: str, _: Parameters) -> list[Any]:

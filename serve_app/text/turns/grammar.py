@@ -30,7 +30,7 @@ def turn_grammar(
 ) -> Grammar | None:
     """None if the turn is free. `answer` is the format that the request asks its text to have."""
     tags = turns.reasoning_tags()
-    if tags and prompt.rstrip().endswith(tags[1].rstrip()):
+    if tags and not turns.header and prompt.rstrip().endswith(tags[1].rstrip()):
         tags = None  # the template has switched thinking off
     must_call = bool(tools and tools.required)
     form = turns.tools if tools and turns.tools and turns.tools.call else None
@@ -39,15 +39,23 @@ def turn_grammar(
             "tool_choice: this model's calls can be read, but not enforced. Use auto.",
             field="tool_choice",
         )
+    if tools and answer and not form:
+        raise RequestError(
+            f"{answer.field}: it would keep this model from calling tools. Send one or the other.",
+            field=answer.field,
+        )
     guards_calls = bool(tools and tools.must_fit and form and _opening(form))
     if not must_call and not guards_calls and not (answer and (tags or tools)):
         return answer
     writer = _Writer(control_ids)
+    header = writer.literal(turns.header)
     options = []
     if tools and form:
-        options.append(writer.calls(form, tools, after_text=not must_call and not answer))
+        is_free = not must_call and not answer
+        options.append(writer.calls(form, tools, after_text=is_free))
+        if is_free:
+            options.append(f"{header} TEXT")
     if answer and not must_call:
-        header = writer.literal(turns.framing[0]) if tags and turns.framing else ""
         options.append(f"{header} {writer.answer(answer)}")
     thought = writer.thought(*tags, is_thinking) if tags else ""
     source = "\n".join([f"start: {thought} ({' | '.join(options)})", *writer.rules])
@@ -81,7 +89,7 @@ class _Writer:
             raise refusal(grammar, str(error)) from None
 
     def calls(self, form: ToolFormat, tools: Tools, after_text: bool) -> str:
-        """With `after_text`, the model is free until it opens a call, and need not open one."""
+        """With `after_text`, the model is free until it opens a call. TEXT is what opens none."""
         names = tools.required or tools.allowed
         functions = [tool["function"] for tool in tools.definitions]
         arguments = {
@@ -107,7 +115,7 @@ class _Writer:
         )
         text = f"TEXT {self.literal(mark)}" if mark in self._control_ids else self._text_up_to(mark)
         rest = f"{call(first.partition(mark)[2])} {more} {self.literal(form.after)}"
-        return f"TEXT | {text} {rest}"
+        return f"{text} {rest}"
 
     def _arguments(self, form: ToolFormat, function: Mapping[str, Any]) -> str:
         schema = function.get("parameters") or {"properties": {}, "additionalProperties": False}
@@ -134,6 +142,8 @@ class _Writer:
                 parameter["anyOf"] if isinstance(parameter.get("anyOf"), list) else [parameter]
             )
             values = [self._xml_value(shared, option | leniency, closing) for option in options]
+            if not parameter.get("type"):  # what has no type is read as bare text
+                values = [self._text_up_to(closing)]
             value = f"({' | '.join(values)})"
             opening = self.literal(f"<parameter={name}>\n")
             parts.append(f"({opening} {value}){'' if name in required else '?'}")

@@ -41,7 +41,9 @@ def turn_format(
     if response_template:
         fields = response_template.get("fields", {})
         saved = (fields[name] for name in REASONING_FIELDS if name in fields)
-        turns = replace(turns, reasoning=next(saved, turns.reasoning), template=response_template)
+        region = next(saved, turns.reasoning)
+        written = turns.reasoning_tags() or _usual_tags(str(region))
+        turns = replace(turns, reasoning=region, written_tags=written, template=response_template)
         if CALLS_FIELD in fields:
             turns = replace(turns, tools=saved_tool_format(fields[CALLS_FIELD], turns.tools))
     if settings.reasoning_tags:
@@ -91,14 +93,16 @@ def _reasoning(render: Render, before_an_answer: str, ending: str) -> TurnFormat
         return None
     opening = before.strip() or "".join(TAG.findall(turn.prompt)[-1:])
     closing = rest.partition(ANSWER)[0].strip()
-    framing: tuple[str, ...] = ()
+    header = ""
     # A turn without reasoning begins with an empty thought, or with a header for its answer.
     if before_an_answer and opening not in before_an_answer and closing != before_an_answer:
         closing = closing.removesuffix(before_an_answer).strip()
-        framing = (before_an_answer,)
+        header = before_an_answer
     if not (TAG.search(opening) and TAG.search(closing)):
         return None
-    turns = TurnFormat(_region(opening, closing), None, framing=framing)
+    turns = TurnFormat(
+        _region(opening, closing), None, framing=(header,) if header else (), header=header
+    )
     read = _read(turns, turn.prompt, _without_ending(turn.said, ending))
     return turns if (read.reasoning, read.text) == (THOUGHT, ANSWER) else None
 
@@ -142,7 +146,12 @@ def _read(turns: TurnFormat, prompt: str, said: str) -> Update:
 
 def _usual_region(text: str) -> dict[str, str] | None:
     """For a template that leaves the reasoning out of past turns."""
-    return next((_region(*pair) for pair in _USUAL_TAGS if any(tag in text for tag in pair)), None)
+    tags = _usual_tags(text)
+    return _region(*tags) if tags else None
+
+
+def _usual_tags(text: str) -> tuple[str, str] | None:
+    return next((pair for pair in _USUAL_TAGS if any(tag in text for tag in pair)), None)
 
 
 def _region(opening: str, closing: str) -> dict[str, str]:

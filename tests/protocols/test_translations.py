@@ -1,0 +1,25 @@
+"""What `/v1/messages` and `/v1/responses` become."""
+
+import pytest
+
+from serve_app.errors import RequestError
+from serve_app.protocols.exchanges import open_exchange
+from serve_app.settings import parse_settings
+
+SETTINGS = parse_settings({"model": "any"})
+
+
+def test_a_failed_tool_is_named_and_shown_as_failed():
+    use = {"type": "tool_use", "id": "a", "name": "add", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "no", "is_error": True}
+    messages = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    body = {"messages": messages, "user": "ann", "speed": "standard"}
+    [row] = open_exchange("/v1/messages", body, SETTINGS).requests
+    last = row.prompt.messages[-1]
+    assert (last["name"], last["content"], row.caller.user) == ("add", "Error: no", "ann")
+
+
+def test_tools_that_could_not_be_echoed_are_refused():
+    tool = {"type": "function", "name": "f", "parameters": {"maximum": float("inf")}}
+    with pytest.raises(RequestError, match="finite"):
+        open_exchange("/v1/responses", {"input": "hi", "tools": [tool]}, SETTINGS)
