@@ -44,6 +44,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if group_of(item) in SLOW_GROUPS or re.search(SLOW_TESTS, item.name):
             item.add_marker(pytest.mark.slow)
+        if group_of(item) == "server":  # whichever runs first waits for a dozen models to start
+            item.add_marker(pytest.mark.timeout(800))
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
 

@@ -12,9 +12,10 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from serve_app.errors import RequestError, summary
-from serve_app.messages import Chat, Image, images_in, images_of
+from serve_app.messages import Chat, Image, Tools, images_in, images_of
 
 _PROBE = "a probe of the template"
+_ASKED = [{"role": "user", "content": _PROBE}]
 
 
 class ChatTemplate:
@@ -34,6 +35,8 @@ class ChatTemplate:
         try:
             if any("tool_calls" in message for message in chat.messages) and self._takes_json_text:
                 chat = replace(chat, messages=list(map(_with_arguments_as_text, chat.messages)))
+            if chat.tools and self._needs_descriptions:
+                chat = replace(chat, tools=_with_descriptions(chat.tools))
             return self._render(chat, self._takes_parts)
         except Exception as error:  # a template may raise anything
             raise RequestError(
@@ -50,7 +53,7 @@ class ChatTemplate:
 
         def shows_the_text(as_parts: bool) -> bool:
             try:
-                return _PROBE in self._render(Chat([{"role": "user", "content": _PROBE}]), as_parts)
+                return _PROBE in self._render(Chat(_ASKED), as_parts)
             except Exception:
                 return False
 
@@ -61,15 +64,24 @@ class ChatTemplate:
         """DeepSeek's adds a call's arguments to a string, and so fails on an object."""
         call = {"id": "0" * 9, "type": "function", "function": {"name": "a", "arguments": {"b": 1}}}
         turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+        plain, as_text = (
+            Chat([*_ASKED, each], False) for each in (turn, _with_arguments_as_text(turn))
+        )
+        return not self._accepts(plain) and self._accepts(as_text)
 
-        def accepts(message: Mapping[str, Any]) -> bool:
-            try:
-                chat = Chat([{"role": "user", "content": _PROBE}, message], False)
-                return bool(self._render(chat, self._takes_parts))
-            except Exception:
-                return False
+    @cached_property
+    def _needs_descriptions(self) -> bool:
+        """gpt-oss's fails on a tool that has none."""
+        function = {"name": "a", "parameters": {"type": "object", "properties": {}}}
+        tools = Tools([{"type": "function", "function": function}])
+        plain, described = (Chat(_ASKED, tools=each) for each in (tools, _with_descriptions(tools)))
+        return not self._accepts(plain) and self._accepts(described)
 
-        return not accepts(turn) and accepts(_with_arguments_as_text(turn))
+    def _accepts(self, chat: Chat) -> bool:
+        try:
+            return bool(self._render(chat, self._takes_parts))
+        except Exception:
+            return False
 
     def _render(self, chat: Chat, as_parts: bool) -> str:
         source = self.for_tools if chat.tools else self.default
@@ -115,6 +127,13 @@ def _with_arguments_as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
         )
         calls.append(call | {"function": call["function"] | {"arguments": text}})
     return {**message, "tool_calls": calls} if calls else message
+
+
+def _with_descriptions(tools: Tools) -> Tools:
+    described = [
+        {**each, "function": {"description": "", **each["function"]}} for each in tools.definitions
+    ]
+    return replace(tools, definitions=described)
 
 
 def _part(piece: str | Image) -> dict[str, str]:

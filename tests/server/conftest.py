@@ -7,7 +7,6 @@ from pathlib import Path
 
 import httpx2
 import pytest
-import transformers as hf
 import yaml
 from sentence_transformers import SentenceTransformer
 
@@ -15,7 +14,6 @@ from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
 from tests.support import encoders, sight, tiny
 from tests.support.hosting import hosting
 from tests.support.ray_server import application, free_port, serve_run
-from tests.support.recipes import blocks
 from tests.support.turns import PIECES, TEMPLATES
 
 ROOT = Path(__file__).parents[2]
@@ -77,7 +75,7 @@ def encoder_tasks(tmp_path_factory):
     root = tmp_path_factory.mktemp("encoders")
     bert = encoders.save_encoder(root / "bert")
     embedder = SentenceTransformer(str(bert), device="cpu")
-    return root, {
+    models = {
         "embedder": encoders.train(embedder, root / "embedder"),
         "labeller": encoders.save_classifier(root / "labeller", bert),
         "ranker": encoders.save_classifier(root / "ranker", bert, labels=["score"]),
@@ -85,6 +83,10 @@ def encoder_tasks(tmp_path_factory):
             root / "tagger", bert, tiny.lora(target_modules=["query"]), "TOKEN_CLS"
         ),
     }
+    config = models["ranker"].config
+    config.sentence_transformers = {"activation_fn": "torch.nn.Sigmoid"}  # a cross-encoder
+    config.save_pretrained(root / "ranker")
+    return root, models
 
 
 @pytest.fixture(scope="session")
@@ -92,19 +94,6 @@ def sighted(tmp_path_factory):
     """A model that reads images: its folder and its processor."""
     folder = tmp_path_factory.mktemp("sighted") / "gemma"
     return folder, sight.save_sighted(folder, "gemma3")
-
-
-def five_tasks(root, base, adapters, judge):
-    """The `args` of that recipe."""
-    embedder = tiny.trained(
-        hf.AutoModel.from_pretrained(base), tiny.lora(), task="FEATURE_EXTRACTION"
-    )
-    embedder.save_pretrained(root / "search")
-    for name in ("rank", "reward"):
-        tiny.save_classifier(root / name, base, labels=[name])
-    paths = {"/models/base": base, "/models/guard": judge[0], "/models/write": adapters["one"]}
-    [args] = blocks("Five tasks on one base", "yaml", paths | {"/models": root})
-    return yaml.safe_load(args)
 
 
 def shipped_args(name):
@@ -160,7 +149,6 @@ def server(
             "adapter_dir": root / "tasks",
         },
         "sighted": {"model": sighted[0]},
-        "five": five_tasks(root / "five", base, adapters, judge),
         "bridge": {"model": adapters["one"], "handler": root / "handler.py"},
     }
     for name, (weights, _, _) in replaced_handlers.items():

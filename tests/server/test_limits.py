@@ -33,7 +33,7 @@ def test_every_route_with_data_needs_the_key(http, header):
         [method] = operations
         reply = http.request(method, f"/guarded{path}", headers=headers)
         assert reply.status_code == (200 if path == "/health" else 401), path
-        is_openai = path.startswith(("/v1/", "/classify"))
+        is_openai = "/v1/" in path or path.endswith(("classify", "rerank", "score", "_adapter"))
         assert path == "/health" or isinstance(reply.json()["error"], dict) == is_openai
     assert http.get("/guarded/playground").status_code == 200
 

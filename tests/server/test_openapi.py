@@ -20,10 +20,23 @@ EXAMPLES = {
     "/generate_stream": {"inputs": "hi", "details": True},
     "/v1/completions": {"prompt": "hi", "logprobs": 2, "echo": True},
     "/v1/chat/completions": {"messages": CHAT, "logprobs": True, "stream": True},
+    "/v1/responses": {"input": "hi"},
+    "/v1/messages": {"messages": CHAT, "stream": True},
+    "/v1/messages/count_tokens": {"messages": CHAT},
+    "/inference/v1/generate": {"token_ids": [5, 6], "sampling_params": {"logprobs": 1}},
     "/tokenize": {"inputs": "hi"},
     "/detokenize": {"tokens": [5, 6]},
 }
-LOOKUPS = ["/health", "/info", "/v1/models", "/tokenizer_info", "/metrics"]
+LOOKUPS = ["/health", "/info", "/v1/models", "/tokenizer_info", "/metrics", "/server_info"]
+OF_AN_ENCODER = {
+    "/v1/embeddings": {"input": "one"},
+    "/embed": {"inputs": "one"},
+    "/predict": {"inputs": "one", "model": "tagger"},
+    "/rerank": {"query": "one", "documents": ["yes"], "model": "ranker"},
+    "/score": {"queries": "one", "documents": ["yes"], "model": "ranker"},
+}
+OTHERS = """/v1/models/{name} /classify /v1/rerank /v2/rerank /v1/score /pause /resume
+    /load_lora_adapter /unload_lora_adapter /v1/load_lora_adapter /v1/unload_lora_adapter""".split()
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +46,7 @@ def schema(server):
 
 def test_the_document_is_valid_and_its_page_is_served(schema, http):
     schema.validate()
-    assert set(schema) == {*EXAMPLES, *LOOKUPS, "/v1/models/{name}", "/classify"}
+    assert set(schema) == {*EXAMPLES, *LOOKUPS, *OF_AN_ENCODER, *OTHERS}
     assert "/guarded/openapi.json" in http.get("/guarded/docs").text
 
 
@@ -60,6 +73,16 @@ def test_a_classifiers_requests(server, path):
         body={"inputs": "hi", "input": "hi"}, media_type="application/json"
     )
     assert "good" in case.call_and_validate(checks=CHECKS).text
+    send_generated_requests(schema[path]["POST"])
+
+
+@pytest.mark.parametrize("path", OF_AN_ENCODER)
+def test_an_encoders_requests(server, path):
+    url = f"{server.url}/encoder"
+    schema = schemathesis.openapi.from_url(f"{url}/openapi.json")
+    schema.config.update(base_url=url)
+    case = schema[path]["POST"].Case(body=OF_AN_ENCODER[path], media_type="application/json")
+    assert case.call_and_validate(checks=CHECKS).status_code == 200
     send_generated_requests(schema[path]["POST"])
 
 

@@ -89,6 +89,7 @@ def generate(page, prompt):
 def test_seeds_the_length_mark_copying_and_a_phones_view(page, server, as_chat):
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.goto(f"{server.url}/playground")
+    expect(page.get_by_label("Prompt")).to_be_focused()
     page.get_by_label("Send as a chat").set_checked(as_chat)
     page.get_by_label("Temperature").fill("2")
     page.get_by_label("Max new tokens").fill("9")
@@ -199,6 +200,7 @@ def test_many_adapters_are_filtered_and_asked_six_at_a_time(page, server, http):
 
 def test_sliders_blend(page, server, http):
     page.goto(f"{server.url}/playground")
+    expect(page.get_by_label("Prompt")).to_be_focused()
     page.get_by_label("Send as a chat").uncheck()
     page.get_by_text("Blend", exact=True).click()
     page.get_by_label("Weight of one").fill("0.7")

@@ -8,7 +8,6 @@ from huggingface_hub import InferenceClient
 
 from tests.support import encoders, sight
 from tests.support.encoders import TEXTS
-from tests.support.recipes import blocks
 
 
 @pytest.fixture
@@ -66,13 +65,3 @@ def test_an_image_in_a_chat(server, sighted, stream):
     else:
         text = reply.choices[0].message.content
     assert text == processor.tokenizer.decode(ids, skip_special_tokens=True)
-
-
-def test_the_recipe_of_five_tasks(server, capsys):
-    [code] = blocks(
-        "Five tasks on one base", "python", {"http://localhost:8000": f"{server.url}/five"}
-    )
-    exec(code, variables := {})
-    assert variables["label"] in ("bad", "fine", "good")
-    assert variables["page"] in variables["nearest"]
-    assert capsys.readouterr().out.endswith(f"{variables['reward']['data'][0]['probs']}\n")

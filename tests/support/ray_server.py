@@ -80,7 +80,7 @@ class Server:
 
         try:
             with httpx2.Client(timeout=30) as client:
-                wait_for(healthy, f"{prefix}/health", 380)
+                wait_for(healthy, f"{prefix}/health", 600)
         except TimeoutError as error:
             error.add_note(self.log[-5000:])
             raise

@@ -70,20 +70,15 @@ def test_what_cannot_be_enforced_is_validated(tmp_path):
             answer(handler, {"not": {"$ref": "file:///schema.json"}})
 
 
-@pytest.mark.parametrize(
-    ("kind", "said"),
-    [
-        ("hermes", '<tool_call>\n{"name": "f", "arguments": {"b": "x"}}\n</tool_call>'),
-        ("qwen_xml", "<tool_call>\n<function=f>\n<parameter=b>\nx\n</parameter>\n</function>\n"),
-    ],
-)
-def test_a_required_tool_whose_schema_is_combined(tmp_path, kind, said):
-    more = {"properties": {"b": {"type": "string"}}, "required": ["b"]}
-    parameters = {"properties": {"a": {"type": "string"}}, "allOf": [more]}
-    with saying(tmp_path, said, template=TEMPLATES[kind]) as handler:
+@pytest.mark.parametrize("kind", ["hermes", "qwen_xml"])
+def test_a_required_tool_whose_schema_is_combined(tmp_path, kind):
+    more = {"properties": {"b": {"const": "x"}}, "required": ["b"]}
+    function = {"name": "f", "parameters": {"properties": {"a": {"const": "y"}}, "allOf": [more]}}
+    ends_soon = {str(tiny.make_tokenizer().convert_tokens_to_ids("}")): 50}
+    with saying(tmp_path, "no", template=TEMPLATES[kind]) as handler:
         choice = {"function": {"name": "f"}}
-        _, made = calls(handler, {"name": "f", "parameters": parameters}, tool_choice=choice)
-    assert made == [{"b": "x"}]
+        _, [made] = calls(handler, function, tool_choice=choice, logit_bias=ends_soon)
+    assert made["b"] == "x"
 
 
 @pytest.mark.parametrize("special", [["<tool_call>"], []], ids=["token", "text"])

@@ -41,7 +41,9 @@ def turn_format(
     if response_template:
         fields = response_template.get("fields", {})
         saved = (fields[name] for name in REASONING_FIELDS if name in fields)
-        region = next(saved, turns.reasoning)
+        region: Any = next(saved, {})
+        if "open" not in region:  # a pattern may look ahead to the end, and so cannot stream
+            region = turns.reasoning or region or None
         written = turns.reasoning_tags() or _usual_tags(str(region))
         turns = replace(turns, reasoning=region, written_tags=written, template=response_template)
         if CALLS_FIELD in fields:
