@@ -12,9 +12,10 @@ OPENING = """\
 # Settings
 
 These are the keys under `args` in a Serve config. `EndpointHandler` takes them as keyword
-arguments, and the `peft-serve` command as `--set KEY=VALUE`. `null` means the default.
+arguments, and the `peft-serve` command as `--set KEY=VALUE`. `null` means the default. A *row* is one
+prompt and its answer; [the glossary](architecture.md#glossary) has the other words.
 
-A request's parameter wins over `generation`, which wins over the model's own generation config.
+[API](api.md#defaults) gives the order in which a request, `generation` and the model's own config apply.
 
 <!-- Written by scripts/settings_reference.py. -->
 """

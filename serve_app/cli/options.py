@@ -9,7 +9,6 @@ import typer
 import yaml
 
 from serve_app.errors import SettingsError, summary
-from serve_app.settings import is_bucket
 
 Model = Annotated[
     str | None,
@@ -136,4 +135,4 @@ def _absolute(spec: str) -> str:
 
 def _root(spec: str) -> str:
     """It need not exist yet."""
-    return spec if is_bucket(str(spec)) else str(Path(str(spec)).expanduser().absolute())
+    return spec if "://" in str(spec) else str(Path(str(spec)).expanduser().absolute())

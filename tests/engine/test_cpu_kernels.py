@@ -79,7 +79,7 @@ def test_8_bit_products_round_their_inputs_as_bitsandbytes_does(base):
     for rows in (1, 9, 30):
         x = torch.randn(rows, 96)
         x[0, 5] = -40  # an outlier, whose column is not rounded
-        torch.testing.assert_close(product(x), module(x), atol=1e-3, rtol=0)
+        torch.testing.assert_close(product(x), module(x), atol=2e-5, rtol=0)
         assert (product(x) - x @ weight_matrix(module).T).abs().max() > 1e-2
 
 

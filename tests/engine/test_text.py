@@ -65,7 +65,7 @@ def test_stop_strings_cut_at_the_same_place_for_any_split(text, stops, cuts, kee
     pieces = [text[a:b] for a, b in pairwise([0, *sorted(cuts), 20])]
     for index, piece in enumerate(pieces):
         sent += scanner.push(piece, last=index == len(pieces) - 1)
-        if scanner.stopped:
+        if scanner.matched:
             break
     assert sent == expected
-    assert scanner.stopped == any(stop in text for stop in stops)
+    assert bool(scanner.matched) == any(stop in text for stop in stops)

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import asdict
 
 import pytest
-from huggingface_hub import constants
 
 from serve_app.errors import Fault, LoadError, RequestError, SettingsError
 from serve_app.files import buckets
@@ -44,7 +43,9 @@ def store(tmp_path, base, adapters, monkeypatch):
     }
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(
+        "huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "cache")
+    )
     monkeypatch.setattr("s3fs.S3FileSystem.cachable", False)
     options = ["--addr", f"127.0.0.1:{port}", "--auth-key", f"{KEY},{SECRET}"]
     command = [RCLONE, "serve", "s3", folder.parent, *options, "--dir-cache-time", "0"]

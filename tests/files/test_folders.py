@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import BitsAndBytesConfig
 
-from serve_app.errors import LoadError
+from serve_app.errors import LoadError, RequestError
 from tests.support import tiny
 from tests.support.folders import CONFIG, WEIGHTS, config, edit_json, renamed, tensors
 from tests.support.hosting import hosting, request, tokens
@@ -106,10 +106,6 @@ BROKEN = {
     "empty file": (lambda f: (f / WEIGHTS).write_text(""), "is empty"),
     "cut file": (lambda f: (f / WEIGHTS).write_bytes((f / WEIGHTS).read_bytes()[:-9]), "damaged"),
     "half zeros": (half_zeros(), "is zeros.*partly copied"),
-    "no head": (
-        config(task_type=None, auto_mapping={"base_model_class": "LlamaModel"}),
-        "LlamaModel",
-    ),
     "split layers": (
         renamed(lambda n: n.replace("up_proj", "w3")),
         "terms for w3.*splits or fuses",
@@ -173,6 +169,12 @@ def test_a_trainer_folder(tmp_path, adapters, references):
         answer(tmp_path, checkpoint="checkpoint-7")
     shutil.copytree(adapters["dora"], tmp_path, dirs_exist_ok=True)
     assert answer(tmp_path) == expected["dora"]
+
+
+def test_an_adapter_of_a_model_without_its_head_does_not_generate(folder):
+    config(task_type=None, auto_mapping={"base_model_class": "LlamaModel"})(folder)
+    with pytest.raises(RequestError, match="is an embedding model"):
+        answer(folder)
 
 
 def test_merged_weights_beside_their_adapter(folder, base, references):

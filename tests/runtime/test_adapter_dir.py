@@ -58,7 +58,7 @@ def test_the_cache_is_bounded(host, root, adapters, references):
 def test_loading_does_not_hold_up_other_rows(host, root, adapters, references, monkeypatch):
     shutil.copytree(adapters["one"], root / "slow")
     read, go_on = loader.read_adapter, threading.Event()
-    monkeypatch.setattr(loader, "read_adapter", lambda artifact: go_on.wait(60) and read(artifact))
+    monkeypatch.setattr(loader, "read_adapter", lambda *given: go_on.wait(60) and read(*given))
     watcher, slow, quick = Watcher(host), request(PROMPT, "slow"), request(PROMPT)
     watcher.submit(slow, quick)
     assert watcher.outcome(quick) == references["base"].tokens(PROMPT)
@@ -116,7 +116,9 @@ def test_rows_of_a_loading_adapter_hold_up_no_other(host, root, adapters, refere
         shutil.copytree(adapters["one"], root / name)
     read, go_on = loader.read_adapter, threading.Event()
     monkeypatch.setattr(
-        loader, "read_adapter", lambda a: (a.name != "slow" or go_on.wait(60)) and read(a)
+        loader,
+        "read_adapter",
+        lambda a, *rest: (a.name != "slow" or go_on.wait(60)) and read(a, *rest),
     )
     watcher, many = Watcher(host), [request(PROMPT, "slow") for _ in range(20)]
     watcher.submit(*many)
@@ -151,8 +153,8 @@ def test_a_file_that_lands_during_a_load_reaches_no_other_adapter(
     shutil.copytree(adapters["one"], root / "plain")
     read = loader.read_adapter
 
-    def read_while_it_is_copied(artifact):
-        saved = read(artifact)
+    def read_while_it_is_copied(*given):
+        saved = read(*given)
         if not (late / "generation_config.json").exists():
             (late / "generation_config.json").write_text('{"repetition_penalty": 5.0}')
         return saved

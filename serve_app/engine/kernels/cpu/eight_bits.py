@@ -15,6 +15,8 @@ from serve_app.engine.kernels.cpu.scalars import (
 from serve_app.engine.kernels.cpu.threads import compiled, in_this_order
 
 LARGEST_CODE = 127
+_STEP = LARGEST_CODE * 6.200124e-05
+"""bitsandbytes' constant is a little above 1 / 127 squared, which changes the next layer's codes."""
 
 
 @compiled
@@ -42,7 +44,7 @@ def round_inputs(x: Pointer, inputs: int, peaks: Pointer, threshold: float) -> N
     for i in range(inputs):
         size = abs(rounded_to_float16(x[i]))
         largest = maximum(largest, size if size < threshold else f32(0))
-    step = largest / f32(LARGEST_CODE)
+    step = largest * f32(_STEP)
     for i in range(inputs):
         rounded = _code(rounded_to_float16(x[i]), largest) * step
         x[i] = rounded if peaks[i] < threshold else x[i]
