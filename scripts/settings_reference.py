@@ -12,10 +12,11 @@ OPENING = """\
 # Settings
 
 These are the keys under `args` in a Serve config. `EndpointHandler` takes them as keyword
-arguments, and the `peft-serve` command as `--set KEY=VALUE`. `null` means the default. A *row* is one
-prompt and its answer; [the glossary](architecture.md#glossary) has the other words.
+arguments, and the `peft-serve` command as `--set KEY=VALUE`. `null` means the default. A *row* is
+one prompt and its answer; [the glossary](architecture.md#glossary) has the other words.
 
-[API](api.md#defaults) gives the order in which a request, `generation` and the model's own config apply.
+[API](api.md#defaults) gives the order in which a request, `generation` and the model's
+own config apply.
 
 <!-- Written by scripts/settings_reference.py. -->
 """

@@ -46,6 +46,7 @@ SCALING = {
     "metrics_interval_s": 0.5,
     "look_back_period_s": 1,
 }
+ALONE = SCALING | {"max_replicas": 1}
 # Serve passes over a replica that takes 0.1 s to report its queue, as one does on a busy machine.
 PATIENT_ROUTER = {
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "5",
@@ -95,11 +96,11 @@ class Site:
 
         wait_for(is_alone, "a single replica")
 
-    def with_one_replica_that_may_scale(self, gpus):
+    def with_one_replica_under(self, scaling, gpus):
         self.with_one_replica(gpus)
-        if self.scaling != SCALING:
+        if self.scaling != scaling:
             before = self.ids()
-            self.deploy()
+            self.deploy(autoscaling=scaling)
             wait_for(lambda: self.ask().is_success and self.ids() - before, "a new replica")
             wait_for(lambda: serve.status().applications["llm"].status == "RUNNING", "the rest")
 
@@ -107,7 +108,7 @@ class Site:
         """The older has eight streams."""
         if self.streams and len(self.replicas()) == 2:
             return
-        self.with_one_replica_that_may_scale(gpus=1)
+        self.with_one_replica_under(SCALING, gpus=1)
         for _ in range(8):
             self.open_stream()
         self.add_gpu_node()
@@ -244,7 +245,7 @@ def test_a_request_is_held_through_the_cold_start(site):
 
 
 def test_rows_add_one_replica_for_each_gpu_and_go_to_the_emptier(site):
-    site.with_one_replica_that_may_scale(gpus=1)
+    site.with_one_replica_under(SCALING, gpus=1)
     for _ in range(8):  # they all ride on a call or two, which Ray's own count would not scale on
         site.open_stream()
     [wanted] = wait_for(lambda: site.replicas("STARTING"), "a second replica to be wanted")
@@ -335,7 +336,7 @@ def test_a_redeploy_drains_streams_and_loses_no_request(site):
     before = site.ids()
     with site.under_load():
         stream = site.open_stream(150)
-        site.deploy(generation={"max_new_tokens": 3})
+        site.deploy(generation={"max_new_tokens": 3}, autoscaling=ALONE)
         assert list(events(stream))[-1]["index"] == 150
         wait_for(lambda: site.ids() - before, "a new replica")
         wait_for(lambda: serve.status().applications["llm"].status == "RUNNING", "the ingresses")
@@ -343,11 +344,12 @@ def test_a_redeploy_drains_streams_and_loses_no_request(site):
 
 
 def test_old_and_new_replicas_serve_side_by_side_in_a_redeploy(site):
-    site.with_one_replica(gpus=2)
+    """A second old replica would stay for as long as the first drains, so none may start."""
+    site.with_one_replica_under(ALONE, gpus=2)
     [old] = site.ids()
     with site.under_load():
         stream = site.open_stream()
-        site.deploy(generation={"max_new_tokens": 2}, autoscaling=SCALING | {"max_replicas": 1})
+        site.deploy(generation={"max_new_tokens": 2}, autoscaling=ALONE)
         wait_for(lambda: site.ids() - {old}, "a new replica")
         wait_for(lambda: site.default_length() == 2, "its answers")
         assert [replica["replica_id"] for replica in site.replicas("STOPPING")] == [old]

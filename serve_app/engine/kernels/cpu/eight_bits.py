@@ -16,7 +16,7 @@ from serve_app.engine.kernels.cpu.threads import compiled, in_this_order
 
 LARGEST_CODE = 127
 _STEP = LARGEST_CODE * 6.200124e-05
-"""bitsandbytes' constant is a little above 1 / 127 squared, which changes the next layer's codes."""
+"""bitsandbytes' constant is a little above 1 / 127 squared, which changes later codes."""
 
 
 @compiled
