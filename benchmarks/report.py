@@ -29,7 +29,7 @@ def latest() -> Results:
     last_runs = {line["model"]: line["run"] for line in lines}
     results: Results = defaultdict(list)
     for line in lines:
-        if line["run"] == last_runs[line["model"]]:
+        if line["run"] == last_runs[line["model"]] and line["peer"] != "checkout":
             results[line["model"], line["workload"], line["peer"]].append(line)
     groups = list(dict.fromkeys(key[:2] for key in results))
     return dict(sorted(results.items(), key=lambda item: groups.index(item[0][:2])))

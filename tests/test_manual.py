@@ -13,6 +13,7 @@ import transformers
 import yaml
 from typer.testing import CliRunner
 
+from benchmarks import report
 from serve_app import EndpointHandler
 from serve_app.cli import app
 from tests.support import tiny
@@ -73,3 +74,8 @@ def test_the_recipe_of_five_tasks(tmp_path, base, adapters, monkeypatch):
     assert found["label"] in ("bad", "fine", "good")
     assert found["page"] in found["nearest"]
     assert found["reward"]["data"][0]["labels"] == ["reward"]
+
+
+def test_the_table_of_speeds_is_that_of_the_record():
+    page = report.PAGE.read_text()
+    assert report.table(report.latest()) in page, "run python -m benchmarks.report"
