@@ -30,6 +30,8 @@ def read_config(file: Path | None, name: str | None) -> Configured:
 
 def _read(file: Path, name: str | None) -> Configured:
     config = yaml.safe_load(file.read_bytes())
+    if not isinstance(config, dict):
+        raise SettingsError(f"{file} is no Serve config: it has no `applications`.")
     if config.get("kind") == "RayService":  # KubeRay holds the config as text
         config = yaml.safe_load(config["spec"]["serveConfigV2"])
     ours = {

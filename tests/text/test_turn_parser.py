@@ -10,6 +10,7 @@ import pytest
 from serve_app.messages import Token, Tools, Update
 from serve_app.settings import TextSettings
 from serve_app.text.chat_template import ChatTemplate
+from serve_app.text.turns.formats import TOOL_FORMATS
 from serve_app.text.turns.learning import turn_format
 from serve_app.text.turns.parser import ChatTurnParser
 from tests.support import tiny
@@ -191,6 +192,8 @@ def test_a_string_that_never_ends_loses_no_text():
 
 def test_a_mention_is_no_format_and_a_setting_overrules_any():
     assert format_of(tiny.CHAT_TEMPLATE + "{# <tool_call> #}").tools is None
+    for told, kind in (("<tool_call>", "hermes"), ("<tool_call><function=", "qwen_xml")):
+        assert format_of(f"Write {told}" + OTHERS["lists tools"]).tools is TOOL_FORMATS[kind]
     assert format_of(TEMPLATES["hermes"], tool_format="mistral").tools.marks[0] == "[TOOL_CALLS]"
 
 

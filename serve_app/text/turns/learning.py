@@ -1,6 +1,6 @@
 """Find a model's turn format: from the settings, its `response_template`, or its chat template.
 
-A format that comes from the chat template is accepted only if it reads that template's turns back.
+Where the chat template writes calls, a format is accepted only if it reads those back.
 """
 
 import json
@@ -66,9 +66,7 @@ def _learn(template: ChatTemplate, added_tokens: Mapping[str, int]) -> TurnForma
     turns = _reasoning(render, before.strip(), ending) or TurnFormat(usual, None)
     write = partial(_calls_alone, render, turns, ending)
     if FLAT[0] not in (write([FLAT]) or ""):
-        if not samples.shows_tools(render):
-            return turns
-        return replace(turns, tools=UNMARKED, framing=(*turns.framing, *tool_tags(added_tokens)))
+        return _as_instructed(turns, samples.prompt_with_tools(render), added_tokens)
     candidates = _known_formats(write([FLAT]) or "")
     with suppress(ValueError):
         candidates.append(learn_calls(write))
@@ -79,6 +77,17 @@ def _learn(template: ChatTemplate, added_tokens: Mapping[str, int]) -> TurnForma
         ):
             return found
     return turns
+
+
+def _as_instructed(turns: TurnFormat, prompt: str, added_tokens: Mapping[str, int]) -> TurnFormat:
+    """For a template that writes no calls. Its prompt may still tell the model how to."""
+    if FLAT[0] not in prompt:
+        return turns
+    if "<tool_call>" in prompt:
+        return replace(
+            turns, tools=TOOL_FORMATS["qwen_xml" if "<function=" in prompt else "hermes"]
+        )
+    return replace(turns, tools=UNMARKED, framing=(*turns.framing, *tool_tags(added_tokens)))
 
 
 def _known_formats(written: str) -> list[ToolFormat]:

@@ -85,8 +85,9 @@ def _header_length(prompt: str, whole: str) -> int:
     return next(cut, shared)
 
 
-def shows_tools(render: Render) -> bool:
+def prompt_with_tools(render: Render) -> str:
+    """Empty if the template refuses tools."""
     try:
-        return FLAT[0] in render(Chat([{"role": "user", "content": QUESTION}], tools=TOOLS))
+        return render(Chat([{"role": "user", "content": QUESTION}], tools=TOOLS))
     except RequestError:
-        return False
+        return ""
