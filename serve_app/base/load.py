@@ -24,6 +24,7 @@ from serve_app.files.versions import digests_of, unchanged, version_of
 from serve_app.files.weight_files import WEIGHT_SUFFIXES
 from serve_app.findings import Finding
 
+_CACHE_LINE = 64  # bytes
 _WRAPPER_PREFIXES = {r"^(module\.|_orig_mod\.)+": ""}
 
 
@@ -122,8 +123,22 @@ def _copy_out_of_the_files(model: PreTrainedModel) -> None:
         if tensor.device.type == "cpu" and tensor.data_ptr():
             key = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
             if key not in copies:  # so that tensors which shared their memory still do
-                copies[key] = tensor.data.clone(memory_format=torch.contiguous_format)
+                copies[key] = _copy(tensor.data)
             tensor.data = copies[key]
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    """In float32, the copy starts at the same place in a cache line.
+
+    The last bit of MKL's products depends on that place, and a top-k that meets a tie, as in Doge's
+    attention, turns that bit into another answer than plain transformers gives.
+    """
+    if tensor.dtype != torch.float32:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    room = torch.UntypedStorage(tensor.nbytes + _CACHE_LINE)
+    start = (tensor.data_ptr() - room.data_ptr()) % _CACHE_LINE
+    storage = room[start : start + tensor.nbytes]
+    return tensor.new_empty(0).set_(storage).view(tensor.shape).copy_(tensor)
 
 
 def choose_dtype(wanted: str, saved: torch.dtype | None, on_gpu: bool) -> torch.dtype:

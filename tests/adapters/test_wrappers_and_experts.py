@@ -225,6 +225,19 @@ def test_padding_that_would_pass_a_models_threshold(tmp_path, config):
         assert_serves(tmp_path, model, [*PROMPTS, list(range(90, 130))], engine=engine)
 
 
+def test_a_model_with_a_top_k_window_is_exact_to_the_last_bit(tmp_path):
+    """A repeated token scores the same each time, so that bit decides which one is kept."""
+    model = save(tmp_path, hf.DogeConfig(**TEXT, keep_window_size=16))
+    prompt = [5, 6, 7, 8, 9] * 8
+    plain = model.generate(
+        torch.tensor([prompt]), max_new_tokens=8, output_logits=True, return_dict_in_generate=True
+    )
+    with hosting(tmp_path) as host:
+        (result,) = host.complete([request(prompt, count=8, top_logprobs=0)])
+    expected = [logits[0].log_softmax(-1).max().item() for logits in plain.logits]
+    assert [update.token.logprob for update in result.updates] == expected
+
+
 def test_a_model_that_ignores_its_mask_is_found_out(tmp_path, references, monkeypatch):
     forward = hf.LlamaModel.forward
     monkeypatch.setattr(
