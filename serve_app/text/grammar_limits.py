@@ -48,11 +48,9 @@ def check_validation_cost(grammar: Grammar, schema: Any) -> None:
     def cost(reference: str) -> int:
         if reference not in costs:
             costs[reference] = 1  # for a circle, which ends where the answer does
-            nodes = [node for node, _ in _walk(resolve(schema, reference), definitions=False)]
-            named = [node.get("$ref") for node in nodes if isinstance(node, dict)]
-            costs[reference] = len(nodes) + sum(
-                cost(each) for each in named if isinstance(each, str)
-            )
+            target = resolve(schema, reference)
+            own = sum(1 for _ in _walk(target, definitions=False))
+            costs[reference] = own + sum(cost(node["$ref"]) for node in referring_nodes(target))
         return costs[reference]
 
     with suppress(RecursionError):
@@ -77,6 +75,12 @@ def _walk(value: Any, definitions: bool, level: int = 1) -> Iterator[tuple[Any, 
                 yield from _walk(child, definitions, level + 1)
 
 
+def referring_nodes(schema: Any) -> list[dict[str, Any]]:
+    """The objects that have a `$ref`, outside the schema's definitions."""
+    nodes = (node for node, _ in _walk(schema, definitions=False))
+    return [node for node in nodes if isinstance(node, dict) and isinstance(node.get("$ref"), str)]
+
+
 def _patterns(schema: Any) -> Iterator[str]:
     for node, _ in _walk(schema, definitions=True):
         if isinstance(node, dict):
@@ -97,10 +101,8 @@ def _depth(schema: Any) -> int:
         if target is None:
             # A reference by `$id` or `$anchor` could lead anywhere, so every node is counted.
             return sum(1 for _ in _walk(schema, definitions=True))
-        nodes = list(_walk(target, definitions=False))
-        heights[name] = max((level for _, level in nodes), default=0)
-        found = (node.get("$ref") for node, _ in nodes if isinstance(node, dict))
-        references[name] = {each for each in found if isinstance(each, str)}
+        heights[name] = max((level for _, level in _walk(target, definitions=False)), default=0)
+        references[name] = {node["$ref"] for node in referring_nodes(target)}
         pending += references[name]
 
     order = TopologicalSorter(references)

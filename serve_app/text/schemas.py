@@ -1,6 +1,7 @@
 """Where a grammar cannot enforce all of a JSON schema, the finished answer is validated."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -11,12 +12,11 @@ import jsonschema_rs
 from serve_app.engine.tasks.generate import TurnParser
 from serve_app.errors import Fault, RequestError
 from serve_app.messages import Grammar, Tools, Update
-from serve_app.text.grammar import JSON_DEFAULTS, GrammarConstraint, UnenforceableError, refusal
-from serve_app.text.grammar_limits import check_size, check_validation_cost, resolve
+from serve_app.text.grammar import GrammarConstraint, UnenforceableError, refusal
+from serve_app.text.grammar_limits import check_size, check_validation_cost
+from serve_app.text.loose_schemas import lenient, without_circles, without_patterns
 
-_LENIENT = JSON_DEFAULTS | {"lenient": True, "coerce_one_of": True}
-_HOLD_DATA = ("const", "enum", "default", "examples")
-_HOLD_NAMES = ("properties", "patternProperties", "$defs", "definitions")
+_DRAFT = re.compile(r"https?://json-schema\.org/draft[-/][\d-]+/schema#?")
 _PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000)
 
 
@@ -29,10 +29,11 @@ def strictest(
     try:
         constraint = constrain(grammar, tools)
     except UnenforceableError:
-        for looser in _loosened(grammar, tools):
+        *attempts, loosest = _loosened(grammar, tools)
+        for looser in attempts:
             with suppress(UnenforceableError):
                 return constrain(*looser), False
-        raise
+        return constrain(*loosest), False
     has_own_options = grammar and grammar.kind == "json" and "x-guidance" in grammar.source
     # Bare strings in calls escape their schemas, and some formats are not enforced at all.
     return constraint, not (has_own_options or (tools and tools.must_fit))
@@ -41,52 +42,27 @@ def strictest(
 def _loosened(
     grammar: Grammar | None, tools: Tools | None
 ) -> Iterator[tuple[Grammar | None, Tools | None]]:
-    """Both with keywords ignored that cannot be enforced, and then also without their patterns."""
-    for dropped in ((), ("pattern", "patternProperties", "format")):
-        looser = grammar
+    """Both, in ever looser forms."""
+    for loosen in (lenient, without_patterns, without_circles):
         if grammar and grammar.kind == "json":
-            looser = replace(grammar, source=json.dumps(_loose(_parsed(grammar), dropped)))
-        definitions = []
-        for tool in tools.definitions if tools else ():
-            function = dict(tool["function"])
-            if function.get("parameters"):
-                function["parameters"] = _loose(function["parameters"], dropped)
-            definitions.append({**tool, "function": function})
-        yield looser, tools and replace(tools, definitions=definitions)
+            grammar = replace(grammar, source=json.dumps(loosen(_parsed(grammar))))
+        if tools:
+            definitions = []
+            for tool in tools.definitions:
+                function = dict(tool["function"])
+                if function.get("parameters"):
+                    function["parameters"] = loosen(_parsed(_as_grammar(function)))
+                definitions.append({**tool, "function": function})
+            tools = replace(tools, definitions=definitions)
+        yield grammar, tools
 
 
 def _parsed(grammar: Grammar) -> Any:
     check_size(grammar)
-    return json.loads(grammar.source)
-
-
-def _loose(root: Any, dropped: tuple[str, ...]) -> Any:
-    def visit(node: Any) -> Any:
-        if isinstance(node, list):
-            return list(map(visit, node))
-        if not isinstance(node, dict):
-            return node
-        kept = {}
-        for key, value in node.items():
-            if key in _HOLD_NAMES and isinstance(value, dict):
-                kept[key] = {name: visit(each) for name, each in value.items()}
-            else:
-                kept[key] = value if key in _HOLD_DATA else visit(value)
-        return {k: v for k, v in _with_named_keys(kept, root).items() if k not in dropped}
-
-    return visit(root) | {"x-guidance": _LENIENT} if isinstance(root, dict) else root
-
-
-def _with_named_keys(node: dict[str, Any], root: Any) -> dict[str, Any]:
-    """An object whose keys come from a list, as pydantic's dict[SomeEnum, int], has properties."""
-    names = node.get("propertyNames")
-    if isinstance(names, dict) and isinstance(names.get("$ref"), str):
-        names = resolve(root, names["$ref"])
-    choices = names.get("enum") if isinstance(names, dict) else None
-    if not isinstance(choices, list) or "properties" in node:
-        return node
-    properties = dict.fromkeys(map(str, choices), node.get("additionalProperties", {}))
-    return node | {"properties": properties, "additionalProperties": False}
+    schema = json.loads(grammar.source)
+    if isinstance(schema, dict) and not _DRAFT.fullmatch(str(schema.get("$schema"))):
+        schema.pop("$schema", None)  # the libraries would try to fetch it
+    return schema
 
 
 class Validated:

@@ -70,6 +70,23 @@ def test_what_cannot_be_enforced_is_validated(tmp_path):
             answer(handler, {"not": {"$ref": "file:///schema.json"}})
 
 
+def test_schemas_that_llguidance_refuses_even_when_lenient(tmp_path):
+    branch = {"minProperties": 1, "anyOf": [{"type": "string"}, {"$ref": "#/$defs/tree"}]}
+    tree = {"type": "object", "additionalProperties": branch}
+    recursive = {"$ref": "#/$defs/tree", "$defs": {"tree": tree}}
+    matched = {"patternProperties": {"^(?!z)": {}}, "additionalProperties": False}
+    own_dialect = {"$schema": "https://example.com/dialect#", "not": {"type": "string"}}
+    with saying(tmp_path / "fits", '{"a": {"b": "c"}}') as handler:
+        for schema in (recursive, matched, own_dialect, {"maxProperties": 1.0}):
+            assert answer(handler, schema) == '{"a": {"b": "c"}}'
+        with pytest.raises(RequestError, match="Unsatisfiable"):
+            answer(handler, {"allOf": [{"type": "string"}, {"type": "array", "uniqueItems": True}]})
+    with saying(tmp_path / "breaks", '{"z": {"b": 1}}') as handler:
+        for schema in (recursive, matched):
+            with pytest.raises(RequestError, match="does not fit its schema"):
+                answer(handler, schema)
+
+
 @pytest.mark.parametrize("kind", ["hermes", "qwen_xml"])
 def test_a_required_tool_whose_schema_is_combined(tmp_path, kind):
     more = {"properties": {"b": {"const": "x"}}, "required": ["b"]}
