@@ -14,9 +14,10 @@ from serve_app.errors import Fault, RequestError
 from serve_app.messages import Grammar, Tools, Update
 from serve_app.text.grammar import GrammarConstraint, UnenforceableError, refusal
 from serve_app.text.grammar_limits import check_size, check_validation_cost
-from serve_app.text.loose_schemas import lenient, without_circles, without_patterns
+from serve_app.text.schema_rewrites import lenient, tidied, without_circles, without_patterns
 
-_DRAFT = re.compile(r"https?://json-schema\.org/draft[-/][\d-]+/schema#?")
+_DRAFT = re.compile(r"https?://json-schema\.org/(draft-0[467]|draft/20[\d-]+)/schema#?")
+_OLDER_DRAFTS = [f"http://json-schema.org/draft-0{number}/schema#" for number in (7, 4)]
 _PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000)
 
 
@@ -107,12 +108,21 @@ def _as_grammar(function: Mapping[str, Any]) -> Grammar:
 def _validator(grammar: Grammar) -> jsonschema_rs.Validator:
     schema = _parsed(grammar)
     check_validation_cost(grammar, schema)
+    schema = _with_its_draft(tidied(schema))
     try:
         return jsonschema_rs.validator_for(
             schema, validate_formats=True, pattern_options=_PATTERNS, offline=True
         )
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         raise refusal(grammar, str(error).partition("\n")[0]) from None
+
+
+def _with_its_draft(schema: Any) -> Any:
+    """Many schemas name none, and use an older one's forms, as pydantic 1 does for tuples."""
+    if not isinstance(schema, dict) or "$schema" in schema:
+        return schema
+    readings = [schema, *(schema | {"$schema": draft} for draft in _OLDER_DRAFTS)]
+    return next(filter(jsonschema_rs.meta.is_valid, readings), schema)
 
 
 def _validate(validator: jsonschema_rs.Validator, text: str, what: str) -> None:

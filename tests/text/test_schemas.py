@@ -109,6 +109,32 @@ def test_a_strict_tool_leaves_text_free_and_holds_a_call_to_its_schema(tmp_path,
         assert calls(handler, strict) == ("No <b>", [])
 
 
+@pytest.mark.parametrize(
+    ("schema", "fitting", "broken"),
+    [
+        ({"type": "string", "pattern": r"^[\w-\.]+@x$"}, "a-b.c@x", "a,b@x"),
+        ({"type": "array", "items": [{"type": "integer"}]}, [1], ["a"]),
+        ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, 1.5, 0),
+        ({"const": 20, "description": None, "examples": {"twenty": 20}}, 20, 3),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, -5, 2**63),
+    ],
+    ids=["email", "pydantic 1 tuple", "OpenAPI bound", "odd annotations", "int64"],
+)
+def test_strict_tools_as_people_write_them(tmp_path, schema, fitting, broken):
+    function = {"name": "f", "strict": True, "parameters": {"properties": {"n": schema}}}
+
+    def calling_with(value, folder):
+        written = f"<q>{value}<q>" if isinstance(value, str) else json.dumps(value)
+        return saying(tmp_path / folder, f"<|do>f(n={written})<do|>", template=READ_ONLY["quotes"])
+
+    with calling_with(fitting, "fits") as handler:
+        assert calls(handler, function) == (None, [{"n": fitting}])
+    with calling_with(broken, "breaks") as handler, pytest.raises(RequestError, match="not fit"):
+        calls(handler, function)
+    with saying(tmp_path / "answers", json.dumps(fitting)) as handler:
+        assert json.loads(answer(handler, schema)) == fitting
+
+
 def test_a_strict_call_that_no_grammar_enforces_is_validated(tmp_path):
     with saying(tmp_path, "<|do>add(n=3)<do|>", template=READ_ONLY["quotes"]) as handler:
         assert calls(handler, ADD) == (None, [{"n": 3}])

@@ -1,6 +1,7 @@
-"""Rewrite a JSON schema that llguidance refuses into one that it takes, and that allows more."""
+"""Rewrite JSON schemas as people write them into ones that llguidance and the validator take."""
 
 import copy
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +11,35 @@ from serve_app.text.grammar_limits import referring_nodes, resolve
 _LENIENT = JSON_DEFAULTS | {"lenient": True, "coerce_one_of": True}
 _COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
 _HOLD_DATA = ("const", "enum", "default", "examples")
-_HOLD_NAMES = ("properties", "patternProperties", "$defs", "definitions")
+_HOLD_NAMES = (
+    "properties", "patternProperties", "$defs", "definitions",
+    "dependencies", "dependentRequired", "dependentSchemas",
+)  # fmt: skip
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_LARGEST_BOUND = 2**53
+_CLASS_AND_HYPHEN = re.compile(r"(\\[dsw])-|\\.", re.IGNORECASE)
+
+
+def tidied(root: Any) -> Any:
+    """The same schema, without the harmless slips that the validator refuses."""
+
+    def tidy(node: dict[str, Any]) -> dict[str, Any]:
+        node.pop("examples", None)
+        for key in ("title", "description", "required"):
+            if node.get(key) in (None, []):
+                node.pop(key, None)
+        if isinstance(node.get("pattern"), str):
+            node["pattern"] = _with_plain_hyphens(node["pattern"])
+        return node
+
+    return _changed(root, tidy)
 
 
 def lenient(root: Any) -> Any:
     """llguidance then ignores the keywords that it cannot enforce."""
     if not isinstance(root, dict):
         return root
-    changed = _changed(root, lambda node: _with_named_keys(_with_whole_counts(node), root))
+    changed = _changed(root, lambda node: _with_named_keys(_with_plain_numbers(node), root))
     return changed | {"x-guidance": _LENIENT}
 
 
@@ -64,10 +86,20 @@ def _changed(node: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> A
     return change(kept)
 
 
-def _with_whole_counts(node: dict[str, Any]) -> dict[str, Any]:
-    """A schema may write a count as 2.0, which llguidance refuses."""
-    counts = {key: node[key] for key in _COUNTS if isinstance(node.get(key), float)}
-    return node | {key: int(count) for key, count in counts.items() if count.is_integer()}
+def _with_plain_hyphens(pattern: str) -> str:
+    r"""In `[\w-.]`, the hyphen stands for itself."""
+    return _CLASS_AND_HYPHEN.sub(lambda found: found[1] + r"\-" if found[1] else found[0], pattern)
+
+
+def _with_plain_numbers(node: dict[str, Any]) -> dict[str, Any]:
+    """llguidance refuses a count such as 2.0, and bounds such as those of a 64-bit number."""
+    plain = dict(node)
+    for key, value in node.items():
+        if key in _COUNTS and isinstance(value, float) and value.is_integer():
+            plain[key] = int(value)
+        if key in _BOUNDS and isinstance(value, int | float) and abs(value) > _LARGEST_BOUND:
+            del plain[key]
+    return plain
 
 
 def _with_named_keys(node: dict[str, Any], root: Any) -> dict[str, Any]:
