@@ -63,6 +63,20 @@ def test_a_formatted_answer_gets_its_header(tmp_path, saved):
             assert (choice["message"]["content"], choice["finish_reason"]) == ("true", "stop")
 
 
+@pytest.mark.parametrize(
+    ("name", "response", "ending"),
+    [*FAMILIES, ("llama3_1", "llama3", "<|eot_id|>"), ("lfm2_2_5", "lfm2_2_5", "<|im_end|>")],
+)
+def test_a_response_template_loses_no_text_and_invents_no_call(name, response, ending):
+    template = ChatTemplate(getattr(shipped, f"{name}_chat_template"), tiny.make_tokenizer())
+    turns = turn_format(template, getattr(shipped, f"{response}_template"), {}, TextSettings())
+    call = ("first_tool", {"a_text": "    print('St. John's')"})
+    assert read(turns, samples.write_turn(template.render, calls=[call]), ending)[2] == [call]
+    prose = "Try len(x), min(x), max(x) and sum(x)."
+    turn = samples.write_turn(template.render, samples.THOUGHT, prose)
+    assert read(turns, turn, ending)[1:] == (prose, [])
+
+
 def test_a_format_that_would_bar_all_calls_is_refused(tmp_path):
     tiny.save_parrot(tmp_path, ["true"], shipped.glm4moe_chat_template)
     with (

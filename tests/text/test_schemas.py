@@ -98,6 +98,22 @@ def test_a_required_tool_whose_schema_is_combined(tmp_path, kind):
     assert made["b"] == "x"
 
 
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"additionalProperties": {"type": "string"}},
+        {"oneOf": [{"properties": {k: {"type": "string"}}, "required": [k]} for k in ("k", "l")]},
+    ],
+    ids=["any key", "alternatives"],
+)
+def test_an_enforced_call_in_xml_may_have_keys_outside_properties(tmp_path, parameters):
+    pieces = ["<tool_call>", "\n<function=f>\n", "<parameter=k>\n", "v\n</parameter>\n"]
+    pieces += ["</function>\n", "</tool_call>"]
+    with saying(tmp_path, *pieces, template=TEMPLATES["qwen_xml"]) as handler:
+        function = {"name": "f", "parameters": parameters}
+        assert calls(handler, function, tool_choice="required") == (None, [{"k": "v"}])
+
+
 @pytest.mark.parametrize("special", [["<tool_call>"], []], ids=["token", "text"])
 def test_a_strict_tool_leaves_text_free_and_holds_a_call_to_its_schema(tmp_path, special):
     pieces = ["Well.", "<tool_call>", '\n{"name": "add", "arguments": {"n": "x"}}', "</tool_call>"]

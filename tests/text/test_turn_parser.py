@@ -204,6 +204,9 @@ def test_a_mention_is_no_format_and_a_setting_overrules_any():
         ({"enum": ["1", 2]}, "1", "1"),
         ({"allOf": [{"type": "object"}]}, '{"a": 1}', {"a": 1}),
         ({"oneOf": [{"type": "boolean"}, {"type": "null"}]}, "False", False),
+        ({"anyOf": [{"enum": ["none", "None"]}, {"type": "null"}]}, "None", "None"),
+        ({"type": ["string", "null"]}, "none", "none"),
+        ({"type": ["string", "null"]}, "None", None),
         ({"type": "string"}, "10115", "10115"),
         ({"type": "number"}, "3", 3),
     ],
@@ -213,3 +216,18 @@ def test_a_bare_argument_follows_its_schema(schema, written, value):
     parser = ChatTurnParser(format_of(TEMPLATES["qwen_xml"]), tools, "")
     read = parser.parse(Update("", Token(0, ""), XML.format("f", "x", written), finish="eos_token"))
     assert [call.arguments for call in read.tool_calls] == [json.dumps({"x": value})]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("mistral_args", '[TOOL_CALLS]db/find:all[ARGS]{"filter[x y]": "z"}'),
+        ("tags", "<do>db/find:all\n<k>filter[x y]</k>\n<v>z</v>\n</do>"),
+    ],
+)
+def test_names_and_keys_may_be_any_that_a_request_offers(kind, text):
+    schema = {"properties": {"filter[x y]": {"type": "string"}}}
+    tools = Tools([{"function": {"name": "db/find:all", "parameters": schema}}])
+    parser = ChatTurnParser(format_of((TEMPLATES | READ_ONLY)[kind]), tools, "")
+    [call] = parser.parse(Update("", Token(0, ""), text, finish="eos_token")).tool_calls
+    assert (call.name, call.arguments) == ("db/find:all", '{"filter[x y]": "z"}')

@@ -17,7 +17,7 @@ Parameters = Mapping[str, Mapping[str, dict[str, Any]]]
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 CALLS_FIELD = "tool_calls"
 _BETWEEN_VALUES = "; \t\r\n"
-_MISTRAL_HEAD = re.compile(r"(?P<name>[\w.-]+)(\[CALL_ID\]\w*)?\[ARGS\]\s*")
+_MISTRAL_HEAD = re.compile(r"(?P<name>[\w./:-]+)(\[CALL_ID\]\w*)?\[ARGS\]\s*")
 _TOOL_TAG = re.compile(r"<\|?/?tool_call\w*\|?>")
 _XML_OPENING = re.compile(r"<parameter=([^>\n]+)>")
 # A value may spell the closing tag, so it ends only where another parameter or nothing follows.

@@ -137,7 +137,8 @@ class _Writer:
         }
         leniency = {key: schema[key] for key in ("x-guidance",) if key in schema}
         required = required_parameters(schema)
-        for name, parameter in parameter_schemas(schema).items():
+        parameters = parameter_schemas(schema)
+        for name, parameter in parameters.items():
             options = (
                 parameter["anyOf"] if isinstance(parameter.get("anyOf"), list) else [parameter]
             )
@@ -147,6 +148,10 @@ class _Writer:
             value = f"({' | '.join(values)})"
             opening = self.literal(f"<parameter={name}>\n")
             parts.append(f"({opening} {value}){'' if name in required else '?'}")
+        is_closed = schema.get("additionalProperties", not parameters) is False
+        if schema.get("patternProperties") or not is_closed:  # validation holds these to the schema
+            opening = self.literal("<parameter=") + r" /[^>\n]{1,200}>\n/"
+            parts.append(f"({opening} {self._text_up_to(closing)})*")
         return " ".join(parts)
 
     def _xml_value(self, shared: dict[str, Any], schema: dict[str, Any], closing: str) -> str:

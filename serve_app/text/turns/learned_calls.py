@@ -18,7 +18,7 @@ Write = Callable[[Sequence[Sample]], str | None]
 """A turn with these calls, less its reasoning and its ending."""
 
 _NAME = r"[\w./:-]+?"
-_KEY = r"(?P<key>[\w.$-]+)"
+_KEY = r"[\w.$-]+"
 _VARIES = re.compile(rf"{CALL_ID}\d|\d+")  # a call's id, or its place in the turn
 
 
@@ -64,7 +64,7 @@ class _Reader:
             arguments, at = read_value(body, at)
             return arguments, _expect(self.end, body, at).end()
         opening = f"(?:(?P<string>{_loosely(pairs.before_string)})|{_loosely(pairs.before_other)})"
-        key = _KEY + opening
+        key = f"(?P<key>{'|'.join([_KEY, *map(re.escape, schemas)])}){opening}"
         following = f"(?:(?P<more>{_loosely(pairs.between)})(?={_unnamed(key)})|{self.end})"
         is_bare = pairs.before_string == pairs.before_other
         arguments = {}

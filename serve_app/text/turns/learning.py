@@ -25,7 +25,7 @@ from serve_app.text.turns.formats import (
     tool_tags,
 )
 from serve_app.text.turns.learned_calls import learn_calls
-from serve_app.text.turns.parser import ChatTurnParser
+from serve_app.text.turns.parser import ChatTurnParser, opens_in
 from serve_app.text.turns.samples import ANSWER, EMPTY, FLAT, HARD, TAG, THOUGHT, Render, Sample
 
 _USUAL_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
@@ -46,7 +46,7 @@ def turn_format(
             region = turns.reasoning or region or None
         written = turns.reasoning_tags() or _usual_tags(str(region))
         turns = replace(turns, reasoning=region, written_tags=written, template=response_template)
-        if CALLS_FIELD in fields:
+        if CALLS_FIELD in fields and not _is_learned(fields[CALLS_FIELD], template, turns):
             turns = replace(turns, tools=saved_tool_format(fields[CALLS_FIELD], turns.tools))
     if settings.reasoning_tags:
         turns = replace(turns, reasoning=_region(*settings.reasoning_tags))
@@ -56,6 +56,15 @@ def turn_format(
         # Qwen's templates may leave the tags to the model, and then only its vocabulary has them.
         turns = replace(turns, reasoning=_usual_region(" ".join(added_tokens)))
     return turns
+
+
+def _is_learned(saved: Mapping[str, Any], template: ChatTemplate | None, turns: TurnFormat) -> bool:
+    """Whether a saved region stands for calls that the chat template writes and `turns` reads.
+
+    Saved patterns are then the weaker reader: they trim values, or take `min(x)` for a call.
+    """
+    turn = samples.write_turn(template.render, calls=[FLAT]) if template and turns.tools else None
+    return turn is not None and FLAT[0] in turn.said and opens_in(turn.said, saved)
 
 
 def _learn(template: ChatTemplate, added_tokens: Mapping[str, int]) -> TurnFormat:

@@ -165,6 +165,12 @@ class ChatTurnParser:
         return [call for item in items for call in (item if isinstance(item, list) else [item])]
 
 
+def opens_in(text: str, region: Mapping[str, Any]) -> bool:
+    parser = _parser({_CONTENT: {}, CALLS_FIELD: _with_its_marks(region)}, prefix="")
+    events = [*parser.feed(text), *parser.finalize()[1]]
+    return any(event["field"] == CALLS_FIELD for event in events)
+
+
 def _fields(turns: TurnFormat, tool_format: ToolFormat | None) -> dict[str, Any]:
     """The regions of a turn, as ResponseParser takes them."""
     saved = turns.template["fields"] if turns.template else {}

@@ -7,12 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
+_LITERALS = ("true", "false", "null", "True", "False", "None")  # as JSON and Python write them
 _NUMBER_OR_WORD = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?|(?i:true|false|null|none)\b")
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""", re.DOTALL)
 _BARE_KEY = re.compile(r"[\w.$-]+")
 _SPACE = re.compile(r"\s*")
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _JSON_TYPES |= {list: "array", dict: "object", type(None): "null"}
+_COMBINING = ("anyOf", "oneOf", "allOf")
 _MOST_CHOICES = 32
 _DEEPEST = 4
 
@@ -67,7 +69,9 @@ def _after_space(text: str, at: int) -> int:
 def as_its_schema_says(text: str, schema: dict[str, Any]) -> Any:
     """Where strings are written bare, only the schema tells 10115 from "10115"."""
     kinds = set(schema.get("type") or ())
-    if text in schema.get("enum", ()) or kinds == {"string"}:
+    if text in _choices(schema) or kinds == {"string"}:
+        return text
+    if "string" in kinds and text.strip().lower() in _WORDS and text.strip() not in _LITERALS:
         return text
     with suppress(ValueError, RecursionError):
         value, end = read_value(text, 0)
@@ -105,7 +109,7 @@ def _followed(node: Any, root: dict[str, Any], depth: int = 0) -> dict[str, Any]
     if isinstance(definitions, dict) and name in definitions:
         return _followed(definitions[name], root, depth + 1)
     followed = dict(node)
-    for key in node.keys() & {"anyOf", "oneOf", "allOf"}:
+    for key in node.keys() & _COMBINING:
         choices = node[key][:_MOST_CHOICES] if isinstance(node[key], list) else []
         followed[key] = [_followed(each, root, depth + 2) for each in choices]
     if not isinstance(followed.get("enum", []), list):
@@ -113,11 +117,31 @@ def _followed(node: Any, root: dict[str, Any], depth: int = 0) -> dict[str, Any]
     return followed
 
 
+def _branches(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    return [branch for key in _COMBINING for branch in schema.get(key, ())]
+
+
 def _properties(schema: dict[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for part in (schema, *schema.get("allOf", ())):
-        found |= part["properties"] if isinstance(part.get("properties"), dict) else {}
+        found |= _own_properties(part)
+    # Each alternative may give a name another schema.
+    alternatives: dict[str, list[Any]] = {}
+    for part in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
+        for name, node in _own_properties(part).items():
+            alternatives.setdefault(name, []).append(node)
+    for name, nodes in alternatives.items():
+        found.setdefault(name, {"anyOf": nodes})
     return found
+
+
+def _own_properties(schema: dict[str, Any]) -> dict[str, Any]:
+    return schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+
+
+def _choices(schema: dict[str, Any]) -> list[Any]:
+    own = [schema["const"]] if "const" in schema else schema.get("enum", [])
+    return [*own, *(choice for branch in _branches(schema) for choice in _choices(branch))]
 
 
 def _types(schema: dict[str, Any]) -> set[str]:
@@ -126,8 +150,7 @@ def _types(schema: dict[str, Any]) -> set[str]:
         return set(map(str, stated)) if isinstance(stated, list) else {str(stated)}
     values = [schema["const"]] if "const" in schema else schema.get("enum", ())
     kinds = {_JSON_TYPES[type(value)] for value in values}
-    for key in ("anyOf", "oneOf", "allOf"):
-        kinds = kinds.union(*map(_types, schema.get(key, ())))
+    kinds = kinds.union(*map(_types, _branches(schema)))
     return kinds or {
         kind for kind, key in (("object", "properties"), ("array", "items")) if key in schema
     }
