@@ -15,6 +15,7 @@ from serve_app.files import buckets
 from serve_app.files.locate import locate
 from serve_app.files.versions import content_version
 from serve_app.messages import Load
+from serve_app.runtime.catalog import sources
 from serve_app.settings import parse_settings
 from tests.support import tiny
 from tests.support.hosting import hosting, request, tokens
@@ -102,6 +103,26 @@ def test_a_folder_that_is_overwritten_is_served_anew(store, base, adapters, refe
         shutil.copytree(adapters["two"], store.folder / "adapters" / "one", dirs_exist_ok=True)
         expected = [references["two"].tokens(PROMPT)]
         wait_for(lambda: tokens(host, request(PROMPT, "one")) == expected, "the new weights")
+
+
+def test_after_an_idle_time_the_first_answer_is_already_current(
+    store, base, adapters, references, monkeypatch
+):
+    monkeypatch.setattr(sources, "_RELISTED_AFTER_S", 0)
+    monkeypatch.setattr(sources, "_STALE_AFTER_S", 0)
+    monkeypatch.setattr(sources, "_LISTING_AWAITED_S", 60)
+    folder = store.folder / "adapters" / "one"
+    with hosting(base, adapter_dir="s3://models/adapters") as host:
+        tokens(host, request(PROMPT, "one"))
+        (folder / "events.log").write_text("step 1")
+        assert tokens(host, request(PROMPT, "one")) == [references["one"].tokens(PROMPT)]
+        assert host.catalog.on_demand.loads == 1
+
+        shutil.copytree(adapters["two"], folder, dirs_exist_ok=True)
+        assert tokens(host, request(PROMPT, "one")) == [references["two"].tokens(PROMPT)]
+        shutil.rmtree(folder)
+        with pytest.raises(RequestError, match="no adapter named"):
+            tokens(host, request(PROMPT, "one"))
 
 
 def test_a_file_that_changes_meanwhile_is_not_kept(store, tmp_path):

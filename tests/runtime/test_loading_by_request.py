@@ -146,3 +146,10 @@ def test_files_that_a_crash_left_make_room(base, root):
     with closing(ModelHost(settings, 0, store=store)) as host:
         load(host, "policy", root / "one")
     assert ["lost" in key for key in store.list("files/")] == [False]
+
+
+def test_a_cleaner_of_temporary_files_stops_no_load(replica, root, references):
+    with replica() as host:
+        shutil.rmtree(host.catalog.on_demand.requested._copies)
+        load(host, "policy", root / "two")
+        assert tokens(host, request(PROMPT, "policy")) == [references["two"].tokens(PROMPT)]

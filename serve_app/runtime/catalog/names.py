@@ -145,7 +145,7 @@ class Catalog:
         name = names.resolve(name, key)
         if name in names.loaded:
             return self.on_demand.hold(names.loaded[name])
-        return self.on_demand.acquire_if_loaded(name)
+        return None if self.on_demand.must_look_up(name) else self.on_demand.acquire_if_loaded(name)
 
     def find(self, name: str | None) -> LoadedAdapter | Artifact:
         """The adapter if it is loaded, else its files. Nothing is loaded or held."""

@@ -133,6 +133,10 @@ class OnDemandAdapters:
                 if name in self._cache:
                     self.retire(self._cache.pop(name).loaded)
 
+    def must_look_up(self, name: str) -> bool:
+        """Whether it takes a while to tell if the loaded version is the current one."""
+        return isinstance(self.folders, BucketFolders) and self.folders.is_stale(name)
+
     def acquire_if_loaded(self, name: str) -> LoadedAdapter | None:
         if name not in self._cache:
             return None

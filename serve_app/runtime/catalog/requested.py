@@ -84,6 +84,8 @@ class RequestedAdapters:
 
     def unpack(self, archive: bytes) -> Artifact:
         """Into a folder of its own, which lasts for as long as the result does."""
+        if self._copies:  # a cleaner of temporary files may have removed it
+            self._copies.mkdir(mode=0o700, exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=self._copies), "adapter")
         with zipfile.ZipFile(io.BytesIO(archive)) as opened:
             opened.extractall(folder)

@@ -4,8 +4,9 @@ import math
 import re
 import time
 from collections.abc import Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
@@ -13,7 +14,7 @@ from typing import Protocol
 from huggingface_hub import constants
 
 from serve_app.errors import Fault, LoadError, RequestError, without_paths
-from serve_app.files.buckets import NotInBucketError, list_folder, subfolders
+from serve_app.files.buckets import BucketFolder, NotInBucketError, list_folder, subfolders
 from serve_app.files.locate import Artifact, locate
 from serve_app.files.sources import open_repository
 from serve_app.files.versions import file_signature, may_decide_answers
@@ -23,6 +24,8 @@ _PART = r"\w(?:[\w-]|\.(?!\.)){0,95}"
 _BUCKET_NAME = re.compile(r"[\w .+=,@-]{1,200}")  # fsspec gives meanings to :: and ?
 _HUB_NAME = re.compile(rf"{_PART}/{_PART}(@{_PART}(/{_PART}){{0,3}})?", re.ASCII)
 _RELISTED_AFTER_S = 2
+_STALE_AFTER_S = 5
+_LISTING_AWAITED_S = 2
 
 
 class AdapterSource(Protocol):
@@ -82,10 +85,18 @@ class AdapterFolders:
             return None
 
 
-class BucketFolders:
-    """The same, in a bucket. One that was listed is listed again behind the requests' backs.
+@dataclass
+class _Listing:
+    digest: str
+    made_at: float
+    next: Future[str | None] | None = None
+    awaited_until: float = math.inf
 
-    So a slow or absent store holds up no adapter that is loaded.
+
+class BucketFolders:
+    """The same, in a bucket. A folder in use is listed again in the background.
+
+    After an idle time its new listing is awaited, but only briefly: the store may be down.
     """
 
     is_written_in_place = False
@@ -94,7 +105,7 @@ class BucketFolders:
         self._root = root.rstrip("/")
         self._names: set[str] = set()
         self._names_at = -math.inf
-        self._listings: dict[str, tuple[str, float]] = {}  # a digest, and when to list again
+        self._listings: dict[str, _Listing] = {}
         self._changed_at: dict[str, float] = {}
         self._relisting = ThreadPoolExecutor(2, "list")
 
@@ -111,11 +122,21 @@ class BucketFolders:
         known = self._listings.get(name)
         if known is None:
             return self._list(name)
-        digest, due_at = known
-        if time.monotonic() > due_at:
-            self._listings[name] = (digest, math.inf)
-            self._relisting.submit(self._list, name)
-        return digest
+        now = time.monotonic()
+        if now > known.made_at + _RELISTED_AFTER_S and known.next is None:
+            known.awaited_until = now + _LISTING_AWAITED_S
+            known.next = self._relisting.submit(self._list, name)
+        if known.next and self.is_stale(name):
+            wait([known.next], known.awaited_until - now)
+        latest = self._listings.get(name)
+        return latest.digest if latest else None
+
+    def is_stale(self, name: str) -> bool:
+        """Whether `signature` would wait for a new listing."""
+        known = self._listings.get(name)
+        if known is None:
+            return False
+        return known.made_at + _STALE_AFTER_S < time.monotonic() < known.awaited_until
 
     def seconds_since_write(self, name: str) -> float:
         """An upload shows file by file, so a folder that is broken may be half written."""
@@ -130,7 +151,7 @@ class BucketFolders:
 
     def _list(self, name: str) -> str | None:
         try:
-            digest = list_folder(f"{self._root}/{name}").digest
+            digest = _deciding_digest(list_folder(f"{self._root}/{name}"))
         except NotInBucketError:
             self._listings.pop(name, None)
             self._changed_at.pop(name, None)
@@ -141,10 +162,10 @@ class BucketFolders:
                 raise RequestError(
                     self.without_paths(name, message), Fault.UNAVAILABLE, "model"
                 ) from None
-            digest = self._listings[name][0]
-        if name not in self._listings or self._listings[name][0] != digest:
+            digest = self._listings[name].digest
+        if name not in self._listings or self._listings[name].digest != digest:
             self._changed_at[name] = time.monotonic()
-        self._listings[name] = (digest, time.monotonic() + _RELISTED_AFTER_S)
+        self._listings[name] = _Listing(digest, time.monotonic())
         return digest
 
 
@@ -187,3 +208,8 @@ def _signatures(folder: Path) -> dict[Path, tuple[int, int, int]]:
         with suppress(OSError):  # a dangling link, or a file that has just gone
             signatures[file] = file_signature(file)
     return signatures
+
+
+def _deciding_digest(folder: BucketFolder) -> str:
+    files = {name: file for name, file in folder.files.items() if may_decide_answers(Path(name))}
+    return replace(folder, files=files).digest
