@@ -255,3 +255,29 @@ def test_what_is_tried_again(request_, fault, starts):
         assert "secret" not in caught.value.message
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("versions", "answered"), [("aabbbb", "bbb"), ("abaabaaba", "aba")], ids=["once", "for good"]
+)
+def test_rows_start_again_if_their_adapter_is_replaced_between_them(versions, answered):
+    async def run():
+        receivers, coming = {}, iter(versions)
+        link = SimpleNamespace(
+            expect=lambda spec, receive: receivers.update({spec.id: receive}),
+            abandon=lambda ids: [receivers.pop(each) for each in ids],
+            spawn=asyncio.create_task,
+        )
+
+        async def enqueue(spec):
+            start = Start("policy", 1, None, version=next(coming))
+            if spec.id in receivers:
+                receivers[spec.id](Update(spec.id, Token(0, ""), "", finish="length", start=start))
+            return 1
+
+        job = Job("job", [RowSpec("ok")] * 3, link, enqueue, retries=0)
+        job.start()
+        await job.wait_until(job.finished)
+        return "".join(result.start.version for result in job.results())
+
+    assert asyncio.run(run()) == answered

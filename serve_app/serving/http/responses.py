@@ -113,7 +113,7 @@ async def next_events(job: Job, exchange: Exchange) -> tuple[list[object], bool]
 
 def _describe(job: Job) -> dict[str, str]:
     starts = [result.start for result in job.results()]
-    # Several only if an alias moved, or a folder changed, between two rows of one request.
+    # Several only if replicas went on differing, as they can in a redeploy.
     answered = dict.fromkeys(
         (quote(s.model, safe="/@", errors="replace"), s.version) for s in starts
     )

@@ -23,6 +23,7 @@ from serve_app.messages import (
 from serve_app.serving.wire.link import Lost, ModelLink, replica_lost
 
 RETRY_AFTER_S = 0.5
+_MOST_RESTARTS = 2  # in a redeploy, replicas may differ for minutes
 
 Enqueue = Callable[[RowSpec], Awaitable[int]]
 """Hands a row to the batcher, and returns the size of its group."""
@@ -58,6 +59,8 @@ class Job:
         request_id = uuid.uuid4().hex
         specs = [replace(spec, request_id=request_id, reports_compiling=True) for spec in specs]
         self._rows = [_Progress(spec, retries) for spec in specs]
+        self._versions: set[str] = set()
+        self._restarts_left = _MOST_RESTARTS
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
 
@@ -111,6 +114,8 @@ class Job:
         if isinstance(event, Update | Pooled):
             row.outputs.append(event)
             self.first_token_at = self.first_token_at or time.monotonic()
+            if event.start:
+                self._keep_to_one_version(event.start.version)
         elif isinstance(event, Compiled):
             row.has_compiled = True
         elif event is Lost.WITH_A_WITHDRAWN_CALL:
@@ -125,6 +130,15 @@ class Job:
         else:
             self._retry_or_fail(row, event.error, event.start)
         self._changed.set()
+
+    def _keep_to_one_version(self, version: str) -> None:
+        """If the adapter was replaced between two rows, all start again. None has been sent yet."""
+        self._versions.add(version)
+        if len(self._versions) > 1 and self._restarts_left and not self._error:
+            self._versions.clear()
+            self._restarts_left -= 1
+            self.close()
+            self.start()
 
     def _retry_or_fail(
         self, row: _Progress, error: RequestError, start: Start | None = None
