@@ -196,6 +196,7 @@ def _as_chat(body: MessagesRequest) -> Json:
     ]
     choice = body.tool_choice
     others = body.model_extra or {}
+    answer_format = body.output_config.format or body.output_format
     switches = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else None
     return others | {
         "messages": as_chat.with_named_results(messages),
@@ -206,8 +207,8 @@ def _as_chat(body: MessagesRequest) -> Json:
         if choice.type == "tool"
         else choice.type,
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
-        "response_format": body.output_config.format or body.output_format,
-        "reasoning_effort": body.output_config.effort,
+        "response_format": answer_format or others.get("response_format"),
+        "reasoning_effort": body.output_config.effort or others.get("reasoning_effort"),
         "chat_template_kwargs": others.get("chat_template_kwargs") or switches,
         "user": body.metadata.user_id or others.get("user"),
     }

@@ -221,8 +221,8 @@ def _as_chat(body: ResponsesRequest) -> Json:
         "max_tokens": body.max_output_tokens or others.get("max_tokens"),
         "tools": tools or None,
         "tool_choice": _tool_choice(body.tool_choice),
-        "response_format": body.text.format,
-        "reasoning_effort": body.reasoning.effort,
+        "response_format": body.text.format or others.get("response_format"),
+        "reasoning_effort": body.reasoning.effort or others.get("reasoning_effort"),
     }
 
 

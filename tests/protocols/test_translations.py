@@ -23,3 +23,17 @@ def test_tools_that_could_not_be_echoed_are_refused():
     tool = {"type": "function", "name": "f", "parameters": {"maximum": float("inf")}}
     with pytest.raises(RequestError, match="finite"):
         open_exchange("/v1/responses", {"input": "hi", "tools": [tool]}, SETTINGS)
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/responses", {"input": "hi"}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "hi"}]}),
+    ],
+)
+def test_a_chats_own_keys_are_not_dropped(route, body):
+    more = {"response_format": {"type": "json_object"}, "reasoning_effort": "low"}
+    [row] = open_exchange(route, body | more, SETTINGS).requests
+    assert row.options.grammar.kind == "json"
+    assert row.prompt.template_arguments["reasoning_effort"] == "low"
