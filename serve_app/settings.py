@@ -195,7 +195,8 @@ class Limits(_Section):
     max_image_pixels: Annotated[c.Positive, Field(le=170_000_000)] = 80_000_000
     """Its width times its height."""
     max_prompt_pixels: c.Positive = 250_000_000
-    """The same for all images of one prompt. While they are read, a pixel takes four bytes."""
+    """The same for all images of one prompt. A pixel takes four bytes as it is decoded, and up to
+    24 more if the model reads images at their full size."""
     max_rows_per_request: c.Positive = 128
     """Most prompts in one request, times `n`."""
     max_pending_rows: c.Positive = 512

@@ -8,13 +8,23 @@ from fnmatch import fnmatchcase
 
 import httpx2
 import PIL.Image
-import PIL.ImageOps
+from PIL.ExifTags import Base as ExifTag
+from PIL.Image import Transpose
 
 from serve_app.errors import RequestError
 from serve_app.messages import Image
 from serve_app.settings import ServerSettings
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_TURNS = {  # by EXIF orientation
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
 _FETCH_S = 20
 _MOST_REDIRECTS = 5
 
@@ -41,7 +51,7 @@ def read_images(images: Sequence[Image], settings: ServerSettings) -> list[PIL.I
     opened = [_open(content, settings) for content in contents]
     _check_pixels(opened, settings)
     try:
-        return [_in_rgb(PIL.ImageOps.exif_transpose(picture)) for picture in opened]
+        return [_in_rgb(_upright(picture)) for picture in opened]
     except Exception:  # Pillow's decoders raise many kinds
         raise _refusal("an image is cut short or damaged.") from None
 
@@ -69,6 +79,16 @@ def _open(content: bytes, settings: ServerSettings) -> PIL.Image.Image:
     if picture.width * picture.height > limits.max_image_pixels:
         raise too_many_pixels
     return picture
+
+
+def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Pillow's `exif_transpose` also writes the other tags back, and fails on any that is odd."""
+    picture.load()
+    try:
+        turn = _TURNS.get(picture.getexif().get(ExifTag.Orientation, 1))
+    except Exception:  # the pixels are whole all the same
+        turn = None
+    return picture if turn is None else picture.transpose(turn)
 
 
 def _in_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:

@@ -20,7 +20,7 @@ from serve_app.text.images import ProcessedImages
 from serve_app.text.truncation import Span, clipped, cut, token_span
 
 _RECENT_PROMPTS = 8
-_RECENT_WITH_IMAGES = 2
+_RECENT_PIXEL_BYTES = 500_000_000
 _OPENING_LASTS_S = 60  # a template may print the date
 _STAND_IN = "?"
 
@@ -58,7 +58,7 @@ class PromptEncoder:
         recent = LRUCache[Hashable, EncodedPrompt](_RECENT_PROMPTS)
         self._remembered = cached(recent, _as_key, condition=threading.Condition())(self._encode)
         # Pixels are large, and only the very same object is sure to be from the same request.
-        seen = LRUCache[Hashable, EncodedPrompt](_RECENT_WITH_IMAGES)
+        seen = LRUCache[Hashable, EncodedPrompt](_RECENT_PIXEL_BYTES, _weight)
         self._with_images = cached(seen, _by_identity, condition=threading.Condition())(
             self._encode
         )
@@ -200,6 +200,7 @@ class PromptEncoder:
         clipped(text, config, None, context, keep_end=True, has_markers=True)  # which may refuse it
         images = config.images.process(text, read_images(images_in(chat), self._settings))
         ids = encode_text(images.text, config, add_special_tokens=False, has_markers=True)
+        limit = min(filter(None, (limit, context)), default=None)
         if limit and len(ids) > limit:
             raise RequestError(
                 f"The prompt has {len(ids)} tokens, and may have {limit}. One with images is "
@@ -254,6 +255,12 @@ class _Identity:
     address: int
     held: object = field(compare=False)
     """So that no other object gets its address."""
+
+
+def _weight(prompt: EncodedPrompt) -> int:
+    """At least half of the cache, since a key keeps the request's image files too."""
+    tensors = prompt.images.tensors.values() if prompt.images else ()
+    return max(sum(tensor.nbytes for tensor in tensors), _RECENT_PIXEL_BYTES // 2)
 
 
 def _by_identity(prompt: Prompt, *rest: Hashable) -> Hashable:

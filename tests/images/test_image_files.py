@@ -1,10 +1,12 @@
 """Photos as phones save them, the limits on them, and where they may be fetched from."""
 
 import io
+import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import PIL.Image
+import PIL.ImageOps
 import pytest
 
 from serve_app.errors import RequestError
@@ -37,6 +39,24 @@ def test_a_photo_is_turned_upright():
     found = read(data_url(photo, "JPEG", exif=exif))
     assert found.size == (20, 40)
     assert found.getpixel((10, 5)) == pytest.approx((255, 0, 0), abs=8)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_pillows(orientation):
+    exif = PIL.Image.Exif()
+    exif[ORIENTATION] = orientation
+    url = data_url(picture(1, (6, 4)), "PNG", exif=exif)
+    expected = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(image_at(url).source)))
+    assert read(url).tobytes() == expected.tobytes()
+
+
+def test_odd_metadata_does_not_spoil_a_photo():
+    photo = PIL.Image.new("RGB", (40, 20))
+    turned = struct.pack("<HHII", ORIENTATION, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turned + resolution_as_text + bytes(4)
+    assert read(data_url(photo, "JPEG", exif=exif)).size == (20, 40)
+    assert read(data_url(photo, "PNG", exif=b"Exif\0\0unreadable")).size == (40, 20)
 
 
 @pytest.mark.parametrize(

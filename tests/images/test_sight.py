@@ -129,6 +129,10 @@ def test_what_cannot_take_an_image_says_so(base, gemma):
         handler({"inputs": CHATS[0]})
     with serving(gemma[0]) as handler, pytest.raises(RequestError, match="never cut"):
         handler({"inputs": CHATS[0], "truncate": 20})
+    with serving(gemma[0], max_total_tokens=20) as handler:
+        with pytest.raises(RequestError, match="never cut"):
+            handler({"inputs": CHATS[0]})
+        assert not handler.host.factory.prompts._with_images.cache
 
 
 def test_eval_and_batch(tmp_path, gemma):
