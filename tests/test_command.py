@@ -156,6 +156,15 @@ def test_config_holds_the_settings_with_absolute_paths(adapters, monkeypatch):
     )
 
 
+def test_a_config_files_adapters_become_absolute_too(adapters, tmp_path, monkeypatch):
+    monkeypatch.chdir(adapters["one"].parent)
+    application = {"import_path": "serve_app:build"}
+    application["args"] = {"model": "one", "adapters": {"x": "./two"}}
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump({"applications": [application]}))
+    config = yaml.safe_load(invoke("config", "--config", tmp_path / "a.yaml").stdout)
+    assert config["applications"][0]["args"]["adapters"] == {"x": str(adapters["two"])}
+
+
 @pytest.mark.parametrize("text", ["###", "User:", "42"])
 def test_text_settings_stay_text(base, text):
     result = invoke("config", base, f"--set=generation.stop={text}", f"--set=system-prompt={text}")

@@ -50,7 +50,11 @@ def _try_again(
 ) -> int:
     """Returns how many fail again."""
     again = dict(zip(failed, answers.answer(record for _, record in failed.values()), strict=True))
-    answered = {place: row for place, row in again.items() if "error" not in row}
-    if answered:
-        output.replace(answered)
-    return len(again) - len(answered)
+    changed = {
+        place: row
+        for place, row in again.items()
+        if "error" not in row or row["input_hash"] != failed[place][0]["input_hash"]
+    }
+    if changed:
+        output.replace(changed)
+    return sum("error" in row for row in again.values())

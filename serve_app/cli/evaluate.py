@@ -20,7 +20,7 @@ from serve_app.messages import BASE_NAME
 from serve_app.offline.data_files import Record, read_records
 from serve_app.offline.evaluation import Score, evaluate
 from serve_app.offline.examples import Example, read_example
-from serve_app.settings import ModelSettings, parse_settings
+from serve_app.settings import Settings, parse_settings
 
 
 def print_scores(
@@ -39,18 +39,18 @@ def print_scores(
         raise SettingsError(
             "`max_input_tokens` would cut what is scored. Shorten the rows instead."
         )
-    (first, folder), *others = _adapters_of(settings).items()
-    named = dict(others) | settings.adapters
-    models = {BASE_NAME: BASE_NAME, first: None} | {name: name for name in named}
+    folders = _adapters_of(settings)
+    named = {name: spec for name, spec in settings.adapters.items() if spec not in folders.values()}
+    models: dict[str, str | None] = {BASE_NAME: BASE_NAME}
     allow = [*settings.allow, Code.NO_EFFECT]  # its score shows that
-    chosen: dict[str, Any] = {
-        "model": folder,
-        "revision": None,
-        "checkpoint": None,
-        "adapters": named,
-        "aliases": {},
-        "allow": allow,
-    }
+    chosen: dict[str, Any] = {"aliases": {}, "allow": allow}
+    if folders:
+        (first, folder), *others = folders.items()
+        models[first] = None
+        named = dict(others) | named
+        chosen |= {"model": folder, "revision": None, "checkpoint": None}
+    models |= {name: name for name in named}
+    chosen["adapters"] = named
     with EndpointHandler(**args | chosen) as handler:
         track = partial(progress, description="Scoring", total=len(models) * len(examples))
         batch_rows = handler.settings.batching.max_running_rows
@@ -64,10 +64,13 @@ def print_scores(
         _draw(scores, plot)
 
 
-def _adapters_of(settings: ModelSettings) -> dict[str, str]:
+def _adapters_of(settings: Settings) -> dict[str, str]:
     """The run's checkpoints, oldest first, and then what it saved at its end. All of one commit."""
     source = open_source(settings.model, settings.revision)
     checkpoints = [settings.checkpoint] if settings.checkpoint else checkpoint_names(source)[::-1]
+    is_adapter = CONFIG_FILE["adapter"] in source.files
+    if settings.adapters and not (checkpoints or is_adapter):
+        return {}  # it is the base of `adapters`
     folders = {}
     findings = []
     for name in checkpoints:
@@ -78,7 +81,7 @@ def _adapters_of(settings: ModelSettings) -> dict[str, str]:
             if settings.checkpoint:
                 raise
             findings.append(broken_checkpoint(name, error, "It might have been the best."))
-    has_final = CONFIG_FILE["adapter"] in source.files and not settings.checkpoint
+    has_final = is_adapter and not settings.checkpoint
     if has_final or not folders:
         final = fetch(choose(source, settings.model, None, "adapter"), source)
         if final.checkpoint:

@@ -63,10 +63,15 @@ def gather(
             raise SettingsError(f"--adapter takes NAME=PATH, such as mine={name or './folder'}.")
         if name in args.setdefault("adapters", {}):
             raise SettingsError(f"--adapter: the name {name!r} is given twice.")
-        args["adapters"][name] = _absolute(path)
+        args["adapters"][name] = path
     args = _laid_over(args, configured or {})
     if not args.get("model"):
         raise SettingsError("Give the model's folder or hub id, or --config FILE.")
+    if isinstance(args.get("adapters"), dict):
+        args["adapters"] = {
+            name: _absolute(spec) if isinstance(spec, str) else spec
+            for name, spec in args["adapters"].items()
+        }
     roots = args.get("load_roots")
     if isinstance(roots, str | list):
         args["load_roots"] = [

@@ -42,7 +42,8 @@ class BatchOutput:
             record = next(records, None)
             try:
                 row = json.loads(written)
-                matches = is_whole and record and row["input_hash"] == input_hash(record)
+                is_same = record and row["input_hash"] == input_hash(record)
+                matches = is_whole and (is_same or "error" in row)  # whose input may be corrected
             except (ValueError, KeyError, TypeError):
                 matches = False
             if not (matches and record):

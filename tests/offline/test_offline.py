@@ -88,6 +88,18 @@ def test_eval_gives_pefts_losses_and_paired_intervals(tmp_path, run, references)
     assert scores[worst]["loss_margin"] == pytest.approx(1.96 * error, rel=0.01)
 
 
+def test_eval_takes_a_base_with_adapters_and_scores_none_twice(tmp_path, base, adapters):
+    data = ["--data", save(tmp_path / "rows", [{"text": "the sea"}]), "--json"]
+
+    def losses(model):
+        printed = invoke("eval", model, f"--adapter=a={adapters['one']}", *data).stdout
+        return {each["name"]: each["loss"] for each in json.loads(printed)["results"]}
+
+    of_the_run = losses(adapters["one"])
+    assert list(of_the_run) == ["base", "final"]
+    assert losses(base) == pytest.approx({"base": of_the_run["base"], "a": of_the_run["final"]})
+
+
 def test_eval_counts_exact_matches_and_draws(tmp_path):
     parrot = tiny.save_parrot(tmp_path / "parrot", [" yes"])
     adapter = tiny.save_adapter(tmp_path / "adapter", parrot, strength=1e-3)
@@ -241,6 +253,19 @@ def test_batch_tries_failed_rows_again(tmp_path, adapters, references, monkeypat
     answers = [row["generated_text"] for row in read(tmp_path / "out")]
     assert answers == [references["one"].text(prompt) for prompt in PROMPTS]
     assert sorted(file.name for file in tmp_path.iterdir()) == ["in", "out"]
+
+
+def test_batch_answers_a_failed_row_once_it_is_corrected(tmp_path, adapters, references):
+    def run_with(row):
+        data = save(tmp_path / "in", [row, {"inputs": PROMPTS[1], "max_new_tokens": 12}])
+        invoke("batch", adapters["one"], "--data", data, "--output", tmp_path / "out")
+        return read(tmp_path / "out")
+
+    wrong, answered = run_with({"text": PROMPTS[0]})
+    assert "inputs" in wrong["error"]
+    assert "top_p" in run_with({"inputs": PROMPTS[0], "top_p": 7})[0]["error"]
+    corrected, kept = run_with({"inputs": PROMPTS[0], "max_new_tokens": 12})
+    assert (corrected["generated_text"], kept) == (references["one"].text(PROMPTS[0]), answered)
 
 
 def test_an_output_of_format_1_resumes_whole_on_smollm2(tmp_path):
