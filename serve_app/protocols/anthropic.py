@@ -15,6 +15,7 @@ from serve_app.protocols.as_chat import ChatTranslation, Json
 from serve_app.protocols.blocks import Block, Blocks, Change
 from serve_app.protocols.dialect import Dialect
 from serve_app.protocols.payload import Payload, Text, TextOr
+from serve_app.protocols.unknown_keys import refuse_near_misses
 from serve_app.settings import Settings
 
 _DELTAS = {
@@ -188,6 +189,7 @@ def _ending(answer: Blocks) -> Json:
 
 
 def _as_chat(body: MessagesRequest) -> Json:
+    refuse_near_misses(body)
     messages = [{"role": "system", "content": _content(body.system)}] if body.system else []
     for message in body.messages:
         _add(messages, message)

@@ -146,6 +146,9 @@ class PredictExchange(Unstreamed):
 def rows_for(
     prompts: Sequence[Prompt], body: Pooling, task: Task, field: str, settings: Settings
 ) -> list[RowSpec]:
+    if (body.model_extra or {}).get("prompt"):  # as sentence-transformers' `encode` takes it
+        message = "prompt is not supported. Use prompt_name, or put it before each text."
+        raise RequestError(message, field="prompt")
     check_prompts(prompts, field, settings)
     options = body.options()
     return [body.row(prompt, options, task=task) for prompt in prompts]

@@ -14,7 +14,7 @@ from serve_app.messages import Activation, Pair, Result, RowSpec
 from serve_app.protocols.classify import rows_for, scores, usage_of
 from serve_app.protocols.dialect import Unstreamed
 from serve_app.protocols.openai_shapes import Usage
-from serve_app.protocols.parameters import Pooling
+from serve_app.protocols.parameters import Pooling, aliases
 from serve_app.protocols.payload import Payload, Text
 from serve_app.settings import Settings
 
@@ -47,7 +47,7 @@ class RerankRequest(_Scoring):
     documents: Annotated[list[str | _Document], _SOME] | None = None
     texts: Annotated[list[str], _SOME] | None = None
     """In place of `documents`. It asks for TEI's reply, a bare list."""
-    top_n: c.Count | None = None
+    top_n: c.Count | None = aliases("top_n", "top_k")
     """0 is all."""
     return_text: bool | None = None
     return_documents: bool | None = None

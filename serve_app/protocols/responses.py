@@ -17,12 +17,12 @@ from serve_app.protocols.as_chat import ChatTranslation, Json
 from serve_app.protocols.blocks import Block, Blocks, Change
 from serve_app.protocols.openai import OPENAI
 from serve_app.protocols.payload import Payload, Text, TextOr
+from serve_app.protocols.unknown_keys import refuse_near_misses
 from serve_app.settings import Settings
 
 _NEED_STATE = ("previous_response_id", "conversation", "prompt", "background")
 _CHANGE_NOTHING = (
     "store",
-    "include",
     "metadata",
     "max_tool_calls",
     "top_logprobs",
@@ -70,7 +70,10 @@ _Item = Annotated[
     | Annotated[_Call, Tag("function_call")]
     | Annotated[_CallOutput, Tag("function_call_output")],
     Discriminator(
-        lambda item: str(item.get("type") or "message") if isinstance(item, dict) else None
+        lambda item: str(item.get("type") or "message") if isinstance(item, dict) else None,
+        custom_error_type="item_type",
+        custom_error_message="An item should be a message, reasoning, a function_call or its "
+        "output, given whole: this server stores nothing",
     ),
 ]
 
@@ -108,7 +111,9 @@ class ResponsesRequest(Payload):
     tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
     text: _TextOptions = _TextOptions()
     reasoning: _ReasoningOptions = _ReasoningOptions()
-    truncation: Literal["disabled"] | None = None
+    include: list[str] = Field(default_factory=list, fail_fast=True)
+    truncation: Literal["auto", "disabled"] | None = None
+    """With either, an input that is too long is refused."""
 
 
 class ResponsesExchange(ChatTranslation):
@@ -121,6 +126,7 @@ class ResponsesExchange(ChatTranslation):
             "created_at": int(time.time()),
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
+            **{key: payload.get(key) for key in ("metadata", "temperature", "top_p", "text")},
             "tools": payload.get("tools") or [],
             "tool_choice": payload.get("tool_choice") or "auto",
             "parallel_tool_calls": payload.get("parallel_tool_calls") is not False,
@@ -128,7 +134,7 @@ class ResponsesExchange(ChatTranslation):
         try:
             json.dumps(self._echoed, allow_nan=False)
         except ValueError:
-            raise RequestError("tools: a number is not finite.", field="tools") from None
+            raise RequestError("A number in the request is not finite.") from None
 
     def _whole(self, answer: Blocks) -> Json:
         finish = answer.last.finish if answer.last else None
@@ -208,6 +214,11 @@ def _part(block: Block) -> Json:
 
 
 def _as_chat(body: ResponsesRequest) -> Json:
+    refuse_near_misses(body)
+    if body.input == [] and not body.instructions:
+        raise RequestError("input: it has no items.", field="input")
+    if "message.output_text.logprobs" in body.include:
+        raise RequestError("include: for logprobs, use /v1/chat/completions.", field="include")
     others = {k: v for k, v in (body.model_extra or {}).items() if k not in _CHANGE_NOTHING}
     for key in _NEED_STATE:
         if others.pop(key, None):

@@ -4,8 +4,10 @@ import difflib
 import re
 from collections.abc import Mapping, Set
 from functools import lru_cache
+from itertools import islice
 
 from serve_app.errors import RequestError
+from serve_app.protocols.payload import Payload
 
 NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(
@@ -24,12 +26,12 @@ NOT_IMPLEMENTED: dict[str, tuple[object, ...]] = {
         return_token_ids prompt_embeds logits_processors logits_processor custom_logit_processor
         echo system system_prompt tool_prompt thinking_token_budget mirostat mirostat_mode
         dry_multiplier xtc_probability dynatemp_range model_id model_name chat_template_kwargs
-        continue_final_message reasoning_effort
+        continue_final_message reasoning_effort input_type max_tokens_per_doc
         """.split(),
         (0, "", [], {}),
     ),
     **dict.fromkeys(  # here 0 means something
-        ("eos_token_id", "forced_bos_token_id", "forced_eos_token_id", "prompt_logprobs"), ([],)
+        "eos_token_id forced_bos_token_id forced_eos_token_id prompt_logprobs stride".split(), ([],)
     ),
     **dict.fromkeys(
         """max_output_tokens max_gen_len max_tokens_to_sample n_predict num_predict random_seed
@@ -54,6 +56,9 @@ _INSTEAD = {
     "guided_regex": "response_format",
     "repeat_penalty": "repetition_penalty",
     "random_seed": "seed",
+    "input_type": "prompt_name",
+    "max_tokens_per_doc": "truncation and max_length",
+    "stride": "several shorter texts",
     **dict.fromkeys(("model_id", "model_name"), "model"),
     **dict.fromkeys(("system", "system_prompt"), "a system message"),
     **dict.fromkeys(("enable_thinking", "reasoning", "thinking"), "reasoning_effort"),
@@ -87,9 +92,20 @@ def refuse_unknown_keys(
             if value:  # ignoring it would answer from the wrong weights
                 raise RequestError(f"{name} is not a parameter. Use adapter_id.", field=name)
         else:
-            meant = _near_miss(name, known)
-            if meant and meant not in given:
-                raise RequestError(f"{name} is not a parameter. Did you mean {meant}?", field=name)
+            _refuse_near_miss(name, known, given)
+
+
+def refuse_near_misses(payload: Payload) -> None:
+    """For a payload that passes its other keys on to one that does not know its own."""
+    known = frozenset(type(payload).model_fields)
+    for key in islice(payload.model_extra or (), _MOST_KEYS):
+        _refuse_near_miss(key[:_LONGEST_KEY], known, payload.model_fields_set)
+
+
+def _refuse_near_miss(name: str, known: frozenset[str], given: Set[str]) -> None:
+    meant = _near_miss(name, known)
+    if meant and meant not in given:
+        raise RequestError(f"{name} is not a parameter. Did you mean {meant}?", field=name)
 
 
 @lru_cache(1024)

@@ -101,7 +101,7 @@ class HeadRows:
             if head.task == "tag" and cut.keeps_end:
                 message = "truncate: only the end of this text can be cut."
                 raise RequestError(message, field="truncate")
-            raise too_long(len(encoded.ids), cut.length)
+            raise too_long(len(encoded.ids), cut.length, has_answer=False)
         ids = encoded.ids
         while isinstance(head, Classifier) and len(ids) > 1 and ids[-1] == head.pad_id:
             ids = ids[:-1]

@@ -38,9 +38,10 @@ def clipped(
     return text
 
 
-def too_long(tokens: object, context: int) -> RequestError:
+def too_long(tokens: object, context: int, has_answer: bool = True) -> RequestError:
+    included = ", any answer included" if has_answer else ""
     return RequestError(
-        f"The prompt has {tokens} tokens, and the context holds {context}, any answer included. "
+        f"The prompt has {tokens} tokens, and the context holds {context}{included}. "
         "Shorten it, or set `truncate`.",
         field="inputs",
         code="context_length_exceeded",

@@ -131,6 +131,7 @@ def test_a_cross_encoder_and_its_adapter(tmp_path, bert, activation):
     with serving(tmp_path / "mine") as handler:
         assert_reranks(handler, model)
         reply = handler({"query": QUERY, "documents": TEXTS, "top_n": 2}, "/v2/rerank")
+        assert len(handler({"query": QUERY, "texts": TEXTS, "top_k": 1}, "/rerank")) == 1
     best = model.rank(QUERY, TEXTS, top_k=2)
     assert [each["document"]["text"] for each in reply["results"]] == [
         TEXTS[each["corpus_id"]] for each in best

@@ -37,3 +37,30 @@ def test_a_chats_own_keys_are_not_dropped(route, body):
     [row] = open_exchange(route, body | more, SETTINGS).requests
     assert row.options.grammar.kind == "json"
     assert row.prompt.template_arguments["reasoning_effort"] == "low"
+
+
+@pytest.mark.parametrize(
+    ("route", "more", "cause"),
+    [
+        ("/v1/responses", {"max_output_token": 1}, "Did you mean max_output_tokens"),
+        ("/v1/responses", {"instruction": "Be brief."}, "Did you mean instructions"),
+        ("/v1/responses", {"temprature": 0}, "Did you mean temperature"),
+        ("/v1/responses", {"include": ["message.output_text.logprobs"]}, "chat/completions"),
+        ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "stores nothing"),
+        ("/v1/responses", {"input": []}, "input: it has no items"),
+        ("/v1/messages", {"sytem": "Be brief."}, "Did you mean system"),
+        ("/v1/embeddings", {"prompt": "query: "}, "Use prompt_name"),
+        ("/v1/embeddings", {"input_type": "query"}, "Use prompt_name"),
+        ("/classify", {"stride": 32, "truncation": True}, "stride is not supported"),
+    ],
+)
+def test_what_would_be_ignored_in_silence_is_refused(route, more, cause):
+    chat = {"messages": [{"role": "user", "content": "hi"}]}
+    body = chat if route == "/v1/messages" else {"input": "hi"}
+    assert open_exchange(route, body, SETTINGS).requests
+    with pytest.raises(RequestError, match=cause):
+        open_exchange(route, body | more, SETTINGS)
+
+
+def test_truncation_auto_is_taken():
+    assert open_exchange("/v1/responses", {"input": "hi", "truncation": "auto"}, SETTINGS).requests

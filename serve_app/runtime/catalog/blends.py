@@ -71,7 +71,7 @@ def _blended(parts: Weighted) -> LoadedAdapter:
     for part, _ in parts:
         reason = why_not_additive(part.adapter)
         if part.head:
-            reason = "it has a head, and does not generate"
+            reason = "it does not generate text"
         if reason:
             message = f"adapters: {part.name!r} cannot be added to others, because {reason}."
             raise RequestError(message, field="adapters")
