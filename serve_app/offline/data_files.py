@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from serve_app.errors import RequestError, SettingsError
 
-_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_DELIMITERS = {".csv": ",;\t", ".tsv": "\t"}  # Excel writes semicolons in much of Europe
 _REMEDY = "Save it as JSON Lines in UTF-8, with one object on each line."
 
 
@@ -59,7 +59,8 @@ def read_records(path: Path) -> Iterator[Record]:
         elif first == "{":
             raise SettingsError(f"{path} spreads an object over several lines. {_REMEDY}")
         elif path.suffix.lower() in _DELIMITERS and not first.startswith("{"):
-            yield from _table(lines, path)
+            delimiter = max(_DELIMITERS[path.suffix.lower()], key=first.count)
+            yield from _table(lines, delimiter, path)
         else:
             yield from _json_lines(lines)
 
@@ -80,14 +81,16 @@ def _array(lines: list[str], path: Path) -> Iterator[Record]:
     return (Record(number, json.dumps(item), "item") for number, item in enumerate(items, 1))
 
 
-def _table(lines: Iterable[str], path: Path) -> Iterator[Record]:
+def _table(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
     filled = dropwhile(lambda line: not line.strip(), lines)
-    table = csv.DictReader(filled, delimiter=_DELIMITERS[path.suffix.lower()], strict=True)
+    table = csv.DictReader(filled, delimiter=delimiter, strict=True)
     try:
         for row in table:
             if None in row:
                 raise csv.Error("it has more cells than the first line has names")
+            if not any(cell and cell.strip() for cell in row.values()):
+                continue
             cells = {name.strip(): _as_chat_or_text(cell) for name, cell in row.items() if cell}
             yield Record(table.line_num, json.dumps(cells, ensure_ascii=False))
     except csv.Error as error:

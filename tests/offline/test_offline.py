@@ -284,6 +284,7 @@ def test_an_output_of_format_1_resumes_whole_on_smollm2(tmp_path):
     [
         ("in.json", '\n[\n  {"inputs": "the river", "max_new_tokens": 12}\n]'),
         ("in.csv", 'note,inputs,max_new_tokens,seed\r\n"a,\nb",the river,12,\r\n'),
+        ("in.csv", "note;inputs;max_new_tokens\na, b, c, d;the river;12\n;;\n  \n"),
         ("in.tsv", "prompt\tmax_tokens\nthe river\t12\n"),
     ],
 )
