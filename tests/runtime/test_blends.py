@@ -72,7 +72,7 @@ def test_what_cannot_be_added_up_says_why(tmp_path, base, adapters):
     reasons = {
         "dora": "scales",
         "prompt": "virtual tokens",
-        "judge": "a head",
+        "judge": "does not generate text",
         "gone": "no adapter",
     }
     with EndpointHandler(base, num_gpus=0, adapters=named) as handler:
