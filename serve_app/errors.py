@@ -19,6 +19,10 @@ class LoadError(PeftServeError):
     """A model, adapter or tokenizer cannot be served."""
 
 
+class PassingError(LoadError):
+    """The cause may pass, so asking again later may work."""
+
+
 class UnsupportedError(Exception):
     """The continuous engine cannot serve a model or an adapter. The message follows 'because'."""
 

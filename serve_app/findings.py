@@ -31,6 +31,7 @@ class Code(StrEnum):
     UNQUANTIZED_EXPERTS = auto()
     SHORT_CONTEXT = auto()
     NO_IMAGES = auto()
+    UNVERIFIED_BASE = auto()
 
 
 NOTES = frozenset(
@@ -40,6 +41,7 @@ NOTES = frozenset(
         Code.UNQUANTIZED_EXPERTS,
         Code.SHORT_CONTEXT,
         Code.NO_IMAGES,
+        Code.UNVERIFIED_BASE,
     }
 )
 """Worth knowing, but the answers are those of the weights that were meant."""

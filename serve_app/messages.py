@@ -31,6 +31,10 @@ class Grammar:
     """The request's key, for error messages."""
 
 
+Activation = Literal["softmax", "sigmoid", "none"]
+Truncation = Literal["do_not_truncate", "longest_first", "only_first", "only_second"]
+
+
 @dataclass(frozen=True)
 class Options:
     """How to generate. None means that this layer of defaults has no opinion."""
@@ -63,15 +67,26 @@ class Options:
     truncate: int | None = None
     return_full_text: bool | None = None
     prompt_details: bool | None = None
+    prompt_logprobs: int | None = None
+    """How many alternatives each scored token of the prompt gets, if not `top_logprobs`."""
     score_from: int | None = None
     """Set, to 1 or more, to get the log probabilities of the prompt's tokens from this one on."""
     task_id: int | None = None
     add_special_tokens: bool | None = None
-    fit_prompt: bool | None = None
-    """Cut the input of a model that does not generate to `max_length`, or to the context."""
+    truncation: Truncation | None = None
+    """Whether and how a prompt that is too long is cut."""
     keep_end: bool | None = None
-    """With `fit_prompt`, cut off its start."""
+    """Whether a prompt that is cut loses its start."""
+    clean_up_tokenization_spaces: bool | None = None
+    thinking_token_budget: int | None = None
+    src_lang: str | None = None
+    tgt_lang: str | None = None
     prompt_name: str | None = None
+    input_type: str | None = None
+    instruction: str | None = None
+    """The text of a prompt, in place of a saved one."""
+    max_tokens_per_doc: int | None = None
+    function_to_apply: Activation | None = None
     normalize: bool | None = None
     dimensions: int | None = None
     aggregation_strategy: str | None = None
@@ -116,37 +131,47 @@ class ToolCall:
 class Image:
     source: bytes | str
     """The bytes of its file, or its address."""
+    longest_side: int | None = None
+    """If it is set, the image is shrunk to so many pixels before the model's processor sees it."""
 
     def __repr__(self) -> str:
         content = self.source if isinstance(self.source, bytes) else ascii(self.source).encode()
-        return f"Image({hashlib.sha256(content).hexdigest()})"
+        return f"Image({hashlib.sha256(content).hexdigest()}, {self.longest_side})"
 
 
-Content = str | Sequence[str | Image]
+Part = dict[str, Any]
+"""As templates take it: `type`, then `text` or an Image under `image`, and any other keys."""
+Content = str | Sequence[Part]
+
+
+def text_part(text: str) -> Part:
+    return {"type": "text", "text": text}
+
+
+def parts_of(content: Content) -> list[Part]:
+    return [text_part(content)] if isinstance(content, str) else list(content)
 
 
 def text_of(content: Content) -> str:
-    if isinstance(content, str):
-        return content
-    return "".join(part for part in content if isinstance(part, str))
+    return "".join(part["text"] for part in parts_of(content) if part["type"] == "text")
 
 
 def images_of(content: Content) -> list[Image]:
-    if isinstance(content, str):
-        return []
-    return [part for part in content if isinstance(part, Image)]
+    return [part["image"] for part in parts_of(content) if part["type"] == "image"]
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: Sequence[Mapping[str, Any]]
-    """As templates take them, except that `content` is a Content."""
+    """As templates take them. Each `content` is a Content."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     tools: Tools | None = None
     is_parsed: bool = False
     """Whether reasoning and tool calls are to come apart from the answer's text."""
+    processor_arguments: Mapping[str, Any] = field(default_factory=dict)
+    """For the processor of its images."""
 
 
 @dataclass(frozen=True)
@@ -196,8 +221,9 @@ class RowSpec:
     """The same for all rows of one request. It is ours, and no client can choose it."""
     reports_compiling: bool = False
     """Whether the row is to send `Compiled`, if it has a grammar."""
-    task: Task | Literal["either"] = "generate"
-    """`either` is the adapter's own task, unless the deployment's `model` generates."""
+    task: Task | Literal["either", "pool"] = "generate"
+    """`either` is the adapter's own task, unless the deployment's `model` generates. `pool` is
+    the same, for a request that has too many rows to generate."""
     caller: Caller = Caller()
     blend: Blend = ()
     """If it is set, `adapter` only says where the row is best sent."""
@@ -236,9 +262,7 @@ class Start:
     """If the request asks for token ids."""
     cached_tokens: int = 0
     """Those of the prompt that the prefix cache had."""
-
-
-Activation = Literal["softmax", "sigmoid", "none"]
+    is_encoder_decoder: bool = False
 
 
 @dataclass(frozen=True)
@@ -272,7 +296,7 @@ class Classification(Pooled):
     labels: Sequence[str]
     logits: Sequence[float]
     activation: Activation
-    """What turns the logits into scores, unless the request asks for another."""
+    """What turns the logits into scores."""
 
     @property
     def label(self) -> str:

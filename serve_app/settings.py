@@ -189,7 +189,7 @@ class Limits(_Section):
     """The same for the body less its images. Unset, it is `max_body_bytes` if you set that, and
     otherwise 4 MB."""
     max_images: c.Count = 16
-    """Most images in one prompt."""
+    """Most images in one prompt. 0 turns images off, and gives their memory to the KV cache."""
     max_image_bytes: c.Positive = 25_000_000
     """The size of one image's file."""
     max_image_pixels: Annotated[c.Positive, Field(le=170_000_000)] = 80_000_000
@@ -198,7 +198,10 @@ class Limits(_Section):
     """The same for all images of one prompt. A pixel takes four bytes as it is decoded, and up to
     24 more if the model reads images at their full size."""
     max_rows_per_request: c.Positive = 128
-    """Most prompts in one request, times `n`."""
+    """Most prompts in one request that generates, times `n`."""
+    max_texts_per_request: c.Positive = 2048
+    """Most texts in one request that embeds, ranks or classifies. They enter the queue in parts
+    of `max_rows_per_request`."""
     max_pending_rows: c.Positive = 512
     """Most rows, running or waiting, for one ingress replica. Past it, requests get 429."""
     deadline_s: Period = 600
@@ -207,6 +210,15 @@ class Limits(_Section):
     """How often a request whose replica died is sent again."""
     stuck_after_s: Period = 300
     """A replica whose engine spends this long on one step is replaced."""
+
+    @property
+    def rows_at_once(self) -> int:
+        """The most of the queue that one request may hold."""
+        return min(self.max_rows_per_request, self.max_pending_rows)
+
+    @property
+    def texts(self) -> int:
+        return max(self.max_texts_per_request, self.rows_at_once)
 
     @property
     def text_bytes(self) -> int:
@@ -237,7 +249,8 @@ class ModelSettings(_Section):
     """A `handler.py` to run in place of the engines. Its `EndpointHandler` is given `model`."""
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     """On a CPU, `auto` is bfloat16 for weights saved in it, else float32. On a GPU it is
-    bfloat16, unless the weights are saved in float16 or the card lacks bfloat16."""
+    bfloat16, unless the weights are saved in float16 or the card lacks bfloat16. An encoder
+    that is not saved in bfloat16 gets float16 there, or float32 if that overflows."""
     quantization: Literal["8bit", "4bit"] | None = None
     """Quantizes the base with bitsandbytes while loading. 4-bit is NF4."""
     trust_remote_code: bool = False
@@ -315,9 +328,9 @@ class EngineSettings(_Section):
     """Lowers the context length: prompt and answer together."""
     num_gpus: Resource | Literal["auto"] = "auto"
     """GPUs per replica. `auto` is 1 if the cluster has a GPU, else 0."""
-    preload_towers: bool = False
-    """Put a vision tower on the GPU at start-up, so that the KV cache leaves room for it.
-    Otherwise the first image brings it there."""
+    preload_towers: bool = True
+    """Put a vision tower on the GPU at start-up, and keep room there for reading images. With
+    false the KV cache gets that room, and the first image may find none."""
     require_gpu: bool = False
     """Refuse to start without every GPU that was asked for. Otherwise the CPU takes over."""
     batching: Batching = Batching()
@@ -369,13 +382,17 @@ class ServerSettings(_Section):
     """The deployments, and who may call them."""
 
     num_cpus: Resource | Literal["auto"] = "auto"
-    """CPUs, and so threads, per replica. `auto` is 1 beside a GPU, else one node's, up to 16."""
+    """CPUs, and so threads, per replica. `auto` is 1 beside a GPU, else one node's, up to 16. The
+    applications of one config share a node's CPUs and GPUs equally."""
     ingress_replicas: c.Positive = 1
     """Replicas of the `Ingress` deployment."""
     adapter_affinity: bool = True
     """Send a row to a replica that already holds its adapter, unless that one is much busier."""
     reply_format: Literal["objects", "strings"] = "objects"
     """`strings` makes `POST /` return a list of bare strings."""
+    unknown_keys: Literal["refuse", "ignore"] = "refuse"
+    """What becomes of a request's key, or a table's column, that is neither applied nor known to
+    change nothing. `ignore` is for a client that cannot be changed."""
     auth: Literal["key", "none"] = "key"
     """`none` serves any address without an API key. Otherwise only loopback can do without."""
     api_key_sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
@@ -387,6 +404,10 @@ class ServerSettings(_Section):
     Without a port, only 80 and 443 are meant. `data:` URLs are always read."""
     autoscaling: Autoscaling = Autoscaling()
     limits: Limits = Limits()
+
+    @property
+    def ignores_unknown_keys(self) -> bool:
+        return self.unknown_keys == "ignore"
 
 
 class Settings(ServerSettings, TextSettings, EngineSettings, CatalogSettings, ModelSettings):

@@ -22,12 +22,12 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"
 from tests.support import tiny  # noqa: E402
 
 LONGEST_GROUPS = """server test_cluster test_recipes test_kernels test_families test_cluster_steps
-    test_training
+    test_training test_two_applications
     test_same_answer test_command test_readme test_methods_over_http test_cpu_kernels test_methods
     test_folders""".split()
 # `make test-quick` leaves out what starts Ray, downloads, or compiles for other hardware.
 SLOW_GROUPS = """server test_cluster test_recipes test_readme test_methods_over_http
-    test_kernels test_cluster_steps test_training""".split()
+    test_kernels test_cluster_steps test_training test_two_applications""".split()
 SLOW_TESTS = "smollm2|from_the_hub|flan_t5|hub_id|avx2_alone|test_run_refuses_more|test_run_prints"
 
 

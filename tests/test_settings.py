@@ -9,7 +9,7 @@ from scripts.settings_reference import render
 from serve_app.errors import PeftServeError, SettingsError
 from serve_app.files.resolve import resolve
 from serve_app.findings import Code
-from serve_app.protocols import classify, native, openai_shapes, unknown_keys
+from serve_app.protocols import classify, native, openai_shapes
 from serve_app.serving.driver.controller import CONTROLLER_OPTIONS
 from serve_app.settings import Limits, parse_settings
 
@@ -112,5 +112,4 @@ def test_the_api_page_names_every_parameter():
         openai_shapes.ChatRequest,
         classify.ClassifyRequest,
     )
-    taken = {name for payload in payloads for name in payload.model_fields}
-    assert (taken | unknown_keys.NOT_IMPLEMENTED.keys()) - named == set()
+    assert {name for payload in payloads for name in payload.model_fields} - named == set()

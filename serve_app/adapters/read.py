@@ -26,7 +26,7 @@ from serve_app.files.sources import parse_json
 from serve_app.files.versions import combined_digest, side_digests_of, version_of
 from serve_app.files.weight_files import CONFIG_FILE, MLX_WEIGHTS
 
-_OF_DECODERS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS", "FEATURE_EXTRACTION")
+_OF_DECODERS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION")
 _OF_ENCODERS = (None, "SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION")
 _TASK_OF_CLASS = {
     "ForSequenceClassification": "SEQ_CLS",
@@ -86,7 +86,7 @@ def read_adapter(artifact: Artifact, of_an_encoder: bool = False) -> SavedAdapte
     head: dict[str, torch.Tensor] = {}
     if not of_an_encoder:
         tensors, head = split_head(tensors)
-        if head or task in ("SEQ_CLS", "FEATURE_EXTRACTION"):
+        if head or task in ("SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION"):
             values = _as_a_causal_lm(values)
     peft_version = re.match(r"\d+\.\d+", str(values.get("peft_version")))
     return SavedAdapter(

@@ -1,10 +1,10 @@
 """Check an adapter's own record of its training against the base that is served."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from serve_app.adapters.read import SavedAdapter
-from serve_app.base.identity import is_same_base
+from serve_app.base.identity import is_same_base, names_a_model
 from serve_app.base.load import Base
 from serve_app.errors import listed, without_paths
 from serve_app.files.sources import optional_json
@@ -18,20 +18,59 @@ _NOT_THE_ARITHMETIC = re.compile(
 )
 
 
-def other_base(
-    name: str, saved: SavedAdapter, base: Base, accepted: Sequence[str]
-) -> Iterator[Finding]:
-    """`accepted` are the names that the settings give to the base."""
-    named = saved.config.base_model_name_or_path
-    if not named or named in accepted:
-        return
-    if not is_same_base(str(named), accepted, base.artifact.folder):
-        yield Finding(
-            Code.OTHER_BASE,
-            f"The adapter {name!r} was trained on {without_paths(str(named))!r}, and the base is "
-            f"another model, {base.artifact.name!r}. Serve it on its own base. If the two are the "
-            "same, set `base_model` to the name in its adapter_config.json.",
-        )
+class BaseNames:
+    """What the served base is called, and whether an adapter was trained on it."""
+
+    def __init__(self, base: Base, setting: str | None) -> None:
+        """`setting` is `base_model`."""
+        self._artifact = artifact = base.artifact
+        is_from_the_hub = "/" in artifact.name
+        self._place = artifact.name if is_from_the_hub else str(artifact.folder.resolve())
+        self._accepted = {self._place, artifact.name, setting or self._place}
+        self._names = [self._place, setting or self._place]
+        self._presumed: list[str] = []
+        """Where the base's own names tell nothing, the first one that an adapter gave it."""
+
+    def accept(self, saved: SavedAdapter) -> None:
+        """For the adapter in `model`, whose base is the one that the settings chose for it."""
+        named = str(saved.config.base_model_name_or_path or self._place)
+        if any(map(names_a_model, self._names)):
+            self._accepted.add(named)
+            self._names.append(named)
+
+    def presume(self, saved: SavedAdapter) -> None:
+        """For an adapter that has loaded: later ones must not name another model than it does."""
+        named = saved.config.base_model_name_or_path
+        if named and names_a_model(str(named)) and not self._presumed:
+            self._presumed = [str(named)]
+
+    def check(self, name: str, saved: SavedAdapter) -> Iterator[Finding]:
+        named = str(saved.config.base_model_name_or_path or "")
+        if not named or named in self._accepted:
+            return
+        trained = f"The adapter {name!r} was trained on {without_paths(named)!r}"
+        is_same = is_same_base(named, self._names, self._artifact.folder)
+        if is_same is False:
+            yield Finding(
+                Code.OTHER_BASE,
+                f"{trained}, and the base is another model, {self._artifact.name!r}. Serve it on "
+                "its own base. If the two are the same, set `base_model` to the name in its "
+                "adapter_config.json.",
+            )
+        elif is_same:
+            return
+        elif is_same_base(named, self._presumed, self._artifact.folder) is False:
+            yield Finding(
+                Code.OTHER_BASE,
+                f"{trained}, and another adapter of this base on "
+                f"{without_paths(self._presumed[0])!r}. Serve each on its own base.",
+            )
+        else:
+            yield Finding(
+                Code.UNVERIFIED_BASE,
+                f"{trained}, and the base is {self._artifact.name!r}. One of those names no "
+                "model, so it is unverified that they are the same.",
+            )
 
 
 def other_config(name: str, saved: SavedAdapter, base: Base) -> Iterator[Finding]:

@@ -40,20 +40,24 @@ _SAMPLE_VALUES = 256
 _ROUNDING = 2**-7  # bfloat16's
 
 
-def is_same_base(named: str, served_names: Sequence[str], served_folder: Path) -> bool:
+def is_same_base(named: str, served_names: Sequence[str], served_folder: Path) -> bool | None:
     """The weights decide where both are on this machine. Otherwise the names must.
 
-    The first of `served_names` is the served base's hub id, or its whole path.
+    None if one side names no model, as a path such as /opt/ml/model does not.
     """
     folder = local_path(named)
     if folder and folder.is_dir():
         same_weights = _have_same_weights(folder.resolve(), served_folder.resolve())
         if same_weights is not None:
             return same_weights
-    # A path such as /opt/ml/model says nothing against any model.
-    if any(local_path(name) and not _telling_words(name) for name in (named, served_names[0])):
-        return True
-    return any(_names_agree(named, served) for served in served_names)
+    telling = list(filter(names_a_model, served_names))
+    if not (telling and names_a_model(named)):
+        return None
+    return any(_names_agree(named, served) for served in telling)
+
+
+def names_a_model(name: str) -> bool:
+    return not local_path(name) or bool(_telling_words(name))
 
 
 def _names_agree(first: str, second: str) -> bool:

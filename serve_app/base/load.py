@@ -82,7 +82,7 @@ def _load_model(
     """With transformers' report of the weights that were missing or unused."""
     with _without_other_weights(artifact) as folder, explaining_errors(artifact.folder):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        torch_dtype = choose_dtype(dtype, config.dtype, on_gpu=gpus > 0)
+        torch_dtype = choose_dtype(dtype, config.dtype, gpus > 0, is_encoder(config))
         findings = list(quantizing.drop_a_stale_mark(config, artifact))
         unpacks_experts = quantizing.unpacks_experts(config, gpus)
         model, report = auto_class(config).from_pretrained(
@@ -92,6 +92,7 @@ def _load_model(
             device_map="auto" if gpus > 1 else {"": "cuda:0" if gpus else "cpu"},
             trust_remote_code=trust_remote_code,
             weights_only=True,
+            use_kernels=False,  # on a GPU it would download code, and our hooks would not match
             key_mapping=_WRAPPER_PREFIXES,
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
@@ -141,12 +142,16 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0).set_(storage).view(tensor.shape).copy_(tensor)
 
 
-def choose_dtype(wanted: str, saved: torch.dtype | None, on_gpu: bool) -> torch.dtype:
+def choose_dtype(
+    wanted: str, saved: torch.dtype | None, on_gpu: bool, of_an_encoder: bool = False
+) -> torch.dtype:
     if wanted != "auto":
         dtype: torch.dtype = getattr(torch, wanted)
         return dtype
     if not on_gpu:  # float16 is many times slower than either on a CPU
         return torch.bfloat16 if saved == torch.bfloat16 else torch.float32
+    if of_an_encoder and saved != torch.bfloat16:  # bfloat16's rounding can swap close documents
+        return torch.float16
     native = torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if saved != torch.float16 and native else torch.float16
 
@@ -195,7 +200,7 @@ def explaining_errors(folder: Path) -> Iterator[None]:
             "raise `num_gpus`. Only the second helps a mixture of experts."
         ) from None
     except Exception as error:
-        if "trust_remote_code" in str(error):
+        if "trust_remote_code" in str(error) and "custom code" in str(error):
             raise LoadError(
                 f"{folder} needs Python code of its own to run. If you trust that code, set "
                 "`trust_remote_code: true`."

@@ -12,6 +12,7 @@ from serve_app.base.encoders import POOLER, is_encoder
 from serve_app.base.report import saved_tensors
 from serve_app.files.locate import Artifact
 
+_CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
 _OF_A_CLASSIFIER = re.compile(rf"(classifier|pre_classifier|score|head|dense|norm|{POOLER})\.")
 _OF_PRETRAINING = re.compile(
     r"(cls|lm_head|decoder|\w*predictions|sop_classifier|generator_lm_head|vocab_\w+)\."
@@ -29,7 +30,7 @@ def take_saved_head(
     unused = set(report["unexpected_keys"])
     if is_encoder(model.config):
         unused = {name for name in unused if not _OF_PRETRAINING.match(name)}
-    elif not saved_class(model.config).endswith("ForSequenceClassification"):
+    elif not saved_class(model.config).endswith(_CLASSIFIERS):
         return {}
     head = set(filter(_OF_A_CLASSIFIER.match, unused))
     report["unexpected_keys"] = unused - head
@@ -46,7 +47,7 @@ def excuse_a_missing_head(report: dict[str, Any], model: PreTrainedModel) -> boo
         report["missing_keys"] = missing - of_the_pooler
         return False
     name = saved_class(model.config)
-    is_classifier = name.endswith("ForSequenceClassification")
+    is_classifier = name.endswith(_CLASSIFIERS)
     is_bare = name.endswith("Model") and "LMHead" not in name
     head = model.get_output_embeddings()
     lacking = {key for key, part in model.named_parameters() if part is head.weight} & missing

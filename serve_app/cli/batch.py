@@ -1,6 +1,7 @@
 """`peft-serve batch`: answer a file in order, going on from what the output holds already."""
 
 from contextlib import closing
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,16 @@ from typing import Any
 from serve_app.cli.console import err, plain, progress
 from serve_app.endpoint_handler import EndpointHandler
 from serve_app.offline.batch_output import BatchOutput, OutputRow
-from serve_app.offline.batch_rows import BatchAnswers, Origin, origin_of
+from serve_app.offline.batch_rows import BATCH_COLUMNS, BatchAnswers, Origin, origin_of
 from serve_app.offline.data_files import Record, read_records
+from serve_app.settings import parse_settings
 
 
 def answer_file(args: dict[str, Any], data: Path, path: Path) -> int:
     """Returns how many rows of the output are errors."""
-    total = sum(1 for _ in read_records(data)) if data.is_file() else None
-    records = read_records(data)
+    read = partial(read_records, data, BATCH_COLUMNS, parse_settings(args).ignores_unknown_keys)
+    total = sum(1 for _ in read()) if data.is_file() else None
+    records = read()
     records = chain(list(islice(records, 1)), records)  # so that a bad file makes no output
     with closing(BatchOutput(path)) as output:
         done = 0

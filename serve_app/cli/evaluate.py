@@ -19,7 +19,7 @@ from serve_app.findings import Code, enforce
 from serve_app.messages import BASE_NAME
 from serve_app.offline.data_files import Record, read_records
 from serve_app.offline.evaluation import Score, evaluate
-from serve_app.offline.examples import Example, read_example
+from serve_app.offline.examples import EVAL_COLUMNS, Example, read_example
 from serve_app.settings import Settings, parse_settings
 
 
@@ -28,13 +28,14 @@ def print_scores(
 ) -> None:
     if plot and not find_spec("matplotlib"):
         raise SettingsError("--plot needs matplotlib: pip install matplotlib.")
-    examples = [_example(record, data) for record in read_records(data)]
+    settings = parse_settings(args)
+    records = read_records(data, EVAL_COLUMNS, settings.ignores_unknown_keys)
+    examples = [_example(record, data, settings) for record in records]
     if not examples:
         raise SettingsError(f"{data} has no rows.")
     if exact_match and all(example.answer is None for example in examples):
         raise SettingsError("--exact-match needs rows with `completion` or `messages`.")
 
-    settings = parse_settings(args)
     if settings.max_input_tokens:
         raise SettingsError(
             "`max_input_tokens` would cut what is scored. Shorten the rows instead."
@@ -92,9 +93,9 @@ def _adapters_of(settings: Settings) -> dict[str, str]:
     return folders
 
 
-def _example(record: Record, data: Path) -> Example:
+def _example(record: Record, data: Path, settings: Settings) -> Example:
     try:
-        return read_example(record)
+        return read_example(record, settings)
     except RequestError as error:
         raise SettingsError(f"{data}, {record.place}: {error.message}") from None
 

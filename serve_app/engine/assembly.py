@@ -85,7 +85,9 @@ class Engines:
 
     def start(self, expects_padded_rows: bool) -> None:
         if self._continuous:
-            self._continuous.model.modules.take_over_weights()
+            modules = self._continuous.model.modules
+            modules.take_over_weights()
+            logger.info("The kernels run %s.", modules.summary)
         release_freed_memory()
         for engine in self.all:
             engine.start(expects_padded_rows)

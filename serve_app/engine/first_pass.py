@@ -17,6 +17,10 @@ NO_EFFECT = 1e-5
 """An adapter that moves no logit by this much changes nothing."""
 
 
+class NotFiniteError(LoadError):
+    """A first forward pass gave NaN or infinite values."""
+
+
 def sample_tokens(base: PreTrainedModel, peft_config: Any = None) -> tuple[int, ...]:
     """Ordinary tokens, and those without which the adapter would not act."""
     size = base.config.get_text_config().vocab_size
@@ -48,5 +52,7 @@ def first_logits(
     if logits.isnan().any() or not logits.max().isfinite():
         is_narrow = model.dtype == torch.float16
         cure = "Set `dtype` to bfloat16 or float32." if is_narrow else "Its weights are damaged."
-        raise LoadError(f"{what} gives NaN or infinite logits in its first forward pass. {cure}")
+        raise NotFiniteError(
+            f"{what} gives NaN or infinite logits in its first forward pass. {cure}"
+        )
     return logits

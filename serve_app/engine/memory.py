@@ -1,6 +1,6 @@
 """How much memory is free, on the host or on a card."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -49,3 +49,11 @@ def stranded_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return 0
     return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def peak_bytes(device: torch.device, run: Callable[[], object]) -> int:
+    """The most of a card's memory that `run` takes at once."""
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    run()
+    return torch.cuda.max_memory_allocated(device) - before

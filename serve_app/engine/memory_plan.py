@@ -109,10 +109,11 @@ def demand_of(
 ) -> Demand:
     """`model` may be on the meta device."""
     step_tokens = options.step_tokens_on(device_type)
+    activation_bytes = _activation_bytes(model, step_tokens, options.max_rows)
     return Demand(
         weights_bytes=weights_bytes,
         kv_bytes_per_token=specs.kv_bytes_per_token(model.dtype),
-        activation_bytes=_activation_bytes(model, step_tokens, options.max_rows),
+        activation_bytes=activation_bytes + options.image_bytes,
         context_length=options.context_length,
         max_rows=options.max_rows,
         adapter_bytes=options.adapter_bytes,

@@ -17,6 +17,8 @@ class EngineOptions:
     prefix_cache: bool = True
     speculation: bool = True
     tuning: bool = True
+    image_bytes: int = 0
+    """What is kept free for reading images."""
     gpu_share: float = 1.0
     """The part of the card's memory that an engine may count as its own."""
 

@@ -12,7 +12,6 @@ import gc
 import importlib
 import os
 import sys
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
@@ -21,13 +20,17 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.utils import is_torchvision_available
 
+from serve_app.errors import UnsupportedError, summary
+
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _LOCK_TURN_S = 1e-4
-_has_checked_for_waits = threading.Event()
+# Adapters are pinned. By default torch rounds each up to a power of two, and never frees one.
+_PINNED_MEMORY = "pinned_max_round_threshold_mb:1,pinned_max_cached_size_mb:1"
+_wait_check: dict[str, str | None] = {}
 
 
 def prepare_for_gpus() -> None:
@@ -39,8 +42,10 @@ def prepare_for_gpus() -> None:
     sys.setswitchinterval(_LOCK_TURN_S)
     # transformers loads all weights into one allocation. Fusing them leaves holes in it, which
     # the allocator can give back only if its segments are expandable.
-    if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    users = [os.environ[name] for name in _ALLOCATOR_VARIABLES if name in os.environ]
+    on_the_card = users[0] if users else "expandable_segments:True"
+    settings = ",".join(filter(None, (_PINNED_MEMORY, on_the_card)))  # the last of a key wins
+    torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def register_attention(name: str, function: Callable[..., object]) -> None:
@@ -61,15 +66,21 @@ def use_pixtral_without_torchvision() -> None:
 
 
 def check_once_for_waits(run: Callable[[], object]) -> None:
-    """Raises if `run` waits for the card. It affects every thread, so only start-up does it."""
-    if _has_checked_for_waits.is_set():
-        return
-    _has_checked_for_waits.set()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        run()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    """Raises if `run` waits for the card, and from then on, since a capture would be spoiled.
+
+    The check affects every thread, so only start-up makes it.
+    """
+    if "error" not in _wait_check:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run()
+            _wait_check["error"] = None
+        except RuntimeError as error:
+            _wait_check["error"] = summary(error)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    if _wait_check["error"]:
+        raise UnsupportedError(f"a step waits for the card ({_wait_check['error']})")
 
 
 def release_freed_memory() -> None:

@@ -1,10 +1,7 @@
 """List a folder in object storage, and download its files into a bounded cache."""
 
 import hashlib
-import os
-import shutil
 import tempfile
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,20 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
-from huggingface_hub import cached_assets_path
+import tenacity
 
-from serve_app.errors import LoadError
+from serve_app.errors import LoadError, PassingError
+from serve_app.files.download_cache import entry_for, make_room, mark_as_used
 
-CACHE_VARIABLE = "PEFT_SERVE_BUCKET_CACHE_GB"
-_DEFAULT_CACHE_GB = 100
-_IN_USE_FOR_S = 60  # a copy that was fetched this recently may still be being read
 _DEPTH = 3
+_CONTENT = "content"
 _MARKS_OF_CONTENT = ("size", "ETag", "etag", "md5Hash", "generation", "LastModified", "mtime")
 _IMPATIENT_S3 = {"connect_timeout": 5, "read_timeout": 20, "retries": {"max_attempts": 0}}
 
 
-class BucketOutageError(LoadError):
-    """The store cannot be reached. Asking again later may work."""
+class BucketOutageError(PassingError):
+    """The store cannot be reached."""
 
 
 class NotInBucketError(LoadError):
@@ -50,30 +46,47 @@ class BucketFolder:
         return hashlib.sha256(ascii((self.url, sorted(self.files.items()))).encode()).hexdigest()
 
     def download(self, names: Iterable[str]) -> Path:
-        """The local copy of this state of the folder, with at least these files in it."""
-        cache = cached_assets_path("peft-serve", "buckets")
-        copy = cache / self.digest[:32] / self.url.rpartition("/")[2]
-        missing = [name for name in names if not (copy / name).is_file()]
-        if missing:
-            _make_room(cache, sum(self.files[name].size for name in missing), keep=copy.parent)
-        copy.mkdir(parents=True, exist_ok=True)
-        for name in missing:
-            os.utime(copy.parent)
-            self._download(name, copy)
-        os.utime(copy.parent)
-        return copy
+        """A local folder for this state of the bucket's, with at least these files in it.
 
-    def _download(self, name: str, copy: Path) -> None:
+        It holds links, and each file is cached by itself. So a new log or checkpoint beside a
+        model does not make its weights new.
+        """
+        entries = {name: entry_for(self.url, name, self.files[name]) for name in names}
+        missing = [name for name, entry in entries.items() if not (entry / _CONTENT).is_file()]
+        links = entry_for(self.digest)
+        if missing:
+            make_room(sum(self.files[name].size for name in missing), [links, *entries.values()])
+        for name in missing:
+            mark_as_used(entries[name])
+            self._download(name, entries[name])
+        mark_as_used(links)
+        folder = links / self.url.rpartition("/")[2]
+        folder.mkdir(exist_ok=True)
+        for name, entry in entries.items():
+            mark_as_used(entry)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                (folder / name).symlink_to(entry / _CONTENT)
+        return folder
+
+    # A listing fails at once, for its client to ask again. A replica that starts has no client.
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type(BucketOutageError),
+        wait=tenacity.wait_exponential_jitter(initial=0.5, jitter=0.5),
+        stop=tenacity.stop_after_attempt(4),
+        reraise=True,
+    )
+    def _download(self, name: str, entry: Path) -> None:
         """A file gets its name only once it is whole, and known to be the one that was listed."""
-        with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:
-            partial = Path(scratch, "partial")
+        with tempfile.TemporaryDirectory(dir=entry) as scratch:
+            partial = Path(scratch, _CONTENT)
             with _opened(self.url) as (store, root):
                 store.get_file(f"{root}/{name}", str(partial))
-            is_same = list_folder(self.url).files.get(name) == self.files[name]
-            if not is_same or partial.stat().st_size != self.files[name].size:
-                raise BucketOutageError(f"{self.url} changed while it was downloaded. Try again.")
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            partial.replace(copy / name)
+            if list_folder(self.url).files.get(name) != self.files[name]:
+                raise PassingError(f"{self.url} changed while it was downloaded. Try again.")
+            if partial.stat().st_size != self.files[name].size:
+                raise BucketOutageError(f"The download of {self.url} was cut short. Try again.")
+            partial.replace(entry / _CONTENT)
 
 
 def list_folder(url: str) -> BucketFolder:
@@ -107,7 +120,7 @@ def _opened(url: str) -> Iterator[tuple[Any, str]]:
     options = {"config_kwargs": _IMPATIENT_S3} if protocol.startswith("s3") else {}
     try:
         store, root = fsspec.url_to_fs(url, use_listings_cache=False, **options)
-        store.retries = 1  # the client that gets our 503 tries again
+        store.retries = 1
         yield store, root.rstrip("/")
     except ImportError:
         raise LoadError(
@@ -121,23 +134,3 @@ def _opened(url: str) -> Iterator[tuple[Any, str]]:
         if isinstance(error, PermissionError) or "Credential" in cause:
             raise LoadError(f"{url} may not be read ({cause}). Check the credentials.") from None
         raise BucketOutageError(f"{url} cannot be read now ({cause}).") from None
-
-
-def _make_room(cache: Path, needed: int, keep: Path) -> None:
-    """The copies that were used longest ago go first."""
-    capacity = float(os.environ.get(CACHE_VARIABLE, _DEFAULT_CACHE_GB)) * 1e9
-    copies = {}
-    for copy in cache.iterdir():
-        with suppress(FileNotFoundError):  # another process may be making room too
-            files = (file.stat().st_size for file in copy.rglob("*") if file.is_file())
-            copies[copy] = (copy.stat().st_mtime, sum(files))
-    held = sum(size for _, size in copies.values())
-    for copy, (used_at, size) in sorted(copies.items(), key=lambda item: item[1]):
-        if held + needed > capacity and copy != keep and time.time() - used_at > _IN_USE_FOR_S:
-            shutil.rmtree(copy, ignore_errors=True)
-            held -= size
-    if held + needed > capacity:
-        kind = LoadError if needed > capacity else BucketOutageError
-        raise kind(
-            f"The cache of buckets has no room for {needed} more bytes. Raise {CACHE_VARIABLE}."
-        )

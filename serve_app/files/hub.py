@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,7 +13,8 @@ import httpx2
 import tenacity
 from huggingface_hub import HfApi, ModelInfo, cached_assets_path, constants, errors, hf_hub_download
 
-from serve_app.errors import LoadError, summary
+from serve_app.errors import LoadError, PassingError, summary
+from serve_app.files.download_cache import entry_for, make_room, mark_as_used
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 _HUB_ERRORS = (OSError, httpx2.HTTPError, errors.HFValidationError)
@@ -28,8 +30,8 @@ class NotOnHubError(HubError):
     """The hub answered, and has no such repository or revision."""
 
 
-class HubOutageError(HubError):
-    """The hub cannot be reached, or is too busy. Asking again later may work."""
+class HubOutageError(HubError, PassingError):
+    """The hub cannot be reached, or is too busy."""
 
 
 @dataclass(frozen=True)
@@ -56,22 +58,34 @@ def list_repository(repository: str, revision: str) -> Listing:
     return listing
 
 
-def download(repository: str, commit: str, files: Iterable[str]) -> Path:
+def download(repository: str, commit: str, files: Iterable[str], is_bounded: bool = False) -> Path:
     """The commit's folder in the cache, with at least `files` in it.
 
     They are fetched one by one, as `from_pretrained` does. Some mirrors cannot list a tree.
+    What `is_bounded` goes to our own cache, which is pruned, unless the user's has that commit.
     """
-    folder = _snapshot_folder(repository, commit)
+    cache = None
+    if is_bounded and not _snapshot_folder(repository, commit).is_dir():
+        cache = entry_for(repository, commit)
+        mark_as_used(cache)
+    folder = _snapshot_folder(repository, commit, cache)
     missing = [file for file in files if not (folder / file).is_file()]
 
     def download_one(file: str) -> None:
-        hf_hub_download(repository, file, revision=commit)
+        hf_hub_download(repository, file, revision=commit, cache_dir=cache)
 
     try:
         with ThreadPoolExecutor(_DOWNLOAD_THREADS, "download") as threads:
             list(threads.map(download_one, missing))
     except _HUB_ERRORS as error:
         raise _explained(error, repository, commit) from None
+    if cache and missing:  # a listing does not tell the sizes beforehand
+        mark_as_used(cache)
+        try:
+            make_room(0, keep=[cache])
+        except PassingError:
+            shutil.rmtree(cache, ignore_errors=True)
+            raise
     return folder
 
 
@@ -104,9 +118,12 @@ def _cached_listing(repository: str, revision: str, hub_error: HubError) -> List
     commit = revision
     if _ref_file(repository, revision).is_file():
         commit = _ref_file(repository, revision).read_text().strip()
-    if not COMMIT.fullmatch(commit) or not _snapshot_folder(repository, commit).is_dir():
-        raise hub_error from None
-    return Listing(commit, list_files(_snapshot_folder(repository, commit)), hub_error)
+    if COMMIT.fullmatch(commit):
+        for cache in (None, entry_for(repository, commit)):
+            folder = _snapshot_folder(repository, commit, cache)
+            if folder.is_dir():
+                return Listing(commit, list_files(folder), hub_error)
+    raise hub_error from None
 
 
 def _remember(repository: str, revision: str, listing: Listing) -> None:
@@ -129,12 +146,12 @@ def _listing_file(repository: str, commit: str) -> Path:
     return Path(cached_assets_path("peft-serve", repository, "listings"), f"{commit}.json")
 
 
-def _cache_folder(repository: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+def _cache_folder(repository: str, cache: Path | None = None) -> Path:
+    return Path(cache or constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
 
 
-def _snapshot_folder(repository: str, commit: str) -> Path:
-    return _cache_folder(repository) / "snapshots" / commit
+def _snapshot_folder(repository: str, commit: str, cache: Path | None = None) -> Path:
+    return _cache_folder(repository, cache) / "snapshots" / commit
 
 
 def _ref_file(repository: str, revision: str) -> Path:

@@ -1,17 +1,19 @@
-"""Check, fetch and decode the images of a request."""
+"""Check and decode the images of a request."""
 
+import asyncio
 import io
-import time
+import math
 import warnings
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from dataclasses import dataclass
+from typing import cast
 
-import httpx2
+import numpy
 import PIL.Image
 from PIL.ExifTags import Base as ExifTag
 from PIL.Image import Transpose
 
-from serve_app.errors import RequestError
+from serve_app.files.image_urls import check_address, fetch_images, refusal
 from serve_app.messages import Image
 from serve_app.settings import ServerSettings
 
@@ -25,60 +27,79 @@ _TURNS = {  # by EXIF orientation
     7: Transpose.TRANSVERSE,
     8: Transpose.ROTATE_90,
 }
-_FETCH_S = 20
-_MOST_REDIRECTS = 5
+_USUAL_WHITES = (2**8 - 1, 2**12 - 1, 2**16 - 1)
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image of which only the header has been read."""
+
+    content: bytes
+    size: tuple[int, int]
+    """As it is decoded, but before any turn by its EXIF tag."""
+
+    def decode(self) -> PIL.Image.Image:
+        """Upright and in RGB."""
+        try:
+            picture = _in_rgb(_upright(_opened(self.content)))
+        except Exception:  # Pillow's decoders raise many kinds
+            raise refusal("an image is cut short or damaged.") from None
+        picture.thumbnail((max(self.size), max(self.size)))
+        return picture
 
 
 def check_images(images: Sequence[Image], settings: ServerSettings) -> None:
     """All that can be told without fetching or decoding them."""
-    if len(images) > settings.limits.max_images:
-        most = settings.limits.max_images
-        raise _refusal(f"the prompt has {len(images)} images, and may have {most}.")
-    opened = []
+    limits = settings.limits
+    if len(images) > limits.max_images:
+        raise refusal(f"the prompt has {len(images)} images, and may have {limits.max_images}.")
+    pixels = 0
     for image in images:
-        if isinstance(image.source, bytes):
-            opened.append(_open(image.source, settings))
+        if isinstance(image.source, str):
+            check_address(image.source, settings)
         else:
-            _check_address(image.source, settings)
-    _check_pixels(opened, settings)
+            width, height = _size(image.source, settings)
+            pixels += width * height
+    if pixels > limits.max_prompt_pixels:
+        raise refusal(f"the prompt's images have over {limits.max_prompt_pixels} pixels together.")
 
 
-def read_images(images: Sequence[Image], settings: ServerSettings) -> list[PIL.Image.Image]:
-    """Each upright and in RGB."""
+def open_images(images: Sequence[Image], settings: ServerSettings) -> list[Picture]:
+    """In a server the ingress has fetched them. Without one, that happens here."""
     check_images(images, settings)
-    sources = (image.source for image in images)
-    contents = (each if isinstance(each, bytes) else _fetch(each, settings) for each in sources)
-    opened = [_open(content, settings) for content in contents]
-    _check_pixels(opened, settings)
-    try:
-        return [_in_rgb(_upright(picture)) for picture in opened]
-    except Exception:  # Pillow's decoders raise many kinds
-        raise _refusal("an image is cut short or damaged.") from None
+    if any(isinstance(image.source, str) for image in images):
+        fetched = asyncio.run(fetch_images(images, settings))
+        return open_images([fetched.get(image, image) for image in images], settings)
+    return [_picture(cast(bytes, each.source), each.longest_side, settings) for each in images]
 
 
-def _check_pixels(pictures: Sequence[PIL.Image.Image], settings: ServerSettings) -> None:
-    most = settings.limits.max_prompt_pixels
-    if sum(picture.width * picture.height for picture in pictures) > most:
-        raise _refusal(f"the prompt's images have over {most} pixels together.")
+def _picture(content: bytes, longest_side: int | None, settings: ServerSettings) -> Picture:
+    width, height = _size(content, settings)
+    scale = min(1, (longest_side or math.inf) / max(width, height))
+    return Picture(content, (max(1, round(width * scale)), max(1, round(height * scale))))
 
 
-def _open(content: bytes, settings: ServerSettings) -> PIL.Image.Image:
-    """It reads only the header."""
+def _size(content: bytes, settings: ServerSettings) -> tuple[int, int]:
     limits = settings.limits
     if len(content) > limits.max_image_bytes:
-        raise _refusal(f"an image has over {limits.max_image_bytes} bytes.")
-    too_many_pixels = _refusal(f"an image has over {limits.max_image_pixels} pixels.")
+        raise refusal(f"an image has over {limits.max_image_bytes} bytes.")
+    too_many_pixels = refusal(f"an image has over {limits.max_image_pixels} pixels.")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            picture = PIL.Image.open(io.BytesIO(content), formats=_FORMATS)
+        picture = _opened(content)
     except PIL.Image.DecompressionBombError:
         raise too_many_pixels from None
     except Exception:
         kinds = ", ".join(_FORMATS)
-        raise _refusal(f"an image is damaged, or is none of {kinds}. Save it as JPEG.") from None
+        raise refusal(f"an image is damaged, or is none of {kinds}. Save it as JPEG.") from None
     if picture.width * picture.height > limits.max_image_pixels:
         raise too_many_pixels
-    return picture
+    return picture.size
+
+
+def _opened(content: bytes) -> PIL.Image.Image:
+    """It reads only the header."""
+    with warnings.catch_warnings(action="ignore"):
+        return PIL.Image.open(io.BytesIO(content), formats=_FORMATS)
 
 
 def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
@@ -92,8 +113,8 @@ def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
 
 
 def _in_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
-    if picture.mode.startswith("I;16"):  # converting would clip it to white
-        picture = picture.convert("I").point(lambda value: value / 257)
+    if picture.mode.startswith(("I", "F")):
+        picture = _in_eight_bits(picture)
     if not picture.has_transparency_data:
         return picture.convert("RGB")
     # Transparent pixels are mostly black underneath, which would hide dark text.
@@ -101,50 +122,14 @@ def _in_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     return PIL.Image.alpha_composite(paper, picture.convert("RGBA")).convert("RGB")
 
 
-def _check_address(address: str, settings: ServerSettings) -> None:
-    try:
-        url = httpx2.URL(address)
-        host = url.host
-    except (httpx2.InvalidURL, UnicodeError):
-        raise _refusal("an image's URL is not valid.") from None
-    if url.scheme not in ("http", "https") or not host:
-        raise _refusal("an image's URL should begin with data:, https:// or http://.")
-    place = f"{host}:{url.port}" if url.port else host
-    if not any(fnmatchcase(place, pattern.lower()) for pattern in settings.media_hosts):
-        raise _refusal(
-            f"{place[:100]!r} is not among the server's `media_hosts`. Send the image as a "
-            "data: URL."
-        )
-
-
-def _fetch(address: str, settings: ServerSettings) -> bytes:
-    """Redirects are followed here, since the client would read each one's body without a limit."""
-    give_up_at = time.monotonic() + _FETCH_S
-    try:
-        with httpx2.Client(timeout=_FETCH_S, headers={"accept-encoding": "identity"}) as client:
-            for _ in range(1 + _MOST_REDIRECTS):
-                _check_address(address, settings)
-                with client.stream("GET", address) as response:
-                    if response.next_request is None:
-                        return _read_body(response, settings.limits.max_image_bytes, give_up_at)
-                    address = str(response.next_request.url)
-    except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
-        raise _refusal(f"an image could not be fetched ({type(error).__name__}).") from None
-    raise _refusal("an image could not be fetched (TooManyRedirects).")
-
-
-def _read_body(response: httpx2.Response, most_bytes: int, give_up_at: float) -> bytes:
-    if not response.is_success:
-        raise _refusal(f"an image's host answered with {response.status_code}.")
-    content = bytearray()
-    for chunk in response.iter_raw():
-        content += chunk
-        if time.monotonic() > give_up_at:
-            raise _refusal(f"an image took over {_FETCH_S} s to fetch.")
-        if len(content) > most_bytes:
-            break
-    return bytes(content)
-
-
-def _refusal(cause: str) -> RequestError:
-    return RequestError(f"image_url: {cause}", field="messages")
+def _in_eight_bits(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Converting would clip it. Such a file does not say what white is, so its values must."""
+    values = numpy.nan_to_num(numpy.asarray(picture, numpy.float32), posinf=0, neginf=0)
+    whites = (1, *_USUAL_WHITES) if picture.mode == "F" else _USUAL_WHITES
+    black = float(values.min())
+    white = float(values.max())
+    if black >= 0 and white <= whites[-1]:
+        black = 0
+        white = next(usual for usual in whites if white <= usual)
+    scaled = (values - black) * (255 / (white - black or 1))
+    return PIL.Image.fromarray(scaled.round().astype(numpy.uint8))

@@ -111,6 +111,7 @@ def fetch(pin: Pin, source: Source | None = None) -> Artifact:
     if pin.kind == "full":
         _refuse_mlx_quantization(config, folder)
         used = indexed_shards(folder, used)
+        _refuse_a_stale_index(folder, names, used)
     source.fetch(str(PurePosixPath(pin.subfolder, name)) for name in used)
 
     findings = list(pin.findings)
@@ -226,14 +227,25 @@ def pinned_location(source: Source, spec: str) -> str:
     if source.folder is None:
         return source.bucket.url if source.bucket else source.name
     # A relative path, or the demo's, may start from another place on each node.
-    is_fixed = Path(spec).is_absolute() or source.folder.is_symlink()
-    return str(source.folder.resolve()) if is_fixed else spec
+    path = Path(spec).expanduser()
+    is_fixed = Path(spec).is_absolute() or path.is_symlink()
+    return str(source.folder) if is_fixed else spec
 
 
 def _is_a_full_model(source: Source, subfolder: str, weight_file: str) -> bool:
     if CONFIG_FILE["full"] not in source.names_in(subfolder):
         return False
     return not (source.folder and is_trainer_state(source.folder / subfolder / weight_file))
+
+
+def _refuse_a_stale_index(folder: Path, names: list[str], used: list[str]) -> None:
+    """transformers would follow the index, and look for shards that are gone."""
+    index = INDEX_FILES[0]
+    if index in names and used[0].endswith(".bin"):
+        raise LoadError(
+            f"{folder} has a {index} whose shards are gone. If {used[0]} is the model, remove "
+            "that index. Otherwise copy the shards again."
+        )
 
 
 def _refuse_mlx_quantization(config: dict[str, object], folder: Path) -> None:

@@ -31,12 +31,14 @@ class Source:
     hub_error: hub.HubError | None = None
     """Set if the hub failed, so that `files` are only those in the cache."""
     bucket: BucketFolder | None = None
+    is_bounded: bool = False
+    """Whether its downloads from the hub may be pruned, as those that requests cause must be."""
 
     def fetch(self, files: Iterable[str]) -> Path:
         """The local root of this source, with at least `files` in it."""
         if self.bucket:
             return self.bucket.download(files)
-        return self.folder or hub.download(self.name, str(self.commit), files)
+        return self.folder or hub.download(self.name, str(self.commit), files, self.is_bounded)
 
     def names_in(self, subfolder: str) -> list[str]:
         parts = (file.rpartition("/") for file in self.files)
@@ -74,7 +76,8 @@ def _open_folder(path: Path, spec: str) -> Source:
     if not path.is_dir():
         siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         raise LoadError(f"The folder {spec} does not exist.{did_you_mean(path.name, siblings)}")
-    return Source(path.resolve().name, hub.list_files(path), path)
+    folder = path.resolve()  # or a link to a checkpoint would not be known for one
+    return Source(folder.name, hub.list_files(folder), folder)
 
 
 def refuse_placeholder(start: bytes, file: Path) -> None:

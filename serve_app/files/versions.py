@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from serve_app.errors import LoadError
+from serve_app.errors import PassingError
 from serve_app.files.locate import NAMED_TEMPLATES, SIDE_FILES, STAGE_FILE, Artifact
 from serve_app.files.sources import optional_json
 from serve_app.files.weight_files import CONFIG_FILE, WEIGHT_SUFFIXES
@@ -21,7 +21,7 @@ _DIGITS = 16
 _HASHING_THREADS = 8  # a large model has many shards
 
 
-class FilesChangedError(LoadError):
+class FilesChangedError(PassingError):
     """Something wrote to the files while they were read."""
 
     def __str__(self) -> str:

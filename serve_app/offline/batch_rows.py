@@ -15,18 +15,31 @@ from serve_app.files.versions import content_version
 from serve_app.messages import Blend, Result, RowSpec, plain_adapter_name
 from serve_app.offline.batch_output import OutputRow, input_hash
 from serve_app.offline.bulk import complete_in_order
+from serve_app.offline.columns import NOTES, Columns
 from serve_app.offline.data_files import Record
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.exchanges import open_exchange
 from serve_app.protocols.native import NativeExchange
 from serve_app.protocols.parameters import Addressed
-from serve_app.protocols.payload import without_nulls
+from serve_app.protocols.payload import flattened
 from serve_app.runtime.catalog.blends import blend_version
 from serve_app.runtime.host import ModelHost
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.settings import Settings, TextSettings
 
 _CHANGE_ANSWERS = {*TextSettings.model_fields, "dtype", "quantization", "max_total_tokens"}
+_PROMPT_KEYS = ("inputs", "messages", "prompt", "text")
+_ANSWERS = "answer completion expected label output reference response target".split()
+_PARAMETER = "parameters."
+_NEVER_DATA = """max_new_tokens max_tokens min_new_tokens do_sample top_k top_p
+    repetition_penalty""".split()
+"""Parameters that no column of data is named like, unlike `temperature` or `stop`."""
+BATCH_COLUMNS = Columns(
+    prompts=_PROMPT_KEYS,
+    others=("id", "custom_id", "adapter_id", "adapter", "model", *_NEVER_DATA, _PARAMETER),
+    harmless={*NOTES, *_ANSWERS},
+    advice=f" If it is a parameter, put `{_PARAMETER}` before its name.",
+)
 
 
 @dataclass(frozen=True)
@@ -43,17 +56,13 @@ class Origin:
 
 def origin_of(row: OutputRow, record: Record) -> Origin:
     """The input is read by hand, since today's checks may refuse one that was once answered."""
-    payload = record.parse()
-    parameters = payload.get("parameters") or {}
-    nested = (parameters.get(key) for key in ("generate_kwargs", "generation_parameters"))
-    named: dict[str, Any] = {}
-    for layer in (payload.get("body"), payload, *nested, parameters):
-        if isinstance(layer, dict):
-            named |= without_nulls(layer)
+    payload = json.loads(record.text) | _payload(record)
+    body = payload.get("body")
+    named = flattened(body if isinstance(body, dict) else {}) | flattened(payload)
     asked = named.get("adapter_id") or named.get("adapter") or named.get("model")
     blend: Blend = ()
     if named.get("adapters"):
-        addressed = Addressed.parse({"adapters": named["adapters"]})
+        addressed = Addressed.model_validate({"adapters": named["adapters"]})
         asked = addressed.adapter_name
         blend = addressed.blend
     return Origin(asked, row["version"], row.get("base_version"), row.get("settings_hash"), blend)
@@ -108,7 +117,7 @@ class BatchAnswers:
     ) -> tuple[tuple[OutputRow, Exchange | None], list[RowSpec] | RequestError]:
         row: OutputRow = {"line": record.number, "input_hash": input_hash(record)}
         try:
-            payload = record.parse()
+            payload = _payload(record)
             row |= {key: payload.pop(key) for key in ("id", "custom_id") if key in payload}
             exchange = self._exchange(payload)
         except RequestError as error:
@@ -119,7 +128,8 @@ class BatchAnswers:
         if "inputs" not in payload and isinstance(payload.get("body"), dict):  # OpenAI's batch file
             body = payload["body"] | {"stream": None}
             return open_exchange(str(payload.get("url")), body, self._settings)
-        for key in ("messages", "prompt"):
+        payload = {key: each for key, each in payload.items() if key not in BATCH_COLUMNS.harmless}
+        for key in _PROMPT_KEYS:
             if "inputs" not in payload and key in payload:
                 payload["inputs"] = payload.pop(key)
                 _check_question(payload["inputs"], key, self._generates)
@@ -137,6 +147,11 @@ class BatchAnswers:
             return origin | {"response": {"status_code": 200, "body": exchange.reply(results)}}
         answers = [_native_answer(exchange, result) for result in results]
         return origin | (answers[0] if len(answers) == 1 else {"outputs": answers})
+
+
+def _payload(record: Record) -> dict[str, Any]:
+    """A table's column such as `parameters.temperature` becomes that parameter."""
+    return {key.removeprefix(_PARAMETER): value for key, value in record.parse().items()}
 
 
 def _native_answer(exchange: NativeExchange, result: Result) -> OutputRow:

@@ -2,18 +2,20 @@
 
 import csv
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, dropwhile
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
 
 from serve_app.errors import RequestError, SettingsError
+from serve_app.offline.columns import Columns
 
 _DELIMITERS = {".csv": ",;\t", ".tsv": "\t"}  # Excel writes semicolons in much of Europe
+_MOST_TITLE_LINES = 10
 _REMEDY = "Save it as JSON Lines in UTF-8, with one object on each line."
 
 
@@ -21,8 +23,10 @@ _REMEDY = "Save it as JSON Lines in UTF-8, with one object on each line."
 class Record:
     number: int
     text: str
-    """As JSON."""
+    """As JSON, with a table's own names for its columns. `batch` stores a hash of it."""
     unit: str = "line"
+    keys: Mapping[str, str] | None = None
+    """For a table: the key of each column that is applied."""
 
     @property
     def place(self) -> str:
@@ -37,10 +41,12 @@ class Record:
             raise RequestError(f"This {self.unit} is not valid JSON: {error}.") from None
         if not isinstance(row, dict):
             raise RequestError(f"Each {self.unit} should be one JSON object, in braces.")
-        return row
+        if self.keys is None:
+            return row
+        return {self.keys[name]: cell for name, cell in row.items() if name in self.keys}
 
 
-def read_records(path: Path) -> Iterator[Record]:
+def read_records(path: Path, columns: Columns, ignores_unknown: bool = False) -> Iterator[Record]:
     """Bytes that are not UTF-8 spoil only their own record."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         opening = []
@@ -59,8 +65,10 @@ def read_records(path: Path) -> Iterator[Record]:
         elif first == "{":
             raise SettingsError(f"{path} spreads an object over several lines. {_REMEDY}")
         elif path.suffix.lower() in _DELIMITERS and not first.startswith("{"):
-            delimiter = max(_DELIMITERS[path.suffix.lower()], key=first.count)
-            yield from _table(lines, delimiter, path)
+            try:
+                yield from _table(lines, _DELIMITERS[path.suffix.lower()], columns, ignores_unknown)
+            except SettingsError as error:
+                raise SettingsError(f"{path}, {error}") from None
         else:
             yield from _json_lines(lines)
 
@@ -81,20 +89,52 @@ def _array(lines: list[str], path: Path) -> Iterator[Record]:
     return (Record(number, json.dumps(item), "item") for number, item in enumerate(items, 1))
 
 
-def _table(lines: Iterable[str], delimiter: str, path: Path) -> Iterator[Record]:
+def _table(
+    lines: Iterator[str], delimiters: str, columns: Columns, ignores_unknown: bool
+) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
-    filled = dropwhile(lambda line: not line.strip(), lines)
-    table = csv.DictReader(filled, delimiter=delimiter, strict=True)
+    top = list(islice(lines, _MOST_TITLE_LINES + 1))
+    if not "".join(top).strip():
+        return
+    titles, delimiter = _find_header(top, delimiters, columns)
+    table = csv.reader(chain(top[titles:], lines), delimiter=delimiter, strict=True)
+    header = [name.strip() for name in next(csv.reader(top[titles:], delimiter=delimiter))]
+    keys = columns.keys_of(header, ignores_unknown)
+    first_line = titles + 1
     try:
-        for row in table:
-            if None in row:
-                raise csv.Error("it has more cells than the first line has names")
-            if not any(cell and cell.strip() for cell in row.values()):
-                continue
-            cells = {name.strip(): _as_chat_or_text(cell) for name, cell in row.items() if cell}
-            yield Record(table.line_num, json.dumps(cells, ensure_ascii=False))
+        for index, row in enumerate(table):
+            _check_row(row, header, delimiter)
+            if index and any(cell.strip() for cell in row):
+                named = zip(header, row, strict=False)
+                cells = {name: _as_chat_or_text(cell) for name, cell in named if cell}
+                text = json.dumps(cells, ensure_ascii=False)
+                yield Record(titles + table.line_num, text, keys=keys)
+            first_line = titles + table.line_num + 1
     except csv.Error as error:
-        raise SettingsError(f"{path}, line {table.line_num}: {error}.") from None
+        raise SettingsError(f"line {first_line}: {error}.") from None
+
+
+def _find_header(top: list[str], delimiters: str, columns: Columns) -> tuple[int, str]:
+    """How many lines stand above it, such as a title, and its delimiter."""
+    for titles, line in enumerate(top):
+        delimiter = max(delimiters, key=line.count)
+        if columns.is_header(next(csv.reader([line], delimiter=delimiter), [])):
+            return titles, delimiter
+    raise columns.no_header(next(line for line in top if line.strip()))
+
+
+def _check_row(row: list[str], header: list[str], delimiter: str) -> None:
+    if any(cell.strip() for cell in row[len(header) :]):
+        raise csv.Error("it has more cells than the header has names")
+    if delimiter != "\t":
+        return
+    # Many programs write TSV without quoting, so there a quote may be part of the text.
+    first, *more = "\t".join(row).split("\n")
+    if more and all(line.count("\t") == len(header) - 1 for line in (first, *more)):
+        raise csv.Error(
+            'a cell that starts with " runs over several lines, which may each be a row. Save '
+            "the file as CSV or JSON Lines"
+        )
 
 
 def _as_chat_or_text(cell: str) -> object:

@@ -2,25 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator
 from pydantic_core import from_json
 
 from serve_app.errors import RequestError, listed
+from serve_app.known_keys import OFF, Harmless, always, when
 from serve_app.messages import Chat, Tools, text_of
+from serve_app.offline.columns import NOTES, Columns
 from serve_app.offline.data_files import Record
-from serve_app.protocols.payload import (
-    Message,
-    Messages,
-    Payload,
-    Text,
-    check_template_arguments,
-    without_nulls,
-)
+from serve_app.protocols.chats import Message, Messages, check_template_arguments
+from serve_app.protocols.payload import Payload, Text, without_nulls
+from serve_app.settings import Settings
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
-_CHANGE_THE_PROMPT = ("images", "image", "videos", "audios", "documents", "functions", "history")
+_PROMPT_KEYS = ("text", "prompt", "messages", "conversations")
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,8 @@ def _from_sharegpt(turns: object) -> object:
             role = str(turn["from"])
             if role == "function_call":
                 raise ValueError("a function_call turn is not read; write it as `tool_calls`")
-            turn = {**turn, "role": _SHAREGPT_ROLES.get(role, role), "content": turn.get("value")}
+            others = {key: value for key, value in turn.items() if key not in ("from", "value")}
+            turn = others | {"role": _SHAREGPT_ROLES.get(role, role), "content": turn.get("value")}
         messages.append(turn)
     return messages
 
@@ -57,6 +55,13 @@ _Turns = Annotated[Messages | None, BeforeValidator(_from_sharegpt), _JSON_TEXT]
 
 
 class _Row(Payload):
+    harmless: ClassVar[Harmless] = {
+        **always(" ".join(NOTES)),
+        **when(OFF, "images image videos audios documents functions history"),
+    }
+
+    label: Any = None
+    """In KTO's data, false marks an answer to avoid."""
     text: Text | None = None
     prompt: Text | Messages | None = None
     completion: str | Messages | None = None
@@ -67,14 +72,16 @@ class _Row(Payload):
     chat_template_kwargs: Annotated[dict[str, Any] | None, _JSON_TEXT] = None
 
 
-def read_example(record: Record) -> Example:
+EVAL_COLUMNS = Columns(prompts=_PROMPT_KEYS, others=_Row.parameter_names())
+
+
+def read_example(record: Record, settings: Settings) -> Example:
     values = record.parse()
-    row = _Row.parse(values)
-    unread = [key for key in _CHANGE_THE_PROMPT if values.get(key)]
-    if unread:
-        hint = " Write each image as an `image_url` part." if "image" in unread[0] else ""
-        raise RequestError(f"It has `{unread[0]}`, which cannot be put into the prompt.{hint}")
-    if values.get("label") is False:
+    if not any(values.get(key) for key in _PROMPT_KEYS):
+        raise _no_example(values)
+    row = _Row.parse(values, settings)
+    label = str(row.label).strip().lower()  # a table has only text
+    if label == "false" or (label == "0" and row.completion):
         raise RequestError("Its `label` is false, so it is an answer to avoid. Leave it out.")
     is_chat = row.messages or row.conversations or isinstance(row.prompt, list)
     if row.system and not is_chat and not row.text:
@@ -88,7 +95,11 @@ def read_example(record: Record) -> Example:
         return _chat_example(record.place, turns, row)
     if row.text:
         return Example(record.place, row.text)
-    raise RequestError(
+    raise _no_example(values)
+
+
+def _no_example(values: Mapping[str, Any]) -> RequestError:
+    return RequestError(
         "A row needs `text`, `messages`, or `prompt` with a `completion` of the same kind. "
         f"This one has {listed((key[:40] for key in values), 8) or 'no keys'}. Write it out as "
         "the model saw it in training."

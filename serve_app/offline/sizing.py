@@ -1,6 +1,6 @@
 """Say from a model's config alone whether it fits a card. No weights are read or fetched."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -17,6 +17,8 @@ from serve_app.engine.memory_plan import MemoryPlan, demand_of, plan_memory
 from serve_app.engine.probe.checks import reason_for
 from serve_app.errors import UnsupportedError
 from serve_app.files.resolve import base_config_folder
+from serve_app.runtime.image_memory import keeps_room_for_images
+from serve_app.runtime.image_rows import REMEMBERED_BYTES
 from serve_app.runtime.served_model import engine_options
 from serve_app.settings import Settings
 
@@ -42,9 +44,9 @@ def plan_for_card(settings: Settings, card_bytes: int) -> Sizing:
     saved = getattr(config, "quantization_config", None) or {}
     bits = next((b for b in _BYTES_PER_WEIGHT if saved.get(f"load_in_{b}")), settings.quantization)
     width = _BYTES_PER_WEIGHT[bits] if bits else saved.get("bits", 8 * dtype.itemsize) / 8
-    # Towers reach the card only with the first image, unless they are preloaded.
+    reads_images = is_wrapper(config) and keeps_room_for_images(settings)
     kept = nn.ModuleList([backbone_of(model), model.get_output_embeddings()])
-    parts = kept if is_wrapper(config) and not settings.preload_towers else model
+    parts = kept if is_wrapper(config) and not reads_images else model
     linears = set(inner_linears(model).values()) & set(parts.modules())
     in_linears = sum(linear.get_parameter("weight").numel() for linear in linears)
     in_all = sum(parameter.numel() for parameter in parts.parameters())
@@ -60,5 +62,7 @@ def plan_for_card(settings: Settings, card_bytes: int) -> Sizing:
     except Exception as error:  # whatever stops this also sends a replica to the padded engine
         why_padded = reason_for(error)
     options = engine_options(settings, limits.context_length(config))
+    if reads_images:  # a replica also measures what reading one takes
+        options = replace(options, image_bytes=REMEMBERED_BYTES)
     demand = demand_of(model, "cuda", int(weights), specs, options)
     return Sizing(plan_memory(int(card_bytes * options.gpu_share), "cuda", demand), why_padded)

@@ -1,26 +1,27 @@
 """What `/v1/responses` and `/v1/messages` share: each is translated to a chat completion."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from serve_app.errors import RequestError
 from serve_app.messages import Result, Update
 from serve_app.protocols.blocks import Blocks, Change
+from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.openai import ChatExchange
+from serve_app.protocols.openai_shapes import ChatParameters
 from serve_app.protocols.payload import without_nulls
 from serve_app.settings import Settings
 
 Json = dict[str, Any]
 
 
-class ChatTranslation(ABC):
+class ChatTranslation(Exchange):
     """An Exchange of one row."""
 
-    def __init__(self, chat: Mapping[str, Any], settings: Settings) -> None:
-        exchange = ChatExchange(without_nulls(chat), settings)
-        if len(exchange.requests) > 1:
-            raise RequestError("n is not supported. Use /v1/chat/completions.", field="n")
+    def __init__(self, payload: Mapping[str, Any], translated: Json, settings: Settings) -> None:
+        """What is `translated` wins over the chat's own parameters in `payload`."""
+        chat = {key: payload[key] for key in payload.keys() & ChatParameters.parameter_names()}
+        exchange = ChatExchange(chat | without_nulls(translated), settings)
         self.requests = exchange.requests
         self.stream = exchange.stream
         self._streamed: Blocks | None = None
@@ -36,8 +37,9 @@ class ChatTranslation(ABC):
         if update.start:
             self._streamed = Blocks(update.start)
             yield from self._opening(self._streamed)
-        for change in self._streamed.add(update) if self._streamed else ():
-            yield from self._changed(change)
+        if self._streamed:
+            for change in self._streamed.add(update):
+                yield from self._changed(change)
 
     def closing_events(self) -> Iterator[Json]:
         if self._streamed:
@@ -63,6 +65,11 @@ def assistants_turn(messages: list[Json]) -> Json:
     return messages[-1]
 
 
+def add_thought(messages: list[Json], thought: str) -> None:
+    turn = assistants_turn(messages)
+    turn["reasoning"] = turn.get("reasoning", "") + thought
+
+
 def add_call(messages: list[Json], call_id: str, name: str, arguments: object) -> None:
     call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
     assistants_turn(messages).setdefault("tool_calls", []).append(call)
@@ -83,12 +90,8 @@ def with_named_results(messages: list[Json]) -> list[Json]:
     return messages
 
 
-def text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
-
-
-def image_part(url: str) -> Json:
-    return {"type": "image_url", "image_url": url}
+def image_part(url: str, detail: str | None = None) -> Json:
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
 def function_tool(

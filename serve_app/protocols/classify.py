@@ -11,9 +11,9 @@ from typing_extensions import TypedDict
 
 from serve_app.errors import RequestError
 from serve_app.messages import (
-    Activation,
     Chat,
     Classification,
+    Options,
     Pair,
     Prompt,
     Result,
@@ -21,21 +21,33 @@ from serve_app.messages import (
     Tagged,
     Task,
 )
-from serve_app.protocols.dialect import Unstreamed
+from serve_app.protocols.chats import Messages, check_template_arguments
+from serve_app.protocols.dialect import Exchange
+from serve_app.protocols.limits import check_prompts
 from serve_app.protocols.openai_shapes import Prompts, Usage, as_prompts
 from serve_app.protocols.parameters import Pooling
-from serve_app.protocols.payload import Messages, Text, check_prompts
+from serve_app.protocols.payload import Text, aliases
 from serve_app.settings import Settings
 
 
-class ClassifyRequest(Pooling):
+class Scoring(Pooling):
+    raw_scores: bool | None = None
+    """Give the logits, as a reward model's score usually is."""
+    use_activation: bool | None = aliases("use_activation", "activation")
+    """False does the same."""
+
+    def options(self, **added: Any) -> Options:
+        is_raw = self.raw_scores or self.use_activation is False
+        return super().options(function_to_apply="none" if is_raw else None, **added)
+
+
+class ClassifyRequest(Scoring):
     input: Prompts | None = None
     """Text, token ids, or a list of either."""
     messages: Messages | None = None
     """A chat to judge, in place of `input`."""
     add_generation_prompt: bool | None = None
-    use_activation: bool | None = None
-    """False gives the logits, as a reward model's score usually is."""
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class Classified(TypedDict):
@@ -77,19 +89,20 @@ class LabelScore(TypedDict):
     score: float
 
 
-class ClassifyExchange(Unstreamed):
+class ClassifyExchange(Exchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
-        body = ClassifyRequest.parse(payload)
+        body = ClassifyRequest.parse(payload, settings)
         prompts: list[Prompt]
         if body.messages and body.input is None:
             messages = [message.plain() for message in body.messages]
-            prompts = [Chat(messages, bool(body.add_generation_prompt))]
+            arguments = body.chat_template_kwargs or {}
+            check_template_arguments(arguments)
+            prompts = [Chat(messages, bool(body.add_generation_prompt), False, arguments)]
         elif body.input is not None and not body.messages:
             prompts = as_prompts(body.input)
         else:
             raise RequestError("Give either input or messages.", field="input")
         self.requests = rows_for(prompts, body, "classify", "input", settings)
-        self._activation: Activation | None = "none" if body.use_activation is False else None
 
     def reply(self, results: Sequence[Result]) -> ClassifyReply:
         return ClassifyReply(
@@ -108,7 +121,7 @@ class ClassifyExchange(Unstreamed):
         return Classified(
             index=index,
             label=found.label,
-            probs=scores(found, self._activation),
+            probs=scores(found),
             num_classes=len(found.labels),
             labels=list(found.labels),
         )
@@ -117,27 +130,23 @@ class ClassifyExchange(Unstreamed):
 _OneOrTwo = Annotated[list[Text], Field(min_length=1, max_length=2)]
 
 
-class PredictRequest(Pooling):
+class PredictRequest(Scoring):
     inputs: Text | _OneOrTwo | Annotated[list[_OneOrTwo], Field(min_length=1, fail_fast=True)]
     """A text, a list of two that is one pair, or for a batch a list of such lists."""
-    raw_scores: bool | None = None
 
 
-class PredictExchange(Unstreamed):
+class PredictExchange(Exchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
-        body = PredictRequest.parse(payload)
+        body = PredictRequest.parse(payload, settings)
         inputs: Any = [body.inputs] if isinstance(body.inputs, str) else body.inputs
         self._is_batch = isinstance(inputs[0], list)
         items = inputs if self._is_batch else [inputs]
         prompts = [Pair(*texts) if len(texts) == 2 else texts[0] for texts in items]
         self.requests = rows_for(prompts, body, "classify", "inputs", settings)
-        self._activation: Activation | None = "none" if body.raw_scores else None
 
     def reply(self, results: Sequence[Result]) -> object:
         answers = [
-            ranked_labels(each.classification, self._activation, None)
-            if each.classification
-            else entities_of(each)
+            ranked_labels(each.classification) if each.classification else entities_of(each)
             for each in results
         ]
         return answers if self._is_batch else answers[0]
@@ -146,10 +155,7 @@ class PredictExchange(Unstreamed):
 def rows_for(
     prompts: Sequence[Prompt], body: Pooling, task: Task, field: str, settings: Settings
 ) -> list[RowSpec]:
-    if (body.model_extra or {}).get("prompt"):  # as sentence-transformers' `encode` takes it
-        message = "prompt is not supported. Use prompt_name, or put it before each text."
-        raise RequestError(message, field="prompt")
-    check_prompts(prompts, field, settings)
+    check_prompts(prompts, field, settings, settings.limits.texts)
     options = body.options()
     return [body.row(prompt, options, task=task) for prompt in prompts]
 
@@ -164,16 +170,14 @@ def entities_of(result: Result) -> list[Entity]:
     return cast(list[Entity], list(entities))
 
 
-def ranked_labels(
-    found: Classification, activation: Activation | None, top_k: int | None
-) -> list[LabelScore]:
-    pairs = sorted(zip(found.labels, scores(found, activation), strict=True), key=lambda p: -p[1])
+def ranked_labels(found: Classification, top_k: int | None = None) -> list[LabelScore]:
+    pairs = sorted(zip(found.labels, scores(found), strict=True), key=lambda pair: -pair[1])
     count = top_k if top_k and top_k > 0 else None
     return [LabelScore(label=label, score=score) for label, score in pairs[:count]]
 
 
-def scores(found: Classification, activation: Activation | None) -> list[float]:
-    match activation or found.activation:
+def scores(found: Classification) -> list[float]:
+    match found.activation:
         case "sigmoid":
             return [1 / (1 + math.exp(min(-logit, 700))) for logit in found.logits]
         case "softmax":

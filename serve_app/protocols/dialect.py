@@ -1,9 +1,9 @@
 """What a dialect provides: an exchange for each request, and its own shape of errors."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from serve_app.errors import Fault, RequestError
 from serve_app.messages import Result, RowSpec, Update
@@ -23,31 +23,26 @@ _STATUS = {
 }
 
 
-class Exchange(Protocol):
+class Exchange(ABC):
     """One HTTP request, already validated, and the way back from its rows to its reply."""
 
     requests: list[RowSpec]
-    stream: bool
+    stream = False
 
+    @abstractmethod
     def reply(self, results: Sequence[Result]) -> object:
         """The whole reply, as JSON values."""
 
     def events(self, index: int, update: Update) -> Iterator[object]:
         """The stream's events for the next update of row `index`."""
-
-    def closing_events(self) -> Iterator[object]:
-        """What follows the last update."""
-
-
-class Unstreamed:
-    """The part of an Exchange whose rows do not generate."""
-
-    stream = False
-
-    def events(self, index: int, update: Update) -> Iterator[object]:
         return iter(())
 
     def closing_events(self) -> Iterator[object]:
+        """What follows the last update."""
+        return iter(())
+
+    def failure_events(self, error: RequestError) -> Iterator[object]:
+        """What follows the error's own event, where a stream fails."""
         return iter(())
 
 

@@ -4,18 +4,20 @@ import base64
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from serve_app.messages import Embedded, Result
 from serve_app.protocols.classify import rows_for, usage_of
-from serve_app.protocols.dialect import Unstreamed
+from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.openai_shapes import Prompts, Usage, as_prompts
 from serve_app.protocols.parameters import Pooling
-from serve_app.protocols.payload import Payload, Text
+from serve_app.protocols.payload import Payload, Text, flattened
 from serve_app.settings import Settings
+
+_Body = TypeVar("_Body", bound=Pooling)
 
 
 class EmbeddingsRequest(Pooling):
@@ -37,9 +39,14 @@ class EmbeddingsReply(TypedDict):
     usage: Usage
 
 
-class EmbeddingsExchange(Unstreamed):
+def _normalizing(body: _Body) -> _Body:
+    """OpenAI's and TEI's clients count on vectors of length 1."""
+    return body.model_copy(update={"normalize": body.normalize is not False})
+
+
+class EmbeddingsExchange(Exchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
-        body = EmbeddingsRequest.parse(payload)
+        body = _normalizing(EmbeddingsRequest.parse(payload, settings))
         self.requests = rows_for(as_prompts(body.input), body, "embed", "input", settings)
         self._in_base64 = body.encoding_format == "base64"
 
@@ -54,12 +61,11 @@ class EmbeddingsExchange(Unstreamed):
 
 class EmbedRequest(Pooling):
     inputs: Prompts
-    normalize: bool | None = True
 
 
-class EmbedExchange(Unstreamed):
+class EmbedExchange(Exchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
-        body = EmbedRequest.parse(payload)
+        body = _normalizing(EmbedRequest.parse(payload, settings))
         self.requests = rows_for(as_prompts(body.inputs), body, "embed", "inputs", settings)
 
     def reply(self, results: Sequence[Result]) -> list[list[float]]:
@@ -72,14 +78,12 @@ class _Sentences(Payload):
 
 
 class SimilarityRequest(Pooling):
-    outer_keys = ("parameters",)
     inputs: _Sentences
 
 
-class SimilarityExchange(Unstreamed):
+class SimilarityExchange(Exchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
-        nested = payload.get("parameters")
-        body = SimilarityRequest.parse({**payload, **(nested if isinstance(nested, dict) else {})})
+        body = SimilarityRequest.parse(flattened(payload), settings)
         texts = [body.inputs.source_sentence, *body.inputs.sentences]
         self.requests = rows_for(texts, body, "embed", "inputs", settings)
 

@@ -15,6 +15,7 @@ from serve_app.protocols import (
     openai_shapes,
     rerank,
     responses,
+    responses_shapes,
     training,
 )
 from serve_app.protocols.dialect import Dialect, Exchange
@@ -102,7 +103,7 @@ ROW_ROUTES = {
         summary="Answer a chat, in the shape of OpenAI's Responses API",
         exchange=responses.ResponsesExchange,
         dialect=responses.RESPONSES,
-        body=responses.ResponsesRequest,
+        body=responses_shapes.ResponsesRequest,
         reply=dict[str, Any],
         event=dict[str, Any],
     ),

@@ -10,20 +10,31 @@ from typing_extensions import TypedDict
 from serve_app import __version__
 from serve_app.constraints import MAX_STOP_STRINGS, Count
 from serve_app.errors import Fault, RequestError
+from serve_app.known_keys import always
 from serve_app.messages import BASE_NAME, DEFAULT_NAME, ModelInfo, RowSpec, Tokenized
+from serve_app.protocols.chats import Messages
 from serve_app.protocols.native import Item, as_prompt
-from serve_app.protocols.parameters import aliases
-from serve_app.protocols.payload import Messages, Payload
+from serve_app.protocols.openai import ChatExchange
+from serve_app.protocols.parameters import Sampling
+from serve_app.protocols.payload import Payload, aliases, flattened
 from serve_app.settings import Settings
 
 
 class TokenizeRequest(Payload):
+    """With `messages`, it also takes the parameters of a chat completion, such as `tools`."""
+
+    # TGI's clients send the body that they would generate with.
+    harmless = Sampling.harmless_keys() | always(
+        " ".join(Sampling.parameter_names() - {"truncate", "truncate_prompt_tokens", "truncation"})
+        + " details decoder_input_details return_full_text top_n_tokens stream"
+    )
+
     inputs: Item | None = None
     """Asks for TGI's reply, a list of tokens."""
     prompt: str | None = None
     """Asks for vLLM's reply, as `messages` does."""
     messages: Messages | None = None
-    model: str | None = aliases("model", "adapter_id")
+    model: str | None = aliases("adapter_id", "adapter", "model")
     add_special_tokens: bool | None = None
 
 
@@ -41,18 +52,22 @@ class TokenCount(TypedDict):
 
 
 class TokenizeExchange:
-    def __init__(self, payload: Mapping[str, Any]) -> None:
-        parameters = payload.get("parameters")
-        nested = parameters if isinstance(parameters, Mapping) else {}
-        self._body = body = TokenizeRequest.parse({**nested, **payload})
-        prompt = body.inputs or body.messages or body.prompt
+    def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
+        given = flattened(payload)
+        self.add_special_tokens = given.get("add_special_tokens") is not False
+        self._is_for_tgi = "inputs" in given
+        if "messages" in given and not self._is_for_tgi:
+            given.pop("add_special_tokens", None)  # the chat template writes them
+            [self.request, *_] = ChatExchange(given, settings).requests
+            return
+        body = TokenizeRequest.parse(given, settings)
+        prompt = body.inputs or body.prompt
         if prompt is None:
             raise RequestError("Give inputs, prompt or messages.", field="inputs")
         self.request = RowSpec(as_prompt(prompt), adapter=body.model)
-        self.add_special_tokens = body.add_special_tokens is not False
 
     def reply(self, result: Tokenized) -> list[TokenSpan] | TokenCount:
-        if self._body.inputs is None:
+        if not self._is_for_tgi:
             ids = [token.id for token in result.tokens]
             return TokenCount(count=len(ids), max_model_len=result.context_length, tokens=ids)
         return [

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 from typing_extensions import TypedDict
 
 from serve_app.errors import Fault, RequestError
+from serve_app.known_keys import always
 from serve_app.messages import (
     Activation,
     Chat,
@@ -19,17 +20,12 @@ from serve_app.messages import (
     Token,
     Update,
 )
+from serve_app.protocols.chats import Message, Messages
 from serve_app.protocols.classify import entities_of, ranked_labels
-from serve_app.protocols.dialect import Dialect
-from serve_app.protocols.parameters import ANY_CASE, Pooling, Sampling, TopCount
-from serve_app.protocols.payload import (
-    Message,
-    Messages,
-    Payload,
-    Text,
-    check_prompts,
-    without_nulls,
-)
+from serve_app.protocols.dialect import Dialect, Exchange
+from serve_app.protocols.limits import check_prompts
+from serve_app.protocols.parameters import ANY_CASE, Pooling, ProcessorArguments, Sampling, TopCount
+from serve_app.protocols.payload import Payload, Text, flattened
 from serve_app.settings import Settings
 
 Route = Literal["/", "/generate", "/generate_stream"]
@@ -60,11 +56,17 @@ Item = Annotated[
 _List = Annotated[list[Item], Field(min_length=1, fail_fast=True), Tag("<list>")]
 
 
-_NOT_FOR_GENERATING = {*Pooling.model_fields, "top_k", "function_to_apply"} - {"max_length"}
+_NOT_FOR_GENERATING = {
+    *Pooling.model_fields,
+    "top_k",
+    "function_to_apply",
+    "mm_processor_kwargs",
+} - {"max_length"}
 
 
 class Parameters(Pooling, Sampling):
-    outer_keys = ("parameters", "stream", "generate_kwargs", "generation_parameters")
+    # `options` is for the hub's own servers, and the last two are for LoRAX's downloads.
+    harmless = always("options adapter_source api_token")
 
     return_full_text: bool | None = None
     """Put the prompt in front of the answer."""
@@ -75,6 +77,10 @@ class Parameters(Pooling, Sampling):
     top_n_tokens: TopCount | None = None
     function_to_apply: Annotated[Activation, ANY_CASE] | None = None
     """What turns a classifier's logits into scores."""
+    src_lang: str | None = None
+    tgt_lang: str | None = None
+    """The two languages of a translation, as the model's tokenizer writes them."""
+    mm_processor_kwargs: ProcessorArguments | None = None
 
     def asks_for_generation(self) -> bool:
         # With the pipelines' `truncation`, `max_length` is the prompt's.
@@ -94,13 +100,9 @@ class GenerateRequest(Payload):
         """Parameters are also put beside `inputs`, and nested as the pipeline takes them."""
         if not isinstance(values, Mapping):
             return values
-        given = without_nulls(values).get("parameters", {})
-        if not isinstance(given, Mapping):
-            return values
-        gathered = {key: value for key, value in values.items() if key not in cls.model_fields}
-        for layer in (given.get("generate_kwargs"), given.get("generation_parameters"), given):
-            gathered |= without_nulls(layer) if isinstance(layer, Mapping) else {}
-        return {**values, "parameters": gathered}
+        given = flattened(values)
+        own = {key: given.pop(key) for key in cls.model_fields if key in given}
+        return {"parameters": given} | own
 
 
 class NativeToken(TypedDict):
@@ -124,6 +126,9 @@ class Details(TypedDict):
 class Generated(TypedDict):
     generated_text: str
     details: NotRequired[Details]
+    summary_text: NotRequired[str]
+    translation_text: NotRequired[str]
+    """From an encoder-decoder on `POST /`, these two repeat the text for Hugging Face's client."""
 
 
 class StreamEvent(TypedDict):
@@ -139,9 +144,9 @@ class NativeError(TypedDict):
     error_type: str
 
 
-class NativeExchange:
+class NativeExchange(Exchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings, route: Route = "/") -> None:
-        body = GenerateRequest.parse(payload)
+        body = GenerateRequest.parse(payload, settings)
         self._parameters = parameters = body.parameters or Parameters()
         self._route = route
         self._bare = settings.reply_format == "strings"
@@ -155,8 +160,7 @@ class NativeExchange:
             items = [items]
         if len(items) > 1 and (self.stream or route != "/"):
             raise RequestError("inputs: send a list to POST /, without stream.", field="inputs")
-        prompts = list(map(as_prompt, items))
-        check_prompts(prompts, "inputs", settings)
+        prompts = [as_prompt(item, parameters.mm_processor_kwargs) for item in items]
         options = parameters.options(
             keep_stop_text=True,
             top_logprobs=parameters.top_n_tokens or (0 if self._details else None),
@@ -165,7 +169,13 @@ class NativeExchange:
         )
         # Only a client that wants text sends `stream`, whether true or false.
         generates = route != "/" or "stream" in payload or parameters.asks_for_generation()
-        task = "generate" if generates else "either"
+        limits = settings.limits
+        if generates:
+            task = "generate"
+            check_prompts(prompts, "inputs", settings, limits.rows_at_once)
+        else:
+            task = "either" if len(prompts) <= limits.rows_at_once else "pool"
+            check_prompts(prompts, "inputs", settings, limits.texts)
         self.requests = [parameters.row(prompt, options, task=task) for prompt in prompts]
 
     def reply(self, results: Sequence[Result]) -> object:
@@ -178,6 +188,10 @@ class NativeExchange:
             return generated[0]
         if self._bare and not self._details:
             return [each["generated_text"] for each in generated]
+        if results[0].start.is_encoder_decoder:
+            # Nothing in a request tells a summary from a translation, or from other text.
+            for each in generated:
+                each["summary_text"] = each["translation_text"] = each["generated_text"]
         return generated
 
     def events(self, index: int, update: Update) -> Iterator[StreamEvent]:
@@ -193,15 +207,11 @@ class NativeExchange:
             event["details"] = _details(result) if self._details else None
         yield event
 
-    def closing_events(self) -> Iterator[object]:
-        return iter(())
-
     def pooled(self, result: Result) -> tuple[str, object]:
         """What the answer of a row that does not generate is called, and that answer."""
         found = result.pooled
-        parameters = self._parameters
         if isinstance(found, Classification):
-            return "labels", ranked_labels(found, parameters.function_to_apply, parameters.top_k)
+            return "labels", ranked_labels(found, self._parameters.top_k)
         if isinstance(found, Embedded):
             return "embedding", found.values
         return "entities", entities_of(result)
@@ -218,11 +228,17 @@ class NativeExchange:
         return generated
 
 
-def as_prompt(item: str | dict[str, str] | list[Message]) -> Prompt:
+def as_prompt(
+    item: str | dict[str, str] | list[Message], images: ProcessorArguments | None = None
+) -> Prompt:
     if not isinstance(item, list):
         return item
     messages = [message.plain() for message in item]
-    return Chat(messages, continue_final_message=messages[-1]["role"] == "assistant")
+    return Chat(
+        messages,
+        continue_final_message=messages[-1]["role"] == "assistant",
+        processor_arguments=images.plain() if images else {},
+    )
 
 
 def _details(result: Result) -> Details:

@@ -4,7 +4,7 @@ import json
 import re
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,37 +13,43 @@ from serve_app import __version__
 from serve_app.errors import Fault, RequestError
 from serve_app.messages import Chat, Options, Prompt, Result, Start, Token, Tools, Update
 from serve_app.protocols import openai_shapes as shapes
-from serve_app.protocols.dialect import Dialect
+from serve_app.protocols.chats import check_template_arguments
+from serve_app.protocols.dialect import Dialect, Exchange
+from serve_app.protocols.limits import check_prompts
 from serve_app.protocols.native import error_type
-from serve_app.protocols.payload import check_prompts, check_template_arguments, without_nulls
+from serve_app.protocols.parameters import ProcessorArguments
+from serve_app.protocols.payload import without_nulls
 from serve_app.settings import Settings
 
 _FALLBACK = Options(do_sample=True, temperature=1, top_k=0)
-_CHAT_FALLBACK = replace(_FALLBACK, max_new_tokens=2**31)  # which is cut to the context
-_COMPLETION_FALLBACK = replace(_FALLBACK, max_new_tokens=16)
+TO_THE_END = replace(_FALLBACK, max_new_tokens=2**31)  # which is cut to the context
+_SIXTEEN_TOKENS = replace(_FALLBACK, max_new_tokens=16)
 MAX_TOOLS_LENGTH = 500_000
 _FRAGMENT = "\ufffd"  # stands for a part of a character
 
 
-class _OpenAiExchange(ABC):
-    _fallback: Options
-
+class _OpenAiExchange(Exchange):
     def __init__(
         self,
         body: shapes.OpenAiRequest,
         prompts: list[Prompt],
         options: Options,
+        fallback: Options,
         settings: Settings,
     ) -> None:
         self._copies = body.n or 1
-        check_prompts(prompts, "n" if body.n else "prompt", settings, self._copies)
+        field = "n" if body.n else "prompt"
+        check_prompts(prompts, field, settings, settings.limits.rows_at_once, self._copies)
         limit = settings.limits.text_bytes
         if self._copies > 1 and len(str(prompts)) * self._copies > limit:
             raise RequestError(f"n: the prompts, times n, may hold {limit} characters.", field="n")
         options = replace(options, keep_stop_text=bool(body.include_stop_str_in_output))
+        self._scores_the_prompt = body.prompt_logprobs is not None
+        if self._scores_the_prompt:
+            options = replace(options, score_from=1)
         seeds = [None if body.seed is None else body.seed + i for i in range(self._copies)]
         self.requests = [
-            body.row(prompt, replace(options, seed=seed), fallback=self._fallback)
+            body.row(prompt, replace(options, seed=seed), fallback=fallback)
             for prompt in prompts
             for seed in seeds
         ]
@@ -98,6 +104,8 @@ class _OpenAiExchange(ABC):
             choice["token_ids"] = [update.token.id for update in updates]
             if start:
                 choice["prompt_token_ids"] = list(start.prompt_ids)
+        if self._scores_the_prompt and start:
+            choice["prompt_logprobs"] = shapes.prompt_logprobs(start.prompt_details)
         self._fill(choice, updates, start)
         return choice
 
@@ -119,6 +127,8 @@ class _OpenAiExchange(ABC):
         )
         if choices and "prompt_token_ids" in choices[0] and prefix == "chatcmpl":
             reply["prompt_token_ids"] = choices[0]["prompt_token_ids"]
+        if choices and "prompt_logprobs" in choices[0] and prefix == "chatcmpl":
+            reply["prompt_logprobs"] = choices[0].pop("prompt_logprobs")
         if with_usage:
             reply["usage"] = shapes.Usage(
                 prompt_tokens=self._prompt_tokens,
@@ -131,10 +141,11 @@ class _OpenAiExchange(ABC):
 
 
 class CompletionExchange(_OpenAiExchange):
-    _fallback = _COMPLETION_FALLBACK
-
-    def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
-        body = shapes.CompletionRequest.parse(payload)
+    def __init__(
+        self, payload: Mapping[str, Any], settings: Settings, fallback: Options = _SIXTEEN_TOKENS
+    ) -> None:
+        body = shapes.CompletionRequest.parse(payload, settings)
+        self._echoes = bool(body.echo)
         self._is_echo_only = body.max_new_tokens == 0
         if self._is_echo_only and not body.echo:
             raise RequestError("max_tokens: 0 is allowed only with echo.", field="max_tokens")
@@ -143,7 +154,7 @@ class CompletionExchange(_OpenAiExchange):
             options = replace(options, score_from=1)
         if self._is_echo_only:  # a row's first token carries its prompt's scores
             options = replace(options, max_new_tokens=1)
-        super().__init__(body, shapes.as_prompts(body.prompt), options, settings)
+        super().__init__(body, shapes.as_prompts(body.prompt), options, fallback, settings)
         self._offsets = [0] * len(self.requests)
 
     def _kind(self) -> tuple[str, Any]:
@@ -161,7 +172,7 @@ class CompletionExchange(_OpenAiExchange):
         index = choice["index"]
         tokens: list[Token] = []
         offsets: list[int] = []
-        if start:
+        if start and self._echoes:
             tokens += start.prompt_details
             offsets += _offsets_in(start.echo, start.prompt_details)
             self._offsets[index] = len(start.echo)
@@ -181,10 +192,8 @@ class CompletionExchange(_OpenAiExchange):
 
 
 class ChatExchange(_OpenAiExchange):
-    _fallback = _CHAT_FALLBACK
-
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
-        body = shapes.ChatRequest.parse(payload)
+        body = shapes.ChatRequest.parse(payload, settings)
         chat = Chat(
             [message.plain() for message in body.messages],
             body.add_generation_prompt is not False,
@@ -192,10 +201,11 @@ class ChatExchange(_OpenAiExchange):
             _template_arguments(body),
             _tools(body, payload),
             is_parsed=not body.continue_final_message,
+            processor_arguments=(body.mm_processor_kwargs or ProcessorArguments()).plain(),
         )
         top = body.top_logprobs or (0 if body.logprobs else None)
         options = body.options(top_logprobs=top, return_full_text=False)
-        super().__init__(body, [chat], options, settings)
+        super().__init__(body, [chat], options, TO_THE_END, settings)
         self._call_counts = [0] * len(self.requests)
 
     def _kind(self) -> tuple[str, Any]:
@@ -277,10 +287,13 @@ def _offsets_in(text: str, tokens: Sequence[Token]) -> Iterator[int]:
 def _template_arguments(body: shapes.ChatRequest) -> dict[str, Any]:
     given = body.chat_template_kwargs or {}
     check_template_arguments(given)
-    effort = body.reasoning_effort
-    if effort is None:
-        return given
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | given
+    arguments: dict[str, Any] = {}
+    if body.reasoning_effort:
+        arguments["reasoning_effort"] = body.reasoning_effort
+        arguments["enable_thinking"] = body.reasoning_effort != "none"
+    if body.verbosity:
+        arguments["verbosity"] = body.verbosity
+    return arguments | given
 
 
 def _by_text(token: Token) -> dict[str, float | None]:

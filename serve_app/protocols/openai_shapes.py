@@ -1,14 +1,19 @@
 """The payloads and replies of OpenAI's completions and chat completions."""
 
-from typing import Annotated, Any, Literal, NotRequired
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, NotRequired
 
 from pydantic import Discriminator, Field, Tag, model_validator
 from typing_extensions import TypedDict
 
 from serve_app import constraints as c
-from serve_app.messages import Prompt
-from serve_app.protocols.parameters import Sampling, TopCount, aliases
-from serve_app.protocols.payload import Messages, Payload, Text
+from serve_app.known_keys import Harmless, always, when
+from serve_app.messages import Prompt, Token
+from serve_app.protocols.chats import CACHING_HINTS, Messages
+from serve_app.protocols.parameters import ProcessorArguments, Sampling, TopCount
+from serve_app.protocols.payload import Payload, Text, aliases
+
+_Word = Annotated[str, Field(pattern=r"^[a-z]{1,16}$")]
 
 
 def _shape(value: object) -> str:
@@ -29,19 +34,49 @@ def as_prompts(given: Any) -> list[Prompt]:
 
 
 class StreamOptions(Payload):
+    harmless = always("include_obfuscation")
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class OpenAiRequest(Sampling):
+class OpenAiSampling(Sampling):
+    # `prediction` is a guess at the answer, which only makes it come sooner.
+    harmless: ClassVar[Harmless] = always(
+        "store prediction prompt_cache_retention prompt_cache_options"
+    )
+
     max_new_tokens: c.Positive | None = aliases(
         "max_completion_tokens", "max_tokens", "max_new_tokens"
     )
+    stream: bool | None = None
+    include_stop_str_in_output: bool | None = None
+
+
+class ChatParameters(OpenAiSampling):
+    """Those of a chat completion that `/v1/responses` and `/v1/messages` take too."""
+
+    harmless: ClassVar[Harmless] = when([["text"]], "modalities")
+
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: _Word | None = None
+    """Given to the chat template. `none` also switches `enable_thinking` off, and others on."""
+    verbosity: _Word | None = None
+    """Given to the chat template."""
+    thinking_token_budget: c.Count | None = None
+    """Reasoning is closed after so many tokens."""
+    mm_processor_kwargs: ProcessorArguments | None = None
+    add_special_tokens: Literal[False] | None = None
+    """The chat template writes them."""
+
+
+class OpenAiRequest(OpenAiSampling):
     n: c.Positive | None = None
     """Answers for each prompt."""
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
-    include_stop_str_in_output: bool | None = None
+    prompt_logprobs: TopCount | None = None
+    """Score each token of the prompt, with so many alternatives."""
     return_token_ids: bool | None = None
     """Add the ids of the prompt's tokens and of the answer's."""
     return_tokens_as_token_ids: bool | None = None
@@ -59,11 +94,10 @@ class CompletionRequest(OpenAiRequest):
     logprobs: TopCount | None = None
 
 
-class FunctionName(Payload):
+class Function(Payload):
+    goes_to_the_template = True  # which prints it whole
+
     name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
-
-
-class Function(FunctionName):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -71,6 +105,8 @@ class Function(FunctionName):
 
 
 class Tool(Payload):
+    harmless = CACHING_HINTS
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -84,7 +120,8 @@ class Tool(Payload):
 
 
 class NamedTool(Payload):
-    function: FunctionName
+    type: Literal["function"] = "function"
+    function: Function
 
 
 class _Allowed(Payload):
@@ -93,6 +130,7 @@ class _Allowed(Payload):
 
 
 class AllowedTools(Payload):
+    type: Literal["allowed_tools"] = "allowed_tools"
     allowed_tools: _Allowed
 
 
@@ -110,20 +148,39 @@ _ToolChoice = Annotated[
 ]
 
 
-class ChatRequest(OpenAiRequest):
+class ChatRequest(ChatParameters, OpenAiRequest):
     messages: Messages
     tools: Annotated[list[Tool], Field(max_length=128, fail_fast=True)] | None = None
     tool_choice: _ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: Annotated[str, Field(pattern=r"^[a-z]{1,16}$")] | None = None
-    """Given to the chat template. `none` also switches `enable_thinking` off, and others on."""
-    add_special_tokens: Literal[False] | None = None
-    """The chat template writes them."""
+
+
+class RankedToken(TypedDict):
+    logprob: float | None
+    rank: int | None
+    """Null if it is not among the alternatives that were asked for."""
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedToken] | None]
+"""vLLM's shape. For each token of the prompt but the first: itself, then its alternatives."""
+
+
+def prompt_logprobs(prompt: Sequence[Token]) -> PromptLogprobs:
+    return [None if token.logprob is None else _ranked(token) for token in prompt]
+
+
+def _ranked(token: Token) -> dict[str, RankedToken]:
+    ranks = {each.id: rank for rank, each in enumerate(token.alternatives, 1)}
+    return {
+        str(each.id): RankedToken(
+            logprob=each.logprob, rank=ranks.get(each.id), decoded_token=each.text
+        )
+        for each in (token, *token.alternatives)
+    }
 
 
 class Usage(TypedDict):
@@ -186,6 +243,7 @@ class ReplyChoice(TypedDict):
     finish_reason: Literal["length", "stop", "tool_calls"] | None
     token_ids: NotRequired[list[int]]
     prompt_token_ids: NotRequired[list[int]]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class Completion(TypedDict):
@@ -197,7 +255,8 @@ class Completion(TypedDict):
     choices: list[ReplyChoice]
     usage: NotRequired[Usage]
     prompt_token_ids: NotRequired[list[int]]
-    """A chat's are here, and a completion's are in each choice."""
+    prompt_logprobs: NotRequired[PromptLogprobs]
+    """A chat has these two here, and a completion has them in each choice."""
 
 
 class ErrorDetail(TypedDict):

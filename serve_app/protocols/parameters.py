@@ -1,18 +1,26 @@
-"""The generation parameters that both dialects take, and those that both refuse."""
+"""The parameters that all dialects take, and the keys that change nothing in any of them."""
 
 import hashlib
 import json
 from dataclasses import replace
-from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from serve_app import constraints as c
 from serve_app.errors import RequestError
-from serve_app.messages import BASE_NAME, Blend, Caller, Grammar, Options, Prompt, RowSpec
-from serve_app.protocols.payload import Payload
-from serve_app.protocols.unknown_keys import refuse_unknown_keys
+from serve_app.known_keys import OFF, Harmless, always, when
+from serve_app.messages import (
+    BASE_NAME,
+    Blend,
+    Caller,
+    Grammar,
+    Options,
+    Prompt,
+    RowSpec,
+    Truncation,
+)
+from serve_app.protocols.payload import Payload, aliases, without_nulls
 
 MAX_GRAMMAR_LENGTH = 100_000
 MAX_BLENDED = 8
@@ -24,12 +32,10 @@ _Weight = _Bias
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$", coerce_numbers_to_str=True)]
 
 
-def aliases(*names: str) -> Any:
-    return Field(None, validation_alias=AliasChoices(*names))
-
-
 class Format(Payload):
     """A JSON schema or a regex, in the spelling of TGI, LoRAX or OpenAI."""
+
+    harmless = always("name description strict")  # a schema is always held to
 
     type: Literal["text", "json", "json_object", "json_schema", "regex"]
     value: Any = aliases("value", "schema", "json_schema", "regex")
@@ -58,11 +64,28 @@ class Format(Payload):
         return self.value.get("schema", self.value)  # OpenAI wraps it, beside a name
 
 
+def _lower_case(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _as_strategy(value: object) -> object:
+    if isinstance(value, bool):
+        return "longest_first" if value else "do_not_truncate"
+    return value
+
+
+ANY_CASE = BeforeValidator(_lower_case)
+_STRATEGY = BeforeValidator(_as_strategy, json_schema_input_type=bool | Truncation)
+
+
 class Addressed(Payload):
     """What generating and classifying share: who is to answer, and on how much of the prompt."""
 
-    outer_keys: ClassVar[tuple[str, ...]] = ()
-    """Those of the payload around it, whose near misses end up here."""
+    harmless: ClassVar[Harmless] = {
+        **always("metadata request_id"),
+        **when([0], "priority"),
+        **when(["auto", "default", "standard_only"], "service_tier"),
+    }
 
     adapter_id: str | None = aliases("adapter_id", "adapter")
     """The name of an adapter or an alias, or `base`. It wins over `model`."""
@@ -83,16 +106,32 @@ class Addressed(Payload):
     add_special_tokens: bool | None = None
     """False encodes a text without the tokenizer's BOS and the like."""
     truncate: c.Positive | None = aliases("truncate", "truncate_prompt_tokens")
-    """Keep only this many tokens of the prompt, from its end."""
+    """Keep only this many tokens: a decoder's prompt keeps its end, and any other its start."""
+    truncation: Annotated[Truncation, _STRATEGY] | None = None
+    """Cut a text that is too long. `truncate: true` does the same. Unset, the model decides."""
+    truncation_direction: Annotated[Literal["left", "right"], ANY_CASE] | None = aliases(
+        "truncation_direction", "truncation_side"
+    )
+    """The end that is cut off."""
     task_id: c.Count | None = None
     """The task of a Poly or multitask prompt adapter."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _truncate_may_be_a_switch(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        values = dict(values)
+        if isinstance(values.get("truncate"), bool):
+            values["truncation"] = values.pop("truncate")
+        if values.get("truncate_prompt_tokens") == -1:  # vLLM's way
+            values["truncation"] = bool(values.pop("truncate_prompt_tokens"))
+        return values
+
     @model_validator(mode="after")
-    def _asks_for_nothing_else(self) -> Self:
+    def _names_one_adapter_or_a_blend(self) -> Self:
         if self.adapters and self.adapter_id:
             raise RequestError("Give adapters or adapter_id, not both.", field="adapters")
-        if self.model_extra:
-            refuse_unknown_keys(self.model_extra, _known_keys(type(self)), self.model_fields_set)
         return self
 
     @property
@@ -118,16 +157,8 @@ class Addressed(Payload):
 
     def options(self, **added: Any) -> Options:
         """`added` holds what the dialect adds."""
-        return replace(Options.pick(vars(self)), **added)
-
-
-@cache
-def _known_keys(payload: type[Addressed]) -> frozenset[str]:
-    keys = {*payload.model_fields, *payload.outer_keys}
-    for field in payload.model_fields.values():
-        if isinstance(field.validation_alias, AliasChoices):
-            keys.update(map(str, field.validation_alias.choices))
-    return frozenset(keys)
+        side = self.truncation_direction
+        return replace(Options.pick(vars(self)), keep_end=side and side == "left", **added)
 
 
 def _short(name: object) -> str | None:
@@ -138,26 +169,26 @@ def _short(name: object) -> str | None:
     return text if len(text) <= _USER_CHARACTERS else hashlib.sha256(text.encode()).hexdigest()
 
 
-def _lower_case(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
-
-
-ANY_CASE = BeforeValidator(_lower_case)
-
-
 class Pooling(Addressed):
     """The parameters of the models that do not generate."""
 
-    truncation: bool | str | None = None
-    """Cut a text that is too long. `truncate: true` does the same. Unset, the model decides."""
+    harmless: ClassVar[Harmless] = {
+        **always("batch_size"),
+        **when(OFF, "late_chunking"),
+        **when(["float", ["float"]], "embedding_type embedding_types output_dtype"),
+        **when([], "stride"),
+    }
+
     max_length: c.Positive | None = None
     """With `truncation`, the length to cut to."""
-    truncation_direction: Annotated[Literal["left", "right"], ANY_CASE] | None = None
-    """The end that is cut off."""
     prompt_name: str | None = None
     """One of the prompts that sentence-transformers saved with the model."""
-    normalize: bool | None = None
-    dimensions: c.Positive | None = None
+    input_type: str | None = aliases("input_type", "task")
+    """Whether the texts are queries or documents. It chooses among those prompts."""
+    instruction: str | None = aliases("prompt")
+    """A prompt of your own, in place of those."""
+    normalize: bool | None = aliases("normalize", "normalized", "normalize_embeddings")
+    dimensions: c.Positive | None = aliases("dimensions", "output_dimension")
     """Keep only the first so many of a vector."""
     aggregation_strategy: (
         Annotated[Literal["none", "simple", "first", "average", "max"], ANY_CASE] | None
@@ -166,27 +197,26 @@ class Pooling(Addressed):
     ignore_labels: Annotated[list[str], Field(max_length=1000)] | None = None
     """Its labels to leave out. Unset, it is `O`."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _truncate_may_be_a_switch(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        values = dict(values)
-        if isinstance(values.get("truncate"), bool):
-            values["truncation"] = values.pop("truncate")
-        if values.get("truncate_prompt_tokens") == -1:  # vLLM's way
-            values["truncation"] = bool(values.pop("truncate_prompt_tokens"))
-        return values
-
-    def options(self, **added: Any) -> Options:
-        cuts = (
-            None if self.truncation is None else self.truncation not in (False, "do_not_truncate")
-        )
-        side = self.truncation_direction
-        return super().options(fit_prompt=cuts, keep_end=side and side == "left", **added)
-
 
 class Sampling(Addressed):
+    harmless: ClassVar[Harmless] = {
+        **always("use_cache pad_token_id early_stopping renormalize_logits remove_invalid_values"),
+        # Features that are not served, at the values that turn them off.
+        **when(
+            [1],
+            """num_beams num_beam_groups best_of n num_return_sequences length_penalty
+            guidance_scale encoder_repetition_penalty repeat_penalty tfs tfs_z""",
+        ),
+        **when(
+            OFF,
+            """use_beam_search watermark penalty_alpha epsilon_cutoff eta_cutoff diversity_penalty
+            encoder_no_repeat_ngram_size top_a min_length bad_words bad_words_ids suppress_tokens
+            allowed_token_ids tools functions documents suffix echo mirostat
+            spaces_between_special_tokens merged_adapters return_k_alternatives""",
+        ),
+        **when(["none", "auto"], "tool_choice function_call"),
+    }
+
     max_new_tokens: c.Positive | None = aliases("max_new_tokens", "max_tokens")
     max_length: c.Positive | None = None
     min_new_tokens: c.Count | None = aliases("min_new_tokens", "min_tokens")
@@ -208,6 +238,8 @@ class Sampling(Addressed):
     ignore_eos: bool | None = aliases("ignore_eos", "ignore_eos_token")
     skip_special_tokens: bool | None = None
     """Unset, only control tokens are hidden. True hides all special tokens, false only the EOS."""
+    clean_up_tokenization_spaces: bool | None = None
+    """Remove spaces before punctuation. Unset, the tokenizer decides."""
     grammar: Format | None = None
     response_format: Format | None = None
 
@@ -222,3 +254,29 @@ class Sampling(Addressed):
             logit_bias={int(key): bias for key, bias in (self.logit_bias or {}).items()} or None,
             **added,
         )
+
+
+class _PixelRange(Payload):
+    shortest_edge: c.Positive | None = None
+    longest_edge: c.Positive | None = None
+
+
+class ProcessorArguments(Payload):
+    """Those that set how large an image is read. A processor refuses the ones that it lacks."""
+
+    harmless = always("return_tensors")
+
+    min_pixels: c.Positive | None = None
+    max_pixels: c.Positive | None = None
+    size: _PixelRange | None = None
+    max_soft_tokens: c.Positive | None = None
+    do_image_splitting: bool | None = None
+    do_pan_and_scan: bool | None = None
+
+    def plain(self) -> dict[str, Any]:
+        size = self.size or _PixelRange()
+        arguments = {name: getattr(self, name) for name in type(self).model_fields}
+        arguments["size"] = None  # it is another spelling of the two limits
+        arguments["min_pixels"] = self.min_pixels or size.shortest_edge
+        arguments["max_pixels"] = self.max_pixels or size.longest_edge
+        return without_nulls(arguments)

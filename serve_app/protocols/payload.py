@@ -1,9 +1,8 @@
-"""The parts of a payload that both dialects share: validation, chats and prompts."""
+"""The base of every payload: it validates, and refuses each key that it does not know."""
 
-import base64
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Annotated, Any, Literal, Self, TypeVar
+from collections.abc import Container, Mapping
+from functools import cache
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
     AliasChoices,
@@ -13,76 +12,132 @@ from pydantic import (
     Field,
     Tag,
     ValidationError,
+    ValidationInfo,
     model_validator,
 )
-from pydantic_core import from_json
+from pydantic_core import PydanticCustomError
 
 from serve_app import constraints as c
 from serve_app.errors import RequestError
-from serve_app.files.images import check_images
-from serve_app.messages import Image, Prompt, images_in
+from serve_app.known_keys import OFF, Harmless, unapplied
+from serve_app.protocols.unknown_keys import why_refused
 from serve_app.settings import Settings
 
 _PROBLEMS_SHOWN = 3
-# These are arguments of transformers' own, and would never reach the template.
-_NOT_FOR_THE_TEMPLATE = frozenset(
-    """conversation messages chat_template tools tokenize sanitize_control_tokens
-    return_assistant_tokens_mask add_generation_prompt continue_final_message""".split()
-)
+_LONGEST_KEY = 80
+_REFUSED_KEY = "refused_key"
+_CHANGE_ONLY_THE_WAIT = ("priority", "service_tier")
+_SUPERSEDES_OTHERS = "max_completion_tokens"  # OpenAI's rule
 
 Text = Annotated[str, Field(min_length=1)]
 
 
-class Payload(BaseModel):
-    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_unset(cls, values: object) -> object:
-        return without_nulls(values) if isinstance(values, Mapping) else values
-
-    @classmethod
-    def parse(cls, values: object) -> Self:
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            problems = error.errors(include_input=False, include_url=False)[:_PROBLEMS_SHOWN]
-        lines = (f"{c.location(problem) or 'body'}: {c.cause(problem)}." for problem in problems)
-        raise RequestError(" ".join(lines), field=c.location(problems[0]) or None)
+def aliases(*names: str) -> Any:
+    return Field(None, validation_alias=AliasChoices(*names))
 
 
 def without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-class TextPart(Payload):
-    type: Literal["text"]
-    text: str
+def flattened(payload: Mapping[str, Any]) -> dict[str, Any]:
+    """Hugging Face's clients nest parameters, as its pipelines take them."""
+    flat = without_nulls(payload)
+    for key in ("generate_kwargs", "generation_parameters", "generate_parameters"):
+        if isinstance(flat.get(key), Mapping):
+            flat = without_nulls(flat.pop(key)) | flat
+    if isinstance(flat.get("parameters"), Mapping):
+        parameters = flattened(flat.pop("parameters"))
+        flat |= parameters
+    return flat
 
 
-class ImageUrl(Payload):
-    url: Text
-    """A `data:` URL, or an address on one of `media_hosts`."""
+class Payload(BaseModel):
+    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
+
+    harmless: ClassVar[Harmless] = {}
+    """The keys that its clients send, and that change nothing. A subclass adds to its parents'."""
+    goes_to_the_template: ClassVar[bool] = False
+    """Whether its other keys are the chat template's to read, and so are not judged here."""
+
+    @classmethod
+    def parse(cls, values: object, settings: Settings) -> Self:
+        try:
+            return cls.model_validate(values, context=settings)
+        except ValidationError as error:
+            problems = error.errors(include_input=False, include_url=False)[:_PROBLEMS_SHOWN]
+        fields, sentences = zip(*map(_describe, problems), strict=True)
+        raise RequestError(" ".join(sentences), field=fields[0] or None)
+
+    @classmethod
+    @cache
+    def parameter_names(cls) -> frozenset[str]:
+        """The keys that it applies, in each of their spellings."""
+        return frozenset(name for spellings in cls._spellings() for name in spellings)
+
+    @classmethod
+    @cache
+    def harmless_keys(cls) -> dict[str, Container[object]]:
+        tables = (vars(parent).get("harmless", {}) for parent in reversed(cls.__mro__))
+        return {key: values for table in tables for key, values in table.items()}
+
+    @property
+    def other_keys(self) -> dict[str, Any]:
+        """Those that it neither applies nor knows to be harmless."""
+        extra = self.model_extra or {}
+        keys = unapplied(extra, self.parameter_names(), self.harmless_keys())
+        return {key: extra[key] for key in keys}
+
+    @classmethod
+    @cache
+    def _spellings(cls) -> list[list[str]]:
+        found = []
+        for name, field in cls.model_fields.items():
+            if isinstance(field.validation_alias, AliasChoices):
+                found.append(list(map(str, field.validation_alias.choices)))
+            else:
+                found.append([name])
+        return found
+
+    @model_validator(mode="before")
+    @classmethod
+    def _given_once(cls, values: object) -> object:
+        """A null is no value. Of two spellings that disagree, one would be dropped."""
+        if not isinstance(values, Mapping):
+            return values
+        given = without_nulls(values)
+        for spellings in cls._spellings():
+            used = [name for name in spellings if name in given]
+            for other in used[1:]:
+                if given[other] not in (given[used[0]], *OFF) and used[0] != _SUPERSEDES_OTHERS:
+                    raise _refusal(other, f"is the same as {used[0]}, and differs. Send only one")
+        return given
+
+    @model_validator(mode="after")
+    def _knows_every_key(self, info: ValidationInfo) -> Self:
+        if not self.model_extra:
+            return self
+        ignores = info.context and info.context.ignores_unknown_keys
+        for key in self.other_keys:
+            is_known = key in self.harmless_keys()
+            changes_the_answer = is_known and key not in _CHANGE_ONLY_THE_WAIT
+            if changes_the_answer or not (ignores or self.goes_to_the_template):
+                name = key[:_LONGEST_KEY]
+                raise _refusal(name, why_refused(name, self.parameter_names(), is_known))
+        return self
 
 
-class ImagePart(Payload):
-    type: Literal["image_url"]
-    image_url: ImageUrl | Text
-
-    def image(self) -> Image:
-        given = self.image_url
-        return image_at(given if isinstance(given, str) else given.url)
+def _refusal(key: str, cause: str) -> PydanticCustomError:
+    return PydanticCustomError(_REFUSED_KEY, "{cause}", {"key": key, "cause": cause})
 
 
-def image_at(url: str) -> Image:
-    if url[:5].lower() != "data:":
-        return Image(url)
-    try:
-        # Its media type is not read: clients call every image a JPEG.
-        return Image(base64.b64decode(url.partition(",")[2] + "=="))
-    except ValueError:
-        message = "image_url: a data: URL should hold the image in base64."
-        raise RequestError(message, field="messages") from None
+def _describe(problem: Mapping[str, Any]) -> tuple[str, str]:
+    """The field at fault, and a sentence about it."""
+    place = c.location(problem)
+    if problem["type"] != _REFUSED_KEY:
+        return place, f"{place or 'body'}: {c.cause(problem)}."
+    field = ".".join(filter(None, (place, problem["ctx"]["key"])))
+    return field, f"{field} {problem['ctx']['cause']}.".replace("?.", "?")
 
 
 def _text_or_parts(value: object) -> str:
@@ -94,89 +149,3 @@ TextOr = Annotated[
     Annotated[str, Tag("<text>")] | Annotated[list[_Part], Field(fail_fast=True), Tag("<parts>")],
     Discriminator(_text_or_parts),
 ]
-Content = TextOr[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
-
-
-def _plain_part(part: TextPart | ImagePart) -> str | Image:
-    return part.text if isinstance(part, TextPart) else part.image()
-
-
-class EarlierFunction(Payload):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
-
-    def plain(self) -> dict[str, Any]:
-        """Clients send the arguments as JSON text, and templates take them as an object."""
-        arguments = self.arguments
-        if isinstance(arguments, str):
-            with suppress(ValueError):
-                arguments = from_json(arguments or "{}")
-        return {"name": self.name, "arguments": arguments}
-
-
-class EarlierCall(Payload):
-    id: str | None = None
-    function: EarlierFunction
-
-
-class Message(Payload):
-    role: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,63}$")]
-    content: Content | None = None
-    name: str | None = None
-    reasoning: str | None = Field(
-        None, validation_alias=AliasChoices("reasoning", "reasoning_content")
-    )
-    tool_calls: Annotated[list[EarlierCall], Field(fail_fast=True)] | None = None
-    tool_call_id: str | None = None
-
-    @model_validator(mode="after")
-    def _says_something(self) -> Self:
-        if (self.model_extra or {}).get("function_call"):
-            raise ValueError("function_call is not supported; use tool_calls")
-        if self.content is None and self.role != "assistant":
-            raise ValueError("content is required")
-        return self
-
-    def plain(self) -> dict[str, Any]:
-        content = self.content or ""
-        calls = [
-            without_nulls({"id": call.id, "type": "function", "function": call.function.plain()})
-            for call in self.tool_calls or ()
-        ]
-        message = {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": content if isinstance(content, str) else list(map(_plain_part, content)),
-            "name": self.name,
-            "tool_calls": calls or None,
-            "tool_call_id": self.tool_call_id,
-        }
-        # Templates differ in where they look for it.
-        reasoning = dict.fromkeys(("reasoning", "reasoning_content", "thinking"), self.reasoning)
-        return without_nulls(message | reasoning)
-
-
-Messages = Annotated[list[Message], Field(min_length=1, max_length=10_000, fail_fast=True)]
-
-
-def check_row_count(count: int, field: str, settings: Settings) -> None:
-    limit = min(settings.limits.max_rows_per_request, settings.limits.max_pending_rows)
-    if count > limit:
-        raise RequestError(
-            f"{field}: this asks for {count} answers, and one request may ask for {limit}.",
-            field=field,
-        )
-
-
-def check_prompts(
-    prompts: Sequence[Prompt], field: str, settings: Settings, copies: int = 1
-) -> None:
-    check_row_count(len(prompts) * copies, field, settings)
-    for prompt in prompts:
-        check_images(images_in(prompt), settings)
-
-
-def check_template_arguments(arguments: Mapping[str, Any]) -> None:
-    reserved = _NOT_FOR_THE_TEMPLATE.intersection(arguments)
-    if reserved:
-        message = f"chat_template_kwargs: {min(reserved)} cannot be set here."
-        raise RequestError(message, field="chat_template_kwargs")

@@ -5,30 +5,29 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 from typing_extensions import TypedDict
 
 from serve_app import constraints as c
 from serve_app.errors import RequestError
-from serve_app.messages import Activation, Pair, Result, RowSpec
-from serve_app.protocols.classify import rows_for, scores, usage_of
-from serve_app.protocols.dialect import Unstreamed
+from serve_app.known_keys import always, when
+from serve_app.messages import Classification, Pair, Result, RowSpec
+from serve_app.protocols.classify import Scoring, rows_for, scores, usage_of
+from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.openai_shapes import Usage
-from serve_app.protocols.parameters import Pooling, aliases
-from serve_app.protocols.payload import Payload, Text
+from serve_app.protocols.payload import Payload, Text, aliases
 from serve_app.settings import Settings
 
 _SOME = Field(min_length=1, fail_fast=True)
 
 
-class _Scoring(Pooling):
-    raw_scores: bool | None = None
-    """Give the logits. `use_activation: false` does the same."""
-    use_activation: bool | None = None
+class _Ranking(Scoring):
+    harmless = when([["text"]], "rank_fields")
 
-    @property
-    def activation(self) -> Activation | None:
-        return "none" if self.raw_scores or self.use_activation is False else None
+    instruction: str | None = aliases("instruction", "instruct", "prompt")
+    """What the documents are to be judged by. It is the `prompt` of `CrossEncoder.predict`."""
+    max_tokens_per_doc: c.Positive | None = None
+    """Cut each document to so many tokens."""
 
     def rows(self, pairs: Sequence[Pair], settings: Settings) -> list[RowSpec]:
         limit = settings.limits.text_bytes
@@ -39,12 +38,23 @@ class _Scoring(Pooling):
 
 
 class _Document(Payload):
+    harmless = always("id")
+
     text: str
 
 
-class RerankRequest(_Scoring):
+def _as_document(value: object) -> object:
+    return {"text": value} if isinstance(value, str) else value
+
+
+_AnyDocument = Annotated[
+    _Document, BeforeValidator(_as_document, json_schema_input_type=str | _Document)
+]
+
+
+class RerankRequest(_Ranking):
     query: Text
-    documents: Annotated[list[str | _Document], _SOME] | None = None
+    documents: Annotated[list[_AnyDocument], _SOME] | None = None
     texts: Annotated[list[str], _SOME] | None = None
     """In place of `documents`. It asks for TEI's reply, a bare list."""
     top_n: c.Count | None = aliases("top_n", "top_k")
@@ -76,29 +86,30 @@ class RankedText(TypedDict):
     text: NotRequired[str]
 
 
-class RerankExchange(Unstreamed):
+class RerankExchange(Exchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
-        self._body = body = RerankRequest.parse(payload)
+        self._body = body = RerankRequest.parse(payload, settings)
         if bool(body.documents) == bool(body.texts):
             raise RequestError("Give either documents or texts.", field="documents")
-        given = body.documents or body.texts or []
-        self._texts = [each if isinstance(each, str) else each.text for each in given]
+        self._texts = body.texts or [document.text for document in body.documents or ()]
         self.requests = body.rows([Pair(body.query, text) for text in self._texts], settings)
 
     def reply(self, results: Sequence[Result]) -> RerankReply | list[RankedText]:
         body = self._body
         # By the logits, since large ones all have a sigmoid of 1.
-        logits = _scores(results, "none")
+        logits = [each.logits[0] for each in _classifications(results)]
         order = sorted(range(len(results)), key=lambda index: -logits[index])[: body.top_n or None]
-        found = _scores(results, body.activation)
+        found = _scores(results)
         if body.texts:
             texts = [RankedText(index=index, score=found[index]) for index in order]
-            for each in texts if body.return_text else ():
-                each["text"] = self._texts[each["index"]]
+            if body.return_text or body.return_documents:
+                for each in texts:
+                    each["text"] = self._texts[each["index"]]
             return texts
         ranked = [Ranked(index=index, relevance_score=found[index]) for index in order]
-        for result in ranked if body.return_documents is not False else ():
-            result["document"] = Document(text=self._texts[result["index"]])
+        if body.return_documents is not False:
+            for result in ranked:
+                result["document"] = Document(text=self._texts[result["index"]])
         return RerankReply(
             id=f"rerank-{uuid.uuid4().hex}",
             model=results[0].start.model,
@@ -107,7 +118,7 @@ class RerankExchange(Unstreamed):
         )
 
 
-class ScoreRequest(_Scoring):
+class ScoreRequest(_Ranking):
     queries: Text | Annotated[list[Text], _SOME] = Field(
         validation_alias=AliasChoices("queries", "text_1")
     )
@@ -132,9 +143,9 @@ class ScoreReply(TypedDict):
     usage: Usage
 
 
-class ScoreExchange(Unstreamed):
+class ScoreExchange(Exchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
-        body = ScoreRequest.parse(payload)
+        body = ScoreRequest.parse(payload, settings)
         queries = [body.queries] if isinstance(body.queries, str) else body.queries
         documents = [body.documents] if isinstance(body.documents, str) else body.documents
         if len(queries) == 1:
@@ -143,10 +154,9 @@ class ScoreExchange(Unstreamed):
             message = "queries: give one, or as many as there are documents."
             raise RequestError(message, field="queries")
         self.requests = body.rows(list(map(Pair, queries, documents)), settings)
-        self._activation = body.activation
 
     def reply(self, results: Sequence[Result]) -> ScoreReply:
-        found = enumerate(_scores(results, self._activation))
+        found = enumerate(_scores(results))
         return ScoreReply(
             id=f"score-{uuid.uuid4().hex}",
             object="list",
@@ -157,6 +167,9 @@ class ScoreExchange(Unstreamed):
         )
 
 
-def _scores(results: Sequence[Result], activation: Activation | None) -> list[float]:
-    classified = filter(None, (result.classification for result in results))
-    return [scores(each, activation)[0] for each in classified]
+def _classifications(results: Sequence[Result]) -> list[Classification]:
+    return [result.classification for result in results if result.classification]
+
+
+def _scores(results: Sequence[Result]) -> list[float]:
+    return [scores(each)[0] for each in _classifications(results)]

@@ -3,123 +3,75 @@
 import json
 import time
 import uuid
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import count
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import Discriminator, Field, Tag
-
-from serve_app import constraints as c
 from serve_app.errors import RequestError
+from serve_app.messages import Start, ToolCall, text_part
 from serve_app.protocols import as_chat
+from serve_app.protocols import responses_shapes as shapes
 from serve_app.protocols.as_chat import ChatTranslation, Json
 from serve_app.protocols.blocks import Block, Blocks, Change
 from serve_app.protocols.openai import OPENAI
-from serve_app.protocols.payload import Payload, Text, TextOr
-from serve_app.protocols.unknown_keys import refuse_near_misses
 from serve_app.settings import Settings
 
-_NEED_STATE = ("previous_response_id", "conversation", "prompt", "background")
-_CHANGE_NOTHING = (
-    "store",
-    "metadata",
-    "max_tool_calls",
-    "top_logprobs",
-    "stream_options",
-)
+_CUSTOM_INPUT = "input"
 
 
-class _TextPart(Payload):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
-    text: str
+@dataclass(frozen=True)
+class _FlatTool:
+    """Templates know only functions, so each tool of any kind is shown as one."""
+
+    tool: shapes.Function | shapes.CustomTool
+    namespace: shapes.Namespace | None = None
+
+    @property
+    def name(self) -> str:
+        return _flat_name(self.tool.name, self.namespace.name if self.namespace else None)
+
+    def as_function(self) -> Json:
+        tool = self.tool
+        description = tool.description
+        if self.namespace and self.namespace.description:
+            description = f"{self.namespace.description}\n{description or ''}".strip()
+        if isinstance(tool, shapes.Function):
+            return as_chat.function_tool(self.name, description, tool.parameters, tool.strict)
+        text = {"type": "string"}
+        if tool.format.definition:
+            text["description"] = f"In this {tool.format.syntax} grammar:\n{tool.format.definition}"
+        schema = {
+            "type": "object",
+            "properties": {_CUSTOM_INPUT: text},
+            "required": [_CUSTOM_INPUT],
+        }
+        return as_chat.function_tool(self.name, description, schema, None)
 
 
-class _ImagePart(Payload):
-    type: Literal["input_image"]
-    image_url: Text
+def _flat_name(name: str, namespace: str | None) -> str:
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
-_Content = TextOr[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]]
-
-
-class _Message(Payload):
-    role: str
-    content: _Content
-
-
-class _Reasoning(Payload):
-    content: list[_TextPart] | None = None
-    summary: list[_TextPart] | None = None
-
-
-class _Call(Payload):
-    call_id: str
-    name: str
-    arguments: str
-
-
-class _CallOutput(Payload):
-    call_id: str
-    output: _Content
-
-
-_Item = Annotated[
-    Annotated[_Message, Tag("message")]
-    | Annotated[_Reasoning, Tag("reasoning")]
-    | Annotated[_Call, Tag("function_call")]
-    | Annotated[_CallOutput, Tag("function_call_output")],
-    Discriminator(
-        lambda item: str(item.get("type") or "message") if isinstance(item, dict) else None,
-        custom_error_type="item_type",
-        custom_error_message="An item should be a message, reasoning, a function_call or its "
-        "output, given whole: this server stores nothing",
-    ),
-]
-
-
-class _Function(Payload):
-    type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class _ToolChoice(Payload):
-    type: Literal["function", "allowed_tools"]
-    name: str | None = None
-    mode: str | None = None
-    tools: list[_Function] = Field(default_factory=list)
-
-
-class _TextOptions(Payload):
-    format: dict[str, Any] | None = None
-
-
-class _ReasoningOptions(Payload):
-    effort: str | None = None
-
-
-class ResponsesRequest(Payload):
-    """It also takes the sampling parameters of a chat completion."""
-
-    input: TextOr[_Item]
-    instructions: str | None = None
-    max_output_tokens: c.Positive | None = None
-    tools: list[_Function] = Field(default_factory=list, fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
-    text: _TextOptions = _TextOptions()
-    reasoning: _ReasoningOptions = _ReasoningOptions()
-    include: list[str] = Field(default_factory=list, fail_fast=True)
-    truncation: Literal["auto", "disabled"] | None = None
-    """With either, an input that is too long is refused."""
+def _flat_tools(tools: Sequence[shapes.Tool]) -> dict[str, _FlatTool]:
+    flat = []
+    for tool in tools:
+        if isinstance(tool, shapes.Namespace):
+            flat += [_FlatTool(inner, tool) for inner in tool.tools]
+        else:
+            flat.append(_FlatTool(tool))
+    by_name = {each.name: each for each in flat}
+    if len(by_name) < len(flat):
+        raise RequestError("tools: two of them have the same name.", field="tools")
+    return by_name
 
 
 class ResponsesExchange(ChatTranslation):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
-        body = ResponsesRequest.parse(payload)
-        super().__init__(_as_chat(body), settings)
+        body = shapes.ResponsesRequest.parse(payload, settings)
+        self._tools = _flat_tools(body.tools)
+        others = {key: value for key, value in payload.items() if key != "truncation"}
+        super().__init__(others, _as_chat(body, self._tools), settings)
         self._id = uuid.uuid4().hex
         self._numbers = count()
         self._echoed = {
@@ -165,28 +117,44 @@ class ResponsesExchange(ChatTranslation):
         yield self._event("in_progress", response=self._whole(answer))
 
     def _changed(self, change: Change) -> Iterator[Json]:
-        what, block, delta = change
+        what, block, _ = change
         item = self._item(block, is_done=what == "close")
         place: Json = {"item_id": item["id"], "output_index": block.index}
-        stream = "function_call_arguments" if block.call else _part(block)["type"]
-        if not block.call:
-            place["content_index"] = 0
-        logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
         if what == "open":
             yield self._event("output_item.added", output_index=block.index, item=item)
-            if not block.call:
-                yield self._event("content_part.added", **place, part=_part(block))
-        elif what == "delta":
-            yield self._event(f"{stream}.delta", **place, **logprobs, delta=delta)
+        if block.call:
+            yield from self._call_changed(what, item, place)
         else:
-            if block.call:
-                yield self._event(
-                    f"{stream}.done", **place, name=item["name"], arguments=block.text
-                )
-            else:
-                yield self._event(f"{stream}.done", **place, **logprobs, text=block.text)
-                yield self._event("content_part.done", **place, part=_part(block))
+            yield from self._text_changed(change, place | {"content_index": 0})
+        if what == "close":
             yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def _call_changed(self, what: str, item: Json, place: Json) -> Iterator[Json]:
+        """A call comes whole, in one delta."""
+        key = "arguments" if "arguments" in item else "input"
+        stream = f"{item['type']}_{key}"
+        if what == "delta":
+            yield self._event(f"{stream}.delta", **place, delta=item[key])
+        elif what == "close":
+            yield self._event(f"{stream}.done", **place, name=item["name"], **{key: item[key]})
+
+    def _text_changed(self, change: Change, place: Json) -> Iterator[Json]:
+        what, block, delta = change
+        part = _part(block)
+        logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
+        if what == "open":
+            yield self._event("content_part.added", **place, part=part)
+        elif what == "delta":
+            yield self._event(f"{part['type']}.delta", **place, **logprobs, delta=delta)
+        else:
+            yield self._event(f"{part['type']}.done", **place, **logprobs, text=block.text)
+            yield self._event("content_part.done", **place, part=part)
+
+    def failure_events(self, error: RequestError) -> Iterator[Json]:
+        """Codex passes over an `error` event, and acts on this one."""
+        response = self._whole(self._streamed or Blocks(Start("", 0, None)))
+        cause = {"code": error.code or "server_error", "message": error.message}
+        yield self._event("failed", response=response | {"status": "failed", "error": cause})
 
     def _closing(self, answer: Blocks) -> Iterator[Json]:
         response = self._whole(answer)
@@ -199,12 +167,29 @@ class ResponsesExchange(ChatTranslation):
         item: Json = {"status": "completed" if is_done else "in_progress"}
         number = f"{self._id}{block.index}"
         if block.call:
-            call = {"call_id": block.call.id, "name": block.call.name, "arguments": block.text}
-            return item | call | {"id": f"fc_{number}", "type": "function_call"}
+            return item | self._call(block.call, block.text) | {"id": f"fc_{number}"}
         item["content"] = [_part(block)] if is_done else []
         if block.kind == "reasoning":
             return item | {"id": f"rs_{number}", "type": "reasoning", "summary": []}
         return item | {"id": f"msg_{number}", "type": "message", "role": "assistant"}
+
+    def _call(self, call: ToolCall, arguments: str) -> Json:
+        """Under the name, and of the kind, that the client gave its tool."""
+        item = {"type": "function_call", "call_id": call.id, "name": call.name}
+        flat = self._tools.get(call.name)
+        if flat and flat.namespace:
+            item |= {"name": flat.tool.name, "namespace": flat.namespace.name}
+        if flat and isinstance(flat.tool, shapes.CustomTool):
+            return item | {"type": "custom_tool_call", "input": _custom_input(arguments)}
+        return item | {"arguments": arguments}
+
+
+def _custom_input(arguments: str) -> str:
+    """Arguments of another form than the one text are passed on whole, for the tool to refuse."""
+    match list(json.loads(arguments or "{}").values()):
+        case [str(text)]:
+            return text
+    return arguments
 
 
 def _part(block: Block) -> Json:
@@ -213,42 +198,40 @@ def _part(block: Block) -> Json:
     return {"type": "output_text", "text": block.text, "annotations": []}
 
 
-def _as_chat(body: ResponsesRequest) -> Json:
-    refuse_near_misses(body)
+def _as_chat(body: shapes.ResponsesRequest, tools: Mapping[str, _FlatTool]) -> Json:
     if body.input == [] and not body.instructions:
         raise RequestError("input: it has no items.", field="input")
     if "message.output_text.logprobs" in body.include:
         raise RequestError("include: for logprobs, use /v1/chat/completions.", field="include")
-    others = {k: v for k, v in (body.model_extra or {}).items() if k not in _CHANGE_NOTHING}
-    for key in _NEED_STATE:
-        if others.pop(key, None):
-            message = f"{key}: this server stores nothing. Send the whole conversation as input."
-            raise RequestError(message, field=key)
-    tools = [
-        as_chat.function_tool(t.name, t.description, t.parameters, t.strict) for t in body.tools
-    ]
-    return others | {
+    return {
         "messages": _messages(body),
-        "max_tokens": body.max_output_tokens or others.get("max_tokens"),
-        "tools": tools or None,
+        "max_completion_tokens": body.max_output_tokens,
+        "tools": [each.as_function() for each in tools.values()] or None,
         "tool_choice": _tool_choice(body.tool_choice),
-        "response_format": body.text.format or others.get("response_format"),
-        "reasoning_effort": body.reasoning.effort or others.get("reasoning_effort"),
+        "response_format": body.text.format,
+        "verbosity": body.text.verbosity,
+        "reasoning_effort": body.reasoning.effort,
     }
 
 
-def _messages(body: ResponsesRequest) -> list[Json]:
+def _messages(body: shapes.ResponsesRequest) -> list[Json]:
     messages: list[Json] = []
     if body.instructions:
         messages.append({"role": "system", "content": body.instructions})
     items: Any = body.input
-    for item in [_Message(role="user", content=items)] if isinstance(items, str) else items:
-        if isinstance(item, _Reasoning):
-            thought = "".join(part.text for part in item.content or item.summary or ())
-            as_chat.assistants_turn(messages)["reasoning"] = thought
-        elif isinstance(item, _Call):
-            as_chat.add_call(messages, item.call_id, item.name, item.arguments)
-        elif isinstance(item, _CallOutput):
+    if isinstance(items, str):
+        items = [shapes.Message(role="user", content=items)]
+    for item in items:
+        if isinstance(item, shapes.Reasoning):
+            parts = item.content or item.summary or ()
+            as_chat.add_thought(messages, "".join(part.text for part in parts))
+        elif isinstance(item, shapes.Call):
+            arguments: object = item.arguments
+            if item.type == "custom_tool_call":
+                arguments = {_CUSTOM_INPUT: arguments}
+            name = _flat_name(item.name, item.namespace)
+            as_chat.add_call(messages, item.call_id, name, arguments)
+        elif isinstance(item, shapes.CallOutput):
             as_chat.add_result(messages, item.call_id, _content(item.output))
         elif item.role == "assistant" and messages and "content" not in messages[-1]:
             messages[-1]["content"] = _content(item.content)
@@ -258,22 +241,21 @@ def _messages(body: ResponsesRequest) -> list[Json]:
 
 
 def _content(content: Any) -> str | list[Json]:
-    if isinstance(content, str):
-        return content
-    return [
-        as_chat.text_part(part.text)
-        if isinstance(part, _TextPart)
-        else as_chat.image_part(part.image_url)
-        for part in content
-    ]
+    return content if isinstance(content, str) else list(map(_as_chat_part, content))
 
 
-def _tool_choice(choice: str | _ToolChoice | None) -> object:
-    if not isinstance(choice, _ToolChoice):
+def _as_chat_part(part: shapes.TextPart | shapes.ImagePart) -> Json:
+    if isinstance(part, shapes.TextPart):
+        return text_part(part.text)
+    return as_chat.image_part(part.image_url, part.detail)
+
+
+def _tool_choice(choice: str | shapes.ToolChoice | None) -> object:
+    if not isinstance(choice, shapes.ToolChoice):
         return choice
-    if choice.type == "function":
+    if choice.type != "allowed_tools":
         return {"function": {"name": choice.name}}
-    tools = [{"function": {"name": tool.name}} for tool in choice.tools]
+    tools = [{"function": {"name": name}} for name in _flat_tools(choice.tools)]
     return {"allowed_tools": {"mode": choice.mode, "tools": tools}}
 
 

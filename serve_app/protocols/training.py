@@ -2,23 +2,29 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from serve_app import constraints as c
 from serve_app.errors import RequestError
+from serve_app.known_keys import OFF, always, when
 from serve_app.messages import ModelInfo, Result, Token
-from serve_app.protocols.dialect import Unstreamed
-from serve_app.protocols.openai import CompletionExchange
+from serve_app.protocols.dialect import Exchange
+from serve_app.protocols.openai import TO_THE_END, CompletionExchange
+from serve_app.protocols.openai_shapes import OpenAiRequest, PromptLogprobs, prompt_logprobs
 from serve_app.protocols.payload import Payload, without_nulls
 from serve_app.settings import Settings
 
 _ANY_RANK = 2**16
+# Among vLLM's sampling parameters, these only steer its own work.
+_ONLY_OF_VLLM = ("output_kind", "detokenize", "skip_reading_prefix_cache", "flat_logprobs")
 
 
 class UnloadRequest(Payload):
+    harmless = always("lora_int_id")
+
     lora_name: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,200}$")]
 
 
@@ -29,10 +35,12 @@ class LoadRequest(UnloadRequest):
     """Replace an adapter of that name. Unset, only the route without `/v1` does."""
 
 
-class TokensRequest(Payload):
+class TokensRequest(OpenAiRequest):
+    harmless = when(OFF, "features")
+
     token_ids: Annotated[list[c.Count], Field(min_length=1, fail_fast=True)]
     sampling_params: dict[str, Any] = Field(default_factory=dict)
-    """The parameters of `/v1/completions`. `model`, `cache_salt` and the like go beside it."""
+    """The parameters of `/v1/completions`. They may also go beside it."""
     request_id: str | None = None
 
 
@@ -60,21 +68,28 @@ class TokensChoice(TypedDict):
 class TokensReply(TypedDict):
     request_id: str
     choices: list[TokensChoice]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
-class TokensExchange(Unstreamed):
+class TokensExchange(Exchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
-        body = TokensRequest.parse(payload)
-        asked = {**(body.model_extra or {}), **without_nulls(body.sampling_params)}
-        for key in ("stream", "features"):
-            if asked.get(key):
-                raise RequestError(f"{key} is not supported here. Use /v1/completions.", field=key)
-        self.requests = CompletionExchange(asked | {"prompt": body.token_ids}, settings).requests
+        body = TokensRequest.parse(payload, settings)
+        beside = {key: payload[key] for key in payload.keys() & OpenAiRequest.parameter_names()}
+        asked = beside | without_nulls(body.sampling_params)
+        if asked.get("stream"):
+            raise RequestError("stream is not supported here. Use /v1/completions.", field="stream")
+        completion = {key: value for key, value in asked.items() if key not in _ONLY_OF_VLLM}
+        completion["prompt"] = body.token_ids
+        # Trainers often name no length, and a rollout that is cut short teaches the wrong thing.
+        self.requests = CompletionExchange(completion, settings, TO_THE_END).requests
         self._id = body.request_id or uuid.uuid4().hex
 
     def reply(self, results: Sequence[Result]) -> TokensReply:
         choices = [self._choice(index, result) for index, result in enumerate(results)]
-        return TokensReply(request_id=self._id, choices=choices)
+        reply = TokensReply(request_id=self._id, choices=choices)
+        if self.requests[0].options.prompt_logprobs is not None:
+            reply["prompt_logprobs"] = prompt_logprobs(results[0].start.prompt_details)
+        return reply
 
     def _choice(self, index: int, result: Result) -> TokensChoice:
         tokens = [update.token for update in result.updates]

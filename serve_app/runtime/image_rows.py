@@ -15,16 +15,16 @@ from serve_app.engine.images.spans import PromptImages, Span
 from serve_app.engine.tasks.row import Row
 from serve_app.errors import Fault, RequestError, UnsupportedError
 from serve_app.runtime.loaded import LoadedAdapter
-from serve_app.text.images import ProcessedImages
+from serve_app.text.images import ImageInputs, ProcessedImages
 
-_REMEMBERED_BYTES = 200_000_000
+REMEMBERED_BYTES = 200_000_000
 
 
 class ImageRows:
     def __init__(self, base: Base, shares_prefixes: bool) -> None:
         self._base = base
         self._shares_prefixes = shares_prefixes
-        self._recent = LRUCache[Hashable, Sequence[Span]](_REMEMBERED_BYTES, _size)
+        self._recent = LRUCache[Hashable, Sequence[Span]](REMEMBERED_BYTES, _size)
         self._lock = threading.Lock()
         self.token_id = image_token_id(base.model) if base.towers else None
 
@@ -39,7 +39,7 @@ class ImageRows:
         except torch.OutOfMemoryError:
             raise RequestError(
                 "The GPU has too little memory left to read these images. Send fewer or smaller "
-                "ones, or set `preload_towers` or a smaller `kv_cache_tokens` on the server.",
+                "ones, or set a smaller `kv_cache_tokens` on the server.",
                 Fault.GENERATION,
             ) from None
 
@@ -48,24 +48,43 @@ class ImageRows:
             raise UnsupportedError("PEFT gives a model with virtual tokens no ids to find them by.")
         towers = self._towers(loaded)
         if isinstance(row.adapter, PeftAdapter):
-            return PromptImages(towers=towers, inputs=processed.inputs(row.prompt))
+            whole = processed.each[0] if len(processed.each) == 1 else processed.together()
+            return PromptImages(towers=towers, inputs=whole.inputs(row.prompt))
         if self.token_id not in row.prompt:
             raise UnsupportedError("its prompts have no image tokens. Set `engine: padded`.")
-        # Later text changes nothing, so a chat's next turn finds the same spans.
-        ids = row.prompt[: len(row.prompt) - row.prompt[::-1].index(self.token_id) + 1]
-        scope = row.sharing.scope_of(len(ids)) if self._shares_prefixes else row.request_id
-        key = (scope, loaded.towers and loaded.version, tuple(ids), processed.digest)
+        places = [place for place, token in enumerate(row.prompt) if token == self.token_id]
+        spans: list[Span] = []
+        start = 0
+        for image in processed.each:
+            count = image.ids.count(self.token_id)
+            end = places[count - 1] + 1
+            del places[:count]
+            # The token after an image shows how the image moves the positions of later ones.
+            following = [token for token in row.prompt[end : end + 1] if token != self.token_id]
+            ids = row.prompt[start:end] + following
+            scope = row.sharing.scope_of(end + 1) if self._shares_prefixes else row.request_id
+            key = (scope, loaded.towers and loaded.version, tuple(ids), image.digest)
+            shift = spans[-1].shift if spans else 0
+            spans += [span.moved(start, shift) for span in self._spans(key, ids, image, towers)]
+            start = end
+        return PromptImages(spans=spans, towers=towers, inputs={})
+
+    def _spans(
+        self, key: Hashable, ids: list[int], image: ImageInputs, towers: Towers
+    ) -> Sequence[Span]:
+        """Those of one image. Later text changes nothing, so a chat's next turn reuses them."""
         with self._lock:
             spans = self._recent.get(key)
-        if spans is None:
-            try:
-                spans = self._reader.spans(ids, processed.inputs(ids), towers)
-            except UnsupportedError as error:
-                raise UnsupportedError(f"{error}. Set `engine: padded`.") from None
-            with self._lock:
-                if _size(spans) <= _REMEMBERED_BYTES:
-                    self._recent[key] = spans
-        return PromptImages(spans=spans, towers=towers, inputs={})
+        if spans is not None:
+            return spans
+        try:
+            spans = self._reader.spans(ids, image.inputs(ids), towers)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{error}. Set `engine: padded`.") from None
+        with self._lock:
+            if _size(spans) <= REMEMBERED_BYTES:
+                self._recent[key] = spans
+        return spans
 
     def _towers(self, loaded: LoadedAdapter) -> Towers:
         plain = self._base.towers

@@ -22,7 +22,7 @@ from serve_app.adapters.peft.apply import AppliedAdapter, apply_adapter
 from serve_app.adapters.peft.lowering import whole_model
 from serve_app.adapters.peft.towers import adapt_towers, tower_tensors
 from serve_app.adapters.read import SavedAdapter, read_adapter
-from serve_app.adapters.training import other_base, other_config
+from serve_app.adapters.training import BaseNames, other_config
 from serve_app.base.encoders import is_encoder, without_peft
 from serve_app.base.load import Base
 from serve_app.base.packed import with_weights
@@ -38,11 +38,8 @@ from serve_app.findings import Code, Finding, enforce, refuse_unless_allowed
 from serve_app.messages import AdapterInfo
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.settings import ModelSettings
-from serve_app.text.config import (
-    TextConfigs,
-    saved_generation_config,
-    unapplied_settings,
-)
+from serve_app.text.config import TextConfigs
+from serve_app.text.generation_config import saved_generation_config, unapplied_settings
 
 logger = logging.getLogger(__name__)
 
@@ -72,9 +69,7 @@ class AdapterLoader:
         self._engines = engines
         self.heads = Heads(base)
         self._text_configs = text_configs
-        is_from_the_hub = "/" in base.artifact.name
-        served = base.artifact.name if is_from_the_hub else str(base.artifact.folder.resolve())
-        self._base_names = [served, base.artifact.name, *filter(None, [settings.base_model])]
+        self._base_names = BaseNames(base, settings.base_model)
         self._recipes = LRUCache[Hashable, Recipe](_REMEMBERED_LAYOUTS)
         self._recipes_lock = threading.Lock()
         self._one_peft_load = threading.Lock()
@@ -112,8 +107,8 @@ class AdapterLoader:
             text_config = self._text_configs.of_adapter(artifact, saved.side_digests)
             findings = [*artifact.findings, *other_config(name, saved, self._base)]
             if chose_the_base:
-                self._base_names.append(str(saved.config.base_model_name_or_path))
-            findings += other_base(name, saved, self._base, self._base_names)
+                self._base_names.accept(saved)
+            findings += self._base_names.check(name, saved)
             refuse_unless_allowed(findings, allow)  # before the slow part
             converted = self._convert(artifact, saved)
             tokenizer = text_config.vocabulary.tokenizer
@@ -134,6 +129,7 @@ class AdapterLoader:
             converted = replace(converted, has_effect=True, tensors_applied=applied)
         findings += _conversion_findings(name, saved, converted)
         enforce(findings, allow)
+        self._base_names.presume(saved)
         return LoadedAdapter(
             name=name,
             version=saved.version,

@@ -2,30 +2,31 @@
 
 import secrets
 from dataclasses import replace
-from typing import Any
-
-import transformers as hf
 
 from serve_app.adapters.heads.kinds import Head
-from serve_app.engine.tasks.detokenize import Detokenizer, StopScanner
+from serve_app.engine.tasks.detokenize import Detokenizer, SpaceCleaner, StopScanner
 from serve_app.engine.tasks.generate import Generate
 from serve_app.engine.tasks.row import PoolingTask, Row
 from serve_app.engine.tasks.sampling import GREEDY_BELOW, Sampler
 from serve_app.engine.tasks.score import PromptScores
 from serve_app.errors import RequestError
 from serve_app.messages import Chat, Grammar, Options, RowSpec, Start, Tools
-from serve_app.runtime.head_rows import HeadRows, head_for
+from serve_app.runtime.head_rows import KINDS, HeadRows, head_for
 from serve_app.runtime.image_rows import ImageRows
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.served_model import ServedModel
 from serve_app.runtime.sharing import Scopes
+from serve_app.runtime.task_options import refuse_other_tasks_options
 from serve_app.settings import Settings
 from serve_app.text.config import TextConfig
+from serve_app.text.generation_config import token_rules
 from serve_app.text.grammar import GrammarConstraint
 from serve_app.text.images import ProcessedImages
 from serve_app.text.prompts import EncodedPrompt, Length, PromptEncoder
 from serve_app.text.schemas import Validated, strictest
+from serve_app.text.translation import Translation, translation
 from serve_app.text.truncation import too_long
+from serve_app.text.turns.budget import ThinkingBudget
 from serve_app.text.turns.grammar import turn_grammar
 from serve_app.text.turns.parser import ChatTurnParser
 
@@ -39,14 +40,17 @@ class RowFactory:
             settings.generation.model_dump() | {"logprobs_mode": settings.logprobs_mode}
         )
         self._scopes = scopes
-        self._decoder_start = model.decoder_start
+        self._settings = settings
+        self._t5_tasks = getattr(model.base.model.config, "task_specific_params", None) or {}
         self._device = str(model.base.model.device)
         self._default_task = model.default.task
         self._head_rows = HeadRows(settings, model.default.task)
         self._image_rows = ImageRows(model.base, bool(settings.prefix_cache))
 
     def make(self, spec: RowSpec, loaded: LoadedAdapter) -> Row:
-        head = head_for(spec, loaded, self._default_task)
+        head = head_for(spec, loaded, self._default_task, self._settings.limits.rows_at_once)
+        task = head.task if head else "generate"
+        refuse_other_tasks_options(spec.options, task, KINDS[task][0])
         if head:
             row, images = self._head_row(spec, loaded, head)
             prompts = self._head_rows.prompts
@@ -81,13 +85,9 @@ class RowFactory:
                 "If it writes them as Hermes, Qwen, Llama 3 or Mistral do, set `tool_format`.",
                 field="tools",
             )
-        prompt = self.prompts.encode(
-            spec.prompt,
-            text_config,
-            Length(loaded.context_length, spec.options.truncate),
-            add_special_tokens=spec.options.add_special_tokens is not False,
-        )
-        is_decoder = self._decoder_start is None
+        languages = self._languages(spec, text_config)
+        prompt = self._encode(spec, loaded, languages)
+        is_decoder = text_config.decoder_start is None
         self._check_prompt(prompt.ids, loaded, int(is_decoder), prompt.images)
         self._check_options(spec.options, loaded)
         options = self._resolve(spec, loaded, len(prompt.ids))
@@ -101,12 +101,41 @@ class RowFactory:
             prompt_details=[text_config.vocabulary.token(i) for i in tokens],
             version=loaded.version,
             prompt_ids=prompt.ids if options.return_token_ids else (),
+            is_encoder_decoder=not is_decoder,
         )
-        task = self._task(spec, loaded, prompt, options)
+        task = self._task(spec, loaded, prompt, options, languages.first_token)
         return _row(spec, loaded, prompt.ids, task, start), prompt.images
 
+    def _languages(self, spec: RowSpec, config: TextConfig) -> Translation:
+        options = spec.options
+        if not (options.src_lang or options.tgt_lang):
+            return Translation()
+        found = translation(options.src_lang, options.tgt_lang, config, self._t5_tasks)
+        is_bare_text = isinstance(spec.prompt, str) and options.add_special_tokens is not False
+        if not is_bare_text or (found.prefix and self._settings.prompt_template):
+            message = "tgt_lang: it needs a plain text, with no prompt template around it."
+            raise RequestError(message, field="tgt_lang")
+        return found
+
+    def _encode(
+        self, spec: RowSpec, loaded: LoadedAdapter, languages: Translation
+    ) -> EncodedPrompt:
+        config = loaded.text_config
+        given = spec.prompt
+        if isinstance(given, str):
+            given = languages.prefix + given.removeprefix(languages.prefix)
+        length = _length(spec, loaded)
+        with_special = spec.options.add_special_tokens is not False
+        prompt = self.prompts.encode(given, config, length, with_special)
+        return replace(prompt, ids=languages.marked(prompt.ids, config))
+
     def _task(
-        self, spec: RowSpec, loaded: LoadedAdapter, prompt: EncodedPrompt, options: Options
+        self,
+        spec: RowSpec,
+        loaded: LoadedAdapter,
+        prompt: EncodedPrompt,
+        options: Options,
+        first_token: int | None,
     ) -> Generate:
         text_config = loaded.text_config
         vocabulary = text_config.vocabulary
@@ -117,7 +146,11 @@ class RowFactory:
         keep_stop_text = bool(options.keep_stop_text)
         chat = spec.prompt
         turns = text_config.turns
-        if isinstance(chat, Chat) and chat.is_parsed and (chat.tools or turns.reasoning):
+        if (
+            isinstance(chat, Chat)
+            and chat.is_parsed
+            and (chat.tools or turns.reasoning or turns.header)
+        ):
             tools = chat.tools
             parser = ChatTurnParser(turns, tools, prompt.text, stops, keep_stop_text)
             stops = parser.raw_stops
@@ -140,10 +173,18 @@ class RowFactory:
             eos_ids = frozenset()
         eos_ids |= frozenset(options.stop_token_ids or ())
 
-        history = prompt.ids if self._decoder_start is None else [self._decoder_start]
-        rules = _model_rules(
-            text_config.generation_config, len(history), options, eos_ids, self._device
-        )
+        start = text_config.decoder_start
+        history = prompt.ids if start is None else [start]
+        generation_config = text_config.generation_config
+        if first_token is not None:
+            generation_config = generation_config | {"forced_bos_token_id": first_token}
+        rules = token_rules(generation_config, len(history), options, eos_ids, self._device)
+        tags = turns.reasoning_tags()
+        budget = options.thinking_token_budget
+        if parser and tags and budget is not None and budget < (options.max_new_tokens or 0) - 1:
+            closing = vocabulary.tokenizer.encode(tags[1], add_special_tokens=False)
+            rules.append(ThinkingBudget(parser, len(history) + budget, closing))
+        cleans = vocabulary.cleans_spaces(options.clean_up_tokenization_spaces) and not constraint
         shown = _special_ids_to_show(options, text_config, parser, has_grammar=bool(constraint))
         return Generate(
             options=options,
@@ -154,12 +195,14 @@ class RowFactory:
             # Text keeps the space between prompt and answer. A chat's new turn has none.
             detokenizer=Detokenizer(vocabulary, () if prompt.is_chat else history, shown),
             stops=StopScanner(stops, keep_stop_text),
+            spaces=SpaceCleaner(vocabulary) if cleans else None,
             parser=checker,
+            decoder_start=start,
         )
 
     def _resolve(self, spec: RowSpec, loaded: LoadedAdapter, prompt_tokens: int) -> Options:
         """Key by key: the request, the deployment, the model, the dialect, transformers."""
-        is_decoder = self._decoder_start is None
+        is_decoder = loaded.text_config.decoder_start is None
         taken = prompt_tokens if is_decoder else 1
         options = loaded.text_config.defaults.over(spec.fallback.over(_LAST_RESORT))
         for layer in (self._defaults, spec.options):
@@ -189,7 +232,7 @@ class RowFactory:
         if not ids:
             raise RequestError("The prompt is empty once it is tokenized.", field="inputs")
         if len(ids) + answer_tokens > loaded.context_length:
-            raise too_long(len(ids), loaded.context_length)
+            raise too_long(len(ids), loaded.context_length - answer_tokens)
         largest = max(set(ids) - {self._image_rows.token_id}, default=0) if images else max(ids)
         if largest >= loaded.adapter.vocabulary_size:
             raise RequestError(
@@ -207,7 +250,8 @@ class RowFactory:
                     f"{name}: {largest} is not a token id; they end at {size - 1}.",
                     field=name,
                 )
-        if options.score_from and not options.prompt_details and self._decoder_start is not None:
+        is_decoder = loaded.text_config.decoder_start is None
+        if options.score_from and not options.prompt_details and not is_decoder:
             raise RequestError("An encoder-decoder model cannot score its prompt.", field="echo")
         tasks = loaded.task_count
         if options.task_id is None and tasks > 1:
@@ -216,6 +260,28 @@ class RowFactory:
             )
         if options.task_id is not None and options.task_id >= tasks:
             raise RequestError(f"task_id: this adapter's end at {tasks - 1}.", field="task_id")
+
+
+def _length(spec: RowSpec, loaded: LoadedAdapter) -> Length:
+    """How the prompt of a row that generates is cut."""
+    options = spec.options
+    tokenizer = loaded.text_config.vocabulary.tokenizer
+    is_decoder = loaded.text_config.decoder_start is None
+    context = loaded.context_length
+    if isinstance(spec.prompt, Chat) and options.keep_end is False:
+        message = "truncation_direction: a chat can only lose its start."
+        raise RequestError(message, field="truncation_direction")
+    limits = [options.truncate]
+    if options.truncation not in (None, "do_not_truncate"):
+        if is_decoder:
+            limits.append(context - min(options.max_new_tokens or 1, context // 2))
+        else:
+            limits.append(min(context, tokenizer.model_max_length))
+    limit = min(filter(None, limits), default=None)
+    keeps_end = options.keep_end
+    if keeps_end is None and limit and not (is_decoder and options.truncate):
+        keeps_end = tokenizer.truncation_side == "left"  # so T5 keeps its task's prefix
+    return Length(context, limit, keeps_end=keeps_end)
 
 
 def _row(
@@ -263,29 +329,3 @@ def _with_implications(layer: Options, taken: int) -> Options:
     if layer.max_new_tokens is None and layer.max_length is not None:
         layer = replace(layer, max_new_tokens=layer.max_length - taken)
     return layer
-
-
-def _model_rules(
-    config: dict[str, Any], history: int, options: Options, eos_ids: frozenset[int], device: str
-) -> list[hf.LogitsProcessor]:
-    """The processors that a model's generation config asks for, and requests cannot."""
-    rules: list[hf.LogitsProcessor] = []
-    eos = sorted(eos_ids)
-    first = config.get("forced_bos_token_id")
-    last = config.get("forced_eos_token_id")
-    if config.get("bad_words_ids"):
-        rules.append(hf.NoBadWordsLogitsProcessor(config["bad_words_ids"], eos or None))
-    if config.get("min_length") and eos and options.min_new_tokens is None:
-        rules.append(hf.MinLengthLogitsProcessor(config["min_length"], eos, device))
-    if first is not None:
-        rules.append(hf.ForcedBOSTokenLogitsProcessor(first))
-    if last is not None:
-        end = history + (options.max_new_tokens or 1)
-        rules.append(hf.ForcedEOSTokenLogitsProcessor(end, last, device))
-    if config.get("suppress_tokens"):
-        rules.append(hf.SuppressTokensLogitsProcessor(config["suppress_tokens"], device))
-    if config.get("begin_suppress_tokens"):
-        begin = history + (history == 1 and first is not None)
-        ids = config["begin_suppress_tokens"]
-        rules.append(hf.SuppressTokensAtBeginLogitsProcessor(ids, begin, device))
-    return rules

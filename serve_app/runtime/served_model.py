@@ -6,11 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from serve_app.adapters.peft.lowering import why_never_batched
 from serve_app.base import limits
-from serve_app.base.encoders import first_position
-from serve_app.base.load import load_base
+from serve_app.base.encoders import first_position, is_encoder
+from serve_app.base.load import Base, load_base
 from serve_app.engine.assembly import Engines
+from serve_app.engine.first_pass import NotFiniteError, first_logits, sample_tokens
 from serve_app.engine.options import EngineOptions
 from serve_app.errors import LoadError
 from serve_app.files.locate import Artifact, fetch, fetch_side_files
@@ -19,10 +22,12 @@ from serve_app.files.sources import read_json
 from serve_app.files.weight_files import CONFIG_FILE
 from serve_app.findings import Code, Finding, enforce, refuse_unless_allowed
 from serve_app.messages import BASE_NAME
+from serve_app.runtime.image_memory import bytes_for_images, keeps_room_for_images
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.loaders import AdapterLoader
 from serve_app.settings import EngineSettings, Settings
-from serve_app.text.config import TextConfigs, unapplied_settings
+from serve_app.text.config import TextConfigs
+from serve_app.text.generation_config import unapplied_settings
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +44,7 @@ class ServedModel:
             logger.info("Serving %s of %s.", self.artifact.checkpoint, self.artifact.name)
 
         logger.info("Loading the weights of %s.", base_artifact.name)
-        self.base = load_base(
-            base_artifact, gpus, settings.dtype, settings.quantization, settings.trust_remote_code
-        )
+        self.base = _load_base(base_artifact, gpus, settings)
         model = self.base.model
         tokenizer_folder = _tokenizer_folder(resolved, base_artifact, self.artifact)
         self.text_configs = TextConfigs(settings, self.base, tokenizer_folder)
@@ -53,8 +56,10 @@ class ServedModel:
 
         context_length = limits.context_length(model.config) - first_position(model)
         self._options = engine_options(settings, context_length)
-        if self.base.towers and settings.preload_towers:
-            self.base.towers.load()
+        processor = self.text_configs.base.images
+        if processor and gpus and keeps_room_for_images(settings):
+            image_bytes = bytes_for_images(self.base, processor, self._options.context_length)
+            self._options = replace(self._options, image_bytes=image_bytes)
         self.engines = Engines(model, self._options, settings.engine)
         self.loader = AdapterLoader(settings, self.base, self.engines, self.text_configs)
         head = self.loader.heads.of_base
@@ -77,15 +82,6 @@ class ServedModel:
             self.default = self.loader.load(name, self.artifact, chose_the_base=True)
         self.findings = list(findings)
         """The base's. Each adapter has its own."""
-
-    @property
-    def decoder_start(self) -> int | None:
-        """The first token of an encoder-decoder model's answer. None for other models."""
-        if not self.base.model.config.is_encoder_decoder:
-            return None
-        config = self.text_configs.base.generation_config
-        start: int | None = config.get("decoder_start_token_id")
-        return config.get("bos_token_id") if start is None else start
 
     @property
     def adapter_bytes(self) -> int:
@@ -121,6 +117,21 @@ def engine_options(settings: EngineSettings, context_length: int) -> EngineOptio
         tuning=settings.tuning,
         gpu_share=1 if settings.num_gpus == "auto" else min(1, settings.num_gpus),
     )
+
+
+def _load_base(artifact: Artifact, gpus: int, settings: Settings) -> Base:
+    def load(dtype: str) -> Base:
+        return load_base(artifact, gpus, dtype, settings.quantization, settings.trust_remote_code)
+
+    base = load(settings.dtype)
+    model = base.model
+    if settings.dtype == "auto" and is_encoder(model.config) and model.dtype == torch.float16:
+        try:
+            first_logits(model, sample_tokens(model))
+        except NotFiniteError:
+            logger.info("The encoder overflows in float16, so it runs in float32.")
+            return load("float32")
+    return base
 
 
 def _tokenizer_folder(resolved: Resolved, base: Artifact, model: Artifact) -> Path:

@@ -13,8 +13,10 @@ from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.errors import Fault, RequestError
+from serve_app.files.image_urls import with_images_fetched
 from serve_app.messages import RowSpec
 from serve_app.serving import handle_calls
+from serve_app.serving.body_limits import publish_body_limit
 from serve_app.serving.http.access import refuse_if_exposed
 from serve_app.serving.http.routes import make_app
 from serve_app.serving.observe.accounting import Account
@@ -39,6 +41,7 @@ class Ingress:
     def __init__(self, settings: Settings, model: DeploymentHandle[Any]) -> None:
         with starting_up():
             refuse_if_exposed(listening_host(), settings)
+        publish_body_limit(settings.limits.max_body_bytes)
         self.settings = settings
         self.metrics = RequestMetrics()
         self.pending_rows = 0
@@ -70,11 +73,12 @@ class Ingress:
         self.metrics.group_rows.record(len(rows))
         return [len(rows)] * len(rows)
 
-    def start(self, account: Account, rows: list[RowSpec]) -> Job:
+    async def start(self, account: Account, rows: list[RowSpec]) -> Job:
         """Hand a request's rows to `send_group`. Those left when the account ends are freed."""
-        account.held.enter_context(self._admitted(len(rows)))
-        retries = self.settings.limits.max_retries
-        job = account.job = Job(account.name, rows, self._link, self.send_group, retries)
+        limits = self.settings.limits
+        account.held.enter_context(self._admitted(min(len(rows), limits.rows_at_once)))
+        rows = await with_images_fetched(rows, self.settings)
+        job = account.job = Job(account.name, rows, self._link, self.send_group, limits)
         account.held.callback(job.close)
         job.start()
         return job

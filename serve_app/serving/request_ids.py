@@ -5,6 +5,8 @@ import re
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from serve_app.serving.body_limits import CutLongBodies
+
 _HEADER = b"x-request-id"
 
 
@@ -14,7 +16,7 @@ def safe_request_id(text: str) -> str:
 
 def proxy_middlewares() -> list[Middleware]:
     """Ray's proxy calls this when `controller_options` names it."""
-    return [Middleware(_with_safe_request_ids)]
+    return [Middleware(_with_safe_request_ids), Middleware(CutLongBodies)]
 
 
 def _with_safe_request_ids(app: ASGIApp) -> ASGIApp:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,10 +12,18 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from serve_app.errors import RequestError, summary
-from serve_app.messages import Chat, Image, Tools, images_in, images_of
+from serve_app.messages import Chat, Part, Tools, images_in, parts_of, text_part
+from serve_app.text.system_messages import fold_into_user_turns, merge_leading
 
 _PROBE = "a probe of the template"
+_SECOND_PROBE = "another probe of it"
 _ASKED = [{"role": "user", "content": _PROBE}]
+_QUESTION = {"role": "user", "content": "A question."}
+_ANSWER = {"role": "assistant", "content": "An answer."}
+_CALL = {"id": "0" * 9, "type": "function", "function": {"name": "a", "arguments": {"b": 1}}}
+_JINJA = re.compile(r"\{[{%].*?[%}]\}", re.DOTALL)
+_WORD = re.compile(r"\w+")
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 
 
 class ChatTemplate:
@@ -30,14 +38,16 @@ class ChatTemplate:
         self.for_tools = named.get("tool_use", self.default)
         self.for_images = for_images
         self._tokenizer = tokenizer
+        self._probes: dict[Hashable, bool] = {}
 
     def render(self, chat: Chat) -> str:
         try:
+            chat = self._with_every_system_message(chat)
             if any("tool_calls" in message for message in chat.messages) and self._takes_json_text:
                 chat = replace(chat, messages=list(map(_with_arguments_as_text, chat.messages)))
             if chat.tools and self._needs_descriptions:
                 chat = replace(chat, tools=_with_descriptions(chat.tools))
-            return self._render(chat, self._takes_parts)
+            return self._render(chat, self._needs_parts)
         except Exception as error:  # a template may raise anything
             raise RequestError(
                 f"messages: the chat template refused them. {summary(error, 200)}", field="messages"
@@ -47,8 +57,65 @@ class ChatTemplate:
     def reads_tools(self) -> bool:
         return re.search(r"\{[{%][^}]*\btools\b", self.for_tools) is not None
 
+    def mentions(self, key: str) -> bool:
+        """Whether it can read this key of a message or of a part."""
+        return key in self._names
+
     @cached_property
-    def _takes_parts(self) -> bool:
+    def _names(self) -> frozenset[str]:
+        source = " ".join([self.default, self.for_tools, self.for_images or ""])
+        return frozenset(word for code in _JINJA.findall(source) for word in _WORD.findall(code))
+
+    def _with_every_system_message(self, chat: Chat) -> Chat:
+        """Agents send several, and many templates refuse or drop all but the first."""
+        if all(message["role"] != "system" for message in chat.messages[1:]):
+            return chat
+        first, second = ({"role": "system", "content": text} for text in (_PROBE, _SECOND_PROBE))
+        messages = list(chat.messages)
+        if not self._shows("two system messages", chat, [first, second, _QUESTION]):
+            messages = merge_leading(messages)
+        late = {
+            "a system message after a question": [first, _QUESTION, second],
+            "one between two turns": [first, _QUESTION, _ANSWER, second, _QUESTION],
+        }
+        if not all(self._shows(name, chat, probe) for name, probe in late.items()):
+            messages = fold_into_user_turns(messages)
+        return replace(chat, messages=messages)
+
+    def _reads_parts(self, role: str, chat: Chat) -> bool:
+        """Whether it shows each text part of such a message, and not Python's view of the list."""
+        role = role if role in _USUAL_ROLES else "user"
+        message = {"role": role, "content": [text_part(_PROBE), text_part(_SECOND_PROBE)]}
+        chats: dict[str, list[Any]] = {
+            "system": [message, _QUESTION],
+            "user": [message],
+            "assistant": [_QUESTION, message, _QUESTION],
+            "tool": [
+                _QUESTION,
+                _ANSWER | {"tool_calls": [_CALL]},
+                message | {"tool_call_id": _CALL["id"], "name": "a"},
+            ],
+        }
+        return self._shows(role, chat, chats[role], as_parts=True)
+
+    def _shows(
+        self, name: str, like: Chat, messages: Sequence[Mapping[str, Any]], as_parts: bool = False
+    ) -> bool:
+        """Whether both probes reach the prompt, with the template that `like` would get."""
+        source = self._source_for(like)
+        if (name, source) not in self._probes:
+            if self._needs_parts:
+                messages = list(map(_with_parts, messages))
+            try:
+                text = self._apply(source, messages, Chat(messages))
+            except Exception:
+                text = ""
+            is_printed = as_parts and re.search(r"""['"]type['"]: ['"]text['"]""", text)
+            self._probes[name, source] = _PROBE in text and _SECOND_PROBE in text and not is_printed
+        return self._probes[name, source]
+
+    @cached_property
+    def _needs_parts(self) -> bool:
         """Some processors' templates loop over a message's parts, and drop a plain string."""
 
         def shows_the_text(as_parts: bool) -> bool:
@@ -62,8 +129,7 @@ class ChatTemplate:
     @cached_property
     def _takes_json_text(self) -> bool:
         """DeepSeek's adds a call's arguments to a string, and so fails on an object."""
-        call = {"id": "0" * 9, "type": "function", "function": {"name": "a", "arguments": {"b": 1}}}
-        turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+        turn = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         plain, as_text = (
             Chat([*_ASKED, each], False) for each in (turn, _with_arguments_as_text(turn))
         )
@@ -79,18 +145,37 @@ class ChatTemplate:
 
     def _accepts(self, chat: Chat) -> bool:
         try:
-            return bool(self._render(chat, self._takes_parts))
+            return bool(self._render(chat, self._needs_parts))
         except Exception:
             return False
 
-    def _render(self, chat: Chat, as_parts: bool) -> str:
-        source = self.for_tools if chat.tools else self.default
+    def _source_for(self, chat: Chat) -> str:
         if self.for_images and images_in(chat):
-            source = self.for_images
+            return self.for_images
+        return self.for_tools if chat.tools else self.default
+
+    def _render(self, chat: Chat, as_parts: bool) -> str:
+        source = self._source_for(chat)
+        if self.for_images and images_in(chat):
             as_parts = True
-        messages = [_message(each, as_parts, "[TOOL_CALLS]" in source) for each in chat.messages]
+        messages = [self._message(message, chat, as_parts) for message in chat.messages]
+        if "[TOOL_CALLS]" in source:
+            messages = list(map(_with_short_ids, messages))
         if "single tool-call" in source:
             messages = _one_call_in_each_turn(messages)
+        return self._apply(source, messages, chat)
+
+    def _message(self, message: Mapping[str, Any], chat: Chat, as_parts: bool) -> dict[str, Any]:
+        """Its parts stay parts where the template reads those. Otherwise each gets a line."""
+        parts = parts_of(message["content"])
+        is_plain_text = all(part.keys() == {"type", "text"} for part in parts)
+        if as_parts or not is_plain_text:
+            return _with_parts(message)
+        if len(parts) > 1 and self._reads_parts(message["role"], chat):
+            return _with_parts(message)
+        return {**message, "content": "\n".join(part["text"] for part in parts)}
+
+    def _apply(self, source: str, messages: Sequence[Mapping[str, Any]], chat: Chat) -> str:
         text: str = self._tokenizer.apply_chat_template(
             messages,
             tools=list(chat.tools.definitions) if chat.tools else None,
@@ -103,17 +188,19 @@ class ChatTemplate:
         return text
 
 
-def _message(given: Mapping[str, Any], as_parts: bool, short_ids: bool) -> dict[str, Any]:
+def _with_parts(message: Mapping[str, Any]) -> dict[str, Any]:
+    return {**message, "content": list(map(_without_pixels, parts_of(message["content"])))}
+
+
+def _without_pixels(part: Part) -> Part:
+    return {key: value for key, value in part.items() if key != "image"}
+
+
+def _with_short_ids(given: Mapping[str, Any]) -> dict[str, Any]:
     message = dict(given)
-    content = given["content"]
-    pieces = [content] if isinstance(content, str) else content
-    if as_parts or images_of(content):
-        message["content"] = list(map(_part, pieces))
-    else:
-        message["content"] = "\n".join(pieces)
-    if short_ids and "tool_call_id" in message:
+    if "tool_call_id" in message:
         message["tool_call_id"] = _short(message["tool_call_id"])
-    if short_ids and "tool_calls" in message:
+    if "tool_calls" in message:
         message["tool_calls"] = [c | {"id": _short(c.get("id", ""))} for c in message["tool_calls"]]
     return message
 
@@ -130,14 +217,12 @@ def _with_arguments_as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _with_descriptions(tools: Tools) -> Tools:
-    described = [
-        {**each, "function": {"description": "", **each["function"]}} for each in tools.definitions
-    ]
+    described = []
+    for tool in tools.definitions:
+        function = dict(tool["function"])
+        function.setdefault("description", "")  # last, since templates print keys in their order
+        described.append({**tool, "function": function})
     return replace(tools, definitions=described)
-
-
-def _part(piece: str | Image) -> dict[str, str]:
-    return {"type": "text", "text": piece} if isinstance(piece, str) else {"type": "image"}
 
 
 def _one_call_in_each_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -3,22 +3,18 @@
 import re
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cachetools import LRUCache
-from pydantic import ValidationError
 from transformers import PreTrainedConfig
 
 from serve_app.base.load import Base
 from serve_app.engine.tasks.detokenize import Vocabulary
-from serve_app.errors import listed
 from serve_app.files.locate import NAMED_TEMPLATES, Artifact
 from serve_app.files.preflight import read_chat_template
-from serve_app.files.sources import optional_json
 from serve_app.files.versions import (
     PROCESSOR_FILES,
     TOKENIZER_FILES,
@@ -28,31 +24,17 @@ from serve_app.files.versions import (
     side_digests_of,
     unchanged,
 )
-from serve_app.findings import Code, Finding
 from serve_app.messages import Options
-from serve_app.settings import GenerationDefaults, Settings
+from serve_app.settings import Settings
 from serve_app.text import files as text_files
 from serve_app.text.chat_template import ChatTemplate
+from serve_app.text.generation_config import defaults_of, saved_generation_config
 from serve_app.text.images import ImageProcessor
 from serve_app.text.turns.formats import TurnFormat
 from serve_app.text.turns.learning import turn_format
 
 _RECENT_CONFIGS = 4
 _FRAMING_IDS = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
-_PASSED_OVER = ("max_length", "seed", "return_full_text")  # a saved max_length is rarely a choice
-_NOT_APPLIED = {
-    "num_beams": 1,
-    "guidance_scale": 1,
-    "encoder_repetition_penalty": 1,
-    "penalty_alpha": 0,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "encoder_no_repeat_ngram_size": 0,
-    "top_h": None,
-    "sequence_bias": None,
-    "exponential_decay_length_penalty": None,
-    "watermarking_config": None,
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +51,8 @@ class TextConfig:
     """Whether the tokenizer ends a text with an EOS that no prompt had in training."""
     generation_config: dict[str, Any]
     defaults: Options
+    decoder_start: int | None
+    """The first token of an encoder-decoder's answer. None for other models."""
     images: ImageProcessor | None = None
 
 
@@ -144,9 +128,16 @@ class TextConfigs:
             eos_ids=eos_ids,
             appends_eos=ends_in_eos and not self._model_config.is_encoder_decoder,
             generation_config=generation_config,
-            defaults=Options.pick(_usable_defaults(generation_config)),
+            defaults=defaults_of(generation_config),
+            decoder_start=self._decoder_start(generation_config),
             images=self._image_processor(artifact, vocabulary, parent),
         )
+
+    def _decoder_start(self, generation_config: Mapping[str, Any]) -> int | None:
+        if not self._model_config.is_encoder_decoder:
+            return None
+        start: int | None = generation_config.get("decoder_start_token_id")
+        return generation_config.get("bos_token_id") if start is None else start
 
     def _image_processor(
         self, artifact: Artifact, vocabulary: Vocabulary, parent: TextConfig | None
@@ -210,33 +201,3 @@ class TextConfigs:
 def _is_markup(text: str) -> bool:
     """Vocabularies also add plain words and runs of spaces, which any template may contain."""
     return not re.fullmatch(r"[\w\s]*", text)
-
-
-def saved_generation_config(artifact: Artifact) -> dict[str, Any]:
-    return optional_json(artifact.folder / "generation_config.json")
-
-
-def unapplied_settings(name: str, generation_config: Mapping[str, Any]) -> Iterator[Finding]:
-    """With these, `generate` would give other answers than we do."""
-    usable = _usable_defaults(generation_config)
-    keys = [k for k, off in _NOT_APPLIED.items() if generation_config.get(k) not in (None, off)]
-    keys += [k for k in _defaults_in(generation_config) if k not in usable]
-    if keys:
-        yield Finding(
-            Code.GENERATION_CONFIG,
-            f"The generation config of {name!r} sets {listed(keys)}, which cannot be applied. "
-            "Serve a copy without that.",
-        )
-
-
-def _defaults_in(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    values = {**generation_config, "stop": generation_config.get("stop_strings")}
-    return {key: values.get(key) for key in GenerationDefaults.model_fields.keys() - _PASSED_OVER}
-
-
-def _usable_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    usable = {}
-    for key, value in _defaults_in(generation_config).items():
-        with suppress(ValidationError):
-            usable[key] = getattr(GenerationDefaults.model_validate({key: value}), key)
-    return usable

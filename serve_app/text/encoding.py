@@ -1,15 +1,24 @@
 """Encode text in which the control tokens that a user spelled are marked, to stay text."""
 
+import copy
 import re
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from transformers.utils.chat_template_utils import encode_marked_chat
 
+from serve_app.engine.tasks.detokenize import Vocabulary
 from serve_app.text.config import TextConfig
 
 MARKERS = re.compile("[\U000f0000\U000f0001]")
 """What `mark_control_tokens` puts around a token."""
 HALF_MARKED = re.compile("\\A[^\U000f0000\U000f0001]*\U000f0001")
 _MARKED_TOKEN = re.compile("\U000f0000[^\U000f0001]*\U000f0001")
+_copies = weakref.WeakKeyDictionary[Vocabulary, dict[str, Any]]()
+_copies_lock = threading.Lock()
 
 
 def encode_text(
@@ -36,7 +45,20 @@ def encode_text(
 
 def added_around(config: TextConfig) -> tuple[list[int], list[int]]:
     """The special tokens that the tokenizer puts before a text, and after it."""
-    tokenizer = config.vocabulary.tokenizer
+    return special_tokens_around(config.vocabulary.tokenizer)
+
+
+@contextmanager
+def private_tokenizer(vocabulary: Vocabulary, purpose: str) -> Iterator[Any]:
+    """A copy for one thread at a time, for work that changes a tokenizer's state."""
+    with _copies_lock:
+        copies = _copies.setdefault(vocabulary, {})
+        if purpose not in copies:
+            copies[purpose] = copy.deepcopy(vocabulary.tokenizer)
+        yield copies[purpose]
+
+
+def special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:
     plain = tokenizer.encode("a", add_special_tokens=False)
     wrapped = tokenizer.encode("a", add_special_tokens=True)
     start = wrapped.index(plain[0])

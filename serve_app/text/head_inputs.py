@@ -1,8 +1,5 @@
 """Encode a text or a pair as sentence-transformers and transformers' pipelines do."""
 
-import copy
-import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,13 +7,21 @@ from typing import Any
 from serve_app.adapters.heads.kinds import InputRules
 from serve_app.engine.tasks.detokenize import Vocabulary
 from serve_app.errors import RequestError, did_you_mean, listed
-from serve_app.messages import Chat, Pair
+from serve_app.messages import Chat, Options, Pair, Truncation
 from serve_app.text.config import TextConfig
+from serve_app.text.encoding import private_tokenizer
 from serve_app.text.prompts import Length, PromptEncoder
 from serve_app.text.truncation import clipped, shared_length
 
-_cutting_tokenizers = weakref.WeakKeyDictionary[Vocabulary, Any]()
-_cutting = threading.Lock()
+_ROLES = {
+    **dict.fromkeys(("query", "search_query", "retrieval.query", "retrieval_query"), "query"),
+    **dict.fromkeys(
+        "document passage search_document retrieval.passage retrieval_document".split(), "document"
+    ),
+}
+"""From the `input_type` or `task` of Cohere, Voyage, NVIDIA, Jina and Google."""
+_PROMPTS_OF_A_ROLE = {"query": ["query"], "document": ["document", "passage", "corpus"]}
+"""In the order in which `encode_query` and `encode_document` look for them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +30,8 @@ class Cut:
     """The most tokens that the model is to read."""
     is_allowed: bool
     keeps_end: bool = False
+    strategy: Truncation = "longest_first"
+    """Which text of a pair is cut."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,15 +44,49 @@ class HeadInput:
     is_special: list[int] = field(default_factory=list)
 
 
-def named_prompt(rules: InputRules, name: str | None) -> str:
-    if name is not None and name not in rules.prompts:
+def role_of(options: Options) -> str | None:
+    """`query` or `document`, if the request says which its texts are."""
+    return _ROLES.get((options.input_type or "").lower())
+
+
+def chosen_prompt(rules: InputRules, options: Options) -> str:
+    """The text that goes before each input: the request's own, or one that was saved."""
+    if options.instruction is not None:
+        if options.prompt_name:
+            raise RequestError("Give a prompt or prompt_name, not both.", field="prompt_name")
+        return options.instruction
+    if options.prompt_name is not None:
+        return _saved_prompt(rules, options.prompt_name, "prompt_name")
+    role = role_of(options)
+    if options.input_type and (role is None or options.input_type in rules.prompts):
+        return _saved_prompt(rules, options.input_type, "input_type")
+    # A model that has no prompt for a role reads queries and documents alike.
+    names = [*_PROMPTS_OF_A_ROLE.get(role or "", ()), rules.default_prompt or ""]
+    return next((rules.prompts[name] or "" for name in names if name in rules.prompts), "")
+
+
+def _saved_prompt(rules: InputRules, name: str, field: str) -> str:
+    if name not in rules.prompts:
         choices = f"It has {listed(rules.prompts)}." if rules.prompts else "It has none."
         raise RequestError(
-            f"prompt_name: this model has no prompt {name[:100]!r}."
+            f"{field}: this model has no prompt {name[:100]!r}."
             f"{did_you_mean(name, rules.prompts)} {choices}",
-            field="prompt_name",
+            field=field,
         )
-    return rules.prompts.get(name or rules.default_prompt or "") or ""
+    return rules.prompts[name] or ""
+
+
+def first_tokens(text: str, count: int, config: TextConfig) -> str:
+    """The start of the text, as far as so many tokens reach."""
+    tokenizer = config.vocabulary.tokenizer
+    text = clipped(text, config, count, None, keep_end=False)
+    options = {"add_special_tokens": False, "return_offsets_mapping": tokenizer.is_fast}
+    encoded = tokenizer(text, verbose=False, **options)
+    if len(encoded["input_ids"]) <= count:
+        return text
+    if tokenizer.is_fast:
+        return text[: encoded["offset_mapping"][count - 1][1]]
+    return config.vocabulary.decode(encoded["input_ids"][:count])
 
 
 def encode_plainly(
@@ -124,15 +165,15 @@ def _by_role(pair: Pair) -> dict[str, str]:
 
 
 def _cut(vocabulary: Vocabulary, texts: list[str], cut: Cut, wanted: dict[str, bool]) -> Any:
-    """Truncating changes a tokenizer's state, so it is done on a copy."""
-    with _cutting:
-        if vocabulary not in _cutting_tokenizers:
-            _cutting_tokenizers[vocabulary] = copy.deepcopy(vocabulary.tokenizer)
-        tokenizer = _cutting_tokenizers[vocabulary]
+    with private_tokenizer(vocabulary, "cutting") as tokenizer:
         tokenizer.truncation_side = "left" if cut.keeps_end else "right"
-        return _tokenize(
-            tokenizer, texts, truncation="longest_first", max_length=cut.length, **wanted
-        )
+        try:
+            return _tokenize(
+                tokenizer, texts, truncation=cut.strategy, max_length=cut.length, **wanted
+            )
+        except Exception:  # the tokenizers library raises no narrower kind
+            message = f"truncation: {cut.strategy} cannot cut this input to {cut.length} tokens."
+            raise RequestError(message, field="truncation") from None
 
 
 def _tokenize(tokenizer: Any, texts: list[str], **options: object) -> dict[str, Any]:

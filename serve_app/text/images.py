@@ -6,12 +6,12 @@ import importlib.util
 import inspect
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import PIL.Image
 import torch
 from torch import Tensor
 from transformers import AutoImageProcessor, BatchFeature, PreTrainedConfig, PreTrainedTokenizerBase
@@ -20,6 +20,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from serve_app.engine.process import use_pixtral_without_torchvision
 from serve_app.errors import RequestError, summary, without_paths
+from serve_app.files.images import Picture
 from serve_app.files.sources import optional_json
 
 _NOT_MARKED = "(?<!\U000f0000)"
@@ -27,9 +28,13 @@ _OF_THE_TOKENIZER = ("input_ids", "attention_mask", "text_replacement_offsets")
 
 
 @dataclass(frozen=True)
-class ProcessedImages:
-    text: str
-    """The prompt, with each image's placeholder spelled out as its tokens."""
+class ImageInputs:
+    """What the processor makes of one image, or of several together."""
+
+    texts: list[str]
+    """For each image, its placeholder spelled out as its tokens."""
+    ids: list[int]
+    """Those of the texts."""
     tensors: dict[str, Tensor]
     token_kinds: dict[str, dict[int, int]]
     """For each input that has a value for every token, that value by id. Text has 0."""
@@ -49,6 +54,20 @@ class ProcessedImages:
             for name, kinds in self.token_kinds.items()
         }
         return self.tensors | per_token
+
+
+@dataclass(frozen=True)
+class ProcessedImages:
+    text: str
+    """The prompt, with each image's placeholder spelled out as its tokens."""
+    each: Sequence[ImageInputs]
+    """A tower reads them one by one, so that its memory does not grow with their number."""
+    together: Callable[[], ImageInputs]
+    """For `generate`, which takes them all at once."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for image in self.each for tensor in image.tensors.values())
 
 
 class ImageProcessor:
@@ -76,10 +95,26 @@ class ImageProcessor:
         except Exception as error:
             self._damage = without_paths(summary(error, 200))
 
-    def process(self, text: str, pictures: Sequence[PIL.Image.Image]) -> ProcessedImages:
+    def least_tokens(self, pictures: Sequence[Picture], arguments: Mapping[str, Any]) -> int:
+        """How many they take at least, by their sizes alone. 0 if the processor cannot tell."""
+        processor = self._built()
+        options = self._options(arguments)
+        sizes = [picture.size for picture in pictures]
+        try:
+            # Either side may be the height, once a photo is turned upright.
+            upright, turned = (
+                processor._get_num_multimodal_tokens(image_sizes=each, **options).num_image_tokens
+                for each in (sizes, [size[::-1] for size in sizes])
+            )
+        except Exception:  # not every family has it, and processing will name any other cause
+            return 0
+        return int(sum(map(min, upright, turned)))
+
+    def process(
+        self, text: str, pictures: Sequence[Picture], arguments: Mapping[str, Any]
+    ) -> ProcessedImages:
         """`text` may have marks around what a user spelled, which is then no placeholder."""
-        with self._lock:
-            processor = self._built()
+        processor = self._built()
         placeholder = processor.image_token
         pieces = re.split(_NOT_MARKED + re.escape(placeholder), text)
         if len(pieces) != len(pictures) + 1:
@@ -88,19 +123,45 @@ class ImageProcessor:
                 f"{len(pictures)}. Put images in a user's message.",
                 field="messages",
             )
+        options = self._options(arguments)
+        each = [self.inputs([picture], options) for picture in pictures]
+        for index, image in enumerate(each):
+            pieces[index] += image.texts[0]
+        together = partial(self.inputs, pictures, options)
+        return ProcessedImages("".join(pieces), each, together)
+
+    def _options(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """A request's `mm_processor_kwargs`, as this processor takes them."""
+        for key in arguments:
+            if key not in self._of_images.valid_kwargs.__annotations__:
+                raise RequestError(
+                    f"mm_processor_kwargs: this model's image processor has no {key}.",
+                    field="mm_processor_kwargs",
+                )
+        options = dict(arguments)
+        if options.keys() & {"min_pixels", "max_pixels"}:
+            saved = self._of_images.size
+            most = options.pop("max_pixels", saved["longest_edge"])
+            least = options.pop("min_pixels", min(saved["shortest_edge"], most))
+            options["size"] = {"shortest_edge": least, "longest_edge": most}
+        return options
+
+    def inputs(self, pictures: Sequence[Picture], options: Mapping[str, Any]) -> ImageInputs:
+        processor = self._built()
+        decoded = [picture.decode() for picture in pictures]
         try:
             made = processor(
-                text=[" ".join([placeholder] * len(pictures))],
-                images=[list(pictures)],
+                text=[" ".join([processor.image_token] * len(pictures))],
+                images=[decoded],
                 return_text_replacement_offsets=True,
                 return_tensors=None,
                 padding=False,
+                **options,
             )
         except ValueError as error:  # as for a strip that is too narrow
             message = f"image_url: the model cannot take an image. {summary(error, 200)}"
             raise RequestError(message, field="messages") from None
-        for index, found in enumerate(made["text_replacement_offsets"][0]):
-            pieces[index] += found["replacement"]
+        texts = [found["replacement"] for found in made["text_replacement_offsets"][0]]
         ids = made["input_ids"][0]
         tensors = {}
         token_kinds = {}
@@ -109,14 +170,15 @@ class ImageProcessor:
                 token_kinds[name] = dict(zip(ids, map(int, made[name][0]), strict=True))
             else:
                 tensors[name] = BatchFeature({name: made[name]}, tensor_type="pt")[name]
-        return ProcessedImages("".join(pieces), tensors, token_kinds)
+        return ImageInputs(texts, list(ids), tensors, token_kinds)
 
     def _built(self) -> Any:
-        if self._processor is None and self._damage is None:
-            try:
-                self._processor = self._build()
-            except Exception as error:
-                self._damage = without_paths(summary(error, 200))
+        with self._lock:
+            if self._processor is None and self._damage is None:
+                try:
+                    self._processor = self._build()
+                except Exception as error:
+                    self._damage = without_paths(summary(error, 200))
         if self._damage:
             message = f"image_url: this model's image processor cannot be loaded. {self._damage}"
             raise RequestError(message, field="messages")

@@ -11,18 +11,32 @@ from cachetools import LRUCache, TTLCache, cached
 from transformers.utils.chat_template_utils import mark_control_tokens
 
 from serve_app.errors import RequestError, listed
-from serve_app.files.images import read_images
-from serve_app.messages import Chat, Pair, Prompt, Tools, images_in, text_of
+from serve_app.files.images import open_images
+from serve_app.messages import (
+    Chat,
+    Pair,
+    Part,
+    Prompt,
+    Tools,
+    images_in,
+    text_of,
+    text_part,
+)
 from serve_app.settings import TEMPLATE_FIELD, Settings
+from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.config import TextConfig
 from serve_app.text.encoding import MARKERS, encode_text
 from serve_app.text.images import ProcessedImages
-from serve_app.text.truncation import Span, clipped, cut, token_span
+from serve_app.text.truncation import Span, clipped, cut, token_span, too_long
 
 _RECENT_PROMPTS = 8
 _RECENT_PIXEL_BYTES = 500_000_000
 _OPENING_LASTS_S = 60  # a template may print the date
 _STAND_IN = "?"
+_KEYS_OF_A_MESSAGE = frozenset(
+    "role content name tool_calls tool_call_id reasoning reasoning_content thinking".split()
+)
+_KEYS_OF_A_PART = frozenset(("type", "text", "image"))
 
 
 @dataclass(frozen=True)
@@ -166,7 +180,8 @@ class PromptEncoder:
                 "`chat_template` in the server's settings.",
                 field="messages",
             )
-        messages = [self._message(message, config) for message in chat.messages]
+        messages = [self._readable(message, config.chat_template) for message in chat.messages]
+        messages = [self._message(message, config) for message in messages]
         if self._settings.system_prompt and all(m["role"] != "system" for m in messages):
             messages.insert(0, {"role": "system", "content": self._settings.system_prompt})
         tools = chat.tools
@@ -198,16 +213,33 @@ class PromptEncoder:
         if not config.images:
             raise RequestError("messages: this model does not read images.", field="messages")
         clipped(text, config, None, context, keep_end=True, has_markers=True)  # which may refuse it
-        images = config.images.process(text, read_images(images_in(chat), self._settings))
-        ids = encode_text(images.text, config, add_special_tokens=False, has_markers=True)
+        pictures = open_images(images_in(chat), self._settings)
         limit = min(filter(None, (limit, context)), default=None)
-        if limit and len(ids) > limit:
-            raise RequestError(
-                f"The prompt has {len(ids)} tokens, and may have {limit}. One with images is "
-                "never cut: send fewer or smaller ones.",
-                field="messages",
-            )
+        # From their sizes, since processing a photo takes seconds and a gigabyte.
+        tokens = config.images.least_tokens(pictures, chat.processor_arguments)
+        _refuse_long_prompt_with_images(tokens, limit)
+        images = config.images.process(text, pictures, chat.processor_arguments)
+        ids = encode_text(images.text, config, add_special_tokens=False, has_markers=True)
+        _refuse_long_prompt_with_images(len(ids), limit)
         return EncodedPrompt(ids, MARKERS.sub("", text), not chat.continue_final_message, images)
+
+    def _readable(self, message: Mapping[str, Any], template: ChatTemplate) -> dict[str, Any]:
+        """Refuses a key of the message, or of one of its parts, that the template never reads."""
+
+        def known(given: Mapping[str, Any], usual: frozenset[str]) -> dict[str, Any]:
+            unread = [key for key in given if key not in usual and not template.mentions(key)]
+            if unread and not self._settings.ignores_unknown_keys:
+                raise RequestError(
+                    f"messages: the chat template does not read the key {unread[0][:80]!r}. Leave "
+                    "it out, or set `unknown_keys: ignore` on the server.",
+                    field="messages",
+                )
+            return {key: value for key, value in given.items() if key not in unread}
+
+        readable = known(message, _KEYS_OF_A_MESSAGE)
+        if not isinstance(message["content"], str):
+            readable["content"] = [known(part, _KEYS_OF_A_PART) for part in message["content"]]
+        return readable
 
     def _message(self, message: Mapping[str, Any], config: TextConfig) -> dict[str, Any]:
         """The model's own earlier turns keep the marks of its reasoning and its calls."""
@@ -229,16 +261,23 @@ class PromptEncoder:
         parts = message["content"]
         if isinstance(parts, list):
             marked["content"] = []
-            for is_text, run in groupby(parts, key=lambda part: isinstance(part, str)):
-                pieces = list(run)
-                marked["content"] += self._marked_texts(pieces, config) if is_text else pieces
+            for kind, run in groupby(parts, key=lambda part: part["type"]):
+                marked["content"] += self._marked_parts(list(run), kind, config)
         return marked
 
-    def _marked_texts(self, texts: list[str], config: TextConfig) -> list[str]:
-        """A template may join what the parts divide."""
-        marked: list[str] = self._as_text(texts, config)
-        whole = self._as_text("".join(texts), config)
-        return marked if whole == "".join(marked) else [whole]
+    def _marked_parts(self, parts: list[Part], kind: str, config: TextConfig) -> list[Part]:
+        """A template may join what the parts divide, so texts that spell a token become one."""
+        marked: list[Part] = self._as_text(parts, config)
+        if kind != "text":
+            return marked
+        whole = self._as_text(text_of(parts), config)
+        return marked if whole == text_of(marked) else [marked[0] | text_part(whole)]
+
+
+def _refuse_long_prompt_with_images(tokens: int, limit: int | None) -> None:
+    if limit and tokens > limit:
+        remedy = "One with images is never cut: send fewer or smaller ones."
+        raise too_long(tokens, limit, remedy, field="messages")
 
 
 def _marked(value: Any, control_tokens: re.Pattern[str]) -> Any:
@@ -259,8 +298,7 @@ class _Identity:
 
 def _weight(prompt: EncodedPrompt) -> int:
     """At least half of the cache, since a key keeps the request's image files too."""
-    tensors = prompt.images.tensors.values() if prompt.images else ()
-    return max(sum(tensor.nbytes for tensor in tensors), _RECENT_PIXEL_BYTES // 2)
+    return max(prompt.images.nbytes if prompt.images else 0, _RECENT_PIXEL_BYTES // 2)
 
 
 def _by_identity(prompt: Prompt, *rest: Hashable) -> Hashable:

@@ -8,6 +8,7 @@ from serve_app.text.encoding import HALF_MARKED, added_around, encode_text
 
 Span = tuple[int, int]
 
+SHORTEN = "Shorten it, or set `truncate`."
 _ENDING_CHARACTERS = 200
 _CHARACTERS_PER_TOKEN = 8  # generous, so that a prompt which fits is seldom encoded twice
 _SPARE_TOKENS = 256  # a clip changes the tokens beside it, so it lies well outside what is kept
@@ -30,22 +31,19 @@ def clipped(
         part = text[-size:] if keep_end else text[:size]
         if has_markers:
             part = HALF_MARKED.sub("", part)
-        if len(encode_text(part, config, False, has_markers)) > tokens + _SPARE_TOKENS:
+        count = len(encode_text(part, config, False, has_markers))
+        if count > tokens + _SPARE_TOKENS:
             if tokens != limit:
-                raise too_long(f"over {tokens + _SPARE_TOKENS}", tokens)
+                raise too_long(count, tokens, f"Only a part of it was counted. {SHORTEN}")
             return part
         size *= 4
     return text
 
 
-def too_long(tokens: object, context: int, has_answer: bool = True) -> RequestError:
-    included = ", any answer included" if has_answer else ""
-    return RequestError(
-        f"The prompt has {tokens} tokens, and the context holds {context}{included}. "
-        "Shorten it, or set `truncate`.",
-        field="inputs",
-        code="context_length_exceeded",
-    )
+def too_long(tokens: int, most: int, remedy: str = SHORTEN, field: str = "inputs") -> RequestError:
+    """The first sentence is Anthropic's: Claude Code compacts its context only on those words."""
+    message = f"The prompt is too long: {tokens} tokens > {most} maximum. {remedy}"
+    return RequestError(message, field=field, code="context_length_exceeded")
 
 
 def token_span(

@@ -151,7 +151,8 @@ def test_a_reward_for_a_chat_and_templates_that_are_for_other_adapters(folder, b
         ({"messages": chat}, tokenizer.apply_chat_template(chat)["input_ids"]),
         ({"input": "one"}, tokenizer.encode("one")),
         ({"input": "one", "add_special_tokens": False}, tokenizer.encode("one")[1:]),
-        ({"input": [1, 50, 60, 70], "truncate_prompt_tokens": 2}, [60, 70]),
+        ({"input": [1, 50, 60, 70], "truncate_prompt_tokens": 2}, [1, 50]),
+        ({"input": [1, 50, 60], "truncate": 2, "truncation_side": "left"}, [50, 60]),
     ]
     settings = {"text_as_chat": True, "prompt_template": "Q: {inputs}", "system_prompt": "Be kind."}
     with EndpointHandler(base, num_gpus=0, adapters={"r": folder}, **settings) as handler:
@@ -247,3 +248,27 @@ def test_a_head_that_raises_fails_only_its_row(
         watcher.submit(judged, written)
         assert "ZeroDivisionError" in watcher.outcome(judged).message
         assert watcher.outcome(written) == references["base"].tokens("one")
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "gpt2"])
+def test_a_classifier_of_tokens_on_a_decoder(tmp_path, architecture):
+    base = tiny.save_model(tmp_path / "base", architecture)
+    labels = dict(enumerate(["O", "B-X", "I-X"]))
+    model = hf.AutoModelForTokenClassification.from_pretrained(base, id2label=labels)
+    adapted = tiny.trained(
+        model, tiny.lora(target_modules=r".*\.(q_proj|c_attn)"), task="TOKEN_CLS"
+    )
+    adapted.save_pretrained(tmp_path / "mine")
+    model.config.save_pretrained(tmp_path / "mine")
+    merged = adapted.merge_and_unload()
+    merged.save_pretrained(tmp_path / "full")
+    tiny.make_tokenizer().save_pretrained(tmp_path / "full")
+    options = {"aggregation_strategy": "none", "ignore_labels": []}
+    pipeline = hf.TokenClassificationPipeline(model=merged, tokenizer=tiny.make_tokenizer())
+    expected = pipeline(tiny.PROMPTS[1], **options)
+    for folder in ("mine", "full"):
+        with EndpointHandler(tmp_path / folder, batching={"max_step_tokens": 7}) as handler:
+            found = handler({"inputs": tiny.PROMPTS[1], **options})
+        assert [each["entity"] for each in found] == [each["entity"] for each in expected]
+        scores = [each["score"] for each in expected]
+        assert [each["score"] for each in found] == pytest.approx(scores, abs=1e-3)

@@ -39,7 +39,7 @@ def assert_idle(host):
     ("bad", "cause"),
     [
         (request("hello", "nobody"), "no adapter named 'nobody'"),
-        (request(list(range(3, 303)) * 2), "600 tokens, and the context holds 512"),
+        (request(list(range(3, 303)) * 2), "prompt is too long: 600 tokens > 511 maximum"),
         (request([5, 9999]), "token id 9999"),
         (request("hello", logit_bias={9999: 1}), "logit_bias: 9999"),
     ],

@@ -318,10 +318,16 @@ def test_a_saved_4_bit_model_computes_in_the_dtype_that_is_asked_for(tmp_path, b
 @pytest.mark.parametrize("chosen", [None, "max_split_size_mb:64"])
 def test_the_allocator_can_give_back_what_fusing_frees(monkeypatch, chosen):
     applied = []
+    parse = torch._C._accelerator_setAllocatorSettings
     monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", applied.append)
     monkeypatch.setattr(os, "environ", {"PYTORCH_ALLOC_CONF": chosen} if chosen else {})
     prepare_for_gpus()
-    assert applied == ([] if chosen else ["expandable_segments:True"])
+    [settings] = applied
+    parse(settings)  # which raises on a key that torch does not know
+    parse("")
+    *for_the_host, for_the_card = settings.split(",")
+    assert for_the_card == (chosen or "expandable_segments:True")
+    assert for_the_host == ["pinned_max_round_threshold_mb:1", "pinned_max_cached_size_mb:1"]
 
 
 @pytest.mark.parametrize(("architecture", "engine"), [("llama", "continuous"), ("t5", "padded")])

@@ -138,3 +138,19 @@ def test_each_echoed_token_stands_at_its_offset(handler, prompt):
     assert bos == ("<s>", 0)
     assert all(choice["text"].startswith(*each) for each in placed if "\ufffd" not in each[0])
     assert placed[-1][1] == len(prompt)
+
+
+def test_prompt_logprobs_in_vllms_shape(base, references):
+    ids = references["base"].tokenizer.encode(tiny.PROMPTS[2])
+    asked = {"max_tokens": 1, "prompt_logprobs": 1}
+    with EndpointHandler(base, dtype="float32") as handler:
+        reply = handler({"token_ids": ids, "sampling_params": asked}, "/inference/v1/generate")
+        [choice] = handler({"prompt": ids, "logprobs": 0, **asked}, "/v1/completions")["choices"]
+    assert len(choice["logprobs"]["tokens"]) == 1
+    likeliest = references["base"].logprobs(ids).argmax(1).tolist()
+    for first, *entries in (reply["prompt_logprobs"], choice["prompt_logprobs"]):
+        assert first is None
+        assert [int(next(iter(entry))) for entry in entries] == ids[1:]
+        own = [next(iter(entry.values()))["logprob"] for entry in entries]
+        assert own == pytest.approx(references["base"].scores(ids), abs=1e-3)
+        assert {entry[str(i)]["rank"] for entry, i in zip(entries, likeliest, strict=True)} == {1}

@@ -9,9 +9,10 @@ from contextlib import suppress
 from dataclasses import asdict
 
 import pytest
+import s3fs
 
 from serve_app.errors import Fault, LoadError, RequestError, SettingsError
-from serve_app.files import buckets
+from serve_app.files import buckets, download_cache
 from serve_app.files.locate import locate
 from serve_app.files.versions import content_version
 from serve_app.messages import Load
@@ -137,12 +138,38 @@ def test_a_file_that_changes_meanwhile_is_not_kept(store, tmp_path):
 def test_the_cache_is_bounded(store, tmp_path, monkeypatch):
     first = locate("s3://models/adapters/one")
     size = sum(file.stat().st_size for file in first.folder.iterdir())
-    monkeypatch.setenv(buckets.CACHE_VARIABLE, str(1.05 * size / 1e9))
+    monkeypatch.setenv(download_cache.CACHE_VARIABLE, str(1.05 * size / 1e9))
     with pytest.raises(LoadError, match="no room"):  # the first may still be being read
         locate("s3://models/adapters/two")
-    os.utime(first.folder.parent, (0, 0))
+    for entry in first.folder.parent.parent.iterdir():
+        os.utime(entry, (0, 0))
     assert locate("s3://models/adapters/two").weight_files[0].exists()
-    assert not first.folder.exists()
+    assert not first.weight_files[0].exists()
+
+
+def test_a_new_log_or_checkpoint_does_not_fetch_the_weights_again(store):
+    first = locate("s3://models/adapters/one")
+    folder = store.folder / "adapters" / "one"
+    (folder / "events.out.tfevents").write_text("step 1")
+    shutil.copytree(store.folder / "adapters" / "two", folder / "checkpoint-1")
+    second = locate("s3://models/adapters/one")
+    assert second.weight_files[0].resolve() == first.weight_files[0].resolve()
+
+
+def test_a_download_survives_a_passing_error(store, monkeypatch):
+    errors = [ConnectionResetError(), OSError("SlowDown")]
+    get_file = s3fs.S3FileSystem._get_file
+
+    async def flaky(*arguments, **options):
+        if errors:
+            raise errors.pop()
+        await get_file(*arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_get_file", flaky)
+    s3fs.S3FileSystem.clear_instance_cache()
+    assert locate("s3://models/adapters/one").weight_files[0].exists()
+    assert not errors
+    s3fs.S3FileSystem.clear_instance_cache()
 
 
 def test_credentials(store, monkeypatch):

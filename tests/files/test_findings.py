@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import BitsAndBytesConfig, LlamaModel
 
+from serve_app import EndpointHandler
 from serve_app.base.identity import is_same_base
 from serve_app.errors import LoadError, RequestError
+from serve_app.files.locate import locate
 from serve_app.findings import RefusedError
 from tests.support import tiny
 from tests.support.folders import CONFIG, WEIGHTS, config, edit_json, tensors
@@ -241,7 +243,7 @@ def test_the_base_that_an_adapter_names(named_base, adapters, references, named,
         ("/m/google_gemma-2-2b", "google/gemma-2-2b", True),
         ("unsloth/mistral-7b-bnb-4bit", "mistralai/Mistral-7B-v0.1", True),
         ("Qwen/Qwen2.5-7B-Instruct", "/models/qwen", True),
-        ("Qwen/Qwen2.5-7B-Instruct", "/opt/ml/model", True),
+        ("Qwen/Qwen2.5-7B-Instruct", "/opt/ml/model", None),
         ("unsloth/mistral-7b-bnb-4bit", "mistralai/Mistral-7B-v0.3", False),
         ("/data/Qwen3-8B-Base", "Qwen/Qwen3-8B", False),
         ("Qwen/Qwen2.5-7B-Instruct", "/models/llama", False),
@@ -272,3 +274,50 @@ def test_a_model_that_cannot_run_does_not_start(tmp_path, base, monkeypatch, eng
     monkeypatch.setattr(LlamaModel, "forward", lambda *_, **__: 1 / 0)
     with pytest.raises(LoadError, match="first forward pass raises ZeroDivisionError"):
         served(base, engine=engine)
+
+
+def test_a_base_whose_path_names_no_model_takes_adapters_of_only_one(tmp_path, base, adapters):
+    shutil.copytree(base, tmp_path / "model")
+    for name, trained_on in (
+        ("a", "Qwen/Qwen3-8B"),
+        ("b", "Qwen/Qwen3-8B-AWQ"),
+        ("c", "org/Phi-4"),
+    ):
+        file = shutil.copytree(adapters["one"], tmp_path / name) / "adapter_config.json"
+        config = json.loads(file.read_text()) | {"base_model_name_or_path": trained_on}
+        file.write_text(json.dumps(config))
+    with hosting(tmp_path / "model", adapters={n: tmp_path / n for n in "ab"}) as host:
+        assert [each.code for each in host.info().findings] == ["unverified_base"] * 2
+    settings = {"base_model": tmp_path / "model", "adapters": {"c": tmp_path / "c"}}
+    with pytest.raises(LoadError, match=r"'org/Phi-4'.*Qwen3-8B.*other_base"):
+        EndpointHandler(tmp_path / "a", **settings)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"token_healing": True}, {"dola_layers": "high"}, {"of_a_later_release": 2}, {"max_time": 1}],
+    ids=str,
+)
+def test_a_generation_config_has_only_keys_that_are_known(tmp_path, adapters, keys):
+    shutil.copytree(adapters["one"], tmp_path / "mine")
+    (tmp_path / "mine" / "generation_config.json").write_text(json.dumps(keys))
+    with pytest.raises(LoadError, match=rf"sets {min(keys)}.*generation_config"):
+        EndpointHandler(tmp_path / "mine")
+
+
+def test_an_index_that_was_left_behind_is_named(tmp_path, base):
+    shutil.copytree(base, tmp_path / "full", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(tiny.load_model(base).state_dict(), tmp_path / "full" / "pytorch_model.bin")
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
+    (tmp_path / "full" / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(LoadError, match=r"model\.safetensors\.index\.json whose shards are gone"):
+        EndpointHandler(tmp_path / "full")
+
+
+def test_a_link_to_a_checkpoint_keeps_its_runs_tokenizer(tmp_path, adapters):
+    shutil.copytree(adapters["one"], tmp_path / "run" / "checkpoint-5")
+    tiny.make_tokenizer("{{ messages }}").save_pretrained(tmp_path / "run")
+    (tmp_path / "latest").symlink_to(tmp_path / "run" / "checkpoint-5")
+    linked = locate(str(tmp_path / "latest"), "adapter")
+    assert linked.tokenizer_folder == tmp_path / "run"
+    assert linked == locate(str(tmp_path / "run" / "checkpoint-5"), "adapter")

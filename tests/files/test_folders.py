@@ -128,7 +128,8 @@ BROKEN = {
     "unknown switch": (config(use_future=True), "switches on use_future"),
     "unknown method": (config(peft_type="FUTURE"), "peft_type 'FUTURE'"),
     "classifier with no head": (config(task_type="SEQ_CLS"), "needs its head's weights"),
-    "token classifier": (config(task_type="TOKEN_CLS"), "task_type 'TOKEN_CLS'"),
+    "token classifier": (config(task_type="TOKEN_CLS"), "needs its head's weights"),
+    "unserved task": (config(task_type="QUESTION_ANS"), "task_type 'QUESTION_ANS'"),
     "mistyped value": (config(lora_alpha="big"), "adapter"),
     "mistyped pattern": (config(target_modules="(unclosed"), "adapter"),
 }

@@ -10,7 +10,7 @@ import pytest
 import tenacity
 
 from serve_app.errors import Fault, LoadError, RequestError
-from serve_app.files import hub
+from serve_app.files import download_cache, hub
 from serve_app.files.locate import fetch, locate
 from serve_app.files.resolve import resolve
 from serve_app.findings import Code, RefusedError
@@ -153,8 +153,9 @@ class Mirror:
         siblings = [{"rfilename": file.name} for file in self.commits[commit].iterdir()]
         return huggingface_hub.ModelInfo(id=repository, sha=commit, siblings=siblings)
 
-    def download(self, repository, file, revision):
-        folder = self._cache / f"models--{repository.replace('/', '--')}" / "snapshots" / revision
+    def download(self, repository, file, revision, cache_dir):
+        cache = cache_dir or self._cache
+        folder = cache / f"models--{repository.replace('/', '--')}" / "snapshots" / revision
         folder.mkdir(parents=True, exist_ok=True)
         return shutil.copy(self.commits[revision] / file, folder / file)
 
@@ -164,7 +165,9 @@ def mirror(tmp_path, monkeypatch, adapters):
     mirror = Mirror(tmp_path)
     mirror.commits["a" * 40] = Path(adapters["one"])
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr(
+        "huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "ours")
+    )
     monkeypatch.setattr(hub, "HfApi", lambda: mirror)
     monkeypatch.setattr(hub, "hf_hub_download", mirror.download)
     return mirror
@@ -210,3 +213,13 @@ def test_replicas_are_not_left_to_choose_a_commit(mirror, base):
             host.reconfigure({"adapters": {"x": "team/mine"}})
         host.reconfigure({"adapters": {"x": f"team/mine@{'a' * 40}"}})
         assert host.info().adapter_names == ["x"]
+
+
+def test_what_requests_download_is_bounded(tmp_path, mirror, base, adapters, monkeypatch):
+    size = sum(file.stat().st_size for file in adapters["one"].glob("adapter_*"))
+    monkeypatch.setenv(download_cache.CACHE_VARIABLE, str(2.5 * size / 1e9))
+    monkeypatch.setattr(download_cache, "_IN_USE_FOR_S", -1)
+    with hosting(base, hub_adapters="team/*") as host:
+        answers = [tokens(host, request("one", f"team/a{number}")) for number in range(5)]
+    assert answers == answers[:1] * 5
+    assert len(list(tmp_path.rglob("adapter_model.safetensors"))) == 2

@@ -34,7 +34,7 @@ def serving(folder, **settings):
 
 
 def assert_embeds(handler, expected, texts=TEXTS, **parameters):
-    data = handler({"input": texts, **parameters}, "/v1/embeddings")["data"]
+    data = handler({"input": texts, "normalize": False, **parameters}, "/v1/embeddings")["data"]
     ours = torch.tensor([each["embedding"] for each in data])
     torch.testing.assert_close(ours, torch.as_tensor(expected), atol=2e-4, rtol=0)
 
@@ -77,13 +77,21 @@ def test_every_stage_and_prompt(tmp_path, bert, base, kind, engine):
         for _ in range(2):
             assert_embeds(handler, model.encode(TEXTS))
         assert_embeds(handler, model.encode_query(TEXTS), prompt_name="query")
+        for said in ({"input_type": "search_query"}, {"task": "retrieval.query"}):
+            assert_embeds(handler, model.encode_query(TEXTS), **said)
+        assert_embeds(handler, model.encode_document(TEXTS), input_type="passage")
+        assert_embeds(handler, model.encode(TEXTS, prompt="the stone "), prompt="the stone ")
+        with pytest.raises(RequestError, match="input_type: this model has no prompt 'clustering'"):
+            handler({"inputs": "one", "input_type": "clustering"})
+        with pytest.raises(RequestError, match="ignore_labels has no meaning for an embedding"):
+            handler({"inputs": "one", "ignore_labels": []})
         short = model.encode(TEXTS, truncate_dim=5, normalize_embeddings=True)
-        assert_embeds(handler, short, dimensions=5)
+        assert_embeds(handler, short, dimensions=5, normalize=None)
         with pytest.raises(RequestError, match="Did you mean 'query'"):
             handler({"inputs": "one", "prompt_name": "querry"})
         with pytest.raises(RequestError, match="vectors have 12"):
             handler({"inputs": "one", "dimensions": 13})
-        with pytest.raises(RequestError, match="holds 24"):
+        with pytest.raises(RequestError, match="> 24 maximum"):
             handler({"inputs": TEXTS[1], "truncate": False})
 
 
@@ -168,7 +176,7 @@ def test_a_long_text_is_refused_unless_something_asks_to_cut_it(bert):
     long = "the river " * 100
     with serving(bert) as handler:
         for text in (long, long * 1000):
-            with pytest.raises(RequestError, match="holds 64"):
+            with pytest.raises(RequestError, match="> 64 maximum"):
                 handler({"inputs": text}, "/embed")
         start = handler({"inputs": long + "one", "truncate": True}, "/embed")
         assert start == handler({"inputs": "the river " * 31}, "/embed")
@@ -189,6 +197,68 @@ def test_a_stage_is_part_of_the_version_and_is_checked(tmp_path, bert):
     stages[2]["type"] = "sentence_transformers.models.LSTM"
     (tmp_path / "modules.json").write_text(json.dumps(stages))
     with pytest.raises(LoadError, match="not served: LSTM"):
+        serving(tmp_path)
+
+
+def test_openais_route_gives_vectors_of_length_one_and_keeps_a_texts_start(bert):
+    model = sentence_model(bert)
+    model.max_seq_length = 5
+    with serving(bert) as handler:
+        expected = model.encode(TEXTS, normalize_embeddings=True)
+        assert_embeds(handler, expected, normalize=None, truncate_prompt_tokens=5)
+
+
+def test_token_ids_are_taken_only_if_they_are_known_to_be_the_models_own(bert, base):
+    ids = encoders.make_tokenizer().encode("the river")
+    with serving(bert) as handler:
+        expected = sentence_model(bert).encode(["the river"])
+        assert_embeds(handler, expected, [ids])
+        with pytest.raises(RequestError, match="check_embedding_ctx_length=False"):
+            handler({"input": [ids[1:-1]]}, "/v1/embeddings")
+        assert handler({"input": ids[1:-1], "add_special_tokens": False}, "/v1/embeddings")["data"]
+
+
+def test_more_texts_than_may_generate_are_embedded(bert, base):
+    with serving(bert) as handler:
+        assert len(handler({"inputs": ["one"] * 200})) == 200
+        with pytest.raises(RequestError, match="may ask for 2048"):
+            handler({"inputs": ["one"] * 2049})
+    with serving(base) as handler, pytest.raises(RequestError, match="generates may have 128"):
+        handler({"inputs": ["one"] * 129})
+
+
+def with_transformer_keys(folder, **keys):
+    file = folder / "sentence_bert_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | keys))
+
+
+@pytest.mark.parametrize(
+    "keys", [{"query_length": 4, "document_length": 6}, {"tokenizer_args": {"model_max_length": 5}}]
+)
+def test_saved_lengths_are_applied(tmp_path, bert, keys):
+    sentence_model(bert).save(str(tmp_path))
+    with_transformer_keys(tmp_path, **keys)
+    model = SentenceTransformer(str(tmp_path), device="cpu")
+    assert abs(model.encode_query(TEXTS) - sentence_model(bert).encode(TEXTS)).max() > 0.01
+    with serving(tmp_path) as handler:
+        assert_embeds(handler, model.encode(TEXTS))
+        assert_embeds(handler, model.encode_query(TEXTS), input_type="query")
+        assert_embeds(handler, model.encode_document(TEXTS), input_type="document")
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({"config_args": {"num_hidden_layers": 1}}, "num_hidden_layers"),
+        ({"model_kwargs": {"add_pooling_layer": False}}, "add_pooling_layer"),
+        ({"processing_kwargs": {"text": {"add_special_tokens": False}}}, "add_special_tokens"),
+        ({"of_a_later_release": 3}, "of_a_later_release"),
+    ],
+)
+def test_a_saved_key_that_is_not_applied_is_refused(tmp_path, bert, keys, named):
+    sentence_model(bert).save(str(tmp_path))
+    with_transformer_keys(tmp_path, **keys)
+    with pytest.raises(LoadError, match=f"set {named}, which cannot be applied"):
         serving(tmp_path)
 
 

@@ -203,7 +203,7 @@ def test_a_request_overrules_how_a_classifier_cuts(tmp_path, bert):
         assert scores(text) == scores("one the river the river the")
         assert scores(text, truncation_direction="left") == scores("the river the river a stone")
         assert scores(text, truncation=True, max_length=5) == scores("one the river")
-        with pytest.raises(RequestError, match="holds 8"):
+        with pytest.raises(RequestError, match="> 8 maximum"):
             scores(text, truncate=False)
 
 
@@ -222,3 +222,30 @@ def test_a_reranker_keeps_its_template_beside_one_that_is_set(tmp_path, asking_b
         body = {"model": "rank", "queries": QUERY, "documents": TEXTS[0]}
         [found] = handler(body, "/score")["data"]
     assert found["score"] == pytest.approx(model.predict([(QUERY, TEXTS[0])])[0], abs=2e-4)
+
+
+def test_a_rerankers_instruction_and_its_limits_for_documents(tmp_path):
+    kind = hf.AutoModelForSequenceClassification
+    encoders.save_encoder(tmp_path / "base", auto=kind, num_labels=1)
+    model = CrossEncoder(str(tmp_path / "base"), device="cpu")
+    model.save(str(tmp_path / "mine"))
+
+    def expected(query, document, **options):
+        return pytest.approx(model.predict([(query, document)], **options)[0], abs=1e-5)
+
+    def score(query, document, **more):
+        reply = handler({"query": query, "documents": [document], **more}, "/rerank")
+        return reply["results"][0]["relevance_score"]
+
+    long = "the river " * 50
+    with EndpointHandler(tmp_path / "mine") as handler:
+        for key in ("instruction", "instruct"):
+            assert score("one", "a stone", **{key: "the "}) == expected(
+                "one", "a stone", prompt="the "
+            )
+        assert score("a stone", long, max_tokens_per_doc=2) == expected("a stone", "the river")
+        assert score("one", "a stone", max_tokens_per_doc=4096) == expected("one", "a stone")
+        cut = {"truncation": "only_second", "max_length": 8}
+        assert score("a stone a stone", long, **cut) == expected("a stone a stone", "the")
+        with pytest.raises(RequestError, match="only_first cannot cut"):
+            score("one", long, truncation="only_first")

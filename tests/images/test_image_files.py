@@ -1,28 +1,36 @@
 """Photos as phones save them, the limits on them, and where they may be fetched from."""
 
+import asyncio
 import io
 import struct
 import threading
+import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.request import urlopen
 
+import numpy
 import PIL.Image
 import PIL.ImageOps
 import pytest
 
 from serve_app.errors import RequestError
-from serve_app.files.images import read_images
+from serve_app.files import image_urls
+from serve_app.files.images import open_images
 from serve_app.protocols.body import text_bytes
+from serve_app.protocols.chats import ImagePart
 from serve_app.protocols.openai import ChatExchange
-from serve_app.protocols.payload import image_at
 from serve_app.settings import parse_settings
+from tests.support.ray_server import wait_for
 from tests.support.sight import data_url, picture
 
 ORIENTATION = 0x0112
 
 
-def read(url, **settings):
-    [found] = read_images([image_at(url)], parse_settings({"model": "any", **settings}))
-    return found
+def read(url, detail=None, **settings):
+    part = ImagePart(type="image_url", image_url={"url": url, "detail": detail}).plain()
+    [found] = open_images([part["image"]], parse_settings({"model": "any", **settings}))
+    return found.decode()
 
 
 def parse(urls, **limits):
@@ -46,7 +54,7 @@ def test_each_orientation_is_pillows(orientation):
     exif = PIL.Image.Exif()
     exif[ORIENTATION] = orientation
     url = data_url(picture(1, (6, 4)), "PNG", exif=exif)
-    expected = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(image_at(url).source)))
+    expected = PIL.ImageOps.exif_transpose(PIL.Image.open(urlopen(url)))
     assert read(url).tobytes() == expected.tobytes()
 
 
@@ -95,6 +103,28 @@ def test_what_is_refused_before_it_is_decoded(urls, limits, message):
         parse(urls, **limits)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        ("float32", [0, 0.2, 1]),
+        ("float32", [-1, -0.6, 1]),
+        ("float32", [0, 51, 255]),
+        ("int32", [0, 51 * 257, 65535]),
+        ("int32", [0, 200_000, 1_000_000]),
+        ("uint16", [0, 819, 4095]),
+    ],
+)
+def test_a_deep_tiff_keeps_its_shades(dtype, values):
+    found = read(data_url(PIL.Image.fromarray(numpy.array([values], dtype)), "TIFF"))
+    assert numpy.asarray(found)[0, :, 0].tolist() == [0, 51, 255]
+
+
+def test_low_detail_shrinks_an_image():
+    url = data_url(PIL.Image.new("RGB", (2048, 1024)))
+    assert read(url, "low").size == (512, 256)
+    assert read(url, "high").size == (2048, 1024)
+
+
 def test_a_file_that_is_cut_short():
     with pytest.raises(RequestError, match="cut short"):
         read(data_url(picture(0))[:500])
@@ -113,11 +143,23 @@ def host():
     class Photos(BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
+            if self.path == "/drips":
+                self.drip()
+                return
             redirects = {"/here": "/photo", "/away": f"http://localhost:{port}/elsewhere"}
             self.send_response(302 if self.path in redirects else 200)
             self.send_header("location", redirects.get(self.path, ""))
             self.end_headers()
             self.wfile.write(file.getvalue())
+
+        def drip(self):
+            """Headers without end, until the client leaves."""
+            with suppress(OSError):
+                self.wfile.write(b"HTTP/1.1 200 OK\r\n")
+                for _ in range(1000):
+                    self.wfile.write(b"x: y\r\n")
+                    time.sleep(0.05)
+            asked.append("ended")
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Photos) as server:
         port = server.server_port
@@ -136,3 +178,35 @@ def test_only_the_named_hosts_are_asked(host):
     with pytest.raises(RequestError, match="over 100 bytes"):
         read(f"http://{place}/photo", media_hosts=place, limits={"max_image_bytes": 100})
     assert asked == ["/here", "/photo", "/away", "/photo"]
+
+
+def test_the_time_limit_covers_a_host_that_drips_its_headers(host, monkeypatch):
+    monkeypatch.setattr(image_urls, "FETCH_S", 0.5)
+    with pytest.raises(RequestError, match="took over 0.5 s"):
+        read(f"http://{host[0]}/drips", media_hosts=host[0])
+
+
+def test_a_slow_host_holds_up_nobody_else_and_is_left_with_its_client(host):
+    place, asked = host
+    settings = parse_settings({"model": "any", "media_hosts": place})
+
+    def fetching(path):
+        part = {"type": "image_url", "image_url": f"http://{place}{path}"}
+        chat = {"messages": [{"role": "user", "content": [part]}], "n": 2}
+        return image_urls.with_images_fetched(ChatExchange(chat, settings).requests, settings)
+
+    async def run():
+        slow = [asyncio.create_task(fetching("/drips")) for _ in range(6)]
+        await asyncio.to_thread(wait_for, lambda: asked.count("/drips") == 6, "the slow fetches")
+        rows = await fetching("/photo")
+        assert not any(task.done() for task in slow)
+        for task in slow:
+            task.cancel()
+        await asyncio.wait(slow)
+        return rows
+
+    first, second = asyncio.run(run())
+    assert first.prompt is second.prompt
+    assert first.prompt.messages[0]["content"][0]["image"].source.startswith(b"\x89PNG")
+    assert asked.count("/photo") == 1
+    wait_for(lambda: asked.count("ended") == 6, "the slow connections to close", 30)

@@ -1,7 +1,10 @@
 """Answers about images are those of transformers' processor and PEFT's model."""
 
+import copy
+import io
 import json
 
+import PIL.Image
 import pytest
 import torch
 import transformers as hf
@@ -11,7 +14,12 @@ from serve_app import EndpointHandler
 from serve_app.cli import app
 from serve_app.engine.images.reader import ImageReader
 from serve_app.errors import RequestError
+from serve_app.files.images import Picture
+from serve_app.files.resolve import resolve
 from serve_app.protocols.native import NativeExchange
+from serve_app.runtime import image_memory, served_model
+from serve_app.settings import parse_settings
+from serve_app.text.images import ImageProcessor
 from tests.support import sight, tiny
 from tests.support.sight import picture, question
 
@@ -174,3 +182,80 @@ def test_smolvlm_from_the_hub(tmp_path):
         chats = [question(picture(0, (300, 200)), "What is this?")]
         assert_answers(handler, {"default": mine}, processor, chats)
         assert handler.host.info().adapters[0].engine == "continuous"
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sight") / "qwen"
+    return folder, sight.save_sighted(folder, "qwen3_vl")
+
+
+def test_photos_that_cannot_fit_are_refused_before_any_is_decoded(qwen, monkeypatch):
+    monkeypatch.setattr(Picture, "decode", lambda _: pytest.fail("a photo was decoded"))
+    url = sight.data_url(PIL.Image.new("RGB", (4000, 3000)), "JPEG")
+    chat = [{"role": "user", "content": [{"type": "image_url", "image_url": url}] * 3}]
+    with serving(qwen[0]) as handler, pytest.raises(RequestError, match="too long.*never cut"):
+        ask(handler, [("base", chat)], mm_processor_kwargs={"max_pixels": 16_000_000})
+
+
+@pytest.mark.parametrize("kind", sight.SIGHTED)
+def test_an_images_size_tells_nearly_all_of_its_tokens_and_never_more(tmp_path, kind):
+    sight.save_sighted(tmp_path, kind)
+    config = hf.AutoConfig.from_pretrained(tmp_path)
+    processor = ImageProcessor(tmp_path, config, hf.AutoTokenizer.from_pretrained(tmp_path))
+    for size in ((40, 32), (24, 56), (200, 30)):
+        picture(0, size).save(file := io.BytesIO(), "PNG")
+        photos = [Picture(file.getvalue(), size)]
+        tokens = len(processor.inputs(photos, {}).ids)
+        assert 0 < processor.least_tokens(photos, {}) <= tokens
+
+
+def test_a_requests_pixel_limit(qwen, gemma):
+    folder, processor = qwen
+    chat = question(picture(0, (64, 64)), "what?")
+    small = copy.deepcopy(processor)
+    small.image_processor.size = type(small.image_processor.size)(
+        shortest_edge=256, longest_edge=1024
+    )
+    expected = sight.answer(sight.load(folder), small, chat)
+    assert expected != sight.answer(sight.load(folder), processor, chat)
+    with serving(folder) as handler:
+        for limits in ({"max_pixels": 1024}, {"size": {"longest_edge": 1024}}):
+            [(_, logprobs)] = ask(handler, [("base", chat)], mm_processor_kwargs=limits)
+            assert logprobs == pytest.approx(expected[1], abs=2e-3)
+    with serving(gemma[0]) as handler, pytest.raises(RequestError, match="has no max_pixels"):
+        ask(handler, [("base", chat)], mm_processor_kwargs={"max_pixels": 1024})
+
+
+def test_the_tower_reads_one_image_at_a_time(gemma, monkeypatch):
+    read = []
+    spans = ImageReader.spans
+
+    def counting(self, ids, inputs, towers):
+        read.append(len(inputs["pixel_values"]))
+        return spans(self, ids, inputs, towers)
+
+    monkeypatch.setattr(ImageReader, "spans", counting)
+    with serving(gemma[0]) as handler:
+        ask(handler, [("base", CHATS[1])])
+    assert read == [1, 1, 1]
+
+
+@pytest.mark.parametrize("most_images", [16, 0])
+def test_a_card_keeps_room_for_images_unless_they_are_off(qwen, monkeypatch, most_images):
+    """The CPU stands in for a card, on which reading an image peaks at 123 MB."""
+
+    def peak_bytes(device, read):
+        assert read()
+        return 123_000_000
+
+    def planned(gpus):
+        settings = parse_settings({"model": qwen[0], "limits": {"max_images": most_images}})
+        model = served_model.ServedModel(settings, resolve(settings), gpus)
+        model.start([])
+        return model.engines.default.limits.memory_plan.activation_bytes
+
+    load_base = served_model.load_base
+    monkeypatch.setattr(served_model, "load_base", lambda files, _, *how: load_base(files, 0, *how))
+    monkeypatch.setattr(image_memory, "peak_bytes", peak_bytes)
+    assert planned(gpus=1) - planned(gpus=0) == (323_000_000 if most_images else 0)

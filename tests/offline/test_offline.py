@@ -55,7 +55,7 @@ def test_eval_gives_pefts_losses_and_paired_intervals(tmp_path, run, references)
     tokenizer, chat = references["base"].tokenizer, [{"role": "user", "content": "the river"}]
     whole = [*chat, {"role": "assistant", "content": "runs"}]
     rows = [
-        {"text": "the sea", "weight": math.nan},
+        {"text": "the sea", "id": math.nan},
         {"prompt": "the", "completion": " river"},
         {"messages": whole},
     ]
@@ -117,11 +117,11 @@ def test_eval_counts_exact_matches_and_draws(tmp_path):
         ({"instruction": "a", "output": "b"}, "This one has instruction, output"),
         ({"prompt": "a", "completion": "b", "label": False}, "an answer to avoid"),
         ({"prompt": "a", "completion": "b", "system": "c"}, "`system`"),
-        ({"messages": CHAT, "images": ["a.png"]}, "`images`"),
+        ({"messages": CHAT, "images": ["a.png"]}, "images is not supported"),
         ({"messages": [CHAT[0], CHAT[1] | {"weight": 0}]}, "`weight` of 0"),
         ({"messages": CHAT, "tools": "[{"}, "line 3: tools"),
         ({"messages": [{"role": "user", "content": "hi"}]}, "end with the assistant"),
-        ({"text": "Z" * 600}, "Line 3, on base: The prompt has 60"),
+        ({"text": "Z" * 600}, "Line 3, on base: The prompt is too long: 60"),
     ],
 )
 def test_eval_names_a_bad_row(tmp_path, adapters, row, cause):
@@ -261,7 +261,7 @@ def test_batch_answers_a_failed_row_once_it_is_corrected(tmp_path, adapters, ref
         invoke("batch", adapters["one"], "--data", data, "--output", tmp_path / "out")
         return read(tmp_path / "out")
 
-    wrong, answered = run_with({"text": PROMPTS[0]})
+    wrong, answered = run_with({"question": PROMPTS[0]})
     assert "inputs" in wrong["error"]
     assert "top_p" in run_with({"inputs": PROMPTS[0], "top_p": 7})[0]["error"]
     corrected, kept = run_with({"inputs": PROMPTS[0], "max_new_tokens": 12})
@@ -283,9 +283,11 @@ def test_an_output_of_format_1_resumes_whole_on_smollm2(tmp_path):
     ("name", "content"),
     [
         ("in.json", '\n[\n  {"inputs": "the river", "max_new_tokens": 12}\n]'),
-        ("in.csv", 'note,inputs,max_new_tokens,seed\r\n"a,\nb",the river,12,\r\n'),
+        ("in.csv", 'note,inputs,max_new_tokens,parameters.seed\r\n"a,\nb",the river,12,\r\n'),
         ("in.csv", "note;inputs;max_new_tokens\na, b, c, d;the river;12\n;;\n  \n"),
         ("in.tsv", "prompt\tmax_tokens\nthe river\t12\n"),
+        ("in.csv", "Questions, 2026\n\nID;Prompt;Max_Tokens;Answer\n1;the river;12;wet\n"),
+        ("in.csv", ",text,parameters.max_tokens\n0,the river,12\n"),
     ],
 )
 def test_batch_reads_arrays_and_tables(tmp_path, adapters, references, name, content):

@@ -64,13 +64,14 @@ def test_a_key_that_was_meant_to_act_is_not_ignored(key, hint):
         NativeExchange({"inputs": "hi", key: 1}, SETTINGS)
 
 
-def test_what_clients_send_besides_is_ignored():
-    sent = """store metadata service_tier prompt_cache_retention prediction use_cache options
-    pad_token_id clean_up_tokenization_spaces request_id priority return_tensors
-    exploration""".split()
-    extra = dict.fromkeys(sent, "x")
-    assert NativeExchange({"inputs": "hi", **extra}, SETTINGS).requests[0].prompt == "hi"
-    assert ChatExchange(CHAT | extra, SETTINGS).requests[0].prompt.messages == CHAT["messages"]
+def test_what_clients_send_besides_changes_nothing():
+    for_all = {"metadata": {"a": "b"}, "request_id": "x", "priority": 0, "service_tier": "auto"}
+    of_pipelines = {"use_cache": True, "pad_token_id": 0, "options": {"wait_for_model": True}}
+    assert native(**for_all, **of_pipelines).options == native().options
+    of_openai = {"store": True, "prompt_cache_retention": "24h", "prediction": {"content": "a"}}
+    [row] = ChatExchange(CHAT | for_all | of_openai, SETTINGS).requests
+    assert row.options == ChatExchange(CHAT, SETTINGS).requests[0].options
+    assert row.prompt.messages == CHAT["messages"]
 
 
 def test_the_newer_name_for_a_length_wins():
@@ -149,7 +150,7 @@ def test_bad_inputs(inputs):
 
 def test_nulls_and_neutral_values_change_nothing():
     nulls = dict.fromkeys(["temperature", "stop", "grammar", "merged_adapters", "api_token"])
-    neutral = {"num_beams": 1, "watermark": False, "tools": [], "adapter_source": "hub", "new": 1}
+    neutral = {"num_beams": 1, "watermark": False, "tools": [], "adapter_source": "hub"}
     assert native(**nulls, **neutral).options == native().options
 
 
@@ -181,7 +182,7 @@ def test_schema_spellings(spelling):
 @pytest.mark.parametrize(
     ("exchange", "payload", "cause"),
     [
-        (NativeExchange, {"inputs": ["a"] * 129}, "129 answers.*128"),
+        (NativeExchange, {"inputs": ["a"] * 129, "max_new_tokens": 1}, "129 answers.*128"),
         (NativeExchange, {"inputs": ["a", "b"], "stream": True}, "without stream"),
         (CompletionExchange, {"prompt": ["a", "b"], "n": 65}, "^n: .*130 answers"),
         (CompletionExchange, {"prompt": "a" * 10**6, "n": 5}, "^n: the prompts, times n"),

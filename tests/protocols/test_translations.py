@@ -49,8 +49,13 @@ def test_a_chats_own_keys_are_not_dropped(route, body):
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "stores nothing"),
         ("/v1/responses", {"input": []}, "input: it has no items"),
         ("/v1/messages", {"sytem": "Be brief."}, "Did you mean system"),
-        ("/v1/embeddings", {"prompt": "query: "}, "Use prompt_name"),
-        ("/v1/embeddings", {"input_type": "query"}, "Use prompt_name"),
+        ("/v1/embeddings", {"instruction": "query: "}, "Use prompt, which goes before"),
+        ("/v1/embeddings", {"truncate_dim": 8}, "Use dimensions"),
+        ("/v1/embeddings", {"late_chunking": True}, "late_chunking is not supported"),
+        ("/v1/embeddings", {"embedding_type": "binary"}, "Use encoding_format"),
+        ("/v1/responses", {"previous_response_id": "a"}, "stores nothing"),
+        ("/v1/responses", {"messages": []}, "messages is not supported"),
+        ("/v1/responses", {"tools": [{"type": "web_search"}]}, 'web_search = "disabled"'),
         ("/classify", {"stride": 32, "truncation": True}, "stride is not supported"),
     ],
 )
@@ -63,4 +68,6 @@ def test_what_would_be_ignored_in_silence_is_refused(route, more, cause):
 
 
 def test_truncation_auto_is_taken():
-    assert open_exchange("/v1/responses", {"input": "hi", "truncation": "auto"}, SETTINGS).requests
+    [row] = open_exchange("/v1/responses", {"input": "hi", "truncation": "auto"}, SETTINGS).requests
+    assert row.prompt.messages == [{"role": "user", "content": "hi"}]
+    assert (row.options.truncate, row.options.truncation) == (None, None)

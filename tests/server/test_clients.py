@@ -63,7 +63,7 @@ def test_langchain(server, references):
     assert model.invoke(PROMPT) == "".join(model.stream(PROMPT)) == expected
     stop = expected[5:7]
     assert model.invoke(PROMPT, stop=[stop]) == expected[: expected.index(stop)]
-    with pytest.raises(errors.ValidationError, match="context holds 512"):
+    with pytest.raises(errors.ValidationError, match="> 511 maximum"):
         model.invoke("Z" * 600)
 
 

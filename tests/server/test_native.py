@@ -84,7 +84,7 @@ def test_tokenize(http):
     ("body", "cause"),
     [
         (payload("hi", "onee"), "no adapter named 'onee'. Did you mean 'one'"),
-        (payload("Z" * 600), "601 tokens, and the context holds 512"),
+        (payload("Z" * 600), "601 tokens > 511 maximum"),
         (payload("hi", temperature=-1), "parameters.temperature"),
         (payload("hi", grammar={"type": "regex", "value": "("}), "grammar"),
     ],

@@ -9,7 +9,8 @@ def _tool(name, **properties):
 def _template(call):
     return (
         "{% for t in tools or [] %}{{ t | tojson }}{% endfor %}{% for m in messages %}"
-        "[{{ m.role }}]{% if m.reasoning_content %}{{ m.reasoning_content }}|{% endif %}"
+        "[{{ m.role }}]{% if m.reasoning_content and not loop.last %}"
+        "{{ m.reasoning_content }}|{% endif %}"
         "{{ m.content }}{{ m.tool_call_id }}"
         "{% for c in m.tool_calls or [] %}" + call + "{% endfor %}{% endfor %}"
         "{% if add_generation_prompt %}[assistant]{% endif %}"

@@ -150,7 +150,7 @@ def test_a_huge_prompt_is_refused_or_cut_without_being_read(base, monkeypatch, a
                 "encode_text",
                 lambda t, *a, **k: lengths.append(len(t)) or encode(t, *a, **k),
             )
-        with pytest.raises(RequestError, match="has over .* tokens, and the context holds 512"):
+        with pytest.raises(RequestError, match="> 512 maximum. Only a part of it"):
             handler({"inputs": huge})
         asked = {"truncate": 100, "max_new_tokens": 1, "decoder_input_details": True}
         [cut] = handler({"inputs": huge, **asked})

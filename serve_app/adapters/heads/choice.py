@@ -49,7 +49,7 @@ class Heads:
         if self._is_encoder:
             head = encoder_classifier(artifact, adapted, task)
         else:
-            head = self._on_a_decoder(artifact, saved, tokenizer_pad_id)
+            head = self._on_a_decoder(artifact, saved, tokenizer_pad_id, task)
         return as_cross_encoder(head, files) if files and not files.head else head
 
     def to_adapt(
@@ -79,12 +79,12 @@ class Heads:
             head = encoder_classifier(base.artifact, model, task)
         else:
             _, tensors = split_head(base.saved_head)
-            head = decoder_classifier(base.artifact, tensors, base.model, None)
+            head = decoder_classifier(base.artifact, tensors, base.model, None, task)
         return as_cross_encoder(head, files) if files else head
 
     def _bases_task(self) -> Task | None:
         name = saved_class(self._base.model.config)
-        if name.endswith("ForTokenClassification") and self._is_encoder:
+        if name.endswith("ForTokenClassification"):
             return "tag"
         return "classify" if name.endswith("ForSequenceClassification") else None
 
@@ -125,7 +125,7 @@ class Heads:
         return None
 
     def _on_a_decoder(
-        self, artifact: Artifact, saved: SavedAdapter, tokenizer_pad_id: int | None
+        self, artifact: Artifact, saved: SavedAdapter, tokenizer_pad_id: int | None, task: Task
     ) -> Classifier:
         if getattr(saved.config, "alora_invocation_tokens", None):
             raise LoadError(
@@ -133,7 +133,7 @@ class Heads:
                 "that generate. Train it without alora_invocation_tokens."
             )
         tensors = saved.head or split_head(self._base.saved_head)[1]
-        head = decoder_classifier(artifact, tensors, self._base.model, tokenizer_pad_id)
+        head = decoder_classifier(artifact, tensors, self._base.model, tokenizer_pad_id, task)
         # With virtual embeddings PEFT passes no ids, so transformers cannot tell what is padding.
         hides_ids = saved.config.is_prompt_learning and saved.method not in PREFIX_METHODS
         return replace(head, pad_id=None) if hides_ids else head

@@ -31,6 +31,8 @@ class InputRules:
     """Whether a text that is too long is cut, and not refused."""
     max_length: int | None = None
     """Unset, it is the tokenizer's."""
+    lengths: Mapping[str, int | None] = field(default_factory=dict)
+    """In its place, for a `query` or a `document`."""
     lower_case: bool = False
     as_chat: bool = False
     template_arguments: Mapping[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""On a decoder, a classifier is an adapter like any other, and a linear layer on its last state."""
+"""On a decoder, a classifier is an adapter like any other, and a linear layer on its states."""
 
 import re
 from collections.abc import Mapping
@@ -6,15 +6,24 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedModel
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    PreTrainedModel,
+)
 
 from serve_app.adapters.heads.kinds import Classifier, Reads
 from serve_app.adapters.heads.labels import read_labelling
 from serve_app.errors import LoadError, listed
 from serve_app.files.locate import Artifact
+from serve_app.messages import Task
 
 HEAD_MODULES = ("score", "classifier")
-_HEAD = re.compile(r"(?:base_model\.|model\.)*score\.(.*)")
+_HEAD = re.compile(r"(?:base_model\.|model\.)*(?:score|classifier)\.(.*)")
+_CLASSES = {
+    "classify": MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    "tag": MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+}
 
 
 def split_head(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -28,14 +37,18 @@ def decoder_classifier(
     head: Mapping[str, Tensor],
     base: PreTrainedModel,
     tokenizer_pad_id: int | None,
+    task: Task,
 ) -> Classifier:
     where = f"The classifier in {artifact.folder}"
-    inputs = _head_inputs(base, artifact.folder)
-    if "weight" not in head or head.keys() - {"weight", "bias"}:
+    layer = _head_layer(base, artifact.folder, task)
+    inputs = layer.in_features
+    needed = dict(layer.named_parameters()).keys()
+    if needed - head.keys() or head.keys() - {"weight", "bias"}:
+        names = listed(f"score.{name}" for name in needed)
         holds = f"only {listed(f'score.{name}' for name in head)}" if head else "none"
         raise LoadError(
-            f"{where} needs its head's weights, score.weight, and has {holds}. Train it with "
-            'task_type="SEQ_CLS", and without the head among its target_modules.'
+            f"{where} needs its head's weights, {names}, and has {holds}. Train it with "
+            "task_type SEQ_CLS or TOKEN_CLS, and without the head among its target_modules."
         )
     weight = head["weight"].to(base.device, torch.float32)
     bias = head.get("bias")
@@ -45,24 +58,34 @@ def decoder_classifier(
             "It was probably trained on another base: set `base_model` to the right one."
         )
     bias = None if bias is None else bias.to(weight)
+    labelling = read_labelling(artifact, base.config, len(weight), tokenizer_pad_id)
+    if task == "tag":
+        return Classifier(
+            compute=lambda states: torch.nn.functional.linear(states.to(weight), weight, bias),
+            reads=Reads.ALL_STATES,
+            labels=labelling.labels,
+            activation=labelling.activation,
+            task=task,
+        )
     return Classifier(
         compute=lambda states: torch.nn.functional.linear(states[-1].to(weight), weight, bias),
         reads=Reads.LAST_STATE,
-        **vars(read_labelling(artifact, base.config, len(weight), tokenizer_pad_id)),
+        **vars(labelling),
     )
 
 
-def _head_inputs(base: PreTrainedModel, folder: Path) -> int:
-    """Refuses a base whose classifiers are more than a linear layer on the last token."""
+def _head_layer(base: PreTrainedModel, folder: Path, task: Task) -> torch.nn.Linear:
+    """Refuses a base whose classifiers are more than a linear layer."""
     kind = type(base.config)
     head = None
-    if kind in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+    if kind in _CLASSES[task]:
         with torch.device("meta"):
             config = kind.from_dict(base.config.to_dict())
-            head = getattr(MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[kind](config), "score", None)
+            model = _CLASSES[task][kind](config)
+        head = getattr(model, "score", getattr(model, "classifier", None))
     if not isinstance(head, torch.nn.Linear):
         raise LoadError(
             f"The adapter in {folder} is a classifier, and its base is a {base.config.model_type} "
             "model. Classifiers are served on encoders, and on decoders such as Llama or Qwen."
         )
-    return head.in_features
+    return head

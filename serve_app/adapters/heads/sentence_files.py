@@ -19,8 +19,9 @@ from serve_app.adapters.heads.kinds import (
     Stage,
     token_scorer,
 )
-from serve_app.errors import LoadError, summary
+from serve_app.errors import LoadError, listed, summary
 from serve_app.files.sources import optional_json, parse_json, read_json
+from serve_app.known_keys import Harmless, always, unapplied, when
 from serve_app.messages import Activation
 
 _OLD_POOLING_KEYS = {
@@ -33,6 +34,36 @@ _OLD_POOLING_KEYS = {
 }
 _ACTIVATIONS: dict[str, Activation] = {"Sigmoid": "sigmoid", "Identity": "none"}
 _VECTOR = "sentence_embedding"
+_LOADING = always(
+    """trust_remote_code torch_dtype dtype attn_implementation device_map use_fast padding_side
+    cache_dir token revision local_files_only subfolder use_cache"""
+)
+_KNOWN_KEYS: dict[str, tuple[str, Harmless]] = {
+    "model": (
+        "prompts default_prompt_name similarity_fn_name truncate_dim activation_fn",
+        always("model_type __version__ keep_in_fp32_modules requirements"),
+    ),
+    "Transformer": (
+        """max_seq_length query_length document_length do_lower_case modality_config
+        processing_kwargs tokenizer_args processor_kwargs model_args model_kwargs config_args
+        config_kwargs""",
+        always("transformer_task module_output_name unpad_inputs backend"),
+    ),
+    "tokenizer": ("model_max_length", _LOADING),
+    "loading": ("", _LOADING),
+    "processing": ("common text chat_template", always("image audio video")),
+    "text": ("truncation max_length", always("padding padding_side return_tensors")),
+    "Pooling": (
+        " ".join(["pooling_mode include_prompt", *_OLD_POOLING_KEYS]),
+        always("embedding_dimension word_embedding_dimension"),
+    ),
+    "stage": (
+        "module_input_name module_output_name activation_function use_residual",
+        always("in_features out_features bias dimension dropout"),
+    ),
+    "LogitScore": ("true_token_id false_token_id", when(["causal_logits"], "module_input_name")),
+}
+"""For each kind of config, the keys that are applied, and those that change nothing."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +107,7 @@ def _read(folder: Path, device: torch.device) -> SentenceFiles | None:
     listing = folder / "modules.json"
     if not listing.is_file():  # older cross-encoders have only their config
         return SentenceFiles(None, InputRules(cuts=True), activation) if activation else None
-    config = optional_json(folder / "config_sentence_transformers.json")
+    config = _known("model", optional_json(folder / "config_sentence_transformers.json"), folder)
     modules = parse_json(b'{"modules": %s}' % listing.read_bytes(), listing)["modules"]
     stages = [(each["type"].rpartition(".")[2], _inside(folder, each["path"])) for each in modules]
     kinds = [kind for kind, _ in stages]
@@ -85,7 +116,7 @@ def _read(folder: Path, device: torch.device) -> SentenceFiles | None:
     rules = _rules(folder, config)
     head: Head | None = None
     if kinds[1:] == ["LogitScore"]:
-        ids = read_json(stages[1][1] / "config.json")
+        ids = _known("LogitScore", read_json(stages[1][1] / "config.json"), folder)
         head = token_scorer(ids["true_token_id"], ids.get("false_token_id"), rules)
     elif kinds[1:2] == ["Pooling"]:
         head = replace(_embedder(stages[1:], config, device), rules=rules)
@@ -100,15 +131,34 @@ def _inside(folder: Path, path: str) -> Path:
     return folder / path
 
 
+def _known(kind: str, config: dict[str, Any] | None, folder: Path) -> dict[str, Any]:
+    """The config, unless it switches on something that would be dropped."""
+    applied, harmless = _KNOWN_KEYS[kind]
+    switched_on = {key: value for key, value in (config or {}).items() if value not in ({}, [])}
+    keys = unapplied(switched_on, applied.split(), harmless)
+    if keys:
+        raise LoadError(
+            f"The sentence-transformers files in {folder} set {listed(keys)}, which cannot be "
+            "applied. Serve a copy without that, or put it into the model's own config."
+        )
+    return config or {}
+
+
 def _rules(folder: Path, config: dict[str, Any]) -> InputRules:
     saved = next(map(read_json, sorted(folder.glob("sentence_*_config.json"))), {})
-    processing = saved.get("processing_kwargs") or {}
-    text = (processing.get("common") or {}) | (processing.get("text") or {})
+    saved = _known("Transformer", saved, folder)
+    for key in ("model_args", "model_kwargs", "config_args", "config_kwargs"):
+        _known("loading", saved.get(key), folder)
+    of_the_tokenizer = saved.get("tokenizer_args") or saved.get("processor_kwargs")
+    longest = _known("tokenizer", of_the_tokenizer, folder).get("model_max_length")
+    processing = _known("processing", saved.get("processing_kwargs"), folder)
+    text = _known("text", (processing.get("common") or {}) | (processing.get("text") or {}), folder)
     return InputRules(
         prompts=config.get("prompts") or {},
         default_prompt=config.get("default_prompt_name"),
         cuts=text.get("truncation", True) not in (False, "do_not_truncate"),
-        max_length=text.get("max_length") or saved.get("max_seq_length"),
+        max_length=text.get("max_length") or longest or saved.get("max_seq_length"),
+        lengths={role: saved.get(f"{role}_length") for role in ("query", "document")},
         lower_case=bool(saved.get("do_lower_case")),
         as_chat="message" in (saved.get("modality_config") or ()),
         template_arguments=processing.get("chat_template") or {},
@@ -118,7 +168,7 @@ def _rules(folder: Path, config: dict[str, Any]) -> InputRules:
 def _embedder(
     stages: list[tuple[str, Path]], config: dict[str, Any], device: torch.device
 ) -> Embedder:
-    pooling = read_json(stages[0][1] / "config.json")
+    pooling = _known("Pooling", read_json(stages[0][1] / "config.json"), stages[0][1])
     old_modes = [mode for key, mode in _OLD_POOLING_KEYS.items() if pooling.get(key)]
     modes = pooling.get("pooling_mode") or old_modes or "mean"
     poolings = [modes] if isinstance(modes, str) else modes
@@ -143,6 +193,8 @@ def _embedder(
 
 def _stage(kind: str, folder: Path, weights: dict[str, Tensor]) -> Stage:
     config = optional_json(folder / "config.json")
+    if kind in ("Normalize", "Dropout", "LayerNorm", "Dense"):
+        _known("stage", config, folder)
     if {config.get(f"module_{side}_name") or _VECTOR for side in ("input", "output")} != {_VECTOR}:
         raise _unserved(folder.parent, f"{kind} on other values than the text's vector")
     match kind:

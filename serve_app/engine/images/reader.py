@@ -32,7 +32,7 @@ _UNDERSTOOD = frozenset(
 
 
 class ImageReader:
-    """Any thread may use it. It reads one prompt at a time, which bounds its memory."""
+    """Any thread may use it. It reads one image at a time, which bounds its memory."""
 
     def __init__(self, base: PreTrainedModel) -> None:
         self._view = make_view(base)

@@ -1,7 +1,7 @@
 """A prompt with images is token ids, and spans whose embeddings replace those of their ids."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -31,6 +31,17 @@ class Span:
     def nbytes(self) -> int:
         tensors = (self.embeddings, self.positions, self.layer_inputs)
         return sum(each.nbytes for each in tensors if each is not None)
+
+    def moved(self, tokens: int, shift: int) -> "Span":
+        """The same span behind more tokens, whose images have moved positions by `shift`."""
+        if self.positions is None:
+            return replace(self, start=self.start + tokens)
+        return replace(
+            self,
+            start=self.start + tokens,
+            positions=self.positions + tokens + shift,
+            shift=self.shift + shift,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,7 +70,8 @@ class AdaptableModules:
                     _unpacked, product, columns, is_transposed
                 )
             elif is_unquantized(module):  # the kernels may have moved its weight beside the others
-                self._base.get_submodule(name).weight.data = module.weight.data
+                for view in (self._base, *self._views):
+                    view.get_submodule(name).weight.data = module.weight.data
         return product
 
     def add_linear(self, *names: str) -> Linear:
@@ -119,6 +120,12 @@ class AdaptableModules:
         weight = torch.empty(0) if saved is None else saved.detach().float() + offset
         self._norms[name] = Norm(self._count(), name, weight, epsilon, offset)
         return self._norms[name]
+
+    @property
+    def summary(self) -> str:
+        """A hook that stops matching changes no answer, so only these counts would show it."""
+        fused = sum(len(linear.names) > 1 for linear in self._linears)
+        return f"{len(self._linears)} matmuls ({fused} of them fused) and {len(self._norms)} norms"
 
     def drop_packed_weights(self) -> None:
         """From our own views. It comes before the probe, which so shows that none is still read."""

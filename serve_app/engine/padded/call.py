@@ -87,11 +87,15 @@ class GenerateCall:
         inputs = _model_inputs(model, list(self._generating))
         taken = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
         wanted = max(task.options.max_new_tokens or 1 for task in self._generating.values())
+        config = GenerationConfig(
+            max_new_tokens=min(wanted, self._room - taken), pad_token_id=_FILLER
+        )
+        if model.config.is_encoder_decoder:
+            starts = [task.decoder_start for task in self._generating.values()]
+            config.decoder_start_token_id = starts
         model.generate(
             **inputs,
-            generation_config=GenerationConfig(
-                max_new_tokens=min(wanted, self._room - taken), pad_token_id=_FILLER
-            ),
+            generation_config=config,
             # Functions, not methods: PEFT deep-copies these for some methods.
             logits_processor=LogitsProcessorList([lambda _, logits: self._choose(logits)]),
             stopping_criteria=StoppingCriteriaList([lambda ids, _: self._finished(ids)]),

@@ -13,6 +13,7 @@ _INCOMPLETE = "\ufffd"
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 _MAX_CONTEXT_TOKENS = 8
 _MAX_HELD_TOKENS = 64
+_SETTLED = re.compile(r".*[^ ]{3}", re.DOTALL)  # no rule reaches further past a space than " n't"
 
 
 class Vocabulary:
@@ -27,6 +28,12 @@ class Vocabulary:
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._spelling = lru_cache(maxsize=2**16)(self._spell)
         self._size = len(tokenizer)
+        self._spaced = tokenizer.encode("a .", add_special_tokens=False)
+
+    def cleans_spaces(self, wanted: bool | None) -> bool:
+        """Whether `tokenizer.decode` would remove the spaces before punctuation."""
+        decoded = self.tokenizer.decode(self._spaced, clean_up_tokenization_spaces=wanted)
+        return bool(decoded != self._decode(self._spaced, False))
 
     def decode(self, ids: Sequence[int], keep: Set[int] = frozenset()) -> str:
         """Special tokens are left out, except those in `keep`."""
@@ -104,6 +111,23 @@ class Detokenizer:
         if text.startswith(self._sent_text):
             return text[len(self._sent_text) :]
         return self._decode(self._held)  # a stray byte spoiled the bytes before it
+
+
+class SpaceCleaner:
+    """The tokenizer's `clean_up_tokenization`, on a text that comes in pieces."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._clean = vocabulary.tokenizer.clean_up_tokenization
+        self._held = ""
+
+    def push(self, piece: str, last: bool = False) -> str:
+        text = self._held + piece
+        settled = _SETTLED.match(text)
+        end = settled.end() if settled else 0
+        if last:
+            end = len(text)
+        self._held = text[end:]
+        return str(self._clean(text[:end]))
 
 
 class StopScanner:

@@ -11,7 +11,7 @@ from torch import Tensor
 from serve_app.adapters.heads.kinds import Reads
 from serve_app.engine.faults import raise_if_fatal
 from serve_app.engine.kernels.contract import Kernels
-from serve_app.engine.tasks.detokenize import Detokenizer, StopScanner, Vocabulary
+from serve_app.engine.tasks.detokenize import Detokenizer, SpaceCleaner, StopScanner, Vocabulary
 from serve_app.engine.tasks.row import Row
 from serve_app.engine.tasks.sampling import Choice, Sampler, choose, lines_of
 from serve_app.engine.tasks.score import PromptScores
@@ -34,7 +34,10 @@ class Generate:
     vocabulary: Vocabulary
     detokenizer: Detokenizer
     stops: StopScanner
+    spaces: SpaceCleaner | None = None
     parser: TurnParser | None = None
+    decoder_start: int | None = None
+    """The first token of an encoder-decoder's answer."""
     answer: list[int] = field(default_factory=list)
     reads = Reads.LAST_LOGITS
 
@@ -74,6 +77,8 @@ class Generate:
                 reason = "length"
         if reason:
             text += self.detokenizer.flush()
+        if self.spaces:
+            text = self.spaces.push(text, last=reason is not None)
         text = self.stops.push(text, last=reason is not None)
         if self.stops.matched:
             reason = "stop_sequence"

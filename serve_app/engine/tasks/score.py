@@ -15,6 +15,8 @@ class PromptScores:
         self._prompt = prompt
         self._first = options.score_from or len(prompt)
         self._alternatives = options.top_logprobs or 0
+        if options.prompt_logprobs is not None:
+            self._alternatives = options.prompt_logprobs
         self._vocabulary = vocabulary
 
     @property

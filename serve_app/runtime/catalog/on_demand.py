@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 from serve_app.engine.faults import is_out_of_memory
 from serve_app.engine.process import release_freed_memory
-from serve_app.errors import Fault, LoadError, RequestError
-from serve_app.files.buckets import BucketOutageError
-from serve_app.files.hub import HubOutageError, NotOnHubError
+from serve_app.errors import Fault, LoadError, PassingError, RequestError
+from serve_app.files.hub import NotOnHubError
 from serve_app.files.locate import Artifact
 from serve_app.files.versions import FilesChangedError
 from serve_app.findings import refuse_unless_allowed
@@ -288,6 +287,6 @@ class OnDemandAdapters:
 def _fault_of(error: Exception) -> Fault:
     if isinstance(error, NotOnHubError):
         return Fault.UNKNOWN_MODEL
-    if isinstance(error, HubOutageError | BucketOutageError | FilesChangedError):
+    if isinstance(error, PassingError):
         return Fault.UNAVAILABLE
     return Fault.GENERATION

@@ -17,8 +17,8 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from serve_app.errors import Fault, LoadError, RequestError, without_paths
-from serve_app.files.buckets import BucketOutageError, NotInBucketError
+from serve_app.errors import Fault, LoadError, PassingError, RequestError, without_paths
+from serve_app.files.buckets import NotInBucketError
 from serve_app.files.locate import Artifact, locate
 from serve_app.files.sources import open_source
 from serve_app.files.versions import FilesChangedError, unchanged
@@ -168,7 +168,7 @@ def explaining_refusals() -> Iterator[None]:
     try:
         yield
     except (LoadError, OSError) as error:
-        is_passing = isinstance(error, BucketOutageError | FilesChangedError)
+        is_passing = isinstance(error, PassingError)
         message = f"The adapter is not loaded. {without_paths(str(error))}"
         fault = Fault.UNAVAILABLE if is_passing else Fault.INVALID
         raise RequestError(message, fault, "lora_path") from None

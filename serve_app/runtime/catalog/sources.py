@@ -11,8 +11,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
 
-from huggingface_hub import constants
-
 from serve_app.errors import Fault, LoadError, RequestError, without_paths
 from serve_app.files.buckets import BucketFolder, NotInBucketError, list_folder, subfolders
 from serve_app.files.locate import Artifact, locate
@@ -190,12 +188,10 @@ class HubAdapters:
         return math.inf  # a commit never changes
 
     def locate(self, name: str) -> Artifact:
-        return locate(name, "adapter", open_repository(name))
+        return locate(name, "adapter", replace(open_repository(name), is_bounded=True))
 
     def without_paths(self, name: str, message: str) -> str:
-        return re.sub(
-            rf"{re.escape(constants.HF_HUB_CACHE)}(/[\w.-]+/snapshots/\w+)?", name, message
-        )
+        return without_paths(re.sub(r"/\S*/snapshots/\w+", name, message))
 
 
 def _is_a_subfolder(name: str) -> bool:

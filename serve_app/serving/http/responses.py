@@ -87,16 +87,20 @@ async def streamed_reply(
                 yield _encoded(events, dialect)
         except RequestError as error:
             account.error = error
-            yield _encoded([dialect.error_body(error)], dialect)
+            yield _encoded([dialect.error_body(error), *exchange.failure_events(error)], dialect)
 
     described = {} if first is None else _describe(job)
     return StreamingResponse(body(), headers=_STREAM_HEADERS | described)
 
 
 async def _events_or_silence(job: Job, exchange: Exchange) -> tuple[list[object] | None, bool]:
+    """Tokens that make no event, as those of a call do, are silence too."""
     try:
         async with asyncio.timeout(KEEP_ALIVE_S):
-            return await next_events(job, exchange)
+            while True:
+                events, is_last = await next_events(job, exchange)
+                if events or is_last:
+                    return events, is_last
     except TimeoutError:
         return None, False
 

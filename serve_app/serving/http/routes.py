@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve_app import __version__, messages
 from serve_app.errors import Fault, RequestError
+from serve_app.files.image_urls import with_images_fetched
 from serve_app.protocols import lookups
 from serve_app.protocols.anthropic import ANTHROPIC, MessagesExchange, MessagesRequest
 from serve_app.protocols.dialect import Dialect
@@ -142,8 +143,8 @@ def _model_routes(server: Server) -> APIRouter:
             request: Request, account: Annotated[Account, _accounted(server)]
         ) -> Response:
             exchange = open_exchange(path, await read_payload(request, settings), settings)
-            job = server.start(account, exchange.requests)
             async with deadline(deadline_s, account.seconds):
+                job = await server.start(account, exchange.requests)
                 if exchange.stream:
                     return await streamed_reply(job, exchange, route.dialect, account, deadline_s)
                 return await whole_reply(job, exchange)
@@ -159,15 +160,17 @@ def _model_routes(server: Server) -> APIRouter:
 
     @routes.post("/tokenize", **documented(NATIVE, tokens, lookups.TokenizeRequest))
     async def tokenize(request: Request) -> Response:
-        exchange = lookups.TokenizeExchange(await read_payload(request, settings))
-        result = await ask(server, "tokenize", exchange.request, exchange.add_special_tokens)
+        exchange = lookups.TokenizeExchange(await read_payload(request, settings), settings)
+        [row] = await with_images_fetched([exchange.request], settings)
+        result = await ask(server, "tokenize", row, exchange.add_special_tokens)
         return json_response(exchange.reply(result))
 
     counting = documented(ANTHROPIC, dict[str, int], MessagesRequest)
 
     @routes.post("/v1/messages/count_tokens", **counting)
     async def count_tokens(request: Request) -> Response:
-        [row] = MessagesExchange(await read_payload(request, settings), settings).requests
+        exchange = MessagesExchange(await read_payload(request, settings), settings)
+        [row] = await with_images_fetched(exchange.requests, settings)
         result = await ask(server, "tokenize", row, False)
         return json_response({"input_tokens": len(result.tokens)})
 
@@ -175,7 +178,7 @@ def _model_routes(server: Server) -> APIRouter:
         "/detokenize", **documented(NATIVE, lookups.Detokenized, lookups.DetokenizeRequest)
     )
     async def detokenize(request: Request) -> Response:
-        body = lookups.DetokenizeRequest.parse(await read_payload(request, settings))
+        body = lookups.DetokenizeRequest.parse(await read_payload(request, settings), settings)
         return json_response({"prompt": await ask(server, "detokenize", body.tokens, body.model)})
 
     @routes.get("/tokenizer_info", **documented(NATIVE, messages.TokenizerInfo))

@@ -7,6 +7,7 @@ from fastapi import Request
 from serve_app import messages
 from serve_app.errors import Fault, RequestError
 from serve_app.protocols.body import parse_body, text_bytes
+from serve_app.serving.body_limits import declared_length
 from serve_app.serving.http.responses import deadline
 from serve_app.serving.observe.accounting import Account
 from serve_app.serving.observe.health import Health
@@ -23,7 +24,7 @@ class Server(Protocol):
     controls: TrainerControls
     pending_rows: int
 
-    def start(self, account: Account, rows: list[messages.RowSpec]) -> Job: ...
+    async def start(self, account: Account, rows: list[messages.RowSpec]) -> Job: ...
 
     async def scrape(self) -> bytes: ...
 
@@ -38,12 +39,15 @@ async def ask(server: Server, method: str, *arguments: object) -> Any:
 async def read_payload(request: Request, settings: Settings) -> dict[str, Any]:
     """FastAPI's `max_body_size` would replace the dialect's error with plain text."""
     limit = settings.limits.max_body_bytes
+    too_large = RequestError(f"The request body is over {limit} bytes.", Fault.TOO_LARGE)
+    if declared_length(request.scope) > limit:
+        raise too_large
     content = bytearray()
     async with deadline(settings.limits.deadline_s):
         async for chunk in request.stream():
             content += chunk
             if len(content) > limit:
-                raise RequestError(f"The request body is over {limit} bytes.", Fault.TOO_LARGE)
+                raise too_large
     body = bytes(content)
     limit = settings.limits.text_bytes
     if len(body) > limit and text_bytes(body) > limit:

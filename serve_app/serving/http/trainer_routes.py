@@ -24,7 +24,7 @@ def trainer_routes(server: Server) -> APIRouter:
         async def load_adapter(request: Request) -> Response:
             """Once it returns, every replica answers that name with these weights."""
             controls.require_load_roots()
-            body = training.LoadRequest.parse(await read_payload(request, settings))
+            body = training.LoadRequest.parse(await read_payload(request, settings), settings)
             replaces = not prefix if body.load_inplace is None else body.load_inplace
             load = Load(body.lora_name, body.lora_path, replaces)
             version = await ask(server, "load_adapter", load)
@@ -38,7 +38,9 @@ def trainer_routes(server: Server) -> APIRouter:
         async def unload_adapter(request: Request) -> Response:
             """Its rows that are running finish."""
             controls.require_load_roots()
-            name = training.UnloadRequest.parse(await read_payload(request, settings)).lora_name
+            name = training.UnloadRequest.parse(
+                await read_payload(request, settings), settings
+            ).lora_name
             await ask(server, "unload_adapter", name)
             controls.announce(name)
             return json_response(f"Success: the adapter {name!r} is unloaded.")

@@ -59,5 +59,5 @@ class Account:
         seconds = self.seconds
         self._metrics.record(outcome, start, results, job.first_token_at - self._began, seconds)
         who = f"{start.model!r}, version {start.version}" if start else "no adapter"
-        tokens = sum(len(result.updates) for result in results)
+        tokens = sum(len(each.updates) or each.start.prompt_tokens for each in results)
         logger.info("Request %s: %s, %s, %d tokens, %.2f s", self.name, said, who, tokens, seconds)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 import uuid
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,6 +22,7 @@ from serve_app.messages import (
     is_last,
 )
 from serve_app.serving.wire.link import Lost, ModelLink, replica_lost
+from serve_app.settings import Limits
 
 RETRY_AFTER_S = 0.5
 _MOST_RESTARTS = 2  # in a redeploy, replicas may differ for minutes
@@ -48,7 +50,7 @@ class _Progress:
 
 class Job:
     def __init__(
-        self, name: str, specs: list[RowSpec], link: ModelLink, enqueue: Enqueue, retries: int
+        self, name: str, specs: list[RowSpec], link: ModelLink, enqueue: Enqueue, limits: Limits
     ) -> None:
         self.group_size = 0
         self.first_token_at = 0.0
@@ -58,14 +60,20 @@ class Job:
         self._enqueue = enqueue
         request_id = uuid.uuid4().hex
         specs = [replace(spec, request_id=request_id, reports_compiling=True) for spec in specs]
-        self._rows = [_Progress(spec, retries) for spec in specs]
+        self._rows = [_Progress(spec, limits.max_retries) for spec in specs]
+        self._rows_at_once = limits.rows_at_once
+        self._unsent: deque[_Progress] = deque()
         self._versions: set[str] = set()
         self._restarts_left = _MOST_RESTARTS
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
 
     def start(self) -> None:
-        for row in self._rows:
+        """A request with many texts sends the next one whenever one has ended."""
+        self._unsent = deque(self._rows[self._rows_at_once :])
+        for row in self._unsent:
+            row.outputs = []
+        for row in self._rows[: self._rows_at_once]:
             self._send(row)
 
     def started(self) -> bool:
@@ -114,6 +122,8 @@ class Job:
         if isinstance(event, Update | Pooled):
             row.outputs.append(event)
             self.first_token_at = self.first_token_at or time.monotonic()
+            if is_last(event) and self._unsent:
+                self._send(self._unsent.popleft())
             if event.start:
                 self._keep_to_one_version(event.start.version)
         elif isinstance(event, Compiled):

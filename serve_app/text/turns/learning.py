@@ -1,6 +1,6 @@
 """Find a model's turn format: from the settings, its `response_template`, or its chat template.
 
-Where the chat template writes calls, a format is accepted only if it reads those back.
+A learned format is trusted only if it reads the template's own turns back, in all their forms.
 """
 
 import json
@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 from serve_app.messages import Token, Update
@@ -26,9 +27,26 @@ from serve_app.text.turns.formats import (
 )
 from serve_app.text.turns.learned_calls import learn_calls
 from serve_app.text.turns.parser import ChatTurnParser, opens_in
-from serve_app.text.turns.samples import ANSWER, EMPTY, FLAT, HARD, TAG, THOUGHT, Render, Sample
+from serve_app.text.turns.samples import (
+    ANSWER,
+    EMPTY,
+    FLAT,
+    HARD,
+    TAG,
+    THOUGHT,
+    Render,
+    Sample,
+    Turn,
+)
 
 _USUAL_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_TURNS_WITH_CALLS: list[tuple[str, list[Sample]]] = [
+    ("", [HARD]),
+    ("", [EMPTY]),
+    ("", [FLAT, HARD]),
+    (ANSWER, [FLAT]),
+]
+"""Each has a text and calls, and is tried with and without a thought."""
 
 
 def turn_format(
@@ -70,22 +88,31 @@ def _is_learned(saved: Mapping[str, Any], template: ChatTemplate | None, turns: 
 def _learn(template: ChatTemplate, added_tokens: Mapping[str, int]) -> TurnFormat:
     render = template.render
     plain = samples.write_turn(render, answer=ANSWER)
-    before, _, ending = (plain.said if plain else "").partition(ANSWER)
-    usual = _usual_region(template.default + template.for_tools)
-    turns = _reasoning(render, before.strip(), ending) or TurnFormat(usual, None)
+    before_an_answer = plain.said.partition(ANSWER)[0] if plain else ""
+    answered = plain or samples.write_turn(render, THOUGHT, ANSWER)  # some insist on a thought
+    ending = answered.said.partition(ANSWER)[2] if answered else ""
+    turns = _reasoning(render, before_an_answer.strip(), ending) or _without_thoughts(
+        template, before_an_answer
+    )
     write = partial(_calls_alone, render, turns, ending)
-    if FLAT[0] not in (write([FLAT]) or ""):
+    one_call = write([FLAT]) or ""
+    if FLAT[0] not in one_call:
         return _as_instructed(turns, samples.prompt_with_tools(render), added_tokens)
-    candidates = _known_formats(write([FLAT]) or "")
+    candidates = _known_formats(one_call)
     with suppress(ValueError):
         candidates.append(learn_calls(write))
     for form in candidates:
         found = replace(turns, tools=form)
-        if all(
-            _reads_calls(found, write(calls), calls) for calls in ([HARD], [EMPTY], [FLAT, HARD])
-        ):
+        if _reads_every_turn(found, render, ending):
             return found
     return turns
+
+
+def _without_thoughts(template: ChatTemplate, before_an_answer: str) -> TurnFormat:
+    """For a template that writes none. Its answers may still open with a recipient's name."""
+    usual = _usual_region(template.default + template.for_tools)
+    is_a_word = before_an_answer.strip().isalnum()
+    return TurnFormat(usual, None, header=before_an_answer if is_a_word else "")
 
 
 def _as_instructed(turns: TurnFormat, prompt: str, added_tokens: Mapping[str, int]) -> TurnFormat:
@@ -108,10 +135,12 @@ def _known_formats(written: str) -> list[ToolFormat]:
 
 def _reasoning(render: Render, before_an_answer: str, ending: str) -> TurnFormat | None:
     turn = samples.write_turn(render, THOUGHT, ANSWER)
-    before, _, rest = (turn.said if turn else "").partition(THOUGHT)
-    if turn is None or ANSWER not in rest:
+    if turn is None or THOUGHT not in turn.said:
+        return _reasoning_beside_calls(render)
+    before, _, rest = turn.said.partition(THOUGHT)
+    if ANSWER not in rest:
         return None
-    opening = before.strip() or "".join(TAG.findall(turn.prompt)[-1:])
+    opening = _opening(turn.prompt, before)
     closing = rest.partition(ANSWER)[0].strip()
     header = ""
     # A turn without reasoning begins with an empty thought, or with a header for its answer.
@@ -127,17 +156,45 @@ def _reasoning(render: Render, before_an_answer: str, ending: str) -> TurnFormat
     return turns if (read.reasoning, read.text) == (THOUGHT, ANSWER) else None
 
 
+def _reasoning_beside_calls(render: Render) -> TurnFormat | None:
+    """Some templates keep a thought only in a turn that calls a tool."""
+    turn = samples.write_turn(render, THOUGHT, calls=[FLAT])
+    if turn is None or THOUGHT not in turn.said:
+        return None
+    before, _, rest = turn.said.partition(THOUGHT)
+    opening = _opening(turn.prompt, before)
+    closing = TAG.match(rest.lstrip())
+    if not (TAG.search(opening) and closing):
+        return None
+    turns = TurnFormat(_region(opening, closing[0]), None)
+    return turns if _read(turns, turn.prompt, turn.said).reasoning == THOUGHT else None
+
+
+def _opening(prompt: str, before_the_thought: str) -> str:
+    """The prompt may have opened the thought already."""
+    return before_the_thought.strip() or "".join(TAG.findall(prompt)[-1:])
+
+
 def _calls_alone(
     render: Render, turns: TurnFormat, ending: str, calls: Sequence[Sample]
 ) -> str | None:
-    turn = samples.write_turn(render, calls=calls)
+    turn = samples.write_turn(render, calls=calls) or samples.write_turn(render, THOUGHT, "", calls)
+    said = _as_one_turn(turn, ending)
+    tags = turns.reasoning_tags()
+    if said is None or tags is None:
+        return said
+    before, closing, after = said.partition(tags[1])
+    return after.lstrip() if closing and calls[0][0] not in before else said
+
+
+def _as_one_turn(turn: Turn | None, ending: str) -> str | None:
+    """What the model would say. None if the template refuses that, or makes several turns of it."""
     if turn is None:
         return None
     said = _without_ending(turn.said, ending)
-    if len(calls) > 1 and ending.strip() and ending.strip() in said:
-        return None  # each call got a turn of its own
-    tags = turns.reasoning_tags()
-    return said.rpartition(tags[1])[2].lstrip() if tags and tags[1] in said else said
+    first_part = said.find(FLAT[0]) if ANSWER not in said else said.find(ANSWER)
+    is_ended_early = first_part >= 0 and ending.strip() and ending.strip() in said[first_part:]
+    return None if is_ended_early else said
 
 
 def _without_ending(said: str, ending: str) -> str:
@@ -150,13 +207,31 @@ def _without_ending(said: str, ending: str) -> str:
     return said[: tags[-1].start()] if tags and tags[-1].end() == len(said) else said
 
 
-def _reads_calls(turns: TurnFormat, written: str | None, calls: Sequence[Sample]) -> bool:
-    if written is None or not all(name in written for name, _ in calls):
-        return len(calls) > 1  # some templates write only one call in a turn
-    read = _read(turns, "", written)
+def _reads_every_turn(turns: TurnFormat, render: Render, ending: str) -> bool:
+    has_read_any = False
+    for thought, (text, calls) in product(("", THOUGHT), _TURNS_WITH_CALLS):
+        turn = samples.write_turn(render, thought, text, calls)
+        said = _as_one_turn(turn, ending)
+        if turn is None or said is None or not all(name in said for name, _ in calls):
+            continue  # a model is not trained on what its template cannot write
+        tags = turns.reasoning_tags()
+        if tags and not thought and not turn.prompt.rstrip().endswith(tags[0]):
+            said = said.lstrip().removeprefix(tags[1])  # a prompt that skips thinking ends in it
+        if not _has_its_parts(_read(turns, turn.prompt, said), said, calls):
+            return False
+        has_read_any = True
+    return has_read_any
+
+
+def _has_its_parts(read: Update, said: str, calls: Sequence[Sample]) -> bool:
     found = [[call.name, json.loads(call.arguments)] for call in read.tool_calls]
-    is_same = json.dumps(found, sort_keys=True) == json.dumps(calls, sort_keys=True)
-    return is_same and not read.text.strip()
+    if json.dumps(found, sort_keys=True) != json.dumps(calls, sort_keys=True):
+        return False
+    thought, text = (part if part in said else "" for part in (THOUGHT, ANSWER))
+    readings = [(thought, text)]
+    if not thought:  # gpt-oss writes the text before a call exactly as it writes a thought
+        readings.append((text, ""))
+    return (read.reasoning, read.text.strip()) in readings
 
 
 def _read(turns: TurnFormat, prompt: str, said: str) -> Update:

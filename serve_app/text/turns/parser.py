@@ -54,22 +54,22 @@ class ChatTurnParser:
         self._reasoning = _Trimmed(trims_start=True)
         self._content = _Trimmed(trims_start=self.is_thinking)
         self._has_called = False
-        self._is_in_reasoning = self.is_thinking
+        self.is_in_reasoning = self.is_thinking
 
     def parse(self, update: Update) -> Update:
         finish = update.finish
         events = self._feed(update.text, is_last=bool(finish))
         calls: list[ToolCall] = []
-        is_reasoning = self._is_in_reasoning
+        is_reasoning = self.is_in_reasoning
         while events:
             event = events.popleft()
             kind = event["type"]
             field = event["field"]
             if kind == "region_open" and field == _REASONING:
                 self._content.trims_start = True
-                is_reasoning = self._is_in_reasoning = True
+                is_reasoning = self.is_in_reasoning = True
             elif kind == "region_close" and field == _REASONING:
-                self._is_in_reasoning = False
+                self.is_in_reasoning = False
             elif kind == "region_chunk" and field != CALLS_FIELD:
                 (self._reasoning if field == _REASONING else self._content).add(event["text"])
             elif kind == "region_close" and field == CALLS_FIELD:
@@ -175,6 +175,8 @@ def _fields(turns: TurnFormat, tool_format: ToolFormat | None) -> dict[str, Any]
     """The regions of a turn, as ResponseParser takes them."""
     saved = turns.template["fields"] if turns.template else {}
     fields: dict[str, Any] = {_CONTENT: {"close": list(turns.framing)} if turns.framing else {}}
+    if turns.header and not turns.framing:  # a plain word, which later in an answer is text
+        fields[_CONTENT] = {"close_pattern": rf"\A{re.escape(turns.header)}"}
     for name, field in saved.items():
         if name not in (*REASONING_FIELDS, CALLS_FIELD):
             fields[name] = _as_plain_text(field)

@@ -47,9 +47,9 @@ TOOLS = Tools([_definition(*each) for each in (FLAT, EMPTY, HARD)])
 @dataclass(frozen=True)
 class Turn:
     prompt: str
-    """Its end, from the question on."""
+    """Its end, from the question on, as far as the finished turn has it too."""
     said: str
-    """What follows the prompt, up to the end of the chat."""
+    """What follows the prompt, up to the end of the turn."""
 
 
 def write_turn(
@@ -74,8 +74,18 @@ def write_turn(
         if QUESTION in prompt and QUESTION in whole:
             prompt = prompt.rpartition(QUESTION)[2]
             whole = whole.rpartition(QUESTION)[2]
-            return Turn(prompt, whole[_header_length(prompt, whole) :])
+            whole = _without_a_new_prompt(whole, prompt)
+            length = _header_length(prompt, whole)
+            return Turn(whole[:length], whole[length:])
     return None
+
+
+def _without_a_new_prompt(whole: str, prompt: str) -> str:
+    """Some templates open the next turn unasked. A prompt's first tag ends the turn before it."""
+    end_of_turn = TAG.match(prompt.lstrip())
+    if end_of_turn and whole != prompt and whole.endswith(prompt):
+        return whole.removesuffix(prompt) + end_of_turn[0]
+    return whole
 
 
 def _header_length(prompt: str, whole: str) -> int:

@@ -1,0 +1,101 @@
+"""What `auto` means for a replica's CPUs and GPUs, and for the number of replicas."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ray
+from ray.serve.context import _get_global_client
+
+from serve_app.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_MOST_AUTO_CPUS = 16
+_MOST_AUTO_REPLICAS = 4
+
+Node = Mapping[str, float]
+"""Its resources, as Ray names them."""
+Args = Mapping[str, Any]
+
+
+def live_nodes(settings: Settings) -> list[Node]:
+    follows_the_cluster = "auto" in (settings.num_gpus, settings.num_cpus)
+    if not ray.is_initialized():
+        if settings.autoscaling.max_replicas and not follows_the_cluster:
+            return []
+        ray.init()  # as `serve.run` is about to
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def applications_in_the_config() -> list[Args]:
+    """The `args` of each application of ours in the config that Serve is deploying, if any."""
+    client = ray.is_initialized() and _get_global_client(raise_if_no_controller_running=False)
+    if not client:
+        return []
+    applications = client.get_serve_details()["applications"].values()
+    configs = (each.get("deployed_app_config") or {} for each in applications)
+    ours = (each for each in configs if each.get("import_path", "").startswith("serve_app"))
+    return [config.get("args") or {} for config in ours]
+
+
+def replica_resources(
+    settings: Settings, nodes: Sequence[Node], applications: Sequence[Args]
+) -> dict[str, float]:
+    gpus = settings.num_gpus
+    if gpus == "auto":
+        gpus = min(_share("GPU", nodes, applications), 1)
+    cpus = settings.num_cpus
+    if cpus == "auto":
+        cpus = min(_share("CPU", nodes, applications), 1 if gpus else _MOST_AUTO_CPUS)
+        if not any(node.get("CPU") for node in nodes):  # its workers have not joined yet
+            cpus = 1
+    for kind, wanted in (("GPU", gpus), ("CPU", cpus)):
+        most = max((node.get(kind, 0) for node in nodes), default=math.inf)
+        if wanted > most:
+            key = f"num_{kind.lower()}s"
+            logger.warning(
+                "`%s` is %g, and no node of this cluster has more than %g. The model cannot "
+                "start until such a node joins. Add one, or lower `%s`.",
+                *(key, wanted, most, key),
+            )
+    return {"num_gpus": gpus, "num_cpus": cpus}
+
+
+def max_replicas(
+    settings: Settings,
+    resources: Mapping[str, float],
+    nodes: Sequence[Node],
+    applications: Sequence[Args],
+) -> int:
+    """While Serve wants a replica that it cannot place, it updates none of the others."""
+    autoscaling = settings.autoscaling
+    if autoscaling.max_replicas:
+        return autoscaling.max_replicas
+    needs = {"GPU": resources["num_gpus"], "CPU": resources["num_cpus"]}
+    sharing = max(1, len(applications))
+    if any(args.get("num_cpus") or args.get("num_gpus") for args in applications) and sharing > 1:
+        nodes = []  # what the others leave is not known
+    places = 0
+    for node in nodes:
+        counts = (int(node.get(kind, 0) / need) for kind, need in needs.items() if need)
+        places += min(counts, default=_MOST_AUTO_REPLICAS * sharing)
+    at_start = autoscaling.initial_replicas or autoscaling.min_replicas
+    return max(1, at_start, min(places // sharing, _MOST_AUTO_REPLICAS))
+
+
+def _share(kind: str, nodes: Sequence[Node], applications: Sequence[Args]) -> float:
+    """An equal part of a node, for each application that leaves this resource to `auto`."""
+    sizes = [node[kind] for node in nodes if node.get(kind)]
+    if not sizes:
+        return 0
+    asked = [args.get(f"num_{kind.lower()}s") for args in applications]
+    fixed = [count for count in asked if isinstance(count, int | float)]
+    per_node = math.ceil(max(1, len(asked) - len(fixed)) / len(sizes))
+    left = max(0, min(max(sizes), sum(sizes) - sum(fixed)))
+    if kind == "GPU" and left < per_node:  # a replica's part must lie on one card
+        per_card = math.ceil(per_node / max(1, math.floor(left)))
+        return math.floor(100 * min(left, 1) / per_card) / 100
+    share = left / per_node
+    return math.floor(share) if share >= 1 else math.floor(100 * share) / 100

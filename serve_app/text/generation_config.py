@@ -1,0 +1,109 @@
+"""Read a saved generation config: each key is applied, changes nothing, or is a finding."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import transformers as hf
+from pydantic import ValidationError
+
+from serve_app.errors import listed
+from serve_app.files.locate import Artifact
+from serve_app.files.sources import optional_json
+from serve_app.findings import Code, Finding
+from serve_app.known_keys import OFF, always, unapplied, when
+from serve_app.messages import Options
+from serve_app.settings import GenerationDefaults
+
+_DEFAULTS = """max_new_tokens min_new_tokens do_sample temperature top_k top_p typical_p min_p
+    repetition_penalty frequency_penalty presence_penalty no_repeat_ngram_size stop_strings
+    skip_special_tokens""".split()
+_TOKEN_RULES = """bos_token_id eos_token_id decoder_start_token_id forced_bos_token_id
+    forced_eos_token_id bad_words_ids min_length suppress_tokens begin_suppress_tokens""".split()
+_HARMLESS = {
+    # Notes, and what steers only how `generate` computes or reports.
+    **always(
+        """transformers_version unsloth_version trust_remote_code attn_implementation chat_format
+        max_window_size pad_token_id use_cache cache_config max_cache_len compile_config
+        disable_compile continuous_batching_config prefill_chunk_size low_memory output_attentions
+        output_hidden_states output_scores output_logits return_dict_in_generate renormalize_logits
+        remove_invalid_values"""
+    ),
+    # Guessing ahead, which leaves the answer as it is.
+    **always(
+        """use_mtp is_assistant num_assistant_tokens num_assistant_tokens_schedule speculation_type
+        assistant_confidence_threshold assistant_early_exit assistant_lookbehind target_lookbehind
+        prompt_lookup_num_tokens max_matching_ngram_size"""
+    ),
+    **always("length_penalty early_stopping"),  # they act only on beams
+    **always("max_length seed"),  # these are the trainer's own, and rarely a choice
+    **when([1], "num_beams num_beam_groups num_return_sequences guidance_scale"),
+    **when([1], "encoder_repetition_penalty"),
+    **when(
+        OFF,
+        """penalty_alpha epsilon_cutoff eta_cutoff diversity_penalty encoder_no_repeat_ngram_size
+        token_healing""",
+    ),
+    **when(
+        """dynamic static hybrid hybrid_chunked sliding_window offloaded offloaded_static
+        offloaded_hybrid offloaded_hybrid_chunked paged mamba""".split(),
+        "cache_implementation",
+    ),
+}
+
+
+def saved_generation_config(artifact: Artifact) -> dict[str, Any]:
+    return optional_json(artifact.folder / "generation_config.json")
+
+
+def defaults_of(config: Mapping[str, Any]) -> Options:
+    usable = _usable_defaults(config)
+    return Options.pick(usable | {"stop": usable.get("stop_strings")})
+
+
+def unapplied_settings(name: str, config: Mapping[str, Any]) -> Iterator[Finding]:
+    """With these, `generate` could give other answers than we do."""
+    public = {key: value for key, value in config.items() if not key.startswith("_")}
+    keys = unapplied(public, [*_usable_defaults(config), *_TOKEN_RULES], _HARMLESS)
+    if keys:
+        yield Finding(
+            Code.GENERATION_CONFIG,
+            f"The generation config of {name!r} sets {listed(keys)}, which cannot be applied. "
+            "Serve a copy without that.",
+        )
+
+
+def token_rules(
+    config: Mapping[str, Any], history: int, options: Options, eos_ids: frozenset[int], device: str
+) -> list[hf.LogitsProcessor]:
+    """The processors that the config asks for. `history` counts the tokens before the answer."""
+    rules: list[hf.LogitsProcessor] = []
+    eos = sorted(eos_ids)
+    first = config.get("forced_bos_token_id")
+    last = config.get("forced_eos_token_id")
+    if config.get("bad_words_ids"):
+        rules.append(hf.NoBadWordsLogitsProcessor(config["bad_words_ids"], eos or None))
+    if config.get("min_length") and eos and options.min_new_tokens is None:
+        rules.append(hf.MinLengthLogitsProcessor(config["min_length"], eos, device))
+    if first is not None:
+        rules.append(hf.ForcedBOSTokenLogitsProcessor(first))
+    if last is not None:
+        end = history + (options.max_new_tokens or 1)
+        rules.append(hf.ForcedEOSTokenLogitsProcessor(end, last, device))
+    if config.get("suppress_tokens"):
+        rules.append(hf.SuppressTokensLogitsProcessor(config["suppress_tokens"], device))
+    if config.get("begin_suppress_tokens"):
+        begin = history + (history == 1 and first is not None)
+        ids = config["begin_suppress_tokens"]
+        rules.append(hf.SuppressTokensAtBeginLogitsProcessor(ids, begin, device))
+    return rules
+
+
+def _usable_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those whose values a request could have too."""
+    usable = {}
+    for key in _DEFAULTS:
+        ours = "stop" if key == "stop_strings" else key
+        with suppress(ValidationError):
+            usable[key] = getattr(GenerationDefaults.model_validate({ours: config.get(key)}), ours)
+    return usable
