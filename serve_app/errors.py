@@ -83,8 +83,8 @@ def summary(error: BaseException, limit: int = 400) -> str:
 
 
 def without_paths(message: str) -> str:
-    """Only the last part of each absolute path, for a message that clients can read."""
-    return re.sub(r"(?<![\w./:])/(?:[^\s/]+/)+", "", message)
+    """Only the last part of each absolute path or bucket's URL, for a message to clients."""
+    return re.sub(r"(?<![\w./:])(?!https?:)(?:\w+:/)?/(?:[^\s/]+/)+", "", message)
 
 
 def for_the_log(error: BaseException) -> str:

@@ -229,6 +229,11 @@ class RowSpec:
     """If it is set, `adapter` only says where the row is best sent."""
 
     @property
+    def has_a_grammar(self) -> bool:
+        tools = self.prompt.tools if isinstance(self.prompt, Chat) else None
+        return bool(self.options.grammar or (tools and tools.must_fit))
+
+    @property
     def alias_key(self) -> str:
         """Rows with the same key get the same side of a weighted alias."""
         return self.caller.user or self.caller.cache_key or self.request_id or self.id

@@ -24,6 +24,7 @@ from serve_app.findings import Code
 from serve_app.messages import BASE_NAME, DEFAULT_NAME, DEFAULT_NAMES
 
 _BUCKET_PROTOCOLS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci", "hdfs")
+KEY_VARIABLE = "PEFT_SERVE_API_KEY"
 TEMPLATE_FIELD = r"\{([A-Za-z_]\w*)\}"
 
 
@@ -67,6 +68,13 @@ Origin = Annotated[str, AfterValidator(_as_origin)]
 Resource = Annotated[float, Field(ge=0, allow_inf_nan=False), c.NUMBER]
 Period = Annotated[c.Seconds, Field(gt=0)]
 Weights = Annotated[dict[str, Annotated[Resource, Field(le=1e9)]], BeforeValidator(_as_weights)]
+
+
+def check_alias(name: str, weights: Mapping[str, float]) -> None:
+    if name == BASE_NAME or name in DEFAULT_NAMES - {DEFAULT_NAME}:
+        raise ValueError(f"the name {name!r} is reserved; give this alias another")
+    if not any(weights.values()):
+        raise ValueError(f"{name!r} needs an adapter whose weight is above 0")
 
 
 class _Section(BaseModel):
@@ -272,9 +280,12 @@ class CatalogSettings(_Section):
     to split the requests. The alias `default` takes the requests that name no adapter."""
     load_roots: Annotated[list[Source], BeforeValidator(c.as_list)] = []
     """Folders or buckets from under which `/v1/load_lora_adapter` may load. Without any, that
-    route and `/pause` are refused."""
+    route, `/v1/aliases` and `/pause` are refused."""
+    state_dir: Source | None = None
+    """A folder on Ray's head node, or a bucket, that keeps what those routes have set. Unset, it
+    is `peft-serve` under `$XDG_STATE_HOME`. Each application and base has a subfolder there."""
     max_loaded_bytes: Annotated[int, Field(ge=1), c.NUMBER] = 4_000_000_000
-    """The files of all adapters that were loaded by request. Ray's head node holds them."""
+    """The files of all adapters that were loaded by request, which `state_dir` holds."""
     max_cached_adapters: c.Positive = 64
     """Most idle adapters that a replica keeps in memory, besides those under `adapters`."""
 
@@ -298,12 +309,9 @@ class CatalogSettings(_Section):
     @classmethod
     def _usable_aliases(cls, aliases: dict[str, Weights], info: ValidationInfo) -> object:
         for name, weights in aliases.items():
-            if name == BASE_NAME or name in DEFAULT_NAMES - {DEFAULT_NAME}:
-                raise ValueError(f"the name {name!r} is reserved; give this alias another")
+            check_alias(name, weights)
             if name in info.data.get("adapters", ()):
                 raise ValueError(f"{name!r} is also an adapter's name; give this alias another")
-            if not any(weights.values()):
-                raise ValueError(f"{name!r} needs an adapter whose weight is above 0")
             chained = weights.keys() & aliases.keys() - {DEFAULT_NAME}
             if chained:
                 raise ValueError(f"{name!r} names the alias {min(chained)!r}; name an adapter")

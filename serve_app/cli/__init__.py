@@ -81,6 +81,22 @@ def status(
 
 
 @app.command()
+def alias(
+    name: Annotated[str, typer.Argument(help="The alias, such as `prod`.")],
+    adapters: Annotated[
+        list[str] | None, typer.Argument(metavar="ADAPTER[=WEIGHT]...", help="As in v2=9 v3=1.")
+    ] = None,
+    delete: Annotated[bool, typer.Option("--delete", help="Remove the alias.")] = False,
+    url: Annotated[str, typer.Option(help="The server.")] = f"http://{_HOST}:{_PORT}",
+) -> None:
+    """Move an alias on a running server that has `load_roots`. The key is $PEFT_SERVE_API_KEY."""
+    with explaining_failures():
+        from serve_app.cli.alias import move_alias
+
+        move_alias(url, name, adapters or [], delete)
+
+
+@app.command()
 def check(
     model: o.Model = None,
     adapter: o.Adapters = None,

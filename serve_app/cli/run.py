@@ -15,8 +15,8 @@ from serve_app.files.preflight import check_files
 from serve_app.files.resolve import resolve
 from serve_app.findings import refuse_unless_allowed
 from serve_app.messages import ModelInfo
-from serve_app.serving.http.access import KEY_VARIABLE, key_digest, refuse_if_exposed
-from serve_app.settings import Settings, parse_settings
+from serve_app.serving.http.access import key_digest, refuse_if_exposed
+from serve_app.settings import KEY_VARIABLE, Settings, parse_settings
 
 
 class _Signals:

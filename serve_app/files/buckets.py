@@ -80,7 +80,7 @@ class BucketFolder:
         """A file gets its name only once it is whole, and known to be the one that was listed."""
         with tempfile.TemporaryDirectory(dir=entry) as scratch:
             partial = Path(scratch, _CONTENT)
-            with _opened(self.url) as (store, root):
+            with opened(self.url) as (store, root):
                 store.get_file(f"{root}/{name}", str(partial))
             if list_folder(self.url).files.get(name) != self.files[name]:
                 raise PassingError(f"{self.url} changed while it was downloaded. Try again.")
@@ -91,7 +91,7 @@ class BucketFolder:
 
 def list_folder(url: str) -> BucketFolder:
     url = url.rstrip("/")
-    with _opened(url) as (store, root):
+    with opened(url) as (store, root):
         found = store.find(root, maxdepth=_DEPTH, detail=True, on_error="raise")
     files = {}
     for path, info in found.items():
@@ -106,7 +106,7 @@ def list_folder(url: str) -> BucketFolder:
 
 
 def subfolders(url: str) -> set[str]:
-    with suppress(NotInBucketError), _opened(url) as (store, root):
+    with suppress(NotInBucketError), opened(url) as (store, root):
         entries = store.ls(root, detail=True)
         paths = (each["name"].rstrip("/") for each in entries if each["type"] == "directory")
         return {path.rpartition("/")[2] for path in paths if path != root}
@@ -114,7 +114,7 @@ def subfolders(url: str) -> set[str]:
 
 
 @contextmanager
-def _opened(url: str) -> Iterator[tuple[Any, str]]:
+def opened(url: str) -> Iterator[tuple[Any, str]]:
     """A library's message may quote a key or a signed URL, so only its type is passed on."""
     protocol = url.partition("://")[0]
     options = {"config_kwargs": _IMPATIENT_S3} if protocol.startswith("s3") else {}
@@ -132,5 +132,5 @@ def _opened(url: str) -> Iterator[tuple[Any, str]]:
     except Exception as error:
         cause = type(error).__name__
         if isinstance(error, PermissionError) or "Credential" in cause:
-            raise LoadError(f"{url} may not be read ({cause}). Check the credentials.") from None
-        raise BucketOutageError(f"{url} cannot be read now ({cause}).") from None
+            raise LoadError(f"{url} may not be used ({cause}). Check the credentials.") from None
+        raise BucketOutageError(f"{url} cannot be reached now ({cause}).") from None

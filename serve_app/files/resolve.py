@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from serve_app.errors import LoadError, listed
-from serve_app.files.hub import COMMIT, HubError
+from serve_app.files.hub import HubError
 from serve_app.files.locate import (
     CHECKPOINT,
     Pin,
@@ -53,21 +53,6 @@ def resolve(settings: Settings) -> Resolved:
 
 def pin_adapter(spec: str) -> Pin:
     return _checked(choose(open_source(spec), spec, None, "adapter"))
-
-
-def pin_in_replica(spec: str) -> Pin:
-    """For `user_config`, which each replica reads for itself. It must leave them no choice."""
-    pin = pin_adapter(spec)
-    if pin.commit and not COMMIT.fullmatch(spec.partition("@")[2]):
-        exact = f"{pin.location}@{pin.commit}"
-    elif pin.subfolder and not pin.commit:
-        exact = f"the path of its {pin.subfolder}"
-    else:
-        return pin
-    name = pin.location if pin.commit else Path(spec).name
-    message = f"Replicas that start at different times may find other weights at {name}."
-    finding = Finding(Code.UNPINNED_REVISION, f"{message} In `user_config`, write {exact}.")
-    return replace(pin, findings=(*pin.findings, finding))
 
 
 def base_config_folder(settings: Settings) -> Path:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any
 
 from serve_app.errors import Fault, RequestError
 from serve_app.files.preflight import read_chat_template
-from serve_app.files.versions import content_version
 from serve_app.messages import Blend, Result, RowSpec, plain_adapter_name
 from serve_app.offline.batch_output import OutputRow, input_hash
 from serve_app.offline.bulk import complete_in_order
@@ -22,9 +20,8 @@ from serve_app.protocols.exchanges import open_exchange
 from serve_app.protocols.native import NativeExchange
 from serve_app.protocols.parameters import Addressed
 from serve_app.protocols.payload import flattened
-from serve_app.runtime.catalog.blends import blend_version
+from serve_app.runtime.catalog.row_adapters import blend_version
 from serve_app.runtime.host import ModelHost
-from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.settings import Settings, TextSettings
 
 _CHANGE_ANSWERS = {*TextSettings.model_fields, "dtype", "quantization", "max_total_tokens"}
@@ -107,10 +104,8 @@ class BatchAnswers:
     def _versions(self, asked: str | None) -> Iterator[str]:
         catalog = self._host.catalog
         name = plain_adapter_name(asked)
-        for side in catalog.aliases.get(name, [name]):
-            with suppress(RequestError):
-                found = catalog.find_side(side)
-                yield found.version if isinstance(found, LoadedAdapter) else content_version(found)
+        versions = map(catalog.content_version, catalog.names.aliases.get(name, [name]))
+        return filter(None, versions)
 
     def _job(
         self, record: Record

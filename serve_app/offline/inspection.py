@@ -66,7 +66,7 @@ class Report:
 
 def inspect(settings: Settings, resolved: Resolved, prompt: str, new_tokens: int) -> Report:
     with closing(ModelHost(settings, local_gpus(settings), resolved)) as host:
-        host.catalog.configure(settings.model_copy(update={"aliases": {}}))  # once they are checked
+        host.changes.configure(settings.model_copy(update={"aliases": {}}))  # once they are checked
         model = host.model
         artifacts = {name: fetch(pin) for name, pin in resolved.adapters.items()}
         if model.artifact.kind == "adapter":

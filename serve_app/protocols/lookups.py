@@ -147,9 +147,10 @@ class Info(ModelInfo):
     max_stop_sequences: int
     pending_rows: int
     """In the ingress replica that answered."""
+    paused: bool
 
 
-def server_info(info: ModelInfo, settings: Settings, pending_rows: int) -> Info:
+def server_info(info: ModelInfo, settings: Settings, pending_rows: int, paused: bool) -> Info:
     return Info(
         **vars(info),
         version=__version__,
@@ -157,4 +158,5 @@ def server_info(info: ModelInfo, settings: Settings, pending_rows: int) -> Info:
         max_client_batch_size=settings.limits.max_rows_per_request,
         max_stop_sequences=MAX_STOP_STRINGS,
         pending_rows=pending_rows,
+        paused=paused,
     )

@@ -1,5 +1,6 @@
 """What RL trainers send to vLLM: token ids in and out, loading adapters, and `/server_info`."""
 
+import re
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NotRequired
@@ -15,17 +16,33 @@ from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.openai import TO_THE_END, CompletionExchange
 from serve_app.protocols.openai_shapes import OpenAiRequest, PromptLogprobs, prompt_logprobs
 from serve_app.protocols.payload import Payload, without_nulls
-from serve_app.settings import Settings
+from serve_app.settings import Settings, Weights, check_alias
 
 _ANY_RANK = 2**16
+_MOST_SIDES = 64
+_NAME = r"^[^\x00-\x1f\x7f]{1,200}$"
 # Among vLLM's sampling parameters, these only steer its own work.
 _ONLY_OF_VLLM = ("output_kind", "detokenize", "skip_reading_prefix_cache", "flat_logprobs")
+
+
+class AliasRequest(Payload):
+    adapters: Annotated[Weights, Field(max_length=_MOST_SIDES)]
+    """An adapter's name, or names with weights."""
+
+    def weights_for(self, alias: str) -> dict[str, float]:
+        if not re.fullmatch(_NAME, alias):
+            raise RequestError("An alias's name has 1 to 200 characters, all printable.")
+        try:
+            check_alias(alias, self.adapters)
+        except ValueError as error:
+            raise RequestError(f"The alias cannot be set: {error}.", field="adapters") from None
+        return self.adapters
 
 
 class UnloadRequest(Payload):
     harmless = always("lora_int_id")
 
-    lora_name: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,200}$")]
+    lora_name: Annotated[str, Field(pattern=_NAME)]
 
 
 class LoadRequest(UnloadRequest):

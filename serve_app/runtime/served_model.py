@@ -35,9 +35,12 @@ logger = logging.getLogger(__name__)
 class ServedModel:
     """Adapters load at once. Rows run after `start`, which gives the KV cache what is left."""
 
-    def __init__(self, settings: Settings, resolved: Resolved, gpus: int) -> None:
+    def __init__(
+        self, settings: Settings, resolved: Resolved, artifact: Artifact, gpus: int
+    ) -> None:
+        """`artifact` has the files of `model`."""
         self._settings = settings
-        self.artifact = fetch(resolved.model)
+        self.artifact = artifact
         base_artifact = fetch(resolved.base) if self.artifact.kind == "adapter" else self.artifact
         refuse_unless_allowed({*self.artifact.findings, *base_artifact.findings}, settings.allow)
         if self.artifact.checkpoint:

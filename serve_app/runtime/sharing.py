@@ -15,7 +15,8 @@ from typing import Literal
 from cachetools import LRUCache
 
 from serve_app.engine.cache.blocks import Sharing
-from serve_app.messages import Chat, Prompt, RowSpec, images_of, text_of
+from serve_app.engine.tasks.row import Row
+from serve_app.messages import Chat, Prompt, RowSpec, Update, images_of, text_of
 from serve_app.text.truncation import shared_length
 
 _OPERATOR = "operator"
@@ -53,10 +54,15 @@ class Scopes:
         inherited = self._inherited(spec.prompt, ids) or operators
         return Sharing(f"request {spec.request_id or spec.id}", inherited, outlives_request=False)
 
-    def remember(self, prompt: Prompt, answer: str, tokens: list[int], sharing: Sharing) -> None:
-        """Let a later request that repeats this whole turn reuse its `tokens`."""
+    def remember(self, prompt: Prompt, row: Row, updates: Sequence[Update]) -> None:
+        """Let a later request that repeats this whole turn reuse its tokens."""
+        sharing = row.sharing
+        answer = "".join(update.text for update in updates)
         if sharing.outlives_request or not (answer or isinstance(prompt, Chat)):
             return
+        tokens = row.prompt
+        if not any(update.reasoning or update.tool_calls for update in updates):
+            tokens = tokens + [update.token.id for update in updates]
         transcript = _transcript(prompt, answer)
         size = max(len(tokens), len(transcript) // 4, _LEAST_TOKENS_COUNTED)
         if transcript and size <= _REMEMBERED_TOKENS:

@@ -9,7 +9,7 @@ from serve_app.files.sources import read_json
 from serve_app.files.versions import side_digests_of
 from serve_app.files.weight_files import CONFIG_FILE
 from serve_app.messages import Prompt, RowSpec, Tokenized, TokenizerInfo
-from serve_app.runtime.catalog.names import Catalog
+from serve_app.runtime.catalog.catalog import Catalog
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.served_model import ServedModel
 from serve_app.text.config import TextConfig
@@ -79,7 +79,7 @@ class Tokenizers:
         )
 
     def _text_side(self, name: str | None) -> _TextSide:
-        found = self._catalog.find(name)
+        found = self._catalog.find(self._catalog.names.side(name, ""))
         if isinstance(found, LoadedAdapter):
             return _TextSide(found.text_config, found.context_length, found.adapter.vocabulary_size)
         try:

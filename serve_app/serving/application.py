@@ -1,5 +1,6 @@
 """Build the application from the `args` of a Serve config."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +9,12 @@ from ray.serve import Application, Deployment
 from serve_app.errors import without_paths
 from serve_app.files.hub import HubError, NotOnHubError
 from serve_app.files.resolve import Resolved, resolve
+from serve_app.files.sources import local_path
 from serve_app.findings import Code, Finding, enforce
+from serve_app.registry.link import new_release_id
 from serve_app.serving.http.access import key_digest, refuse_if_exposed
 from serve_app.serving.ingress import Ingress, listening_host
+from serve_app.serving.registry_actor import RegistryAddress
 from serve_app.serving.replica.handler_model import HandlerModel
 from serve_app.serving.replica.model import Model
 from serve_app.serving.resources import (
@@ -35,6 +39,10 @@ def build(args: Mapping[str, Any]) -> Application:
     resources = replica_resources(settings, nodes, applications)
     autoscaling = settings.autoscaling.model_dump(exclude_none=True)
     autoscaling["max_replicas"] = max_replicas(settings, resources, nodes, applications)
+    base = resolved.base.location if resolved else settings.base_model or settings.model
+    registry = RegistryAddress(
+        new_release_id(), os.path.abspath(base) if local_path(base) else base
+    )
     drain_s = settings.limits.deadline_s
     if settings.handler:
         model = _options(
@@ -54,10 +62,10 @@ def build(args: Mapping[str, Any]) -> Application:
                 "request_routing_stats_period_s": 1,
             },
             graceful_shutdown_timeout_s=drain_s,
-        ).bind(settings, resolved, resources["num_gpus"])
+        ).bind(settings, resolved, resources["num_gpus"], registry)
     return _options(
         Ingress, num_replicas=settings.ingress_replicas, graceful_shutdown_timeout_s=drain_s
-    ).bind(settings, model)
+    ).bind(settings, model, registry)
 
 
 def _options(deployment: Any, **options: Any) -> Deployment:

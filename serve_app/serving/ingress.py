@@ -24,7 +24,8 @@ from serve_app.serving.observe.health import Health
 from serve_app.serving.observe.logs import starting_up
 from serve_app.serving.observe.metrics import RequestMetrics, Snapshot
 from serve_app.serving.observe.scrape import Scraper
-from serve_app.serving.trainer_controls import TrainerControls
+from serve_app.serving.pauses import Pauses
+from serve_app.serving.registry_actor import RegistryAddress, link_to_registry
 from serve_app.serving.wire.job import RETRY_AFTER_S, Job
 from serve_app.serving.wire.link import REPLICA_ERRORS, ModelLink, fault_in_replica, replica_lost
 from serve_app.serving.wire.messages import INGRESS
@@ -33,12 +34,16 @@ from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+_OF_A_TRAINER = ("load_adapter", "unload_adapter", "set_alias", "delete_alias", "info")
+
 
 # Ray's own limit is out of reach, so that overload gets our 429 and not a wait in its proxy.
 @serve.deployment(name=INGRESS, max_ongoing_requests=100_000, ray_actor_options={"num_cpus": 0})
 @serve.ingress()
 class Ingress:
-    def __init__(self, settings: Settings, model: DeploymentHandle[Any]) -> None:
+    def __init__(
+        self, settings: Settings, model: DeploymentHandle[Any], registry: RegistryAddress
+    ) -> None:
         with starting_up():
             refuse_if_exposed(listening_host(), settings)
         publish_body_limit(settings.limits.max_body_bytes)
@@ -47,10 +52,15 @@ class Ingress:
         self.pending_rows = 0
         self._model = model
         self._link = ModelLink(model)
-        self.controls = TrainerControls(settings, model, self._link)
         self._placement = placement_of(model.app_name, model.deployment_name)
         may_sleep = settings.autoscaling.min_replicas == 0
         self.health = Health(model.deployment_name, self._placement, may_sleep)
+        self.pauses = None
+        if settings.load_roots:
+            with starting_up():
+                link = link_to_registry(settings, registry)
+                link.follower.wait_for_the_table()
+            self.pauses = Pauses(link, model, self.health, settings.limits.deadline_s)
         self._scraper = Scraper(settings, model)
         batcher: Any = self.send_group
         batcher.set_max_batch_size(settings.batching.max_batch_size)
@@ -66,7 +76,6 @@ class Ingress:
         Rows whose adapters another replica already holds go there instead. It does not wait for
         the answers: each row's tokens reach its own client as they come.
         """
-        await self.controls.wait_while_paused()
         parts = self._placement.split(rows, self.settings.adapter_affinity)
         for replica, part in parts.items():
             self._link.send(part, replica)
@@ -77,6 +86,8 @@ class Ingress:
         """Hand a request's rows to `send_group`. Those left when the account ends are freed."""
         limits = self.settings.limits
         account.held.enter_context(self._admitted(min(len(rows), limits.rows_at_once)))
+        if self.pauses:
+            await self.pauses.wait_while_paused()
         rows = await with_images_fetched(rows, self.settings)
         job = account.job = Job(account.name, rows, self._link, self.send_group, limits)
         account.held.callback(job.close)
@@ -96,7 +107,12 @@ class Ingress:
     async def scrape(self) -> bytes:
         return await self._scraper.text(await self.metrics_snapshot())
 
+    @property
+    def is_paused(self) -> bool:
+        return bool(self.pauses and self.pauses.is_paused)
+
     async def metrics_snapshot(self) -> Snapshot:
+        self.metrics.paused.record(self.is_paused)
         return serve.get_replica_context().replica_tag, self.metrics.collect()
 
     async def reconfigure(self, user_config: object) -> None:
@@ -106,8 +122,8 @@ class Ingress:
 
     async def ask(self, method: str, *arguments: object) -> Any:
         """Call a Model method that returns one value, or a RequestError as its value."""
-        # A trainer loads during a pause, when the queue may be full and cannot drain.
-        with self._admitted(0 if method in ("load_adapter", "unload_adapter") else 1):
+        # A trainer calls these during a pause, when the queue may be full and cannot drain.
+        with self._admitted(0 if method in _OF_A_TRAINER else 1):
             for _ in range(1 + self.settings.limits.max_retries):
                 try:
                     call: Any = self._model.options(method_name=method).remote(*arguments)

@@ -86,7 +86,7 @@ def test_all_at_once(zoo):
 @pytest.mark.parametrize(("name", "shares"), [("dora", True), ("IA3", True), ("pissa", False)])
 def test_the_base_is_copied_only_by_methods_that_rewrite_it(tmp_path, base, name, shares):
     with hosting(tiny.save_adapter(tmp_path, base, METHODS[name]), engine="padded") as host:
-        ours = {p.data_ptr() for p in host.catalog.default.adapter.model.parameters()}
+        ours = {p.data_ptr() for p in host.model.default.adapter.model.parameters()}
         assert all(p.data_ptr() in ours for p in host.model.base.model.parameters()) == shares
 
 

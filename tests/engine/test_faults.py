@@ -147,7 +147,7 @@ def test_a_padded_call_does_not_stall_the_batch(tmp_path, base, adapters, refere
     folder = tiny.save_adapter(tmp_path, base, tiny.lora(layer_replication=[(0, 2), (1, 2)]))
     entered, release = threading.Event(), threading.Event()
     with hosting(folder, adapters=adapters) as host:
-        embedding = host.catalog.default.adapter.model.get_input_embeddings()
+        embedding = host.model.default.adapter.model.get_input_embeddings()
         embedding.register_forward_pre_hook(lambda *_: entered.set() or (release.wait(60) and None))
         watcher, padded = Watcher(host), request("hello")
         watcher.submit(padded)

@@ -21,6 +21,7 @@ from serve_app.settings import parse_settings
 from tests.support import tiny
 from tests.support.hosting import hosting, request, tokens
 from tests.support.ray_server import BIN, free_port, wait_for
+from tests.support.replicas import Cluster, answer, load
 
 RCLONE = shutil.which("rclone", path=f"{BIN}{os.pathsep}{os.environ['PATH']}")
 pytestmark = pytest.mark.skipif(not (RCLONE or os.environ.get("CI")), reason="needs rclone")
@@ -74,11 +75,11 @@ def test_every_setting_takes_a_bucket_and_an_outage_spares_what_is_loaded(
         "load_roots": "s3://models/adapters",
     }
     with hosting("s3://models/adapters/one", **settings) as host:
-        version = host.catalog.load_by_request(Load("policy", "s3://models/adapters/two", True))
+        version = host.changes.load(Load("policy", "s3://models/adapters/two", True))
         assert version == content_version(locate(str(adapters["two"])))
         for outside in ("s3://models/adapters/../adapters/two", "s3://models/adapters-2/two"):
             with pytest.raises(RequestError, match="load_roots"):
-                host.catalog.load_by_request(Load("policy", outside, True))
+                host.changes.load(Load("policy", outside, True))
         with pytest.raises(RequestError, match="no adapter named"):
             tokens(host, request(PROMPT, "absent"))
         served = {None: "one", "named": "two", "dora": "dora", "policy": "two"}
@@ -91,7 +92,7 @@ def test_every_setting_takes_a_bucket_and_an_outage_spares_what_is_loaded(
         with pytest.raises(RequestError) as on_demand:
             tokens(host, request(PROMPT, "two"))
         with pytest.raises(RequestError) as by_request:
-            host.catalog.load_by_request(Load("policy", "s3://models/adapters/one", True))
+            host.changes.load(Load("policy", "s3://models/adapters/one", True))
         shown = str([asdict(host.info()), on_demand.value, by_request.value]) + caplog.text
     assert on_demand.value.fault is by_request.value.fault is Fault.UNAVAILABLE
     assert KEY not in shown
@@ -117,7 +118,7 @@ def test_after_an_idle_time_the_first_answer_is_already_current(
         tokens(host, request(PROMPT, "one"))
         (folder / "events.log").write_text("step 1")
         assert tokens(host, request(PROMPT, "one")) == [references["one"].tokens(PROMPT)]
-        assert host.catalog.on_demand.loads == 1
+        assert host.catalog.loads == 1
 
         shutil.copytree(adapters["two"], folder, dirs_exist_ok=True)
         assert tokens(host, request(PROMPT, "one")) == [references["two"].tokens(PROMPT)]
@@ -179,3 +180,19 @@ def test_credentials(store, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(LoadError, match="Check the credentials"):
         locate("s3://models/adapters/one")
+
+
+def test_state_dir_may_be_in_a_bucket(store, base, references):
+    cluster = Cluster("s3://models/state")
+    settings = {"load_roots": "s3://models/adapters"}
+    try:
+        host = cluster.deploy(base, **settings)()
+        for name in ("one", "two"):
+            load(host, "policy", f"s3://models/adapters/{name}")
+        cluster.stop()
+        shutil.rmtree(store.folder / "adapters")
+        assert len(list(store.folder.glob("state/adapters/*"))) == 1
+        host = cluster.deploy(base, **settings)()
+        assert answer(host, "policy") == references["two"].tokens(PROMPT)
+    finally:
+        cluster.stop()

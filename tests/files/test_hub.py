@@ -19,6 +19,7 @@ from serve_app.serving.application import _resolve_for_all_replicas
 from serve_app.settings import parse_settings
 from tests.support.folders import config
 from tests.support.hosting import hosting, request, tokens
+from tests.support.replicas import PROMPT, Cluster, answer
 
 GPT2 = "distilbert/distilgpt2"
 
@@ -207,12 +208,23 @@ def test_replicas_are_not_left_to_choose_a_commit(mirror, base):
     allowed = parse_settings({"model": "team/mine", "allow": "unpinned_revision"})
     assert _resolve_for_all_replicas(allowed) is None
 
-    mirror.errors = []
-    with hosting(base) as host:
-        with pytest.raises(RefusedError, match=f"write team/mine@{'a' * 40}"):
-            host.reconfigure({"adapters": {"x": "team/mine"}})
-        host.reconfigure({"adapters": {"x": f"team/mine@{'a' * 40}"}})
-        assert host.info().adapter_names == ["x"]
+
+@pytest.mark.parametrize("way", ["user_config", "hub_adapters"])
+def test_a_later_replica_ignores_that_a_branch_has_moved(
+    tmp_path, mirror, base, adapters, references, way
+):
+    name = "team/mine" if way == "hub_adapters" else "mine"
+    user_config = {"adapters": {name: "team/mine"}} if way == "user_config" else None
+    cluster = Cluster(tmp_path / "state")
+    start = cluster.deploy(base, hub_adapters="team/*")
+    try:
+        first = answer(start(user_config), name)
+        mirror.commits["b" * 40] = Path(adapters["two"])
+        assert answer(start(user_config), name) == first == references["one"].tokens(PROMPT)
+        redeployed = cluster.deploy(base, hub_adapters="team/*")(user_config)
+        assert answer(redeployed, name) == references["two"].tokens(PROMPT)
+    finally:
+        cluster.stop()
 
 
 def test_what_requests_download_is_bounded(tmp_path, mirror, base, adapters, monkeypatch):

@@ -15,6 +15,7 @@ from serve_app.cli import app
 from serve_app.engine.images.reader import ImageReader
 from serve_app.errors import RequestError
 from serve_app.files.images import Picture
+from serve_app.files.locate import fetch
 from serve_app.files.resolve import resolve
 from serve_app.protocols.native import NativeExchange
 from serve_app.runtime import image_memory, served_model
@@ -251,7 +252,8 @@ def test_a_card_keeps_room_for_images_unless_they_are_off(qwen, monkeypatch, mos
 
     def planned(gpus):
         settings = parse_settings({"model": qwen[0], "limits": {"max_images": most_images}})
-        model = served_model.ServedModel(settings, resolve(settings), gpus)
+        resolved = resolve(settings)
+        model = served_model.ServedModel(settings, resolved, fetch(resolved.model), gpus)
         model.start([])
         return model.engines.default.limits.memory_plan.activation_bytes
 

@@ -11,7 +11,7 @@ import pytest
 from serve_app.errors import RequestError
 from serve_app.files.locate import locate
 from serve_app.files.versions import content_version
-from serve_app.runtime.catalog import on_demand
+from serve_app.runtime.catalog import folders as folder_adapters
 from tests.support import tiny
 from tests.support.folders import WEIGHTS
 from tests.support.hosting import hosting, request, tokens
@@ -48,7 +48,7 @@ def test_while_a_folder_is_half_written_its_last_good_version_answers(
         assert meanwhile.text == references["one"].text(PROMPT)
         assert meanwhile.start.version == first.start.version
 
-        monkeypatch.setattr(on_demand, "_HALF_WRITTEN_FOR_S", 0)
+        monkeypatch.setattr(folder_adapters, "_HALF_WRITTEN_FOR_S", 0)
         with pytest.raises(RequestError, match="partly copied"):
             tokens(host, request(PROMPT, "live"))
 

@@ -16,8 +16,8 @@ from serve_app.files.resolve import resolve
 from serve_app.files.versions import content_version
 from serve_app.messages import Caller
 from serve_app.protocols.lookups import model_list
-from serve_app.runtime.catalog import on_demand
-from serve_app.runtime.catalog.aliases import choose_side
+from serve_app.runtime.catalog import folders
+from serve_app.runtime.catalog.names import choose_side
 from serve_app.runtime.host import ModelHost
 from serve_app.settings import parse_settings
 from tests.support import tiny
@@ -168,9 +168,13 @@ def test_while_an_update_loads_old_names_answer_and_new_ones_wait(base, adapters
     began, may_end = threading.Event(), threading.Event()
     with hosting(base, aliases={"prod": "base"}) as host, ThreadPoolExecutor() as pool:
         load = host.model.loader.load
-        monkeypatch.setattr(
-            host.model.loader, "load", lambda *a: began.set() or (may_end.wait(60) and load(*a))
-        )
+
+        def slow_load(*arguments, **options):
+            began.set()
+            may_end.wait(60)
+            return load(*arguments, **options)
+
+        monkeypatch.setattr(host.model.loader, "load", slow_load)
         update = {"adapters": {"new": str(adapters["one"])}, "aliases": {"prod": "new"}}
         pool.submit(host.reconfigure, update)
         assert began.wait(60)
@@ -183,7 +187,7 @@ def test_while_an_update_loads_old_names_answer_and_new_ones_wait(base, adapters
 
 
 def test_a_side_that_fails_to_load_is_named(tmp_path, base, adapters, monkeypatch):
-    monkeypatch.setattr(on_demand, "_HALF_WRITTEN_FOR_S", 0)
+    monkeypatch.setattr(folders, "_HALF_WRITTEN_FOR_S", 0)
     folder = shutil.copytree(adapters["one"], tmp_path / "canary")
     with hosting(base, adapter_dir=tmp_path, aliases={"prod": "canary"}) as host:
         (folder / WEIGHTS).write_text("")

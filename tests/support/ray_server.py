@@ -27,7 +27,7 @@ def loopback_environment(home):
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     own = {"HOME": str(home), "RAY_TMPDIR": str(home), "HF_MODULES_CACHE": f"{home}/code"}
-    return LOOPBACK | own | {"XDG_CACHE_HOME": cache}
+    return LOOPBACK | own | {"XDG_CACHE_HOME": cache, "XDG_STATE_HOME": f"{home}/state"}
 
 
 def short_temporary_folder():

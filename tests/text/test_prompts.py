@@ -126,7 +126,7 @@ def test_raw_inputs_may_hold_control_tokens(chatml):
 
 def test_the_copies_of_a_long_prompt_are_tokenized_once(base, monkeypatch):
     with EndpointHandler(base, engine="padded") as handler:
-        tokenizer, lengths = handler.host.catalog.default.text_config.vocabulary.tokenizer, []
+        tokenizer, lengths = handler.host.model.default.text_config.vocabulary.tokenizer, []
         encode = tokenizer.encode
         monkeypatch.setattr(
             tokenizer, "encode", lambda text, **k: lengths.append(len(text)) or encode(text, **k)
@@ -141,7 +141,7 @@ def test_the_copies_of_a_long_prompt_are_tokenized_once(base, monkeypatch):
 def test_a_huge_prompt_is_refused_or_cut_without_being_read(base, monkeypatch, as_chat):
     huge = "".join(f"{number} the river, </s>" for number in range(200_000))
     with EndpointHandler(base, engine="padded", text_as_chat=as_chat) as handler:
-        tokenizer = handler.host.catalog.default.text_config.vocabulary.tokenizer
+        tokenizer = handler.host.model.default.text_config.vocabulary.tokenizer
         lengths = []
         encode = encoding.encode_text
         for module in (truncation, prompts):

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Protocol
 
 from serve_app.errors import Fault, LoadError, RequestError, without_paths
 from serve_app.files.buckets import BucketFolder, NotInBucketError, list_folder, subfolders
@@ -26,25 +25,8 @@ _STALE_AFTER_S = 5
 _LISTING_AWAITED_S = 2
 
 
-class AdapterSource(Protocol):
-    is_written_in_place: bool
-    """Whether its files can change while they are loaded."""
-
-    def signature(self, name: str) -> Hashable | None:
-        """None if it has no such adapter. It changes when the adapter must be read again."""
-
-    def seconds_since_write(self, name: str) -> float: ...
-
-    def locate(self, name: str) -> Artifact: ...
-
-    def without_paths(self, name: str, message: str) -> str:
-        """An error's message, fit for a client."""
-
-
 class AdapterFolders:
-    """The subfolders of `adapter_dir`."""
-
-    is_written_in_place = True
+    """The subfolders of `adapter_dir`. A signature changes when one must be read again."""
 
     def __init__(self, root: str | None) -> None:
         self._root = Path(root).expanduser() if root else None
@@ -68,8 +50,8 @@ class AdapterFolders:
             raise FileNotFoundError("Its folder is gone.")
         return locate(str(folder), "adapter")
 
-    def without_paths(self, name: str, message: str) -> str:
-        return message.replace(f"{self._root.resolve()}/", "") if self._root else message
+    def is_stale(self, name: str) -> bool:
+        return False
 
     def _folder(self, name: str) -> Path | None:
         """The subfolder with this name, unless it is hidden or leads out of `adapter_dir`."""
@@ -92,12 +74,10 @@ class _Listing:
 
 
 class BucketFolders:
-    """The same, in a bucket. A folder in use is listed again in the background.
+    """The subfolders of an `adapter_dir` in a bucket. One in use is listed again in the background.
 
     After an idle time its new listing is awaited, but only briefly: the store may be down.
     """
-
-    is_written_in_place = False
 
     def __init__(self, root: str) -> None:
         self._root = root.rstrip("/")
@@ -144,9 +124,6 @@ class BucketFolders:
     def locate(self, name: str) -> Artifact:
         return locate(f"{self._root}/{name}", "adapter")
 
-    def without_paths(self, name: str, message: str) -> str:
-        return without_paths(message.replace(f"{self._root}/", ""))
-
     def _list(self, name: str) -> str | None:
         try:
             digest = _deciding_digest(list_folder(f"{self._root}/{name}"))
@@ -157,9 +134,7 @@ class BucketFolders:
         except LoadError as error:
             if name not in self._listings:
                 message = f"The adapter {name!r} cannot be looked up. {error}"
-                raise RequestError(
-                    self.without_paths(name, message), Fault.UNAVAILABLE, "model"
-                ) from None
+                raise RequestError(without_paths(message), Fault.UNAVAILABLE, "model") from None
             digest = self._listings[name].digest
         if name not in self._listings or self._listings[name].digest != digest:
             self._changed_at[name] = time.monotonic()
@@ -170,28 +145,21 @@ class BucketFolders:
 class HubAdapters:
     """The repositories that match `hub_adapters`."""
 
-    is_written_in_place = False
-
     def __init__(self, patterns: Sequence[str]) -> None:
         self._patterns = [pattern.partition("@") for pattern in patterns]
 
-    def signature(self, name: str) -> Hashable | None:
+    def allows(self, name: str) -> bool:
         """Anyone can push a pull request's commit, so only a pattern with `@` allows revisions."""
         repository, _, revision = name.partition("@")
-        is_allowed = _HUB_NAME.fullmatch(name) and any(
+        return bool(_HUB_NAME.fullmatch(name)) and any(
             fnmatchcase(repository, repositories) and fnmatchcase(revision, revisions)
             for repositories, _, revisions in self._patterns
         )
-        return name if is_allowed else None
 
-    def seconds_since_write(self, name: str) -> float:
-        return math.inf  # a commit never changes
-
-    def locate(self, name: str) -> Artifact:
-        return locate(name, "adapter", replace(open_repository(name), is_bounded=True))
-
-    def without_paths(self, name: str, message: str) -> str:
-        return without_paths(re.sub(r"/\S*/snapshots/\w+", name, message))
+    def locate(self, name: str) -> tuple[Artifact, str]:
+        """Its files, and their commit."""
+        source = replace(open_repository(name), is_bounded=True)
+        return locate(name, "adapter", source), str(source.commit)
 
 
 def _is_a_subfolder(name: str) -> bool:

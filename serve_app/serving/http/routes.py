@@ -189,7 +189,7 @@ def _model_routes(server: Server) -> APIRouter:
     async def one_model(name: str) -> Response:
         card = lookups.model_card(await ask(server, "info"), started, name)
         if not (card["version"] or card["alias_of"]):
-            card["version"] = await ask(server, "folder_version", name)
+            card["version"] = await ask(server, "content_version", name)
         return json_response(card)
 
     @routes.get("/v1/models", **documented(OPENAI, lookups.ModelList))
@@ -199,7 +199,9 @@ def _model_routes(server: Server) -> APIRouter:
     @routes.get("/info", **documented(NATIVE, lookups.Info))
     async def info() -> Response:
         model = await ask(server, "info")
-        return json_response(asdict(lookups.server_info(model, settings, server.pending_rows)))
+        return json_response(
+            asdict(lookups.server_info(model, settings, server.pending_rows, server.is_paused))
+        )
 
     return routes
 

@@ -12,7 +12,7 @@ from serve_app.serving.http.responses import deadline
 from serve_app.serving.observe.accounting import Account
 from serve_app.serving.observe.health import Health
 from serve_app.serving.observe.metrics import RequestMetrics
-from serve_app.serving.trainer_controls import TrainerControls
+from serve_app.serving.pauses import Pauses
 from serve_app.serving.wire.job import Job
 from serve_app.settings import Settings
 
@@ -21,8 +21,12 @@ class Server(Protocol):
     settings: Settings
     metrics: RequestMetrics
     health: Health
-    controls: TrainerControls
+    pauses: Pauses | None
+    """None unless `load_roots` has turned on the routes that change anything."""
     pending_rows: int
+
+    @property
+    def is_paused(self) -> bool: ...
 
     async def start(self, account: Account, rows: list[messages.RowSpec]) -> Job: ...
 

@@ -1,10 +1,10 @@
-"""The routes with which an RL trainer changes what is served."""
+"""The routes that change what is served: loads, aliases and pauses."""
 
-from typing import Any, Literal
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from serve_app.errors import RequestError
+from serve_app.errors import Fault, RequestError
 from serve_app.messages import Load
 from serve_app.protocols import training
 from serve_app.protocols.native import NATIVE
@@ -12,23 +12,29 @@ from serve_app.protocols.openai import OPENAI
 from serve_app.serving.http.openapi import documented
 from serve_app.serving.http.responses import deadline, json_response
 from serve_app.serving.http.server import Server, ask, read_payload
+from serve_app.serving.pauses import Pauses
 
 
 def trainer_routes(server: Server) -> APIRouter:
     routes = APIRouter()
     settings = server.settings
-    controls = server.controls
 
-    def loading(prefix: Literal["/v1", ""]) -> None:
+    def if_turned_on() -> Pauses:
+        """Without `load_roots`, no client may change what the others get."""
+        if server.pauses is None:
+            message = "This route is off. Set `load_roots` on the server to turn it on."
+            raise RequestError(message, Fault.FORBIDDEN)
+        return server.pauses
+
+    def loading(prefix: str, replaces_by_default: bool) -> None:
         @routes.post(f"{prefix}/load_lora_adapter", **documented(OPENAI, str, training.LoadRequest))
         async def load_adapter(request: Request) -> Response:
             """Once it returns, every replica answers that name with these weights."""
-            controls.require_load_roots()
+            if_turned_on()
             body = training.LoadRequest.parse(await read_payload(request, settings), settings)
-            replaces = not prefix if body.load_inplace is None else body.load_inplace
+            replaces = replaces_by_default if body.load_inplace is None else body.load_inplace
             load = Load(body.lora_name, body.lora_path, replaces)
             version = await ask(server, "load_adapter", load)
-            controls.announce(load.name)
             message = f"Success: the adapter {load.name!r} is loaded."
             return json_response(message, headers={"x-adapter-version": version})
 
@@ -37,16 +43,28 @@ def trainer_routes(server: Server) -> APIRouter:
         @routes.post(f"{prefix}/unload_lora_adapter", **described)
         async def unload_adapter(request: Request) -> Response:
             """Its rows that are running finish."""
-            controls.require_load_roots()
-            name = training.UnloadRequest.parse(
-                await read_payload(request, settings), settings
-            ).lora_name
-            await ask(server, "unload_adapter", name)
-            controls.announce(name)
-            return json_response(f"Success: the adapter {name!r} is unloaded.")
+            if_turned_on()
+            body = training.UnloadRequest.parse(await read_payload(request, settings), settings)
+            await ask(server, "unload_adapter", body.lora_name)
+            return json_response(f"Success: the adapter {body.lora_name!r} is unloaded.")
 
-    loading("/v1")
-    loading("")
+    loading("/v1", replaces_by_default=False)
+    loading("", replaces_by_default=True)
+
+    @routes.put("/v1/aliases/{name:path}", **documented(OPENAI, str, training.AliasRequest))
+    async def set_alias(name: str, request: Request) -> Response:
+        """Once it returns, every replica splits that name's requests by these weights."""
+        if_turned_on()
+        body = training.AliasRequest.parse(await read_payload(request, settings), settings)
+        await ask(server, "set_alias", name, body.weights_for(name))
+        return json_response(f"Success: the alias {name!r} is set.")
+
+    @routes.delete("/v1/aliases/{name:path}", **documented(OPENAI, str))
+    async def delete_alias(name: str) -> Response:
+        """If the config has an alias of that name, it holds again."""
+        if_turned_on()
+        await ask(server, "delete_alias", name)
+        return json_response(f"Success: the alias {name!r} is deleted.")
 
     @routes.get("/server_info", **documented(NATIVE, dict[str, Any]))
     async def server_info() -> Response:
@@ -58,15 +76,16 @@ def trainer_routes(server: Server) -> APIRouter:
         """New requests wait. Running ones finish, and the mode `wait` returns only then."""
         if mode not in ("keep", "wait"):
             raise RequestError("mode: it may be keep or wait. Nothing is aborted.", field="mode")
-        await controls.require_load_roots().set_paused(True)
+        pauses = if_turned_on()
+        await pauses.pause()
         if mode == "wait":
             async with deadline(settings.limits.deadline_s):
-                await controls.wait_until_idle()
+                await pauses.wait_until_idle()
         return json_response({"status": "paused"})
 
     @routes.post("/resume", **documented(NATIVE, dict[str, str]))
     async def resume() -> Response:
-        await controls.require_load_roots().set_paused(False)
+        await if_turned_on().resume()
         return json_response({"status": "resumed"})
 
     return routes

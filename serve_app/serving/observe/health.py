@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 
 from ray import serve
 
@@ -25,10 +26,16 @@ class Health:
         self._lookup: asyncio.Future[int | None] | None = None
         self._asked_at = 0.0
         self.is_draining = False
+        self._is_being_deleted = False
 
     def refuse_if_draining(self) -> None:
         if self.is_draining:
             raise RequestError("The server is shutting down.", Fault.UNAVAILABLE)
+
+    async def is_shutting_down(self) -> bool:
+        with suppress(RequestError):
+            await self.replicas()
+        return self.is_draining or self._is_being_deleted
 
     async def replicas(self) -> int:
         """How many are running. Raises if none is, unless the model has only scaled to zero."""
@@ -59,6 +66,7 @@ class Health:
 
     def _count(self) -> int | None:
         application = serve.status().applications.get(self._application)
+        self._is_being_deleted = application is None or application.status == "DELETING"
         model = application.deployments.get(self._model) if application else None
         if model is None:
             return None

@@ -71,6 +71,7 @@ class RequestMetrics:
         sizes = [1, 2, 4, 8, 16, 32, 64]
         self.group_rows = self._add("Histogram", "group_rows", "Rows in a group.", (), sizes)
         self.pending_rows = self._add("Gauge", "pending_rows", "Rows that an ingress has admitted.")
+        self.paused = self._add("Gauge", "paused", "1 while a trainer has paused serving.")
 
     def record(
         self,

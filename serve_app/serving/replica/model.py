@@ -11,12 +11,13 @@ from typing import TypeVar
 
 from ray import serve
 
-from serve_app.errors import PeftServeError, RequestError
+from serve_app.errors import Fault, PassingError, PeftServeError, RequestError, without_paths
 from serve_app.files.resolve import Resolved
 from serve_app.messages import Load, ModelInfo, RowSpec, Tokenized, TokenizerInfo
-from serve_app.serving.cluster_store import ClusterStore
+from serve_app.registry.table import Weights
 from serve_app.serving.observe.logs import starting_up
 from serve_app.serving.observe.metrics import LoadMetrics, Snapshot
+from serve_app.serving.registry_actor import RegistryAddress, link_to_registry
 from serve_app.serving.replica.overrides import lost_options
 from serve_app.serving.replica.watchdog import start_watchdog
 from serve_app.serving.wire.messages import ADAPTERS, MODEL, ROWS, Group, Reply
@@ -35,8 +36,15 @@ _UPDATE_WAIT_S = 1
 
 @serve.deployment(name=MODEL, max_ongoing_requests=1000, health_check_period_s=2)
 class Model:
-    def __init__(self, settings: Settings, resolved: Resolved | None, num_gpus: float) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        resolved: Resolved | None,
+        num_gpus: float,
+        registry: RegistryAddress,
+    ) -> None:
         with starting_up():
+            link = link_to_registry(settings, registry)  # it starts while torch is imported
             logger.info("Importing torch, transformers and PEFT.")
             # Imported here, so that only the replicas pay for torch.
             gc.disable()  # collecting takes an eighth of the import's time, and finds little
@@ -49,7 +57,7 @@ class Model:
                 math.ceil(num_gpus),
                 resolved,
                 awaits_user_config=True,
-                store=ClusterStore(settings),
+                link=link,
             )
         batching = settings.batching
         self._streams = EventStreams(
@@ -69,7 +77,6 @@ class Model:
         It would skip a `user_config` of null, if this did not also take `rank`.
         """
         if not self._has_started:
-            # A new replica has no earlier aliases to fall back on, so it must not serve at all.
             with starting_up():
                 await asyncio.to_thread(self._host.reconfigure, user_config)
             self._has_started = True
@@ -89,7 +96,7 @@ class Model:
                 exc_info=not isinstance(error, PeftServeError),
             )
         else:
-            logger.info("`user_config` is applied. Aliases: %s", self._host.catalog.aliases)
+            logger.info("`user_config` is applied. Aliases: %s", self._host.catalog.names.aliases)
 
     async def update_outcome(self) -> str | None:
         """Wait for the latest `user_config`. Returns why it was refused, if it was."""
@@ -108,13 +115,16 @@ class Model:
         return self._host.rows
 
     async def load_adapter(self, load: Load) -> str | RequestError:
-        return await _look_up(self._host.catalog.load_by_request, load)
+        return await _look_up(self._host.changes.load, load)
 
     async def unload_adapter(self, name: str) -> RequestError | None:
-        return await _look_up(self._host.catalog.on_demand.requested.withdraw, name)
+        return await _look_up(self._host.changes.unload, name)
 
-    async def follow(self, name: str) -> None:
-        await asyncio.to_thread(self._host.catalog.follow, name)
+    async def set_alias(self, name: str, weights: Weights) -> RequestError | None:
+        return await _look_up(self._host.changes.set_alias, name, weights)
+
+    async def delete_alias(self, name: str) -> RequestError | None:
+        return await _look_up(self._host.changes.delete_alias, name)
 
     async def tokenize(self, spec: RowSpec, add_special_tokens: bool) -> Tokenized | RequestError:
         return await _look_up(self._host.tokenizers.tokenize, spec, add_special_tokens)
@@ -128,8 +138,8 @@ class Model:
     async def info(self) -> ModelInfo:
         return await asyncio.to_thread(self._host.info)
 
-    async def folder_version(self, name: str) -> str | None:
-        return await asyncio.to_thread(self._host.catalog.folder_version, name)
+    async def content_version(self, name: str) -> str | None:
+        return await asyncio.to_thread(self._host.catalog.content_version, name)
 
     async def metrics_snapshot(self) -> Snapshot:
         self._metrics.record(self._host.gauges())
@@ -162,3 +172,5 @@ async def _look_up(find: Callable[..., _Found], *arguments: object) -> _Found | 
         return await asyncio.to_thread(find, *arguments)
     except RequestError as error:
         return error
+    except PassingError as error:
+        return RequestError(without_paths(str(error)), Fault.UNAVAILABLE)

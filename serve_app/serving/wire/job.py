@@ -10,7 +10,6 @@ from functools import partial
 
 from serve_app.errors import Fault, RequestError
 from serve_app.messages import (
-    Chat,
     Compiled,
     Event,
     Output,
@@ -43,9 +42,7 @@ class _Progress:
     @property
     def may_be_compiling(self) -> bool:
         """A client's grammar could crash the replica that compiles it, and then each next one."""
-        tools = self.spec.prompt.tools if isinstance(self.spec.prompt, Chat) else None
-        has_grammar = self.spec.options.grammar or (tools and tools.must_fit)
-        return bool(has_grammar) and not self.has_compiled
+        return self.spec.has_a_grammar and not self.has_compiled
 
 
 class Job:

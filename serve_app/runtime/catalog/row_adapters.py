@@ -11,7 +11,7 @@ from serve_app.adapters.peft.towers import AdaptedTowers
 from serve_app.engine.blending import why_not_additive
 from serve_app.errors import RequestError
 from serve_app.messages import RowSpec
-from serve_app.runtime.catalog.names import Catalog
+from serve_app.runtime.catalog.catalog import Catalog
 from serve_app.runtime.loaded import LoadedAdapter
 
 _NAME = "blend"
@@ -48,8 +48,9 @@ class RowAdapters:
                 parts.append((part, weight))
             blend = _blended(parts)
         finally:
-            for part, _ in parts if blend is None else ():
-                self._catalog.release(part)
+            if blend is None:
+                for part, _ in parts:
+                    self._catalog.release(part)
         with self._lock:
             self._parts[blend] = parts
             self._users[blend.version] += 1

@@ -1,0 +1,54 @@
+"""What `/info`, `/v1/models` and `check` say of a model."""
+
+from collections.abc import Mapping
+
+from serve_app.messages import ModelInfo
+from serve_app.runtime.catalog.catalog import Catalog
+from serve_app.runtime.served_model import ServedModel
+from serve_app.text.prompts import PromptEncoder
+
+
+def model_info(
+    model: ServedModel,
+    catalog: Catalog,
+    prompts: PromptEncoder,
+    load: Mapping[str, int],
+    update_error: str | None,
+) -> ModelInfo:
+    default = model.default
+    base = model.base.model
+    engine = model.engines.default
+    names, broken = catalog.survey()
+    loaded = catalog.loaded()
+    bits = [each for each in ("8bit", "4bit") if getattr(base, f"is_loaded_in_{each}", False)]
+    return ModelInfo(
+        model_id=default.name,
+        task=default.task,
+        base_model=model.bare.name,
+        base_task=model.bare.task,
+        reads_images=bool(default.text_config.images),
+        takes_tools=bool(default.text_config.turns.tools),
+        architecture=type(base).__name__,
+        dtype=str(base.dtype).removeprefix("torch."),
+        quantization=next(iter(bits), None),
+        device=str(base.device),
+        engine=engine.name,
+        engine_reason=engine.reason,
+        max_total_tokens=default.context_length,
+        has_chat_template=bool(default.text_config.chat_template),
+        prompt_fields=prompts.fields,
+        adapter_names=names,
+        adapters=[each.info for each in loaded if each.info],
+        load=load,
+        broken_adapters=broken,
+        base_version=model.bare.version,
+        expects_chat=prompts.expects_chat(default.text_config),
+        aliases={name: _shares(weights) for name, weights in catalog.names.aliases.items()},
+        update_error=update_error,
+        findings=[*model.findings, *(found for each in loaded for found in each.findings)],
+    )
+
+
+def _shares(weights: Mapping[str, float]) -> dict[str, float]:
+    total = sum(weights.values())
+    return {name: weight / total for name, weight in weights.items()}

@@ -1,0 +1,69 @@
+"""A name has one version on every replica, whenever that starts."""
+
+import shutil
+
+import pytest
+
+from serve_app.errors import LoadError, SettingsError
+from tests.support import tiny
+from tests.support.folders import WEIGHTS
+from tests.support.replicas import answer
+
+
+def retrain(folder, other):
+    shutil.copyfile(other / WEIGHTS, folder / WEIGHTS)
+    shutil.copyfile(other / "adapter_config.json", folder / "adapter_config.json")
+
+
+@pytest.mark.parametrize("way", ["model", "adapters", "user_config"])
+def test_a_later_replica_ignores_that_the_folder_was_overwritten(
+    cluster, base, root, expected, way
+):
+    live = {"adapters": {"one": str(root / "one")}}
+    model = root / "one" if way == "model" else base
+    settings = live if way == "adapters" else {}
+    user_config = live if way == "user_config" else None
+    start = cluster.deploy(model, **settings)
+    first = start(user_config)
+    retrain(root / "one", root / "two")
+    later = start(user_config)
+    assert answer(later, "one") == answer(first, "one") == expected["one"]
+    assert later.catalog.content_version("one") == first.catalog.content_version("one")
+
+    redeployed = cluster.deploy(model, **settings)(user_config)
+    assert answer(redeployed, "one") == expected["two"]
+    assert answer(first, "one") == expected["one"]
+
+
+def test_a_later_replica_refuses_a_base_that_was_overwritten(cluster, base, tmp_path):
+    folder = shutil.copytree(base, tmp_path / base.name)
+    start = cluster.deploy(folder)
+    start()
+    model = tiny.load_model(base)
+    model.lm_head.weight.data[5, 5] += 1
+    model.save_pretrained(folder)
+    with pytest.raises(LoadError, match="base's files have changed"):
+        start()
+
+
+def test_an_update_is_known_to_a_replica_that_has_not_been_told(cluster, base, root, expected):
+    start = cluster.deploy(base)
+    first, second = start(), start()
+    first.reconfigure({"adapters": {"new": str(root / "two")}, "aliases": {"prod": "new"}})
+    assert answer(second, "new") == answer(second, "prod") == expected["two"]
+
+
+def test_a_replica_starts_with_the_last_good_update(cluster, base, root, expected):
+    start = cluster.deploy(base)
+    first = start({"adapters": {"v1": str(root / "one")}, "aliases": {"prod": "v1"}})
+    wrong = {"aliases": {"prod": "v9"}}
+    with pytest.raises(SettingsError, match="'v9'"):
+        first.reconfigure(wrong)
+    later = start(wrong)
+    assert answer(later, "prod") == expected["one"]
+    assert "no adapter named 'v9'" in later.info().update_error
+
+
+def test_a_wrong_config_stops_a_start_that_has_no_good_one(cluster, base):
+    with pytest.raises(SettingsError, match="'v9'"):
+        cluster.deploy(base)({"aliases": {"prod": "v9"}})
