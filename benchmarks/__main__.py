@@ -14,6 +14,7 @@ _MODULES = {
     "compare": "compare",
     "families": "families",
     "steps": "steps",
+    "devices": "devices",
     "embeddings": "encoders",
     "images": "images",
     "moving": "moving",

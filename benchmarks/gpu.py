@@ -78,7 +78,7 @@ def _lowered(engine: Any, model: Any, config: Any, seed: int) -> Any:
     view = make_view(model)
     with CopyOnWrite(view), torch.device(model.device):
         trained = tiny.trained(view, config, seed, 0.002)
-    return engine.admit(adapter_of(trained, model), model).variants[0]
+    return engine.model.modules.pack(adapter_of(trained, model))
 
 
 def _started(model: Any, context: int) -> tuple[Any, list[Any]]:

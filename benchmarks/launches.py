@@ -161,7 +161,7 @@ def layout_seconds(longest: int) -> float:
     blocks = [list(range(blocks_for(length))) for length in (longest, *[200] * 63)]
     chunks = [
         Chunk(
-            adapter=adapters[0],
+            adapter=adapters[0].digest,
             tokens=[5],
             start=32 * len(table) - 1,
             slot=slot,

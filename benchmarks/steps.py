@@ -73,13 +73,17 @@ class Steps:
         return statistics.median(times)
 
 
-def steps(model: str = DEFAULT_MODEL, quantization: str = "") -> Iterator[Figures]:
-    """In bfloat16, with eight LoRAs of rank 16."""
-    base = load_base(locate(model_folder(model)), 0, "bfloat16", quantization or None).model
+def started_with_loras(folder: str, quantization: str = "") -> tuple[Any, list[Any]]:
+    """An engine in bfloat16, and eight LoRAs of rank 16."""
+    base = load_base(locate(folder), 0, "bfloat16", quantization or None).model
     lora = tiny.lora(r=16, target_modules=tiny.linear_targets(base))
     adapters = [adapter_of(tiny.trained(make_view(base), lora, n, 0.02), base) for n in range(8)]
-    engine = started(base, EngineOptions(context_length=2048, max_rows=32, speculation=False))
-    timer = Steps(engine, adapters, repeats=30)
+    options = EngineOptions(context_length=2048, max_rows=32, kv_tokens=8192, speculation=False)
+    return started(base, options), adapters
+
+
+def steps(model: str = DEFAULT_MODEL, quantization: str = "") -> Iterator[Figures]:
+    timer = Steps(*started_with_loras(model_folder(model), quantization), repeats=30)
     yield {
         "model": model.split("/")[-1],
         "quantization": quantization,

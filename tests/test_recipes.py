@@ -291,7 +291,7 @@ def test_ray_data_answers_every_row_and_a_bad_one_fails_alone(site, work, answer
     *good, long, empty = sorted(map(json.loads, filter(None, lines)), key=lambda row: row["id"])
     expected = [(answers["support-v3"].text(text, 64), "") for text in tiny.PROMPTS]
     assert [(row["answer"], row["error"]) for row in good] == expected
-    assert ("has 601 tokens" in long["error"], "inputs" in empty["error"]) == (True, True)
+    assert ("too long: 601 tokens" in long["error"], "inputs" in empty["error"]) == (True, True)
 
 
 def test_a_user_config_that_is_left_empty_undoes_everything(site):

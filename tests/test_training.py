@@ -16,7 +16,7 @@ from serve_app.cli import app
 from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
 from tests.support import tiny
 from tests.support.metrics import scrape
-from tests.support.ray_server import application, serve_run, wait_for
+from tests.support.ray_server import BIN, application, free_port, running, serve_run, wait_for
 
 PROMPT = tiny.make_tokenizer().encode(tiny.PROMPTS[0])
 REPLICA = "ServeReplica:llm:Model"
@@ -184,8 +184,10 @@ def test_a_new_server_has_what_a_killed_one_acknowledged(
     http.put("/v1/aliases/live", json={"adapters": "kept"}).raise_for_status()
     shutil.rmtree(folder)
     server.kill()
-    args = {"model": str(base), "load_roots": str(root), "state_dir": str(state_dir)}
-    with serve_run({"applications": [application("llm", args, "/")]}) as new:
+    port = free_port()
+    command = [BIN / "peft-serve", "run", base, "--port", port, "--name", "llm"]
+    command += [f"--set=load_roots={root}", f"--set=state_dir={state_dir}"]
+    with running(command, port) as new:
         new.wait_until_healthy()
         with httpx2.Client(base_url=new.url, timeout=200) as client, ThreadPoolExecutor(1) as pool:
             assert answer(client, "live") == references["two"].tokens(PROMPT)

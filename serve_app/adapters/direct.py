@@ -1,4 +1,4 @@
-"""Convert a plain LoRA's tensors without PEFT, once PEFT has loaded another of its layout.
+"""Convert a LoRA's or DoRA's tensors without PEFT, once PEFT has loaded another of its layout.
 
 A layout is the config, with every tensor's name, shape and dtype. It decides where each tensor
 belongs and how it is scaled, so adapters of one layout differ only in their values.
@@ -9,15 +9,21 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import LinearChange, LoweredAdapter
 from serve_app.adapters.peft.apply import AppliedAdapter
-from serve_app.adapters.peft.formulas import NAME, ExpertFactors, expert_factors
+from serve_app.adapters.peft.formulas import NAME, ExpertFactors, dora_change, expert_factors
 from serve_app.adapters.read import SavedAdapter
+from serve_app.base.packed import with_weights
 
-_LORA_TENSOR = re.compile(r"(?P<module>.+)\.(?P<part>lora_A\.weight|lora_B\.weight|lora_B\.bias)")
+_MAGNITUDES = "lora_magnitude_vector"
+_LORA_TENSOR = re.compile(rf".+\.(lora_[AB]\.weight|lora_B\.bias|{_MAGNITUDES}(\.weight)?)")
+_LARGEST_VALUE = 100  # larger weights may overflow, which only a forward pass shows
+_UNSCALED = 1e-5  # an untrained DoRA's scales are this close to 1
 # The other ways to start a LoRA read the base's weights, and rewrite them on every load.
 # An orthogonal start has no zeros, so only a forward pass shows that it was never trained.
 _PLAIN_STARTS = (True, False, "gaussian", "eva")
@@ -31,15 +37,10 @@ class _SavedNames:
     a: str
     b: str
     bias: str | None
+    magnitudes: str | None
     scale: float
     factors: ExpertFactors | None
     """For stacked experts."""
-
-    def change(self, tensors: dict[str, Tensor]) -> LinearChange:
-        if self.factors:
-            return self.factors.change(tensors[self.a], tensors[self.b], self.scale)
-        shift = tensors[self.bias].float() * self.scale if self.bias else None
-        return LinearChange(a=tensors[self.a], b=tensors[self.b].float() * self.scale, shift=shift)
 
 
 @dataclass(frozen=True)
@@ -50,28 +51,45 @@ class Recipe:
     """By the names that a LoweredAdapter gives them."""
     vocabulary_size: int
 
-    def convert(self, saved: SavedAdapter) -> LoweredAdapter:
-        linears = {name: term.change(saved.tensors) for name, term in self.terms.items()}
+    @torch.no_grad()
+    def convert(self, saved: SavedAdapter, base: PreTrainedModel) -> LoweredAdapter:
+        linears = {name: self._change(name, saved.tensors, base) for name in self.terms}
         return LoweredAdapter(
             digest=saved.digest, vocabulary_size=self.vocabulary_size, linears=linears
         )
 
-    def has_effect(self, saved: SavedAdapter) -> bool:
-        return any(self._acts(term, saved.tensors) for term in self.terms.values())
+    def _change(self, name: str, tensors: dict[str, Tensor], base: PreTrainedModel) -> LinearChange:
+        term = self.terms[name]
+        a = tensors[term.a]
+        if term.factors:
+            return term.factors.change(a, tensors[term.b], term.scale)
+        b = tensors[term.b].float() * term.scale
+        if term.magnitudes:  # the base is unpacked a layer at a time
+            layer = with_weights(base.get_submodule(name))
+            return dora_change(a, b, tensors[term.magnitudes], layer)
+        shift = tensors[term.bias].float() * term.scale if term.bias else None
+        return LinearChange(a, b, shift=shift)
 
-    @staticmethod
-    def _acts(term: _SavedNames, tensors: dict[str, Tensor]) -> bool:
-        if term.bias and tensors[term.bias].any():
-            return bool(term.scale)
-        return bool(term.scale and tensors[term.b].any() and tensors[term.a].any())
+
+def has_effect(adapter: LoweredAdapter) -> bool:
+    """For one that a recipe has converted."""
+    for change in adapter.linears.values():
+        if change.a is not None and change.b is not None and change.b.any() and change.a.any():
+            return True
+        if change.scale_out is not None:
+            if (change.scale_out - 1).abs().max() > _UNSCALED:
+                return True
+        elif change.shift is not None and change.shift.any():
+            return True
+    return False
 
 
 def layout_of(saved: SavedAdapter) -> Hashable | None:
-    """None if only PEFT can load it: it is no plain LoRA, or has other tensors too."""
+    """None if only PEFT can load it: it is no plain LoRA or DoRA, or has other tensors too."""
     config = saved.config
-    if saved.method != "LORA" or config.init_lora_weights not in _PLAIN_STARTS:
+    if saved.method not in ("LORA", "DORA") or config.init_lora_weights not in _PLAIN_STARTS:
         return None
-    if not all(map(_LORA_TENSOR.fullmatch, saved.tensors)):
+    if saved.largest_value > _LARGEST_VALUE or not all(map(_LORA_TENSOR.fullmatch, saved.tensors)):
         return None
     options = {k: _in_order(v) for k, v in vars(config).items() if k not in _NOT_THE_ARITHMETIC}
     tensors = frozenset((name, t.shape, t.dtype) for name, t in saved.tensors.items())
@@ -88,13 +106,16 @@ def recipe_from(saved: SavedAdapter, applied: AppliedAdapter) -> Recipe | None:
     terms = {}
     for module in _modules_of(saved_names):
         layer: Any = model.get_submodule(module)
-        if not hasattr(layer, "lora_variant") or layer.lora_variant:
+        magnitudes = saved_names.get(f"{module}.{_MAGNITUDES}")
+        magnitudes = saved_names.get(f"{module}.{_MAGNITUDES}.weight", magnitudes)
+        if not hasattr(layer, "lora_variant") or bool(layer.lora_variant) != bool(magnitudes):
             return None
         is_on_experts = isinstance(layer, ParamWrapper) and layer.get_param().ndim == 3
         term = _SavedNames(
             a=saved_names[f"{module}.lora_A.weight"],
             b=saved_names[f"{module}.lora_B.weight"],
             bias=saved_names.get(f"{module}.lora_B.bias"),
+            magnitudes=magnitudes,
             scale=layer.scaling[NAME],
             factors=expert_factors(layer) if is_on_experts else None,
         )

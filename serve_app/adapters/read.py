@@ -6,6 +6,7 @@ import io
 import json
 import pickle
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from serve_app.files.damage import ZERO_3, check_weights
 from serve_app.files.locate import Artifact
 from serve_app.files.sources import parse_json
 from serve_app.files.versions import combined_digest, side_digests_of, version_of
-from serve_app.files.weight_files import CONFIG_FILE, MLX_WEIGHTS
+from serve_app.files.weight_files import CONFIG_FILE, MLX_WEIGHTS, weights_by_kind
 
 _OF_DECODERS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION")
 _OF_ENCODERS = (None, "SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION")
@@ -57,6 +58,12 @@ class SavedAdapter:
     """PEFT's name for what it was trained to do."""
     head: dict[str, torch.Tensor]
     """The tensors of a decoder's classifier. `config` and `tensors` describe the rest."""
+    experts: dict[str, tuple[PeftConfig, dict[str, torch.Tensor]]]
+    """The LoRAs that X-LoRA saves in its subfolders, by their names."""
+
+    @property
+    def named_base(self) -> str:
+        return str(self.config.base_model_name_or_path or "")
 
     @property
     def method(self) -> str:
@@ -65,15 +72,17 @@ class SavedAdapter:
         return str(getattr(self.config.peft_type, "value", self.config.peft_type))
 
 
-def read_adapter(artifact: Artifact, of_an_encoder: bool = False) -> SavedAdapter:
-    """The weights and the config are read once. Those same bytes are checked, hashed and parsed."""
+def read_adapter(
+    artifact: Artifact, files: Mapping[str, Path], of_an_encoder: bool = False
+) -> SavedAdapter:
+    """The same bytes are checked, hashed and parsed. `files` are its deciding files."""
     config_file = artifact.folder / CONFIG_FILE["adapter"]
     [weight_file] = artifact.weight_files
     contents = {file.name: file.read_bytes() for file in (config_file, weight_file)}
     # `locate` has reported its findings. This is for damage that has been done since.
     check_weights(io.BytesIO(contents[weight_file.name]), weight_file, "adapter")
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
-    side_digests = side_digests_of(artifact)
+    side_digests = side_digests_of(artifact, files)
     expert_digests = {name: each for name, each in side_digests.items() if "/adapter_" in name}
 
     values = parse_json(contents[config_file.name], config_file)
@@ -89,9 +98,11 @@ def read_adapter(artifact: Artifact, of_an_encoder: bool = False) -> SavedAdapte
         if head or task in ("SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION"):
             values = _as_a_causal_lm(values)
     peft_version = re.match(r"\d+\.\d+", str(values.get("peft_version")))
+    config = _parse_config(values, config_file)
+    experts = getattr(config, "adapters", None) or ()
     return SavedAdapter(
         folder=artifact.folder,
-        config=_parse_config(values, config_file),
+        config=config,
         tensors=tensors,
         largest_value=largest_value,
         digest=combined_digest(digests | expert_digests),
@@ -100,7 +111,17 @@ def read_adapter(artifact: Artifact, of_an_encoder: bool = False) -> SavedAdapte
         peft_version=peft_version[0] if peft_version else None,
         task=task,
         head=head,
+        experts={name: _read_expert(artifact.folder / name) for name in experts},
     )
+
+
+def _read_expert(folder: Path) -> tuple[PeftConfig, dict[str, torch.Tensor]]:
+    config_file = folder / CONFIG_FILE["adapter"]
+    names = weights_by_kind([file.name for file in folder.glob("*")]).get("adapter")
+    if not names or not config_file.is_file():
+        raise LoadError(f"{folder} should hold one of X-LoRA's experts. Copy the whole folder.")
+    config = _parse_config(parse_json(config_file.read_bytes(), config_file), config_file)
+    return config, _parse_tensors((folder / names[0]).read_bytes(), folder / names[0])
 
 
 def _task(values: dict[str, Any], file: Path, served: tuple[str | None, ...]) -> str | None:

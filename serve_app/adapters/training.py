@@ -31,21 +31,19 @@ class BaseNames:
         self._presumed: list[str] = []
         """Where the base's own names tell nothing, the first one that an adapter gave it."""
 
-    def accept(self, saved: SavedAdapter) -> None:
-        """For the adapter in `model`, whose base is the one that the settings chose for it."""
-        named = str(saved.config.base_model_name_or_path or self._place)
-        if any(map(names_a_model, self._names)):
+    def check(self, name: str, named: str, chose_the_base: bool) -> list[Finding]:
+        """`named` is the adapter's base. The one in `model` chose the base, so its name holds."""
+        if named and chose_the_base and any(map(names_a_model, self._names)):
             self._accepted.add(named)
             self._names.append(named)
+        return list(self._findings(name, named))
 
-    def presume(self, saved: SavedAdapter) -> None:
+    def presume(self, named: str) -> None:
         """For an adapter that has loaded: later ones must not name another model than it does."""
-        named = saved.config.base_model_name_or_path
-        if named and names_a_model(str(named)) and not self._presumed:
-            self._presumed = [str(named)]
+        if named and not self._presumed and names_a_model(named):
+            self._presumed = [named]
 
-    def check(self, name: str, saved: SavedAdapter) -> Iterator[Finding]:
-        named = str(saved.config.base_model_name_or_path or "")
+    def _findings(self, name: str, named: str) -> Iterator[Finding]:
         if not named or named in self._accepted:
             return
         trained = f"The adapter {name!r} was trained on {without_paths(named)!r}"

@@ -61,7 +61,7 @@ def serve_until_stopped(
             deployed.wait_until_ready(give_up=lambda: signals.count > 0)
             if signals.count == 0:
                 is_awake = not settings.handler and settings.autoscaling.min_replicas
-                _announce(deployed.url, settings, deployed.describe() if is_awake else None)
+                _announce(deployed.url, settings, deployed.model_info() if is_awake else None)
             while signals.count == 0:
                 time.sleep(0.2)
             err.print("Finishing the requests in flight. Press Ctrl-C again to stop now.")

@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 
 from transformers import PreTrainedModel
 
-from serve_app.adapters.adapter import PeftAdapter, base_adapter
+from serve_app.adapters.adapter import LoweredAdapter, PeftAdapter, Tier, base_adapter
 from serve_app.adapters.peft.lowering import whole_model
 from serve_app.base.encoders import is_encoder
 from serve_app.base.views import make_view
@@ -72,16 +72,23 @@ class Engines:
 
     def admit_base(self) -> Admission:
         if self._continuous:
-            return self._continuous.admit(base_adapter(self._base), self._base)
-        return self._padded.admit(whole_model(make_view(self._base), BASE_NAME), self._base)
+            return self.pack(base_adapter(self._base))
+        return self._padded.verify(whole_model(make_view(self._base), BASE_NAME), self._base)
 
-    def admit(self, adapter: PeftAdapter, base: PreTrainedModel) -> tuple[Engine, Admission]:
+    def pack(self, adapter: LoweredAdapter) -> Admission:
+        """Lay it out for the default engine's kernels. Nothing is checked against PEFT."""
+        if self._continuous is None:
+            raise UnsupportedError("the padded engine runs only whole models")
+        packed = self._continuous.model.modules.pack(adapter)
+        return Admission((packed,), Tier.LOWERED, "it is lowered into the batched kernels")
+
+    def verify(self, adapter: PeftAdapter, base: PreTrainedModel) -> tuple[Engine, Admission]:
         """The fastest engine that gives PEFT's answers. `base` is the view that PEFT wrapped."""
         try:
-            return self.default, self.default.admit(adapter, base)
+            return self.default, self.default.verify(adapter, base)
         except UnsupportedError as error:
             reason = str(error)
-        return self._padded, replace(self._padded.admit(adapter, base), reason=reason)
+        return self._padded, replace(self._padded.verify(adapter, base), reason=reason)
 
     def start(self, expects_padded_rows: bool) -> None:
         if self._continuous:
@@ -111,7 +118,7 @@ def continuous_engine(
 
 
 def encoder_engine(base: PreTrainedModel, options: EngineOptions) -> EncoderEngine:
-    """Likewise."""
+    """Raises UnsupportedError if no kernels match PEFT."""
     try:
         probe = EncoderProbe(base)
     except Exception as error:

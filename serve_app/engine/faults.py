@@ -2,6 +2,8 @@
 
 import torch
 
+NOT_FINITE = "The model's scores are not finite. In float16, try bfloat16 or float32."
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from serve_app.adapters.adapter import PeftAdapter
 from serve_app.base.encoders import is_encoder
 from serve_app.base.views import make_view
 from serve_app.engine.faults import raise_if_fatal
@@ -13,12 +14,19 @@ from serve_app.engine.padded.padding import next_logits
 from serve_app.engine.reference import encoder_states
 from serve_app.errors import LoadError, summary
 
-NO_EFFECT = 1e-5
-"""An adapter that moves no logit by this much changes nothing."""
+_NO_EFFECT = 1e-5  # an adapter that moves no logit by this much changes nothing
 
 
 class NotFiniteError(LoadError):
     """A first forward pass gave NaN or infinite values."""
+
+
+def changes_the_logits(adapter: PeftAdapter, base: PreTrainedModel, what: str) -> bool:
+    """Raises LoadError if it cannot answer."""
+    tokens = sample_tokens(base, adapter.model.active_peft_config)
+    adapted = first_logits(adapter.model, tokens, adapter.task_count, what)
+    plain = first_logits(base, tokens)
+    return adapted.shape != plain.shape or bool((adapted - plain).abs().max() >= _NO_EFFECT)
 
 
 def sample_tokens(base: PreTrainedModel, peft_config: Any = None) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from transformers import PreTrainedModel
 
-from serve_app.adapters.adapter import Adapter, Tier
+from serve_app.adapters.adapter import Adapter, PeftAdapter, Tier
 from serve_app.engine.memory_plan import MemoryPlan
 from serve_app.engine.tasks.row import Row
 from serve_app.messages import Event
@@ -60,8 +60,8 @@ class Engine(Protocol):
     """Why this engine is used, as a phrase that can follow 'because'."""
     limits: EngineLimits
 
-    def admit(self, adapter: Adapter, base: PreTrainedModel) -> Admission:
-        """Make an adapter of `base` ready to run. Raises UnsupportedError if it cannot run here."""
+    def verify(self, adapter: PeftAdapter, base: PreTrainedModel) -> Admission:
+        """Its fastest form here that matches PEFT. Raises UnsupportedError if there is none."""
 
     def forget(self, adapter: Adapter) -> None:
         """Free what is kept for it. Its rows, if it still has any, go on."""

@@ -51,11 +51,10 @@ def may_decide_answers(file: Path) -> bool:
     return has_suffix or _is_a_side_file(file) or _describes_inputs(file)
 
 
-def side_digests_of(adapter: Artifact) -> dict[str, str]:
+def side_digests_of(adapter: Artifact, files: Mapping[str, Path]) -> dict[str, str]:
     """Those of an adapter's deciding files, other than its weights and its config."""
     main_files = (adapter.folder / CONFIG_FILE["adapter"], *adapter.weight_files)
-    files = deciding_files(adapter).items()
-    return digests_of({name: file for name, file in files if file not in main_files})
+    return digests_of({name: file for name, file in files.items() if file not in main_files})
 
 
 def digests_of(files: Mapping[str, Path]) -> dict[str, str]:

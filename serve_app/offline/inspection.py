@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 from serve_app.adapters.peft.lowering import whole_model
 from serve_app.adapters.peft.rewrites import unpark
-from serve_app.adapters.read import SavedAdapter
 from serve_app.base.limits import latent_expansion
-from serve_app.base.packed import with_weights
 from serve_app.engine.first_pass import first_logits
 from serve_app.engine.memory_plan import MemoryPlan
 from serve_app.files.locate import Artifact, fetch
 from serve_app.files.resolve import Resolved
+from serve_app.files.versions import deciding_files
 from serve_app.findings import Finding
 from serve_app.messages import (
     BASE_NAME,
@@ -28,6 +27,7 @@ from serve_app.messages import (
     RowSpec,
     Tagged,
 )
+from serve_app.runtime.described import Described
 from serve_app.runtime.gpus import local_gpus
 from serve_app.runtime.host import ModelHost
 from serve_app.runtime.loaded import LoadedAdapter
@@ -102,15 +102,17 @@ class _Trial:
 
     def report(self, name: str, artifact: Artifact) -> AdapterReport:
         loaded = self.host.catalog.acquire(name)
-        saved = self.host.model.loader.read(artifact)
+        described = self.host.model.loader.describer.describe(
+            name, artifact, deciding_files(artifact)
+        )
         spec = self.as_served(name, loaded)
         prompt_ids = self.host.factory.make(spec, loaded).prompt
         return AdapterReport(
             **vars(loaded.info),
-            memory_bytes=sum(tensor.nbytes for tensor in saved.tensors.values()),
+            memory_bytes=sum(tensor.nbytes for tensor in described.saved.tensors.values()),
             answer=self.answer(spec),
             other_answer=self.other_answer(name, loaded),
-            logit_difference=self._logit_difference(artifact, saved, prompt_ids),
+            logit_difference=self._logit_difference(described, prompt_ids),
         )
 
     def as_served(self, name: str, loaded: LoadedAdapter) -> RowSpec:
@@ -138,16 +140,15 @@ class _Trial:
         options = Options(max_new_tokens=self.new_tokens, do_sample=False, task_id=0)
         return RowSpec(prompt, options, name, task=loaded.task)
 
-    def _logit_difference(self, artifact: Artifact, saved: SavedAdapter, ids: list[int]) -> float:
-        loader = self.host.model.loader
-        if loader.changes_only_towers(saved):
+    def _logit_difference(self, described: Described, ids: list[int]) -> float:
+        if described.changes_only_towers:
             return 0
-        base = with_weights(self.host.model.base.model)
-        whole = whole_model(loader.apply(artifact, saved, base).model, saved.digest)
+        applied = self.host.model.loader.peft_road.convert(described)
+        whole = whole_model(applied.model, described.saved.digest)
         unpark(whole.model)
         adapted = first_logits(whole.model, tuple(ids), whole.task_count)
         size = self.host.model.bare.adapter.vocabulary_size  # an adapter may add tokens
-        plain = first_logits(base, tuple(min(token, size - 1) for token in ids))
+        plain = first_logits(applied.base, tuple(min(token, size - 1) for token in ids))
         shared = min(len(adapted), len(plain))
         return float((adapted[:shared] - plain[:shared]).abs().max())
 

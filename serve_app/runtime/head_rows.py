@@ -1,11 +1,10 @@
 """The prompt and the task of a row that does not generate."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from serve_app.adapters.heads.kinds import Classifier, Embedder, Head, InputRules, token_scorer
-from serve_app.engine.tasks.classify import Classify, Tag
-from serve_app.engine.tasks.embed import Embed
-from serve_app.engine.tasks.row import PoolingTask
+from serve_app.engine.tasks.pooling import Classify, Embed, Pooling, Tag
 from serve_app.errors import RequestError
 from serve_app.messages import Chat, Options, Pair, Prompt, RowSpec, Task, Truncation
 from serve_app.runtime.loaded import LoadedAdapter
@@ -34,7 +33,7 @@ KINDS: dict[Task, tuple[str, str]] = {
 @dataclass(frozen=True, kw_only=True)
 class HeadRow:
     ids: list[int]
-    task: PoolingTask
+    task: Pooling[Any]
     counted_tokens: int
     """With any padding at its end, which is not read."""
     token_types: list[int] | None = None
@@ -208,7 +207,7 @@ def _refuse_foreign_ids(ids: list[int], options: Options, loaded: LoadedAdapter)
 
 def _task(
     prompt: Prompt, encoded: HeadInput, options: Options, loaded: LoadedAdapter, head: Head
-) -> PoolingTask:
+) -> Pooling[Any]:
     if isinstance(head, Embedder):
         # Cutting a vector of length 1 shortens it, and OpenAI's clients count on that length.
         stays_normal = head.normalizes and options.dimensions and options.normalize is None
@@ -220,5 +219,5 @@ def _task(
         )
     if head.task == "tag":
         finder = entity_finder(str(prompt), encoded, head.labels, loaded.text_config, options)
-        return Tag(head, finder)
-    return Classify(replace(head, activation=options.function_to_apply or head.activation))
+        return Tag(head=head, find_entities=finder)
+    return Classify(head=replace(head, activation=options.function_to_apply or head.activation))

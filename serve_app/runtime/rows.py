@@ -6,7 +6,7 @@ from dataclasses import replace
 from serve_app.adapters.heads.kinds import Head
 from serve_app.engine.tasks.detokenize import Detokenizer, SpaceCleaner, StopScanner
 from serve_app.engine.tasks.generate import Generate
-from serve_app.engine.tasks.row import PoolingTask, Row
+from serve_app.engine.tasks.row import Row, Task
 from serve_app.engine.tasks.sampling import GREEDY_BELOW, Sampler
 from serve_app.engine.tasks.score import PromptScores
 from serve_app.errors import RequestError
@@ -197,7 +197,6 @@ class RowFactory:
             stops=StopScanner(stops, keep_stop_text),
             spaces=SpaceCleaner(vocabulary) if cleans else None,
             parser=checker,
-            decoder_start=start,
         )
 
     def _resolve(self, spec: RowSpec, loaded: LoadedAdapter, prompt_tokens: int) -> Options:
@@ -284,13 +283,7 @@ def _length(spec: RowSpec, loaded: LoadedAdapter) -> Length:
     return Length(context, limit, keeps_end=keeps_end)
 
 
-def _row(
-    spec: RowSpec,
-    loaded: LoadedAdapter,
-    prompt: list[int],
-    task: Generate | PoolingTask,
-    start: Start,
-) -> Row:
+def _row(spec: RowSpec, loaded: LoadedAdapter, prompt: list[int], task: Task, start: Start) -> Row:
     task_id = spec.options.task_id or 0
     return Row(
         id=spec.id,
@@ -300,6 +293,7 @@ def _row(
         start=start,
         request_id=spec.request_id or spec.id,
         peft_task_id=task_id,
+        decoder_start=loaded.text_config.decoder_start,
     )
 
 

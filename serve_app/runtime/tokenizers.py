@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from serve_app.errors import Fault, LoadError, RequestError, without_paths
 from serve_app.files.locate import Artifact
 from serve_app.files.sources import read_json
-from serve_app.files.versions import side_digests_of
+from serve_app.files.versions import deciding_files, side_digests_of
 from serve_app.files.weight_files import CONFIG_FILE
 from serve_app.messages import Prompt, RowSpec, Tokenized, TokenizerInfo
 from serve_app.runtime.catalog.catalog import Catalog
@@ -89,7 +89,9 @@ class Tokenizers:
             raise RequestError(message, Fault.GENERATION, "model") from None
 
     def _read(self, artifact: Artifact) -> _TextSide:
-        config = self._model.text_configs.of_adapter(artifact, side_digests_of(artifact))
+        config = self._model.text_configs.of_adapter(
+            artifact, side_digests_of(artifact, deciding_files(artifact))
+        )
         saved = read_json(artifact.folder / CONFIG_FILE["adapter"])
         if saved.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION"):
             config = replace(config, appends_eos=False)

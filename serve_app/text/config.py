@@ -20,6 +20,7 @@ from serve_app.files.versions import (
     TOKENIZER_FILES,
     FilesChangedError,
     combined_digest,
+    deciding_files,
     digests_of,
     side_digests_of,
     unchanged,
@@ -80,7 +81,9 @@ class TextConfigs:
         if config is None:
             with unchanged(adapter):
                 config = self._read(adapter)
-                if side_digests_of(adapter) != side_digests:  # or other adapters would get it
+                if (
+                    side_digests_of(adapter, deciding_files(adapter)) != side_digests
+                ):  # or other adapters would get it
                     raise FilesChangedError(adapter.name)
             with self._lock:
                 self._recent[key] = config

@@ -9,8 +9,7 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from serve_app import EndpointHandler
-from serve_app.adapters.peft import apply as peft_adapter
-from serve_app.adapters.peft import lowering
+from serve_app.adapters.peft import filling, lowering
 from serve_app.base.linears import inner_linears, weight_matrix
 from serve_app.engine.model.modules import AdaptableModules
 from serve_app.errors import RequestError
@@ -184,9 +183,9 @@ def test_an_adapter_that_differs_from_peft_drops_a_tier(base, adapters, referenc
 
 
 def test_a_tensor_that_peft_drops_is_not_counted_as_applied(adapters, monkeypatch, caplog):
-    load = peft_adapter.set_peft_model_state_dict
+    load = filling.set_peft_model_state_dict
     monkeypatch.setattr(
-        peft_adapter,
+        filling,
         "set_peft_model_state_dict",
         lambda model, tensors: load(model, dict(sorted(tensors.items())[1:])),
     )

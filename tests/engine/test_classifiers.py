@@ -89,16 +89,18 @@ def test_it_shares_a_step_with_rows_that_generate(
     with hosting(base, adapters={"one": adapters["one"], "judge": folder}) as host:
         runner, steps = host.model.engines.default.runner, []
         run = runner.run
-        monkeypatch.setattr(runner, "run", lambda chunks: steps.append(chunks) or run(chunks))
+        monkeypatch.setattr(
+            runner, "run", lambda chunks, named: steps.append(chunks) or run(chunks, named)
+        )
         logits = runner.logits
         head_lines = []
         monkeypatch.setattr(
-            runner, "logits", lambda h, c: head_lines.append(len(h)) or logits(h, c)
+            runner, "logits", lambda h, *more: head_lines.append(len(h)) or logits(h, *more)
         )
         rows = [request("one", "one"), RowSpec("one", adapter="judge", task="classify")]
         rows.append(request("one", seed=3, temperature=1))
         written, judged, _ = host.complete(rows)
-    assert len({chunk.adapter.digest for chunk in steps[0]}) == 3
+    assert len({chunk.adapter for chunk in steps[0]}) == 3
     assert head_lines[0] == 2
     assert [update.token.id for update in written.updates] == references["one"].tokens("one")
     expected = tiny.class_logits(model, "one").tolist()

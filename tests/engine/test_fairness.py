@@ -104,7 +104,9 @@ def test_no_row_gives_way_unless_that_makes_enough_room(model):
     base, engine = adapter_of(model, model), continuous(model, kv_tokens=512, prefix_cache=False)
     large, wide, runs = rows(base, 4, 70, 20, "large"), rows(base, 1, 450, 1, "wide"), []
     run = engine.runner.run
-    engine.runner.run = lambda chunks: runs.extend(c.start for c in chunks) or run(chunks)
+    engine.runner.run = lambda chunks, named: (
+        runs.extend(c.start for c in chunks) or run(chunks, named)
+    )
     steps_until_each_ends(engine, large, wide)
     assert runs.count(0) == 5
 

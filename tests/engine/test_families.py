@@ -183,8 +183,8 @@ def test_steps_that_fail_after_writing_their_states_change_no_answer(hybrid, mon
     run = Runner.run
     calls = itertools.count()
 
-    def fails_late(runner, chunks):
-        hidden = run(runner, chunks)
+    def fails_late(runner, chunks, named):
+        hidden = run(runner, chunks, named)
         if next(calls) % 3 == 0 and sum(len(chunk.tokens) for chunk in chunks) > 1:
             raise torch.OutOfMemoryError
         return hidden

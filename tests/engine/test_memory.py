@@ -13,6 +13,7 @@ import torch
 import transformers as hf
 from typer.testing import CliRunner
 
+from serve_app.adapters.read import read_adapter
 from serve_app.base import load as base_model
 from serve_app.base.linears import inner_linears
 from serve_app.base.views import private_bytes
@@ -23,8 +24,8 @@ from serve_app.engine.probe import checks as probe
 from serve_app.engine.process import prepare_for_gpus
 from serve_app.errors import LoadError
 from serve_app.files.locate import locate
-from serve_app.runtime import gpus
-from serve_app.runtime import loaders as loader
+from serve_app.files.versions import deciding_files
+from serve_app.runtime import gpus, peft_road
 from serve_app.runtime.host import ModelHost
 from serve_app.settings import parse_settings
 from tests.support import tiny
@@ -32,6 +33,11 @@ from tests.support.hosting import hosting, request, tokens
 
 GB = 10**9
 MISTRAL = Demand(14_500_000_000, 131_072, 400_000_000, 32_768, 64)
+
+
+def saved_in(folder):
+    artifact = locate(str(folder))
+    return read_adapter(artifact, deciding_files(artifact))
 
 
 def test_the_plan_gives_out_no_more_than_there_is():
@@ -198,20 +204,20 @@ def test_idle_peft_models_are_evicted_by_their_bytes_and_when_memory_runs_out(
 ):
     for name in "abcd":
         shutil.copytree(adapters["one"], tmp_path / name)
-    size = sum(t.nbytes for t in loader.read_adapter(locate(str(adapters["one"]))).tensors.values())
+    size = sum(t.nbytes for t in saved_in(adapters["one"]).tensors.values())
     batching = {"max_adapter_bytes": int(2.5 * size)}
     with hosting(base, adapter_dir=tmp_path, engine="padded", batching=batching) as host:
         for name in "abc":
             tokens(host, request("one", name, 1))
         assert [each.name for each in host.info().adapters] == ["b", "c"]
-        apply = loader.apply_adapter
+        apply = peft_road.apply_adapter
 
         def needs_room(*arguments):
             if host.catalog.loaded():
                 raise LoadError("No room.") from torch.OutOfMemoryError()
             return apply(*arguments)
 
-        monkeypatch.setattr(loader, "apply_adapter", needs_room)
+        monkeypatch.setattr(peft_road, "apply_adapter", needs_room)
         tokens(host, request("one", "d", 1))
         assert [each.name for each in host.info().adapters] == ["d"]
 
@@ -268,8 +274,8 @@ def test_adapters_load_before_the_cache_is_taken_and_padded_ones_keep_room(
 ):
     happened = []
     start = continuous.ContinuousEngine.start
-    apply = loader.apply_adapter
-    monkeypatch.setattr(loader, "apply_adapter", lambda *a: happened.append("load") or apply(*a))
+    apply = peft_road.apply_adapter
+    monkeypatch.setattr(peft_road, "apply_adapter", lambda *a: happened.append("load") or apply(*a))
     monkeypatch.setattr(
         continuous.ContinuousEngine,
         "start",
@@ -285,8 +291,8 @@ def test_adapters_load_before_the_cache_is_taken_and_padded_ones_keep_room(
 def test_a_rewriting_method_holds_one_rewritten_weight_at_a_time(tmp_path, base):
     folder = tiny.save_adapter(tmp_path, base, tiny.lora(init_lora_weights="pissa"))
     model = tiny.load_model(base)
-    saved = loader.read_adapter(locate(str(folder)))
-    adapted = loader.apply_adapter(saved, model).model
+    saved = saved_in(folder)
+    adapted = peft_road.apply_adapter(saved, model).model
     assert private_bytes([adapted], model) == sum(each.nbytes for each in saved.tensors.values())
     assert tiny.generate(adapted, [5, 6]) == tiny.Reference(base, folder).tokens([5, 6])
 

@@ -75,7 +75,7 @@ class Memory:
         reads = []
         for sequence, chunk in work.items():
             seen = history(sequence, sequence.tokens[: chunk.start] + chunk.tokens)
-            assert {adapter for *_, adapter in seen[chunk.start :]} == {chunk.adapter}
+            assert {adapter.digest for *_, adapter in seen[chunk.start :]} == {chunk.adapter}
             assert chunk.is_long == (len(sequence.tokens) > sequence.long_after)
             assert chunk.is_long or chunk.end <= sequence.long_after
             for place, position in self._keys(chunk):

@@ -88,7 +88,9 @@ def test_rows_that_give_way_score_each_token_once_and_a_slice_at_a_time(base, re
     with hosting(base, batching=batching, kv_cache_tokens=704, prefix_cache=False) as host:
         runner, sizes = host.model.engines.default.runner, []
         run = runner.run
-        runner.run = lambda chunks: sizes.extend(c.outputs for c in chunks) or run(chunks)
+        runner.run = lambda chunks, named: (
+            sizes.extend(c.outputs for c in chunks) or run(chunks, named)
+        )
         rows = [request(LONG[:300], None, 90, score_from=1, ignore_eos=True) for _ in range(3)]
         for result in host.complete(rows):
             assert scores(result)[1:] == pytest.approx(

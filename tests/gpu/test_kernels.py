@@ -32,8 +32,7 @@ from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
 from serve_app.engine.probe.checks import StartupProbe
 from serve_app.engine.probe.graphs import drop_graphs_unless_they_match
 from serve_app.engine.reference import peft_logits
-from serve_app.engine.tasks.generate import Advance
-from serve_app.engine.tasks.generate import finish as choose_tokens
+from serve_app.engine.tasks.row import Turn, advance
 from serve_app.errors import UnsupportedError
 from tests.support import tiny
 from tests.support.bare import adapter_of, finish, make_row, started, unchecked
@@ -282,12 +281,12 @@ def test_a_whole_draft_is_sampled_in_one_call():
     row = make_row(adapter_of(base, base), PROMPTS[1], 7, **how)
     logits = peft_logits(base, PROMPTS[1] + expected)[len(PROMPTS[1]) - 1 : -1]
     wrong = (expected[4] + 1) % 300
-    advance = Advance(row, row.task, [*expected[:4], wrong, expected[5]])
+    turn = Turn(row, row.task, logits, range(len(logits)), [*expected[:4], wrong, expected[5]])
     with mock.patch.object(
         engine.model.kernels, "sample", wraps=engine.model.kernels.sample
     ) as spy:
-        choose_tokens([advance], logits, engine.model.kernels)
-    assert advance.new_tokens == expected[:5]
+        advance([turn], engine.model.kernels)
+    assert turn.new_tokens == expected[:5]
     assert spy.call_count == 1
 
 

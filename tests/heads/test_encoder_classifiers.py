@@ -178,9 +178,11 @@ def test_five_tasks_share_one_step_of_a_decoder(tmp_path, asking_base, monkeypat
     with serving(asking_base, adapters=folders) as handler:
         runner, steps = handler.host.model.engines.default.runner, []
         run = runner.run
-        monkeypatch.setattr(runner, "run", lambda chunks: steps.append(chunks) or run(chunks))
+        monkeypatch.setattr(
+            runner, "run", lambda chunks, named: steps.append(chunks) or run(chunks, named)
+        )
         ranked, embedded, guarded, rewarded, written = handler.host.complete(rows)
-    assert len({chunk.adapter.digest for chunk in steps[0]}) == 5
+    assert len({chunk.adapter for chunk in steps[0]}) == 5
     logit = reranker.predict([(QUERY, TEXTS[0])], activation_fn=torch.nn.Identity())
     assert ranked.pooled.logits == pytest.approx(logit.tolist(), abs=2e-4)
     vector = embedder(input_ids=torch.tensor([ids]))[0][0, -1]

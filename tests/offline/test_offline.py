@@ -240,10 +240,10 @@ def test_batch_tries_failed_rows_again(tmp_path, adapters, references, monkeypat
     command = ["batch", adapters["one"], "--data", save(tmp_path / "in", rows), "--output"]
     run = Runner.run
 
-    def with_little_memory(runner, chunks):
+    def with_little_memory(runner, chunks, named):
         if any(chunk.end > 45 for chunk in chunks):
             raise torch.OutOfMemoryError
-        return run(runner, chunks)
+        return run(runner, chunks, named)
 
     with monkeypatch.context() as patch:
         patch.setattr(Runner, "run", with_little_memory)

@@ -5,7 +5,7 @@ import pytest
 
 from serve_app.errors import Fault, RequestError
 from serve_app.messages import Grammar
-from serve_app.runtime import loaders as loader
+from serve_app.runtime import described
 from tests.support import tiny
 from tests.support.hosting import Watcher, hosting, request, tokens
 
@@ -57,8 +57,8 @@ def test_the_cache_is_bounded(host, root, adapters, references):
 
 def test_loading_does_not_hold_up_other_rows(host, root, adapters, references, monkeypatch):
     shutil.copytree(adapters["one"], root / "slow")
-    read, go_on = loader.read_adapter, threading.Event()
-    monkeypatch.setattr(loader, "read_adapter", lambda *given: go_on.wait(60) and read(*given))
+    read, go_on = described.read_adapter, threading.Event()
+    monkeypatch.setattr(described, "read_adapter", lambda *given: go_on.wait(60) and read(*given))
     watcher, slow, quick = Watcher(host), request(PROMPT, "slow"), request(PROMPT)
     watcher.submit(slow, quick)
     assert watcher.outcome(quick) == references["base"].tokens(PROMPT)
@@ -114,9 +114,9 @@ def test_a_shadowed_folder_is_warned_of(base, root, adapters, caplog):
 def test_rows_of_a_loading_adapter_hold_up_no_other(host, root, adapters, references, monkeypatch):
     for name in ("slow", "other"):
         shutil.copytree(adapters["one"], root / name)
-    read, go_on = loader.read_adapter, threading.Event()
+    read, go_on = described.read_adapter, threading.Event()
     monkeypatch.setattr(
-        loader,
+        described,
         "read_adapter",
         lambda a, *rest: (a.name != "slow" or go_on.wait(60)) and read(a, *rest),
     )
@@ -151,7 +151,7 @@ def test_a_file_that_lands_during_a_load_reaches_no_other_adapter(
 ):
     late = shutil.copytree(adapters["one"], root / "late")
     shutil.copytree(adapters["one"], root / "plain")
-    read = loader.read_adapter
+    read = described.read_adapter
 
     def read_while_it_is_copied(*given):
         saved = read(*given)
@@ -159,7 +159,7 @@ def test_a_file_that_lands_during_a_load_reaches_no_other_adapter(
             (late / "generation_config.json").write_text('{"repetition_penalty": 5.0}')
         return saved
 
-    monkeypatch.setattr(loader, "read_adapter", read_while_it_is_copied)
+    monkeypatch.setattr(described, "read_adapter", read_while_it_is_copied)
     penalized = references["one"].tokens(PROMPT, repetition_penalty=5.0)
     assert tokens(host, request(PROMPT, "late")) == [penalized]
     assert tokens(host, request(PROMPT, "plain")) == [references["one"].tokens(PROMPT)]

@@ -44,10 +44,12 @@ def test_different_blends_share_a_step(tmp_path, tuning, monkeypatch):
     with EndpointHandler(base, num_gpus=0, adapters=folders, tuning=tuning) as handler:
         runner, steps = handler.host.model.engines.default.runner, []
         run = runner.run
-        monkeypatch.setattr(runner, "run", lambda chunks: steps.append(chunks) or run(chunks))
+        monkeypatch.setattr(
+            runner, "run", lambda chunks, named: steps.append(chunks) or run(chunks, named)
+        )
         answers = ask(handler, BLENDS)
         load = handler.host.gauges()
-    assert len({chunk.adapter.digest for chunk in steps[0]}) == len(BLENDS)
+    assert len({chunk.adapter for chunk in steps[0]}) == len(BLENDS)
     assert load["adapters_in_use"] == 0
     assert load["adapter_bytes_used"] == 0
     ids = tiny.make_tokenizer().encode(tiny.PROMPTS[1])

@@ -8,7 +8,7 @@ import torch
 
 from serve_app.adapters.direct import Recipe
 from serve_app.errors import RequestError
-from serve_app.runtime import loaders
+from serve_app.runtime import peft_road
 from tests.support import tiny
 from tests.support.folders import config, tensors
 from tests.support.hosting import hosting, request, tokens
@@ -25,11 +25,12 @@ DIRECT = {
     "patterns": {"rank_pattern": {"k_proj": 3}, "alpha_pattern": {"v_proj": 5}},
     "a bias": {"lora_bias": True},
     "dropout": {"lora_dropout": 0.5},
+    "DoRA": {"use_dora": True},
     "gaussian": {"init_lora_weights": "gaussian"},
     "random": {"init_lora_weights": False},
 }
 THROUGH_PEFT = {
-    "DoRA": tiny.lora(use_dora=True),
+    "a DoRA on the head": tiny.lora(use_dora=True, target_modules=["q_proj", "lm_head"]),
     "PiSSA": tiny.lora(init_lora_weights="pissa"),
     "orthogonal": tiny.lora(init_lora_weights="orthogonal"),
     "aLoRA": tiny.lora(alora_invocation_tokens=[7, 8]),
@@ -43,13 +44,13 @@ THROUGH_PEFT = {
 def peft_loads(monkeypatch):
     """The names of the folders for which a PEFT model is built."""
     names = []
-    apply = loaders.apply_adapter
+    apply = peft_road.apply_adapter
 
     def noting(saved, base):
         names.append(saved.folder.name)
         return apply(saved, base)
 
-    monkeypatch.setattr(loaders, "apply_adapter", noting)
+    monkeypatch.setattr(peft_road, "apply_adapter", noting)
     return names
 
 
@@ -70,6 +71,8 @@ def terms(host, name):
         ("llama", "bfloat16", {"lora_alpha": 7}),
         ("llama", "float16", {"lora_alpha": 7, "lora_bias": True}),
         ("gpt2", "float32", {"fan_in_fan_out": True}),
+        ("gpt2", "float32", {"fan_in_fan_out": True, "use_dora": True}),
+        ("qwen2", "bfloat16", {"use_dora": True}),
         ("phi3", "float32", {}),
     ],
 )
@@ -144,8 +147,8 @@ def test_a_recipe_that_differs_from_peft_is_not_used(
 ):
     convert = Recipe.convert
 
-    def halved(recipe, saved):
-        adapter = convert(recipe, saved)
+    def halved(recipe, saved, base):
+        adapter = convert(recipe, saved, base)
         next(iter(adapter.linears.values())).b.mul_(0.5)
         return adapter
 
@@ -154,3 +157,21 @@ def test_a_recipe_that_differs_from_peft_is_not_used(
     with hosting(adapters["one"], adapter_dir=root) as host:
         assert tokens(host, request(PROMPT, "second")) == [references["one"].tokens(PROMPT)]
     assert peft_loads == ["one", "second"]
+
+
+def test_a_dora_that_has_trained_only_its_magnitudes_has_an_effect(
+    root, base, adapters, peft_loads
+):
+    untrained = peft.get_peft_model(tiny.load_model(base), tiny.lora(use_dora=True))
+    untrained.save_pretrained(root / "untrained")
+    shutil.copy(adapters["dora"] / "adapter_config.json", root / "untrained")
+    scaled = shutil.copytree(root / "untrained", root / "scaled")
+    tensors(lambda saved: {k: v * (1.5 if "magnitude" in k else 1) for k, v in saved.items()})(
+        scaled
+    )
+    with hosting(adapters["dora"], adapter_dir=root) as host:
+        answer = tokens(host, request(PROMPT, "scaled"))
+        with pytest.raises(RequestError, match="no_effect"):
+            tokens(host, request(PROMPT, "untrained"))
+    assert answer == [tiny.Reference(base, scaled).tokens(PROMPT)]
+    assert peft_loads == ["dora"]

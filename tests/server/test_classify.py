@@ -67,7 +67,7 @@ def test_classifying_and_generating_at_once(http, judge, references):
             "inputs is not a parameter. Did you mean input?",
         ),
         ("/judge/classify", {"input": ["hi", "Z" * 600]}, 400, "601 tokens"),
-        ("/judge/classify", {"input": "hi", "merged_adapters": ["x"]}, 400, "not supported"),
+        ("/judge/classify", {"input": "hi", "merged_adapters": ["x"]}, 400, "Use adapter_id"),
         ("/judge/classify", {"input": "hi", "lora_name": "x"}, 400, "Use adapter_id"),
     ],
 )

@@ -96,7 +96,7 @@ def test_any_request_id_is_served_and_logged_in_short(server, http, name):
     ("body", "reason"),
     [
         (payload("hi", top_p=7), "top_p: Input should be less"),
-        (payload("Z" * 600), "has 601 tokens"),
+        (payload("Z" * 600), "too long: 601 tokens"),
     ],
 )
 def test_a_refusal_is_logged_with_its_reason(server, http, body, reason):

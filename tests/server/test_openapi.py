@@ -69,9 +69,8 @@ def test_a_classifiers_requests(server, path):
     url = f"{server.url}/judge"
     schema = schemathesis.openapi.from_url(f"{url}/openapi.json")
     schema.config.update(base_url=url)
-    case = schema[path]["POST"].Case(
-        body={"inputs": "hi", "input": "hi"}, media_type="application/json"
-    )
+    body = {"inputs": "hi"} if path == "/" else {"input": "hi"}
+    case = schema[path]["POST"].Case(body=body, media_type="application/json")
     assert "good" in case.call_and_validate(checks=CHECKS).text
     send_generated_requests(schema[path]["POST"])
 

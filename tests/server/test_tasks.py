@@ -20,7 +20,9 @@ def test_embeddings(url, encoder_tasks):
     expected = model.encode(TEXTS)
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
     reply = client.embeddings.create(model="embedder", input=TEXTS)
-    for each, vector in zip(reply.data, expected, strict=True):
+    for each, vector in zip(
+        reply.data, model.encode(TEXTS, normalize_embeddings=True), strict=True
+    ):
         assert each.embedding == pytest.approx(vector, abs=1e-4)
     hub = InferenceClient(url)
     assert hub.feature_extraction(TEXTS[0])[0] == pytest.approx(expected[0], abs=1e-4)

@@ -26,3 +26,19 @@ def test_the_applications_of_a_config_share_what_is_there(
     resources = replica_resources(AUTO, nodes, applications)
     assert resources == {"num_gpus": gpus, "num_cpus": cpus}
     assert max_replicas(AUTO, resources, nodes, applications) == replicas
+
+
+@pytest.mark.parametrize(
+    ("autoscaling", "gpus", "nodes", "most"),
+    [
+        ({}, 0, [{"CPU": 2}], 1),
+        ({}, 1, [{"CPU": 64, "GPU": 1}], 1),
+        ({}, 0.5, [{"CPU": 64, "GPU": 1}, {"CPU": 64}], 2),
+        ({}, 1, [{"CPU": 64, "GPU": 8}], 4),
+        ({"min_replicas": 6}, 1, [{"CPU": 2}], 6),
+        ({"max_replicas": 9}, 1, [{"CPU": 2}], 9),
+    ],
+)
+def test_by_default_no_replica_is_wanted_that_has_no_place(autoscaling, gpus, nodes, most):
+    settings = parse_settings({"model": "any", "autoscaling": autoscaling})
+    assert max_replicas(settings, {"num_gpus": gpus, "num_cpus": 2}, nodes, []) == most

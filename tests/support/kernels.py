@@ -60,10 +60,10 @@ def compare_with_plain_kernels(
     run = engine.runner.run
     steps = []
 
-    def run_both(chunks):
-        hidden = run(chunks)
-        expected = plain.runner.logits(plain.runner.run(chunks), chunks)
-        steps.append((engine.runner.logits(hidden, chunks).clone(), expected))
+    def run_both(chunks, named):
+        hidden = run(chunks, named)
+        expected = plain.runner.logits(plain.runner.run(chunks, named), chunks, named)
+        steps.append((engine.runner.logits(hidden, chunks, named).clone(), expected))
         return hidden
 
     engine.runner.run = run_both

@@ -1,6 +1,6 @@
 """Which head a full model or an adapter has. Its files say, and nothing is guessed from a name."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import PreTrainedModel
@@ -25,6 +25,17 @@ from serve_app.messages import Task
 _CLASSIFYING: dict[str | None, Task] = {"SEQ_CLS": "classify", "TOKEN_CLS": "tag"}
 
 
+@dataclass(frozen=True)
+class HeadPlan:
+    """What an adapter's files say about its head."""
+
+    files: SentenceFiles | None
+    labels_for: Task | None
+    """None unless it has labels, of its own or of its base's."""
+    is_adapted: bool
+    """An encoder's head has several layers, which an adapter may change like any others."""
+
+
 class Heads:
     """Those of one base and its adapters."""
 
@@ -34,36 +45,39 @@ class Heads:
         self._files = read_sentence_files(base.artifact.folder, base.model.device)
         self.of_base = self._of_base()
 
+    def plan(self, artifact: Artifact, saved: SavedAdapter) -> HeadPlan:
+        files = self._files_of(artifact, saved)
+        task = self._classifying(saved, files)
+        return HeadPlan(files, task, is_adapted=self._is_encoder and task is not None)
+
     def of_adapter(
         self,
+        plan: HeadPlan,
         artifact: Artifact,
         saved: SavedAdapter,
         adapted: PreTrainedModel | None,
         tokenizer_pad_id: int | None,
     ) -> Head | None:
         """`adapted` is the model from `to_adapt`, with the adapter applied, if there was one."""
-        files = self._files_of(artifact, saved)
-        task = self._classifying(artifact, saved)
-        if task is None:
-            return self._without_labels(artifact, saved, files)
+        if plan.labels_for is None:
+            return self._without_labels(artifact, saved, plan.files)
         if self._is_encoder:
-            head = encoder_classifier(artifact, adapted, task)
+            head = encoder_classifier(artifact, adapted, plan.labels_for)
         else:
-            head = self._on_a_decoder(artifact, saved, tokenizer_pad_id, task)
-        return as_cross_encoder(head, files) if files and not files.head else head
+            head = self._on_a_decoder(artifact, saved, tokenizer_pad_id, plan.labels_for)
+        if plan.files and not plan.files.head:
+            return as_cross_encoder(head, plan.files)
+        return head
 
     def to_adapt(
-        self, artifact: Artifact, saved: SavedAdapter, encoder: PreTrainedModel
+        self, plan: HeadPlan, artifact: Artifact, saved: SavedAdapter, base: PreTrainedModel
     ) -> PreTrainedModel:
-        """The model that an adapter with `needs_its_class` was trained on."""
-        task = self._classifying(artifact, saved) or "classify"
+        """The model that the adapter was trained on."""
+        if not (plan.is_adapted and plan.labels_for):
+            return base
         saved_head = self._base.saved_head
         labels = label_count(saved.tensors) or label_count(saved_head) or 1
-        return with_head(encoder, task, labels, saved_head, artifact)
-
-    def needs_its_class(self, artifact: Artifact, saved: SavedAdapter) -> bool:
-        """An encoder's head has several layers, which an adapter may change like any others."""
-        return self._is_encoder and self._classifying(artifact, saved) is not None
+        return with_head(base, plan.labels_for, labels, saved_head, artifact)
 
     def _of_base(self) -> Head | None:
         base = self._base
@@ -97,9 +111,7 @@ class Heads:
         embeds = self._files and isinstance(self._files.head, Embedder)
         return None if embeds and saved.task not in (None, "FEATURE_EXTRACTION") else self._files
 
-    def _classifying(self, artifact: Artifact, saved: SavedAdapter) -> Task | None:
-        """None unless it has labels, of its own or of its base's."""
-        files = self._files_of(artifact, saved)
+    def _classifying(self, saved: SavedAdapter, files: SentenceFiles | None) -> Task | None:
         if files and files.head and not saved.head:
             return None
         if saved.task in _CLASSIFYING:

@@ -21,6 +21,7 @@ from torch.nn.functional import one_hot
 from serve_app.adapters.adapter import LinearChange
 from serve_app.base.experts import stores_inputs_first
 from serve_app.base.linears import linear_shape, weight_matrix
+from serve_app.errors import LoadError
 
 NAME = "default"
 """What PEFT calls a model's only adapter."""
@@ -66,9 +67,18 @@ def _lora(layer: Any) -> LinearChange | None:
     b = up.weight.float() * scale
     if variant is not DoraLinearVariant:
         return LinearChange(a, b, shift=None if up.bias is None else up.bias.float() * scale)
-    base = layer.get_base_layer()
-    lengths = (weight_matrix(base) + b @ a).norm(dim=1)
-    scale_out = layer.lora_magnitude_vector[NAME].weight.float() / lengths
+    return dora_change(a, b, layer.lora_magnitude_vector[NAME].weight, layer.get_base_layer())
+
+
+def dora_change(a: Tensor, b: Tensor, magnitudes: Tensor, base: Any) -> LinearChange:
+    """`b` has been scaled. `base` is the linear layer, with its real weight."""
+    weight = weight_matrix(base)
+    a = a.to(weight.device, torch.float32)
+    b = b.to(weight.device, torch.float32)
+    lengths = torch.addmm(weight.float(), b, a).norm(dim=1)
+    if not lengths.all():
+        raise LoadError("The DoRA would divide by 0, since a row of a merged weight is all zeros.")
+    scale_out = magnitudes.to(lengths) / lengths
     # DoRA does not scale the bias, so the shift takes that back.
     shift = None if base.bias is None else (1 - scale_out) * base.bias
     return LinearChange(a, b, scale_out=scale_out, shift=shift)

@@ -31,10 +31,9 @@ def tower_tensors(saved: SavedAdapter, base: Base) -> list[str]:
 
 
 def adapt_towers(
-    saved: SavedAdapter, base: Base, peft_lock: threading.Lock
+    saved: SavedAdapter, names: list[str], base: Base, peft_lock: threading.Lock
 ) -> AdaptedTowers | None:
-    """None if it leaves them as they are. PEFT may load only one adapter at a time."""
-    names = tower_tensors(saved, base)
+    """None if it leaves them as they are. `names` are its `tower_tensors`."""
     if base.towers is None or _add_nothing(saved, names):
         return None
     plain = base.towers.load()

@@ -1,20 +1,19 @@
 """The continuous engine: rows of any adapters join and leave one running batch at every step."""
 
 import logging
-from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from serve_app.adapters.adapter import Adapter, PeftAdapter, Tier, as_lowered
+from serve_app.adapters.adapter import Adapter, PeftAdapter, as_lowered
 from serve_app.adapters.heads.kinds import Reads
 from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
 from serve_app.engine.cache.manager import CacheManager
 from serve_app.engine.cache.storage import CacheSizes
 from serve_app.engine.continuous.scheduler import Scheduler
-from serve_app.engine.continuous.sequence import Sequence, Work
+from serve_app.engine.continuous.sequence import Sequence, Work, adapters_of
 from serve_app.engine.continuous.speculation import Speculation
 from serve_app.engine.faults import is_out_of_memory, raise_if_fatal
 from serve_app.engine.interface import Admission, BatchStats, EngineLimits, Stats
@@ -24,22 +23,16 @@ from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.probe.checks import lower_and_check
 from serve_app.engine.probe.graphs import drop_graphs_unless_they_match
-from serve_app.engine.tasks.generate import Advance, Generate, finish
-from serve_app.engine.tasks.row import Row, finish_pooling
+from serve_app.engine.tasks.row import Row, Turn, advance
+from serve_app.engine.tasks.sampling import lines_of
 from serve_app.errors import Fault, RequestError
 from serve_app.messages import Event
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Outputs:
-    """What a forward pass gives the tasks."""
-
-    logits: Tensor
-    """For the outputs of the rows that generate, in the order of the work."""
-    states: dict[Sequence, Tensor]
-    """For the outputs of each other row, what its head reads."""
+_Outputs = dict[Sequence, tuple[Tensor, range]]
+"""For each row of a step, the hidden states or the logits, and its own lines of them."""
 
 
 class ContinuousEngine:
@@ -54,15 +47,10 @@ class ContinuousEngine:
         self.limits = EngineLimits(options.context_length)
         self._options = options
         self._rows: dict[Sequence, Row] = {}
-        self._states: defaultdict[Sequence, list[Tensor]] = defaultdict(list)
-        """Those of the chunks so far, for the rows that do not generate."""
         self._refused: list[Event] = []
 
-    def admit(self, adapter: Adapter, base: PreTrainedModel) -> Admission:
-        if isinstance(adapter, PeftAdapter):
-            return lower_and_check(adapter, base, self.model)
-        packed = self.model.modules.pack(as_lowered(adapter))
-        return Admission((packed,), Tier.LOWERED, "it is lowered into the batched kernels")
+    def verify(self, adapter: PeftAdapter, base: PreTrainedModel) -> Admission:
+        return lower_and_check(adapter, base, self.model)
 
     def forget(self, adapter: Adapter) -> None:
         if self.limits.memory_plan:
@@ -107,7 +95,7 @@ class ContinuousEngine:
             as_lowered(row.adapter),
             row.prompt,
             request_id=row.request_id,
-            scored=_more_outputs(row),
+            scored=row.task.earlier_outputs(row),
             sharing=row.sharing,
             long_after=self.model.cache_specs.long_after,
             spans=tuple(row.images.spans) if row.images else (),
@@ -178,7 +166,7 @@ class ContinuousEngine:
         else:
             return self._finish(work, outputs)
         if is_short_of_memory:
-            self.runner.adapters.drop_all_but([chunk.adapter for chunk in work.values()])
+            self.runner.adapters.drop_all_but({chunk.adapter for chunk in work.values()})
         if not others:
             return self._run(self.scheduler.shorten(first, len(work[first].tokens) // 2))
         items = list(work.items())
@@ -187,79 +175,61 @@ class ContinuousEngine:
 
     def _forward(self, work: Work) -> _Outputs:
         """Only the rows that need logits go through the language model's head."""
-        hidden = self.runner.run(list(work.values()))
-        generating = {s: c for s, c in work.items() if isinstance(self._rows[s].task, Generate)}
-        states = {}
-        if len(generating) < len(work):
-            parts = dict(zip(work, hidden.split([c.outputs for c in work.values()]), strict=True))
-            states = {s: part for s, part in parts.items() if s not in generating and len(part)}
-            hidden = torch.cat([hidden[:0], *(parts[sequence] for sequence in generating)])
-        scoring = [each for each in states if self._rows[each].task.reads is Reads.LAST_LOGITS]
-        if scoring:
-            lines = torch.cat([states[sequence] for sequence in scoring])
-            logits = self.runner.logits(lines, [work[sequence] for sequence in scoring])
-            states |= zip(scoring, logits.split(1), strict=True)
-        return _Outputs(self.runner.logits(hidden, list(generating.values())), states)
+        adapters = adapters_of(work)
+        hidden = self.runner.run(list(work.values()), adapters)
+        outputs = _shared_out(hidden, work)
+        for_the_head = {
+            sequence: chunk
+            for sequence, chunk in work.items()
+            if self._rows[sequence].task.reads is Reads.LAST_LOGITS
+        }
+        lines = [line for sequence in for_the_head for line in outputs[sequence][1]]
+        logits = self.runner.logits(lines_of(hidden, lines), list(for_the_head.values()), adapters)
+        return outputs | _shared_out(logits, for_the_head)
 
     def _finish(self, work: Work, outputs: _Outputs) -> list[Event]:
         events: list[Event] = []
-        logits = outputs.logits
-        if any(chunk.scores for chunk in work.values()):
-            events, logits = self._score(work, logits)
-        for sequence, states in outputs.states.items():
-            self._states[sequence].append(states)
-        advances = {}
+        turns = {}
         for sequence, chunk in work.items():
             row = self._rows[sequence]
-            if chunk.outputs == chunk.scores or row.finished:
+            values, lines = outputs[sequence]
+            if chunk.scores:
+                events += _read_earlier(row, values[lines.start : lines.start + chunk.scores])
+            if row.finished or not chunk.reaches_last_token:
                 continue
             if sequence.reused and not row.start.cached_tokens:
                 cached = max(0, sequence.reused - sequence.adapter.virtual_tokens)
                 row.start = replace(row.start, cached_tokens=cached)
-            if isinstance(row.task, Generate):
-                advances[sequence] = Advance(row, row.task, sequence.draft)
-            else:
-                events.append(finish_pooling(row, row.task, torch.cat(self._states[sequence])))
-        events += finish(list(advances.values()), logits, self.model.kernels)
+            turns[sequence] = Turn(row, row.task, values, lines[chunk.scores :], sequence.draft)
+        events += advance(turns.values(), self.model.kernels)
         for sequence, chunk in work.items():
             new_tokens = []
-            if sequence in advances:
-                self._speculation.record(advances[sequence])
-                new_tokens = advances[sequence].new_tokens
+            if sequence in turns:
+                self._speculation.record(turns[sequence])
+                new_tokens = turns[sequence].new_tokens
             self.scheduler.commit(sequence, chunk, new_tokens)
         return events
-
-    def _score(self, work: Work, logits: Tensor) -> tuple[list[Event], Tensor]:
-        """Returns the failures, and the logits that are left to choose tokens from."""
-        failures: list[Event] = []
-        left = [logits[:0]]
-        for sequence, chunk in work.items():
-            row = self._rows[sequence]
-            if not isinstance(row.task, Generate):
-                continue
-            lines = logits[: chunk.outputs]
-            logits = logits[chunk.outputs :]
-            try:
-                if chunk.scores:
-                    row.task.scores.add(lines[: chunk.scores])
-                left.append(lines[chunk.scores :])
-            except Exception as error:
-                raise_if_fatal(error)
-                failures.append(row.fail(error))
-        return failures, torch.cat(left)
 
     def _drop_finished(self) -> None:
         for sequence in [sequence for sequence, row in self._rows.items() if row.finished]:
             self._speculation.forget(self._rows.pop(sequence))
-            self._states.pop(sequence, None)
             self.scheduler.remove(sequence)
 
 
-def _more_outputs(row: Row) -> int:
-    """How many tokens before its last one need their hidden states."""
-    if isinstance(row.task, Generate):
-        return len(row.task.scores.unscored)
-    if row.task.reads is not Reads.ALL_STATES:
-        return 0
-    virtual = as_lowered(row.adapter).prompt
-    return len(row.prompt) - 1 + (0 if virtual is None else len(virtual))
+def _shared_out(values: Tensor, work: Work) -> _Outputs:
+    outputs = {}
+    first = 0
+    for sequence, chunk in work.items():
+        outputs[sequence] = (values, range(first, first + chunk.outputs))
+        first += chunk.outputs
+    return outputs
+
+
+def _read_earlier(row: Row, outputs: Tensor) -> list[Event]:
+    """Returns the row's failure, if it fails."""
+    try:
+        row.task.read_earlier(outputs)
+    except Exception as error:
+        raise_if_fatal(error)
+        return [row.fail(error)]
+    return []

@@ -15,9 +15,10 @@ _NEVER = 2**62
 
 @dataclass(kw_only=True)
 class Chunk:
-    """Consecutive tokens of one sequence that run in one step, on one adapter."""
+    """Consecutive tokens of one sequence that run in one step. It is plain data."""
 
-    adapter: LoweredAdapter
+    adapter: str
+    """The digest of the one that they run on."""
     tokens: list[int]
     start: int
     """The position of the first token. Virtual tokens count."""
@@ -44,6 +45,10 @@ class Chunk:
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def reaches_last_token(self) -> bool:
+        return self.outputs > self.scores
 
     @property
     def tables(self) -> tuple[list[int], list[int]]:
@@ -138,7 +143,7 @@ class Sequence:
             tokens += self.draft
             outputs += 1 + len(self.draft)
         return Chunk(
-            adapter=self._adapter_at(start),
+            adapter=self.adapter_at(start).digest,
             tokens=tokens,
             start=start,
             slot=self.slot,
@@ -157,7 +162,7 @@ class Sequence:
             start = len(self._block_keys) * BLOCK_SIZE
             end = start + BLOCK_SIZE
             # The blocks before an aLoRA's invocation are the base's own, and are shared with it.
-            digest = self._adapter_at(end - 1).digest
+            digest = self.adapter_at(end - 1).digest
             scope = self._sharing.scope_of(end - self.adapter.virtual_tokens)
             images = [span.digest for span in overlapping(self.spans, start, end)]
             owner = (digest, self._switch_within(start, end), scope, self.is_long, images)
@@ -173,7 +178,7 @@ class Sequence:
             return self._adapter_start
         return _NEVER
 
-    def _adapter_at(self, position: int) -> LoweredAdapter:
+    def adapter_at(self, position: int) -> LoweredAdapter:
         if self.adapter.inactive and position < self._adapter_start:
             return self.adapter.inactive
         return self.adapter
@@ -181,6 +186,11 @@ class Sequence:
     def _switch_within(self, start: int, end: int) -> int:
         """Tells apart blocks of the same tokens in which an aLoRA starts at different places."""
         return self._adapter_start if start < self._adapter_start < end else start
+
+
+def adapters_of(work: Work) -> dict[str, LoweredAdapter]:
+    """By the digests that its chunks name."""
+    return {chunk.adapter: sequence.adapter_at(chunk.start) for sequence, chunk in work.items()}
 
 
 def _last_match(tokens: list[int], wanted: tuple[int, ...]) -> int:

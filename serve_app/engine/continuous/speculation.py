@@ -5,8 +5,7 @@ from functools import lru_cache
 
 from serve_app.engine.continuous.drafts import AnswerHistory, Drafter
 from serve_app.engine.continuous.sequence import Sequence
-from serve_app.engine.tasks.generate import Advance, Generate
-from serve_app.engine.tasks.row import Row
+from serve_app.engine.tasks.row import Row, Task, Turn
 
 _REMEMBERED_HISTORIES = 256
 
@@ -32,22 +31,18 @@ class Speculation:
         if any(sequence.pending > 1 or row not in self._drafters for sequence, row in rows.items()):
             return
         for sequence, row in rows.items():
-            if isinstance(row.task, Generate):
-                most = min(share, row.task.tokens_left - 1)
-                constraint = row.task.sampler.constraint
-                forced = constraint.forced_tokens() if constraint else []
-                sequence.draft = forced[:most] or self._drafters[row].propose(most)
+            most = min(share, row.task.tokens_left - 1)
+            sequence.draft = row.task.forced_tokens()[:most] or self._drafters[row].propose(most)
 
-    def record(self, advance: Advance) -> None:
-        if not (self._free_tokens and advance.new_tokens):
+    def record(self, turn: Turn[Task]) -> None:
+        if not (self._free_tokens and turn.new_tokens):
             return
-        row = advance.row
+        row = turn.row
         if row not in self._drafters:
-            is_sampled = bool(advance.task.options.do_sample)
-            self._drafters[row] = Drafter(row.prompt, self._history(row), is_sampled)
-        self._drafters[row].accept(advance.new_tokens)
-        self.drafted += len(advance.draft)
-        self.accepted += len(advance.new_tokens) - 1
+            self._drafters[row] = Drafter(row.prompt, self._history(row), row.task.is_sampled)
+        self._drafters[row].accept(turn.new_tokens)
+        self.drafted += len(turn.draft)
+        self.accepted += len(turn.new_tokens) - 1
 
     def forget(self, row: Row) -> None:
         if row in self._drafters:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
-from serve_app.adapters.adapter import Adapter, LoweredAdapter, PeftAdapter, Tier, as_lowered
+from serve_app.adapters.adapter import Adapter, LoweredAdapter, PeftAdapter, as_lowered
 from serve_app.engine.encoder.checks import check_encoders_adapter
 from serve_app.engine.encoder.model import BatchedEncoder, Text
 from serve_app.engine.faults import raise_if_fatal
@@ -14,8 +14,7 @@ from serve_app.engine.interface import Admission, EngineLimits, Stats
 from serve_app.engine.model.adapter_cache import AdapterCache
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.probe.checks import fastest_form
-from serve_app.engine.tasks.generate import Generate
-from serve_app.engine.tasks.row import Row, finish_pooling
+from serve_app.engine.tasks.row import Row, finish_at_once
 from serve_app.errors import UnsupportedError
 from serve_app.messages import Event
 
@@ -36,10 +35,7 @@ class EncoderEngine:
         self._waiting = 0
         self._running = 0
 
-    def admit(self, adapter: Adapter, base: PreTrainedModel) -> Admission:
-        if not isinstance(adapter, PeftAdapter):
-            packed = self.model.modules.pack(as_lowered(adapter))
-            return Admission((packed,), Tier.LOWERED, "it is lowered into the batched kernels")
+    def verify(self, adapter: PeftAdapter, base: PreTrainedModel) -> Admission:
         if adapter.virtual_tokens:
             raise UnsupportedError("its virtual tokens go in front of an encoder's own")
         check = partial(check_encoders_adapter, self.model, adapter, base)
@@ -98,12 +94,9 @@ class EncoderEngine:
             if len(rows) == 1:
                 return [rows[0].fail(error)]
         else:
-            return list(map(_finish, rows, states))
+            events = []
+            for row, its_states in zip(rows, states, strict=True):
+                events += finish_at_once(row, its_states, self.model.kernels)
+            return events
         middle = len(rows) // 2
         return self._run(rows[:middle]) + self._run(rows[middle:])
-
-
-def _finish(row: Row, states: torch.Tensor) -> Event:
-    if isinstance(row.task, Generate):
-        return row.fail(TypeError("an encoder cannot generate"))
-    return finish_pooling(row, row.task, states)

@@ -87,7 +87,7 @@ class BatchedEncoder:
 def _as_chunk(text: Text) -> Chunk:
     blocks = [0] * blocks_for(len(text.tokens))
     return Chunk(
-        adapter=text.adapter, tokens=text.tokens, start=0, slot=0, blocks=blocks, outputs=0
+        adapter=text.adapter.digest, tokens=text.tokens, start=0, slot=0, blocks=blocks, outputs=0
     )
 
 

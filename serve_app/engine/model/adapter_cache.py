@@ -55,9 +55,9 @@ class AdapterCache:
             if digest in self._held:
                 self._drop(digest)
 
-    def drop_all_but(self, adapters: Collection[LoweredAdapter]) -> None:
+    def drop_all_but(self, digests: Collection[str]) -> None:
         with self._lock:
-            self._shrink_to(0, keep={adapter.digest for adapter in adapters})
+            self._shrink_to(0, keep=digests)
 
     def _bring(self, adapter: LoweredAdapter) -> DeviceAdapter:
         if not isinstance(adapter, BlendedAdapter):

@@ -138,7 +138,7 @@ class Batch:
 
     def _image_tokens(self) -> Iterator[ImageTokens]:
         for chunk, place in zip(self.chunks, self.spans, strict=True):
-            for span in chunk.spans and overlapping(chunk.spans, chunk.start, chunk.end):
+            for span in overlapping(chunk.spans, chunk.start, chunk.end):
                 start = max(span.start, chunk.start)
                 end = min(span.end, chunk.end)
                 offset = place.start - chunk.start

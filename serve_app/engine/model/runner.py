@@ -1,14 +1,14 @@
 """Chunks in, hidden states out."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from serve_app.adapters.adapter import base_adapter
+from serve_app.adapters.adapter import LoweredAdapter, base_adapter
 from serve_app.base.towers import placeholders_read_as_padding
 from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
 from serve_app.engine.cache.storage import Cache, CacheSizes
@@ -22,6 +22,9 @@ from serve_app.engine.model.ends import Embedding
 from serve_app.engine.model.graphs import StepGraphs
 from serve_app.engine.model.modules import AdaptableModules
 from serve_app.engine.streams import wait_for_this_stream
+
+Adapters = Mapping[str, LoweredAdapter]
+"""By the digests that chunks name."""
 
 _FOUR_BIT_GPU_TOKENS = 4  # for more, bitsandbytes unpacks whole weights at every step
 
@@ -69,8 +72,9 @@ class Runner:
         self.adapters = AdapterCache(model.modules, limits.adapters, limits.adapter_bytes)
         width = min(limits.cache.blocks, blocks_for(limits.context_length))
         self._tables = BlockTables(limits.slots, width, limits.cache.pools, kernels.device)
+        self.base = base_adapter(model.modules.model)
         self._padding = Chunk(
-            adapter=base_adapter(model.modules.model),
+            adapter=self.base.digest,
             tokens=[0],
             start=0,
             slot=self._tables.spare_slot,
@@ -84,20 +88,21 @@ class Runner:
     def warm_up(self, rows: int, prompt_tokens: int) -> None:
         """Record the graphs and compile the kernels, so that no request has to wait for either."""
         kernels = self.model.kernels
-        [base] = self.adapters.fetch([self._padding.adapter])
+        [base] = self.adapters.fetch([self.base])
         self.graphs.record(rows, prompt_tokens, base, self.model.embedding, self._hidden_states)
         chunks = [self._padding, replace(self._padding, tokens=[0, 0])]
         batch = Batch(chunks, [base] * 2, self._tables, kernels.tile_sizes)
         batch.largest_rank = 1
         batch.scales_inputs = True
         hidden = self._hidden_states(self.model.embedding(batch), batch)
-        kernels.sample(self.logits(hidden[:1], [self._padding]), [Draw(base.vocabulary_size, 1)])
+        logits = self.logits(hidden[:1], [self._padding], {self.base.digest: self.base})
+        kernels.sample(logits, [Draw(base.vocabulary_size, 1)])
 
     @torch.inference_mode()
-    def run(self, chunks: Sequence[Chunk], replay: bool = True) -> Tensor:
+    def run(self, chunks: Sequence[Chunk], named: Adapters, replay: bool = True) -> Tensor:
         """The hidden states of each chunk's outputs, in order. Running it again is harmless."""
         kernels = self.model.kernels
-        adapters = self.adapters.fetch([chunk.adapter for chunk in chunks])
+        adapters = self.adapters.fetch([named[chunk.adapter] for chunk in chunks])
         self._tables.update(chunks)
         order = []
         for index, (chunk, adapter) in enumerate(zip(chunks, adapters, strict=True)):
@@ -108,7 +113,7 @@ class Runner:
         if not order:
             return torch.empty(0, 0)
         # Single tokens come first, then prompts. Within each, an adapter's chunks lie together.
-        order.sort(key=lambda i: (len(chunks[i].tokens) > 1, chunks[i].adapter.digest))
+        order.sort(key=lambda i: (len(chunks[i].tokens) > 1, chunks[i].adapter))
         batch = Batch(
             [self._as_the_model_reads_it(chunks[i]) for i in order],
             [adapters[i] for i in order],
@@ -126,12 +131,12 @@ class Runner:
         return hidden[upload(wanted, kernels.device)] if wanted else hidden[:0]
 
     @torch.inference_mode()
-    def logits(self, hidden: Tensor, chunks: Sequence[Chunk]) -> Tensor:
+    def logits(self, hidden: Tensor, chunks: Sequence[Chunk], named: Adapters) -> Tensor:
         """For the chunks' outputs: [outputs, largest vocabulary], -inf past a row's vocabulary."""
         if not len(hidden):
             wait_for_this_stream(self.model.kernels.device)  # otherwise, reading a token does
             return torch.empty(0, 0)
-        adapters = self.adapters.fetch([chunk.adapter for chunk in chunks])
+        adapters = self.adapters.fetch([named[chunk.adapter] for chunk in chunks])
         segments = segments_of(adapters, [chunk.outputs for chunk in chunks])
         logits = self.model.decoder.logits(hidden, segments).float()
         for segment in segments:

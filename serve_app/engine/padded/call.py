@@ -17,8 +17,7 @@ from serve_app.engine.continuous.sequence import MOST_SCORED
 from serve_app.engine.images.reader import on_the_models_device
 from serve_app.engine.kernels.plain.kernels import PlainKernels
 from serve_app.engine.reference import peft_states
-from serve_app.engine.tasks.generate import Advance, Generate, finish
-from serve_app.engine.tasks.row import Row, finish_pooling
+from serve_app.engine.tasks.row import Row, Turn, advance, finish_at_once
 from serve_app.messages import Event
 
 _FILLER = 0  # any valid id: padding is masked, and a finished row's tokens are never read
@@ -32,7 +31,7 @@ class GenerateCall:
         self.rows = rows
         self.ended = False
         self.error: Exception | None = None
-        self._generating = {row: row.task for row in rows if isinstance(row.task, Generate)}
+        self._generating = [row for row in rows if row.task.tokens_left]
         self._room = room
         self._idle_views = idle_views
         self._steps = 0
@@ -70,29 +69,28 @@ class GenerateCall:
     def _pool(self, model: Any) -> None:
         """A pass for each row that does not generate, so that no padding can change it."""
         for row in self.rows:
-            if isinstance(row.task, Generate):
+            if row in self._generating:
                 continue
             if row.cancelled:
                 self._events.append(row.cancel())
                 continue
-            self._events.append(finish_pooling(row, row.task, _states(model, row)))
+            self._events += finish_at_once(row, _states(model, row), _kernels(model))
             if row is not self.rows[-1]:
                 self._take_turns()
 
     def _generate(self, model: Any) -> None:
-        for row, task in self._generating.items():
-            while task.scores.unscored and not row.cancelled:
-                task.scores.add(_scoring_logits(model, row, task.scores.unscored))
+        for row in self._generating:
+            while row.task.earlier_outputs(row) and not row.cancelled:
+                row.task.read_earlier(_scoring_logits(model, row))
                 self._take_turns()
-        inputs = _model_inputs(model, list(self._generating))
+        inputs = _model_inputs(model, self._generating)
         taken = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-        wanted = max(task.options.max_new_tokens or 1 for task in self._generating.values())
+        wanted = max(len(row.task.answer) + row.task.tokens_left for row in self._generating)
         config = GenerationConfig(
             max_new_tokens=min(wanted, self._room - taken), pad_token_id=_FILLER
         )
         if model.config.is_encoder_decoder:
-            starts = [task.decoder_start for task in self._generating.values()]
-            config.decoder_start_token_id = starts
+            config.decoder_start_token_id = [row.decoder_start for row in self._generating]
         model.generate(
             **inputs,
             generation_config=config,
@@ -107,18 +105,17 @@ class GenerateCall:
 
     def _choose(self, logits: Tensor) -> Tensor:
         """Sample each row in its own way, and leave greedy `generate` no other choice."""
-        due = {}
-        for line, (row, task) in enumerate(self._generating.items()):
+        logits = logits.float()
+        turns = []
+        for line, row in enumerate(self._generating):
             if row.cancelled and not row.finished:
                 self._events.append(row.cancel())
             # A row that is run again after a fault is first led through the tokens it already has.
-            if not row.finished and len(task.answer) == self._steps:
-                due[line] = Advance(row, task)
-        kernels = PlainKernels(logits.dtype, logits.device)
-        self._events += finish(list(due.values()), logits[list(due)].float(), kernels)
+            if not row.finished and len(row.task.answer) == self._steps:
+                turns.append(Turn(row, row.task, logits, range(line, line + 1)))
+        self._events += advance(turns, _kernels(logits))
         chosen = [
-            _FILLER if row.finished else task.answer[self._steps]
-            for row, task in self._generating.items()
+            _FILLER if row.finished else row.task.answer[self._steps] for row in self._generating
         ]
         self._steps += 1
         if not all(row.finished for row in self._generating):
@@ -144,6 +141,10 @@ def hand_over_decoding(model: Any) -> None:
     )
 
 
+def _kernels(like: Any) -> PlainKernels:
+    return PlainKernels(like.dtype, like.device)
+
+
 def _model_inputs(model: Any, rows: list[Row]) -> dict[str, Tensor]:
     width = max(len(row.prompt) for row in rows)
     ids = torch.full((len(rows), width), _FILLER)
@@ -166,10 +167,11 @@ def _model_inputs(model: Any, rows: list[Row]) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def _scoring_logits(model: Any, row: Row, unscored: range) -> Tensor:
+def _scoring_logits(model: Any, row: Row) -> Tensor:
     """For the next slice of a prompt. Each slice takes a whole pass, which any method can make."""
     # Counted from the end, because virtual tokens go in front.
-    places = torch.tensor(unscored[:MOST_SCORED], device=model.device) - 1 - len(row.prompt)
+    unscored = range(-1 - row.task.earlier_outputs(row), -1)
+    places = torch.tensor(unscored[:MOST_SCORED], device=model.device)
     keep = {"logits_to_keep": places} if model._supports_logits_to_keep() else {}
     logits: Tensor = model(**_model_inputs(model, [row]), **keep).logits[0]
     if len(logits) != len(places):

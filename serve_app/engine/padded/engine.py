@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from transformers import PreTrainedModel
 
-from serve_app.adapters.adapter import Adapter, Tier
+from serve_app.adapters.adapter import Adapter, PeftAdapter, Tier
 from serve_app.adapters.peft.rewrites import unpark
 from serve_app.base.views import private_bytes
 from serve_app.engine.faults import raise_if_fatal
@@ -43,10 +43,10 @@ class PaddedEngine:
         self._calls: list[GenerateCall] = []
         self._idle_views = WeakKeyDictionary[Adapter, list[nn.Module]]()
 
-    def admit(self, adapter: Adapter, base: PreTrainedModel) -> Admission:
-        whole = whole_adapter(adapter)
-        unpark(whole.model)
-        whole = replace(whole, model_bytes=private_bytes([whole.model], base))
+    def verify(self, adapter: PeftAdapter, base: PreTrainedModel) -> Admission:
+        """There is nothing to compare, since PEFT itself runs it."""
+        unpark(adapter.model)
+        whole = replace(adapter, model_bytes=private_bytes([adapter.model], base))
         return Admission((whole,) * max(whole.task_count, 1), Tier.PADDED, self.reason)
 
     def forget(self, adapter: Adapter) -> None:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from serve_app.adapters.adapter import base_adapter
 from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.continuous.sequence import Chunk
 from serve_app.engine.model.runner import Runner, RunnerLimits
@@ -22,9 +21,10 @@ def drop_graphs_unless_they_match(runner: Runner, limits: RunnerLimits) -> None:
     base = runner.model.modules.model
     # Padding changes the products' shapes, and with them their rounding.
     allowed = MOST_ROUNDING if is_narrow(base) else tolerance(base)
+    adapters = {runner.base.digest: runner.base}
     for chunks in _steps(runner, limits):
-        replayed = runner.run(chunks).float()
-        launched = runner.run(chunks, replay=False).float()
+        replayed = runner.run(chunks, adapters).float()
+        launched = runner.run(chunks, adapters, replay=False).float()
         error = relative_error(replayed, launched, excused_rows(base, len(chunks)))
         if not error <= allowed:
             logger.warning("Steps are not replayed: a graph's results are off by %.2g.", error)
@@ -37,14 +37,13 @@ def _steps(runner: Runner, limits: RunnerLimits) -> list[list[Chunk]]:
     rooms = [limits.slots, cache.blocks, cache.window_blocks, cache.state_slots // 2]
     rows = min(filter(None, rooms))
     length = max(1, min(BLOCK_SIZE - 1, runner.graphs.shapes[-1].tokens // rows))
-    adapter = base_adapter(runner.model.modules.model)
     random = torch.Generator().manual_seed(0)
     prompts = []
     decoding = []
     for row in range(rows):
-        *tokens, last = random_tokens(adapter, length + 1, random)
+        *tokens, last = random_tokens(runner.base, length + 1, random)
         prompt = Chunk(
-            adapter=adapter,
+            adapter=runner.base.digest,
             tokens=tokens,
             start=0,
             slot=row,

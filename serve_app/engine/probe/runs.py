@@ -54,6 +54,8 @@ def run_side_by_side(model: BatchedModel, cases: Sequence[Case], graphs: bool) -
         _chunks(case, slot, blocks[slot * width :][:width], model.cache_specs.long_after)
         for slot, case in enumerate(cases)
     ]
+    offered = (adapter for case in cases for adapter in (case.adapter, case.adapter.inactive))
+    adapters = {adapter.digest: adapter for adapter in offered if adapter}
     places: list[list[int]] = [[] for _ in cases]
     logits: list[list[Tensor]] = [[] for _ in cases]
     for index, step in enumerate(zip_longest(*rows)):
@@ -61,8 +63,9 @@ def run_side_by_side(model: BatchedModel, cases: Sequence[Case], graphs: bool) -
         ran = chunks
         if graphs and index == _DRAFT_STEP and all(len(chunk.tokens) == 1 for chunk in chunks):
             ran = [_with_a_wrong_draft(chunk) for chunk in chunks]
-            runner.run(ran)
-        outputs = runner.logits(runner.run(ran), ran).split([chunk.outputs for chunk in ran])
+            runner.run(ran, adapters)
+        all_lines = runner.logits(runner.run(ran, adapters), ran, adapters)
+        outputs = all_lines.split([chunk.outputs for chunk in ran])
         for chunk, lines in zip(chunks, outputs, strict=True):
             adapter = cases[chunk.slot].adapter
             end = chunk.end - adapter.virtual_tokens

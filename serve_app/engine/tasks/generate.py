@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 from typing import Protocol
 
 from torch import Tensor
@@ -12,7 +11,7 @@ from serve_app.adapters.heads.kinds import Reads
 from serve_app.engine.faults import raise_if_fatal
 from serve_app.engine.kernels.contract import Kernels
 from serve_app.engine.tasks.detokenize import Detokenizer, SpaceCleaner, StopScanner, Vocabulary
-from serve_app.engine.tasks.row import Row
+from serve_app.engine.tasks.row import Row, Task, Turn
 from serve_app.engine.tasks.sampling import Choice, Sampler, choose, lines_of
 from serve_app.engine.tasks.score import PromptScores
 from serve_app.errors import Fault, RequestError
@@ -26,7 +25,7 @@ class TurnParser(Protocol):
 
 
 @dataclass(eq=False, kw_only=True)
-class Generate:
+class Generate(Task):
     options: Options
     sampler: Sampler
     scores: PromptScores
@@ -36,14 +35,41 @@ class Generate:
     stops: StopScanner
     spaces: SpaceCleaner | None = None
     parser: TurnParser | None = None
-    decoder_start: int | None = None
-    """The first token of an encoder-decoder's answer."""
     answer: list[int] = field(default_factory=list)
-    reads = Reads.LAST_LOGITS
+
+    @property
+    def reads(self) -> Reads:
+        return Reads.LAST_LOGITS
 
     @property
     def tokens_left(self) -> int:
         return (self.options.max_new_tokens or 1) - len(self.answer)
+
+    @property
+    def is_sampled(self) -> bool:
+        return bool(self.options.do_sample)
+
+    def forced_tokens(self) -> list[int]:
+        return self.sampler.constraint.forced_tokens() if self.sampler.constraint else []
+
+    def earlier_outputs(self, row: Row) -> int:
+        return len(self.scores.unscored)
+
+    def read_earlier(self, outputs: Tensor) -> None:
+        self.scores.add(outputs)
+
+    @classmethod
+    def advance(cls, turns: "Sequence[Turn[Generate]]", kernels: Kernels) -> list[Event]:
+        """Give each row its next token, and one more for each token of its draft that was right.
+
+        A draft never enters a choice: it only decides whether the next line of logits is valid. So
+        a row gets the tokens that it would get without one.
+        """
+        events: list[Event] = []
+        while turns:
+            events += _choose_tokens(turns, kernels)
+            turns = list(filter(_goes_on, turns))
+        return events
 
     def append(self, row: Row, choice: Choice) -> Update:
         if choice.token < 0 or math.isnan(choice.logprob or 0):
@@ -89,85 +115,57 @@ class Generate:
         return replace(row.start, prompt_details=[*given, *self.scores.tokens])
 
 
-@dataclass(eq=False)
-class Advance:
-    """One generating row's part in a step."""
-
-    row: Row
-    task: Generate
-    draft: Sequence[int] = ()
-    new_tokens: list[int] = field(default_factory=list)
-    """`finish` fills it."""
-
-    @property
-    def goes_on(self) -> bool:
-        """Whether its newest token was the draft's, so that the next line of logits is valid."""
-        count = len(self.new_tokens)
-        if self.row.finished or count > len(self.draft):
-            return False
-        return self.new_tokens[-1] == self.draft[count - 1]
-
-    def next_samplers(self, kernels: Kernels) -> list[Sampler]:
-        """For its next line, and for the later ones too if they can be chosen in the same call."""
-        samplers = [self.task.sampler]
-        if self.task.sampler.can_look_ahead(kernels):
-            for token in self.draft[len(self.new_tokens) :]:
-                samplers.append(samplers[-1].after(token))
-        return samplers
+def _goes_on(turn: Turn[Generate]) -> bool:
+    """Whether its newest token was the draft's, so that the next line of logits is valid."""
+    count = len(turn.new_tokens)
+    if turn.row.finished or count > len(turn.draft):
+        return False
+    return turn.new_tokens[-1] == turn.draft[count - 1]
 
 
-def finish(advances: Sequence[Advance], logits: Tensor, kernels: Kernels) -> list[Event]:
-    """Give each row its next token, and one more for each token of its draft that was right.
-
-    `logits` has 1 + len(draft) lines for each row. A draft never enters a choice: it only decides
-    whether the next line is valid. So a row gets the tokens that it would get without one.
-    """
-    line_counts = (1 + len(advance.draft) for advance in advances)
-    first_lines = dict(zip(advances, accumulate(line_counts, initial=0), strict=False))
-    events: list[Event] = []
-    active = list(advances)
-    while active:
-        events += _choose_tokens({each: first_lines[each] for each in active}, logits, kernels)
-        active = [advance for advance in active if advance.goes_on]
-    return events
+def _next_samplers(turn: Turn[Generate], kernels: Kernels) -> list[Sampler]:
+    """For its next line, and for the later ones too if they can be chosen in the same call."""
+    samplers = [turn.task.sampler]
+    if turn.task.sampler.can_look_ahead(kernels):
+        for token in turn.draft[len(turn.new_tokens) :]:
+            samplers.append(samplers[-1].after(token))
+    return samplers
 
 
-def _choose_tokens(
-    first_lines: dict[Advance, int], logits: Tensor, kernels: Kernels
-) -> list[Event]:
+def _choose_tokens(turns: Sequence[Turn[Generate]], kernels: Kernels) -> list[Event]:
     """One or more for each row. If that raises, the rows choose one by one to find the cause."""
     samplers: list[Sampler] = []
-    lines = []
-    places = {}
-    for advance, first in first_lines.items():
-        ahead = advance.next_samplers(kernels)
-        places[advance] = slice(len(samplers), len(samplers) + len(ahead))
+    lines: list[int] = []
+    places = []
+    for turn in turns:
+        ahead = _next_samplers(turn, kernels)
+        places.append(slice(len(samplers), len(samplers) + len(ahead)))
         samplers += ahead
-        lines += [first + len(advance.new_tokens) + index for index in range(len(ahead))]
+        lines += turn.lines[len(turn.new_tokens) :][: len(ahead)]
     events: list[Event] = []
     try:
-        choices = choose(samplers, lines_of(logits, lines), kernels)
+        choices = choose(samplers, lines_of(turns[0].outputs, lines), kernels)
     except Exception as error:
         raise_if_fatal(error)
-        if len(first_lines) == 1:
-            return [advance.row.fail(error) for advance in first_lines]
-        for advance, first in first_lines.items():
-            events += _choose_tokens({advance: first}, logits, kernels)
+        if len(turns) == 1:
+            return [turns[0].row.fail(error)]
+        for turn in turns:
+            events += _choose_tokens([turn], kernels)
         return events
-    for advance, place in places.items():
-        events += _append(advance, choices[place])
+    for turn, place in zip(turns, places, strict=True):
+        events += _append(turn, choices[place])
     return events
 
 
-def _append(advance: Advance, choices: Sequence[Choice]) -> list[Event]:
-    """Up to the first that is not the draft's."""
+def _append(turn: Turn[Generate], choices: Sequence[Choice]) -> list[Event]:
+    """Add the choices to the row, up to the first that is not the draft's."""
     events: list[Event] = []
     for choice in choices:
         try:
-            events.append(advance.task.append(advance.row, choice))
+            events.append(turn.task.append(turn.row, choice))
         except Exception as error:
-            return [*events, advance.row.fail(error)]
-        advance.new_tokens.append(choice.token)
-        if not advance.goes_on:
+            return [*events, turn.row.fail(error)]
+        turn.new_tokens.append(choice.token)
+        if not _goes_on(turn):
             break
     return events

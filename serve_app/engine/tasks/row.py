@@ -1,36 +1,64 @@
-"""One prompt on its way through an engine, and the ways in which it can end early."""
+"""One prompt on its way through an engine, and the interface of what it is there for."""
 
 import logging
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
 from serve_app.adapters.adapter import Adapter
 from serve_app.adapters.heads.kinds import Reads
 from serve_app.engine.cache.blocks import Sharing
-from serve_app.engine.faults import is_out_of_memory, raise_if_fatal
+from serve_app.engine.faults import is_out_of_memory
 from serve_app.engine.images.spans import PromptImages
+from serve_app.engine.kernels.contract import Kernels
 from serve_app.errors import Fault, RequestError, for_the_log
 from serve_app.messages import Event, Failure, Start
 
-if TYPE_CHECKING:
-    from serve_app.engine.tasks.generate import Generate
-
 logger = logging.getLogger(__name__)
 
-NOT_FINITE = "The model's scores are not finite. In float16, try bfloat16 or float32."
+_Task = TypeVar("_Task", bound="Task")
 
 
-class PoolingTask(Protocol):
-    """A task that reads its prompt once, with a head of its own, and gives one event."""
+class Task(ABC):
+    """What becomes of a row's outputs. It owns the row's head, its state and its events."""
+
+    answer: Sequence[int] = ()
+    """The tokens that it has added to the row."""
 
     @property
-    def reads(self) -> Reads: ...
+    @abstractmethod
+    def reads(self) -> Reads:
+        """Whether its outputs are hidden states or logits."""
 
-    def finish(self, row: "Row", states: Tensor) -> Event:
-        """`states` is [tokens, width], as `reads` says."""
+    @abstractmethod
+    def earlier_outputs(self, row: "Row") -> int:
+        """How many tokens before the prompt's last one it still needs the outputs of."""
+
+    @abstractmethod
+    def read_earlier(self, outputs: Tensor) -> None:
+        """Take the next of those."""
+
+    @classmethod
+    @abstractmethod
+    def advance(cls, turns: "Sequence[Turn[Any]]", kernels: Kernels) -> list[Event]:
+        """Take the last token's outputs, for all rows of this class in one step. Never raises."""
+
+    @property
+    def tokens_left(self) -> int:
+        """How many more it may add."""
+        return 0
+
+    @property
+    def is_sampled(self) -> bool:
+        return False
+
+    def forced_tokens(self) -> list[int]:
+        """Those that it is bound to add next."""
+        return []
 
 
 @dataclass(eq=False, kw_only=True)
@@ -38,8 +66,7 @@ class Row:
     id: str
     adapter: Adapter
     prompt: list[int]
-    task: "Generate | PoolingTask"
-    """What becomes of its hidden states. It owns the row's head, its state and its events."""
+    task: Task
     start: Start
     """Sent with the first event."""
     request_id: str = ""
@@ -48,6 +75,8 @@ class Row:
     peft_task_id: int = 0
     token_types: Sequence[int] | None = None
     """For an encoder: which text of a pair each token belongs to."""
+    decoder_start: int | None = None
+    """The first token of an encoder-decoder's answer."""
     images: PromptImages | None = None
     finished: bool = False
     cancelled: bool = False
@@ -69,18 +98,31 @@ class Row:
         return self.fail(RequestError("The request was cancelled.", Fault.GENERATION))
 
 
-def finish_pooling(row: Row, task: PoolingTask, states: Tensor) -> Event:
-    """A head that raises fails only its own row."""
-    try:
-        event = task.finish(row, states)
-    except Exception as error:
-        raise_if_fatal(error)
-        return row.fail(error)
-    row.finished = True
-    return event
+@dataclass(eq=False)
+class Turn(Generic[_Task]):
+    """One row's part in a step that has reached its last token."""
+
+    row: Row
+    task: _Task
+    outputs: Tensor
+    """Of the whole step, so that one call can sample for all rows."""
+    lines: range
+    """This row's: one for its last token, and one for each of its draft."""
+    draft: Sequence[int] = ()
+    new_tokens: list[int] = field(default_factory=list)
+    """`advance` fills it."""
 
 
-def require_finite(values: Tensor) -> Tensor:
-    if not values.isfinite().all():
-        raise RequestError(NOT_FINITE, Fault.GENERATION)
-    return values
+def advance(turns: Iterable[Turn[Task]], kernels: Kernels) -> list[Event]:
+    by_class = defaultdict[type[Task], list[Turn[Task]]](list)
+    for turn in turns:
+        by_class[type(turn.task)].append(turn)
+    events = []
+    for task_class, its_turns in by_class.items():
+        events += task_class.advance(its_turns, kernels)
+    return events
+
+
+def finish_at_once(row: Row, outputs: Tensor, kernels: Kernels) -> list[Event]:
+    """For a row that adds no tokens, and whose outputs all come from one pass."""
+    return advance([Turn(row, row.task, outputs, range(len(outputs)))], kernels)

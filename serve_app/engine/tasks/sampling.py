@@ -200,6 +200,8 @@ def lines_of(scores: Tensor, rows: Collection[int]) -> Tensor:
     """`rows` are in ascending order."""
     if len(rows) == len(scores):
         return scores
+    if not rows:
+        return scores[:0]
     return scores[upload(array("q", rows), scores.device)]
 
 

@@ -86,7 +86,7 @@ class Deployed:
                 return
             time.sleep(_POLL_S)
 
-    def describe(self) -> ModelInfo:
+    def model_info(self) -> ModelInfo:
         model: Any = serve.get_deployment_handle(MODEL, self.name)
         info: ModelInfo = model.info.remote().result()
         return info
