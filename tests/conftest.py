@@ -2,15 +2,15 @@
 
 import gc
 import os
-import re
+from collections import Counter
 
 import pytest
 import torch
 
-from tests.support import LOOPBACK
+from tests import support
 
 # Ray and Triton read these when they are imported.
-os.environ.update(LOOPBACK)
+os.environ.update(support.LOOPBACK)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 # Tests run side by side, and idle OpenMP threads spin. The variable is for the servers.
@@ -21,33 +21,35 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 from tests.support import tiny  # noqa: E402
 
-LONGEST_GROUPS = """server test_cluster test_recipes test_kernels test_families test_cluster_steps
-    test_training test_two_applications
-    test_same_answer test_command test_readme test_methods_over_http test_cpu_kernels test_methods
-    test_folders""".split()
-# `make test-quick` leaves out what starts Ray, downloads, or compiles for other hardware.
-SLOW_GROUPS = """server test_cluster test_recipes test_readme test_methods_over_http
-    test_kernels test_cluster_steps test_training test_two_applications""".split()
-SLOW_TESTS = "smollm2|from_the_hub|flan_t5|hub_id|avx2_alone|test_run_refuses_more|test_run_prints"
+SLOW_MARKS = ("ray", "compiles", "hub")
 
 
 def group_of(item):
     """Tests that share a server or a module's fixtures stay in one xdist worker."""
-    return "server" if item.path.parent.name == "server" else item.path.stem
+    return "server" if shares_the_server(item) else str(item.path)
+
+
+def shares_the_server(item):
+    return item.path.parent.name == "http"
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """The longest groups start first, so that the workers end together."""
-    places = {group: place for place, group in enumerate(LONGEST_GROUPS)}
-    items.sort(key=lambda item: places.get(group_of(item), len(places)))
+    """The groups that are likely to be longest start first, so that the workers end together."""
+    weights = Counter()
     for item in items:
-        if group_of(item) in SLOW_GROUPS or re.search(SLOW_TESTS, item.name):
-            item.add_marker(pytest.mark.slow)
-        if group_of(item) == "server":  # whichever runs first waits for a dozen models to start
+        if shares_the_server(item):  # whichever is first waits for a dozen models to start
+            item.add_marker(pytest.mark.ray)
             item.add_marker(pytest.mark.timeout(800))
-    for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+        is_slow = any(map(item.get_closest_marker, SLOW_MARKS))
+        weights[group_of(item)] += 50 if is_slow else 1
+        if config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group(group_of(item).rpartition("tests/")[2]))
+    items.sort(key=lambda item: (-weights[group_of(item)], group_of(item)))
+
+
+def pytest_runtest_setup(item):
+    support.RAY_IS_BARRED = item.get_closest_marker("ray") is None
 
 
 def pytest_collection_finish():

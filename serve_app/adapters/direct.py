@@ -72,7 +72,7 @@ class Recipe:
 
 
 def has_effect(adapter: LoweredAdapter) -> bool:
-    """For one that a recipe has converted."""
+    """Whether a converted LoRA or DoRA changes any layer."""
     for change in adapter.linears.values():
         if change.a is not None and change.b is not None and change.b.any() and change.a.any():
             return True

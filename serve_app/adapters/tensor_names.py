@@ -11,6 +11,8 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from serve_app.base.experts import is_stacked
 from serve_app.base.towers import removed_towers
+from serve_app.private.torch import children_of
+from serve_app.private.transformers import ignored_tensor_patterns
 
 PEFT_PREFIX = "base_model.model."
 _WRAPPERS = re.compile(
@@ -75,7 +77,7 @@ class _Finder:
         modules = dict(model.named_modules(remove_duplicate=False))
         self._modules = modules
         self._towers = removed_towers(model)
-        self._ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        self._ignored = ignored_tensor_patterns(model)
         conversions = get_model_conversion_mapping(model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         head = model.get_output_embeddings()
@@ -108,7 +110,7 @@ class _Finder:
             module = self._modules.get(".".join(parts[:length]))
             if module is not None:
                 # `experts.0.up_proj` names a layer that has since been stacked into `experts`.
-                is_leaf = not module._modules or is_stacked(module)
+                is_leaf = not children_of(module) or is_stacked(module)
                 holds_it = is_leaf and not parts[length].isdigit()
                 return ".".join(parts[:length]) if holds_it else None
         return None

@@ -5,6 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from serve_app.private.torch import children_of, own_parameters
+
 _PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 _PER_TOKEN_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 _USUAL_PER_TOKEN = 8
@@ -24,7 +26,7 @@ def stacked_experts(model: nn.Module) -> dict[str, Any]:
 
 
 def is_mixture(model: nn.Module) -> bool:
-    """With experts of any form."""
+    """Whether it has experts, stacked or as separate modules."""
     return any(name.endswith(".experts") for name, _ in model.named_modules())
 
 
@@ -40,19 +42,19 @@ def stores_inputs_first(module: nn.Module) -> bool:
 
 def expert_weights(module: nn.Module) -> dict[str, Tensor]:
     """The two stacked weights by name, in the order in which they are used."""
-    found = {name: module._parameters.get(name) for name in _PROJECTIONS}
+    found = {name: own_parameters(module).get(name) for name in _PROJECTIONS}
     return {name: weight for name, weight in found.items() if weight is not None}
 
 
 def is_router(module: nn.Module) -> bool:
     """Whether it holds a bare weight, multiplies by it, and returns more than that product."""
-    weight = module._parameters.get("weight")
-    if weight is None or weight.ndim != 2 or module._modules:
+    weight = own_parameters(module).get("weight")
+    if weight is None or weight.ndim != 2 or children_of(module):
         return False
     return any(hasattr(module, name) for name in ("top_k", "num_experts", "n_routed_experts"))
 
 
 def experts_per_token(config: PreTrainedConfig) -> int:
-    """For estimates."""
+    """An estimate of how many experts each token uses."""
     counts = (getattr(config, key, None) for key in _PER_TOKEN_KEYS)
     return next((count for count in counts if isinstance(count, int)), _USUAL_PER_TOKEN)

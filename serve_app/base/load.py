@@ -13,7 +13,6 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
 from serve_app.base import quantization as quantizing
 from serve_app.base.encoders import is_encoder
-from serve_app.base.linears import settle_quantized_layers
 from serve_app.base.report import check_loading_report, refuse_misfits, tower_damage
 from serve_app.base.saved_heads import excuse_a_missing_head, take_saved_head
 from serve_app.base.towers import SpareTowers, auto_class, remove_towers
@@ -23,6 +22,7 @@ from serve_app.files.sources import read_json
 from serve_app.files.versions import digests_of, unchanged, version_of
 from serve_app.files.weight_files import WEIGHT_SUFFIXES
 from serve_app.findings import Finding
+from serve_app.private.bitsandbytes import settle_quantized_layers
 
 _CACHE_LINE = 64  # bytes
 _WRAPPER_PREFIXES = {r"^(module\.|_orig_mod\.)+": ""}

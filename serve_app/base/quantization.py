@@ -33,7 +33,7 @@ def drop_a_stale_mark(config: PreTrainedConfig, artifact: Artifact) -> Iterator[
 def quantization_arguments(
     quantization: str | None, config: PreTrainedConfig, dtype: torch.dtype, gpus: int
 ) -> dict[str, Any]:
-    """For `from_pretrained`."""
+    """The arguments that make `from_pretrained` quantize."""
     if unpacks_experts(config, gpus):
         return {"quantization_config": Mxfp4Config(dequantize=True)}
     if quantization is None or getattr(config, "quantization_config", None):

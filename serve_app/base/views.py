@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from serve_app.private.torch import TorchDispatchMode, written_arguments
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -81,12 +82,12 @@ class CopyOnWrite(TorchDispatchMode):
 def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
     if torch.Tag.inplace_view in func.tags:  # as `set_`, which PEFT calls on stacked experts
         return
-    for position, argument in enumerate(func._schema.arguments):
-        if argument.alias_info and argument.alias_info.is_write:
-            value = args[position] if position < len(args) else kwargs.get(argument.name)
-            for item in value if isinstance(value, list | tuple) else (value,):
-                if isinstance(item, torch.Tensor) and item.layout == torch.strided:
-                    yield item
+    for place, name in written_arguments(func):
+        value = args[place] if place < len(args) else kwargs.get(name)
+        values = value if isinstance(value, list | tuple) else [value]
+        for item in values:
+            if isinstance(item, torch.Tensor) and item.layout == torch.strided:
+                yield item
 
 
 def private_bytes(modules: Iterable[nn.Module], base: nn.Module) -> int:

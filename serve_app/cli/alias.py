@@ -7,7 +7,7 @@ import httpx2
 
 from serve_app.cli.console import out, plain
 from serve_app.errors import PeftServeError, SettingsError, summary
-from serve_app.settings import KEY_VARIABLE
+from serve_app.settings.server import KEY_VARIABLE
 
 _TIMEOUT_S = 600  # the server first loads its adapters, and may have to wake up for that
 

@@ -139,5 +139,5 @@ def _absolute(spec: str) -> str:
 
 
 def _root(spec: str) -> str:
-    """It need not exist yet."""
+    """An absolute path, or a bucket's URL. It need not exist yet."""
     return spec if "://" in str(spec) else str(Path(str(spec)).expanduser().absolute())

@@ -16,7 +16,8 @@ from serve_app.files.resolve import resolve
 from serve_app.findings import refuse_unless_allowed
 from serve_app.messages import ModelInfo
 from serve_app.serving.http.access import key_digest, refuse_if_exposed
-from serve_app.settings import KEY_VARIABLE, Settings, parse_settings
+from serve_app.settings import Settings, parse_settings
+from serve_app.settings.server import KEY_VARIABLE
 
 
 class _Signals:

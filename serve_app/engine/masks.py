@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from transformers.masking_utils import sdpa_mask
 
 from serve_app.engine.process import register_mask
+from serve_app.private.transformers import set_attention
 
 LAZY_MASKS = "peft_serve_lazy_masks"
 
@@ -39,4 +40,4 @@ class LazyMask:
 def make_masks_lazy(config: PreTrainedConfig) -> None:
     """Its model then also calls the attention function that is registered as LAZY_MASKS."""
     register_mask(LAZY_MASKS, LazyMask)
-    config._attn_implementation = LAZY_MASKS
+    set_attention(config, LAZY_MASKS)

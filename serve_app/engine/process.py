@@ -4,6 +4,8 @@ A few such effects must stand beside their cause:
 - `serving/replica/model.py` freezes the garbage collector's heap after its imports;
 - `runtime/user_handler.py` puts a handler's folder on `sys.path`;
 - `kernels/cpu/threads.py` registers OpenMP's functions and ours with LLVM, under names of our own;
+- `serving/observe/metrics.py` turns off prometheus_client's `_created` series;
+- `offline/data_files.py` raises the limit on a CSV field's size;
 - `adapters/peft` silences PEFT's warnings and hooks torch's modules, while an adapter loads.
 """
 
@@ -21,6 +23,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.utils import is_torchvision_available
 
 from serve_app.errors import UnsupportedError, summary
+from serve_app.private.torch import set_allocator_settings
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -45,7 +48,7 @@ def prepare_for_gpus() -> None:
     users = [os.environ[name] for name in _ALLOCATOR_VARIABLES if name in os.environ]
     on_the_card = users[0] if users else "expandable_segments:True"
     settings = ",".join(filter(None, (_PINNED_MEMORY, on_the_card)))  # the last of a key wins
-    torch._C._accelerator_setAllocatorSettings(settings)
+    set_allocator_settings(settings)
 
 
 def register_attention(name: str, function: Callable[..., object]) -> None:

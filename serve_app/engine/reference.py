@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 from transformers import PreTrainedModel
 
 from serve_app.base.towers import backbone_of
 from serve_app.base.views import CopyOnWrite
+from serve_app.private.torch import tree_map
 
 # The error allowed, as a share of the logits' spread. A wrong mask or adapter gives about 1.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}

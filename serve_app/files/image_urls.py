@@ -10,7 +10,7 @@ import httpx2
 
 from serve_app.errors import RequestError
 from serve_app.messages import Chat, Image, Prompt, RowSpec, images_in
-from serve_app.settings import ServerSettings
+from serve_app.settings.server import ServerSettings
 
 FETCH_S = 20
 _MOST_REDIRECTS = 5
@@ -51,7 +51,7 @@ async def with_images_fetched(rows: list[RowSpec], settings: ServerSettings) -> 
 
 
 async def fetch_images(images: Iterable[Image], settings: ServerSettings) -> dict[Image, Image]:
-    """For each image that has an address, the same with its bytes."""
+    """Download the images that have an address."""
     addresses = {image: image.source for image in images if isinstance(image.source, str)}
     if not addresses:
         return {}

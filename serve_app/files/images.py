@@ -15,7 +15,7 @@ from PIL.Image import Transpose
 
 from serve_app.files.image_urls import check_address, fetch_images, refusal
 from serve_app.messages import Image
-from serve_app.settings import ServerSettings
+from serve_app.settings.server import ServerSettings
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _TURNS = {  # by EXIF orientation
@@ -97,7 +97,7 @@ def _size(content: bytes, settings: ServerSettings) -> tuple[int, int]:
 
 
 def _opened(content: bytes) -> PIL.Image.Image:
-    """It reads only the header."""
+    """Open the image, which reads only its header."""
     with warnings.catch_warnings(action="ignore"):
         return PIL.Image.open(io.BytesIO(content), formats=_FORMATS)
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import jinja2
 
 from serve_app.errors import SettingsError
-from serve_app.settings import Settings, is_bucket
+from serve_app.settings import Settings
+from serve_app.settings.values import is_bucket
 
 
 def check_files(settings: Settings) -> None:

@@ -20,7 +20,8 @@ from serve_app.files.preflight import check_files
 from serve_app.files.sources import Source, local_path, open_source, read_json
 from serve_app.files.weight_files import CONFIG_FILE, WEIGHT_SUFFIXES
 from serve_app.findings import Code, Finding
-from serve_app.settings import Settings, is_bucket
+from serve_app.settings import Settings
+from serve_app.settings.values import is_bucket
 
 _SET_BASE = "Set `base_model` to the hub id or folder of the model that it was trained on."
 

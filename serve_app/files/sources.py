@@ -10,7 +10,7 @@ from typing import Any
 from serve_app.errors import LoadError, did_you_mean
 from serve_app.files import hub
 from serve_app.files.buckets import BucketFolder, list_folder
-from serve_app.settings import is_bucket
+from serve_app.settings.values import is_bucket
 
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
 LFS_POINTER = b"version https://git-lfs"

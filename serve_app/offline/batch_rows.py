@@ -22,7 +22,8 @@ from serve_app.protocols.parameters import Addressed
 from serve_app.protocols.payload import flattened
 from serve_app.runtime.catalog.row_adapters import blend_version
 from serve_app.runtime.host import ModelHost
-from serve_app.settings import Settings, TextSettings
+from serve_app.settings import Settings
+from serve_app.settings.text import TextSettings
 
 _CHANGE_ANSWERS = {*TextSettings.model_fields, "dtype", "quantization", "max_total_tokens"}
 _PROMPT_KEYS = ("inputs", "messages", "prompt", "text")
@@ -117,7 +118,7 @@ class BatchAnswers:
             exchange = self._exchange(payload)
         except RequestError as error:
             return (row, None), error
-        return (row, exchange), exchange.requests
+        return (row, exchange), exchange.rows
 
     def _exchange(self, payload: dict[str, Any]) -> Exchange:
         if "inputs" not in payload and isinstance(payload.get("body"), dict):  # OpenAI's batch file

@@ -116,7 +116,7 @@ class _Trial:
         )
 
     def as_served(self, name: str, loaded: LoadedAdapter) -> RowSpec:
-        """As `POST /` would put the text."""
+        """The row that `POST /` would make of the text."""
         if loaded.task == "rerank":
             return self._spec(Pair(self.text, self.text), name, loaded)
         if loaded.task == "tag" or (loaded.head and not self.host.model.default.head):

@@ -58,13 +58,13 @@ class TokenizeExchange:
         self._is_for_tgi = "inputs" in given
         if "messages" in given and not self._is_for_tgi:
             given.pop("add_special_tokens", None)  # the chat template writes them
-            [self.request, *_] = ChatExchange(given, settings).requests
+            [self.row, *_] = ChatExchange(given, settings).rows
             return
         body = TokenizeRequest.parse(given, settings)
         prompt = body.inputs or body.prompt
         if prompt is None:
             raise RequestError("Give inputs, prompt or messages.", field="inputs")
-        self.request = RowSpec(as_prompt(prompt), adapter=body.model)
+        self.row = RowSpec(as_prompt(prompt), adapter=body.model)
 
     def reply(self, result: Tokenized) -> list[TokenSpan] | TokenCount:
         if not self._is_for_tgi:

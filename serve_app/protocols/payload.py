@@ -83,7 +83,7 @@ class Payload(BaseModel):
 
     @property
     def other_keys(self) -> dict[str, Any]:
-        """Those that it neither applies nor knows to be harmless."""
+        """The keys that it neither applies nor knows to be harmless."""
         extra = self.model_extra or {}
         keys = unapplied(extra, self.parameter_names(), self.harmless_keys())
         return {key: extra[key] for key in keys}

@@ -35,7 +35,7 @@ class RegistryLink:
 
     @classmethod
     def alone(cls) -> Self:
-        """For a model without Ray."""
+        """A registry in this process, for a model without Ray."""
         release_id = new_release_id()
         return cls.to(Registry(scratch_state(release_id)), release_id, is_shared=False)
 

@@ -19,7 +19,7 @@ from serve_app.errors import LoadError, PassingError, summary
 from serve_app.files.buckets import NotInBucketError, opened
 from serve_app.files.scratch import lock_folder
 from serve_app.registry.table import Release, Requested, Table
-from serve_app.settings import is_bucket
+from serve_app.settings.values import is_bucket
 
 _REQUESTED = TypeAdapter(Requested)
 _RELEASES = TypeAdapter(dict[str, Release])

@@ -83,7 +83,7 @@ class Table:
         return config.aliases | moved
 
     def copied_keys(self) -> set[str]:
-        """Those whose files some name still needs."""
+        """The keys of the archives that some name still needs."""
         entries = list(self.requested.adapters.values())
         for release_id, release in self.releases.items():
             entries += self.config(release_id).adapters.values()

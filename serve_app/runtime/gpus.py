@@ -7,7 +7,7 @@ import torch
 
 from serve_app.engine.process import prepare_for_gpus
 from serve_app.errors import LoadError, SettingsError, summary
-from serve_app.settings import EngineSettings
+from serve_app.settings.engine import EngineSettings
 
 logger = logging.getLogger(__name__)
 

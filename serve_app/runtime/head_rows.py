@@ -125,7 +125,7 @@ class HeadRows:
     def _encode_whole(
         self, prompt: Prompt, options: Options, loaded: LoadedAdapter, head: Head, cut: Cut
     ) -> EncodedPrompt:
-        """As the prompt of a row that generates."""
+        """Encode it as the prompt of a row that generates."""
         rules = head.rules or InputRules()
         if isinstance(prompt, Chat) and rules.as_chat:
             system = head_inputs.chosen_prompt(rules, options)

@@ -31,7 +31,7 @@ from serve_app.messages import AdapterInfo
 from serve_app.runtime.described import Described, Describer
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.peft_road import PeftRoad, Verified
-from serve_app.settings import ModelSettings
+from serve_app.settings.model import ModelSettings
 from serve_app.text.config import TextConfigs
 from serve_app.text.generation_config import saved_generation_config, unapplied_settings
 
@@ -105,9 +105,9 @@ class AdapterLoader:
         artifact = described.artifact
         saved = described.saved
         text_config = described.text_config
-        pad_id = (
-            text_config.vocabulary.tokenizer.pad_token_id if artifact.tokenizer_folder else None
-        )
+        pad_id = None
+        if artifact.tokenizer_folder:
+            pad_id = text_config.vocabulary.tokenizer.pad_token_id
         head = self.heads.of_adapter(described.head, artifact, saved, verified.adapted, pad_id)
         if head:
             text_config = replace(text_config, appends_eos=False)  # its inputs had it

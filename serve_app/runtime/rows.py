@@ -57,7 +57,9 @@ class RowFactory:
         else:
             row, images = self._generating_row(spec, loaded)
             prompts = self.prompts
-        opening = prompts.opening(spec.prompt, loaded.text_config) if self._scopes.is_scoped else []
+        opening = []
+        if self._scopes.is_scoped:
+            opening = prompts.opening(spec.prompt, loaded.text_config)
         row.sharing = self._scopes.sharing(spec, row.prompt, opening)
         if images:
             row.images = self._image_rows.read(row, loaded, images)
@@ -232,7 +234,10 @@ class RowFactory:
             raise RequestError("The prompt is empty once it is tokenized.", field="inputs")
         if len(ids) + answer_tokens > loaded.context_length:
             raise too_long(len(ids), loaded.context_length - answer_tokens)
-        largest = max(set(ids) - {self._image_rows.token_id}, default=0) if images else max(ids)
+        looked_up = set(ids)
+        if images:
+            looked_up -= {self._image_rows.token_id}
+        largest = max(looked_up, default=0)
         if largest >= loaded.adapter.vocabulary_size:
             raise RequestError(
                 f"The prompt holds the token id {largest}, and the model has embeddings only for "

@@ -25,7 +25,8 @@ from serve_app.messages import BASE_NAME
 from serve_app.runtime.image_memory import bytes_for_images, keeps_room_for_images
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.loaders import AdapterLoader
-from serve_app.settings import EngineSettings, Settings
+from serve_app.settings import Settings
+from serve_app.settings.engine import EngineSettings
 from serve_app.text.config import TextConfigs
 from serve_app.text.generation_config import unapplied_settings
 
@@ -150,10 +151,9 @@ def _tokenizer_folder(resolved: Resolved, base: Artifact, model: Artifact) -> Pa
 
 
 def _holds_a_padded_method(adapter_dir: str | None) -> bool:
-    files = (
-        Path(adapter_dir).expanduser().glob(f"*/{CONFIG_FILE['adapter']}") if adapter_dir else ()
-    )
-    for file in files:
+    if not adapter_dir:
+        return False
+    for file in Path(adapter_dir).expanduser().glob(f"*/{CONFIG_FILE['adapter']}"):
         with suppress(LoadError, OSError):  # loading it will say why
             if why_never_batched(read_json(file)):
                 return True

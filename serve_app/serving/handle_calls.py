@@ -22,7 +22,7 @@ async def reply(server: Server, payload: Body, route: str) -> object:
             if server.settings.handler and route == "/":
                 return json.loads(await server.ask("handle", payload))
             exchange = _exchange(server, route, payload, streams=False)
-            job = await server.start(account, exchange.requests)
+            job = await server.start(account, exchange.rows)
             await job.wait_until(job.finished)
         results = job.results()
         answer = exchange.reply(results)
@@ -37,7 +37,7 @@ async def events(server: Server, payload: Body, route: str) -> AsyncGenerator[ob
     asked = {**payload, "stream": True} if isinstance(payload, Mapping) else payload
     with Account(current_request_id(), server.metrics) as account:
         exchange = _exchange(server, route, asked, streams=True)
-        job = await server.start(account, exchange.requests)
+        job = await server.start(account, exchange.rows)
         is_last = False
         while not is_last:
             # A timeout must not span a `yield`, where it would cancel the caller's own code.
@@ -50,7 +50,7 @@ async def events(server: Server, payload: Body, route: str) -> AsyncGenerator[ob
 
 
 def _signed(value: object, result: Result) -> object:
-    """With what the HTTP headers would say."""
+    """The reply, with what the HTTP headers would say."""
     if not isinstance(value, dict):
         return value
     signed = value | {"adapter": result.start.model, "version": result.start.version}

@@ -6,10 +6,8 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from typing import Any
 
-import ray
 from fastapi import FastAPI
 from ray import serve
-from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.errors import Fault, RequestError
@@ -25,6 +23,7 @@ from serve_app.serving.observe.logs import starting_up
 from serve_app.serving.observe.metrics import RequestMetrics, Snapshot
 from serve_app.serving.observe.scrape import Scraper
 from serve_app.serving.pauses import Pauses
+from serve_app.serving.ray_private import serve_client
 from serve_app.serving.registry_actor import RegistryAddress, link_to_registry
 from serve_app.serving.wire.job import RETRY_AFTER_S, Job
 from serve_app.serving.wire.link import REPLICA_ERRORS, ModelLink, fault_in_replica, replica_lost
@@ -165,7 +164,5 @@ class Ingress:
 
 def listening_host() -> str | None:
     """None while Serve has not started, and if it has no HTTP proxy."""
-    if not ray.is_initialized():
-        return None
-    client = _get_global_client(raise_if_no_controller_running=False)
+    client = serve_client()
     return client.http_config.host if client else None

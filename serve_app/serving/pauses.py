@@ -32,7 +32,7 @@ class Pauses:
         return time.time() < self._link.release.paused_until
 
     async def pause(self) -> None:
-        """It ends by itself, in case its trainer has died."""
+        """Hold new requests. A pause ends by itself, in case its trainer has died."""
         await self._pause_until(time.time() + self._longest_s)
         logger.info("Serving is paused, until /resume or for %g s.", self._longest_s)
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
-from ray.serve.context import _get_global_client
 
+from serve_app.serving.ray_private import serve_client
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def live_nodes(settings: Settings) -> list[Node]:
 
 def applications_in_the_config() -> list[Args]:
     """The `args` of each application of ours in the config that Serve is deploying, if any."""
-    client = ray.is_initialized() and _get_global_client(raise_if_no_controller_running=False)
+    client = serve_client()
     if not client:
         return []
     applications = client.get_serve_details()["applications"].values()

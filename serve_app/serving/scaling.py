@@ -5,6 +5,7 @@ from typing import Any
 from ray.serve.config import AutoscalingContext
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
+from serve_app.serving.ray_private import deployment_of
 from serve_app.serving.wire.messages import ROWS, Group
 from serve_app.serving.wire.placement import placement_of
 
@@ -21,8 +22,12 @@ def scale_on_rows(context: AutoscalingContext) -> tuple[float, dict[str, Any]]:
 class PlacementRouter(RequestRouter):
     """Passes the replicas' reports to the Placement, and sends each call where that says."""
 
+    # Serve would pass over a replica that takes 0.1 s to report its queue, as a busy one does.
+    queue_len_response_deadline_s = 2
+    max_queue_len_response_deadline_s = 2
+
     def initialize_state(self, **kwargs: object) -> None:
-        self._placement = placement_of(self._deployment_id.app_name, self._deployment_id.name)
+        self._placement = placement_of(*deployment_of(self))
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         self._placement.update({r.replica_id.unique_id: r.routing_stats or {} for r in replicas})

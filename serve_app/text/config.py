@@ -147,9 +147,10 @@ class TextConfigs:
     ) -> ImageProcessor | None:
         """An adapter may have been trained on images of another size than its base's."""
         of_base = parent.images if parent else None
-        for folder in artifact.config_folders if self._has_towers else ():
-            if any((folder / name).is_file() for name in PROCESSOR_FILES):
-                return ImageProcessor(folder, self._model_config, vocabulary.tokenizer, of_base)
+        if self._has_towers:
+            for folder in artifact.config_folders:
+                if any((folder / name).is_file() for name in PROCESSOR_FILES):
+                    return ImageProcessor(folder, self._model_config, vocabulary.tokenizer, of_base)
         return of_base
 
     def _saved_template(

@@ -56,4 +56,5 @@ def saved_eos_ids(folder: Path, tokenizer: PreTrainedTokenizerBase) -> set[int]:
 
 
 def as_id_set(ids: object) -> set[int]:
-    return {i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int) and i >= 0}
+    given = ids if isinstance(ids, list) else [ids]
+    return {i for i in given if isinstance(i, int) and i >= 0}

@@ -13,7 +13,7 @@ from serve_app.files.sources import optional_json
 from serve_app.findings import Code, Finding
 from serve_app.known_keys import OFF, always, unapplied, when
 from serve_app.messages import Options
-from serve_app.settings import GenerationDefaults
+from serve_app.settings.text import GenerationDefaults
 
 _DEFAULTS = """max_new_tokens min_new_tokens do_sample temperature top_k top_p typical_p min_p
     repetition_penalty frequency_penalty presence_penalty no_repeat_ngram_size stop_strings
@@ -62,7 +62,7 @@ def defaults_of(config: Mapping[str, Any]) -> Options:
 
 
 def unapplied_settings(name: str, config: Mapping[str, Any]) -> Iterator[Finding]:
-    """With these, `generate` could give other answers than we do."""
+    """Report the keys with which `generate` could give other answers than we do."""
     public = {key: value for key, value in config.items() if not key.startswith("_")}
     keys = unapplied(public, [*_usable_defaults(config), *_TOKEN_RULES], _HARMLESS)
     if keys:
@@ -100,7 +100,7 @@ def token_rules(
 
 
 def _usable_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Those whose values a request could have too."""
+    """The config's defaults whose values a request could have too."""
     usable = {}
     for key in _DEFAULTS:
         ours = "stop" if key == "stop_strings" else key

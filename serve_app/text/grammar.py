@@ -114,7 +114,8 @@ class _Tokens:
         ids = []
         for token in self._default.tokenize_bytes(text):
             is_barred = token in self._barred
-            ids += (
-                self._default.greedy_tokenize(self.tokens[token].decode()) if is_barred else [token]
-            )
+            if is_barred:
+                ids += self._default.greedy_tokenize(self.tokens[token].decode())
+            else:
+                ids.append(token)
         return ids

@@ -70,7 +70,8 @@ def _walk(value: Any, definitions: bool, level: int = 1) -> Iterator[tuple[Any, 
     """Each object and array, with its level."""
     if isinstance(value, dict | list):
         yield value, level
-        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+        children = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, child in children:
             if definitions or level > 1 or key not in ("$defs", "definitions"):
                 yield from _walk(child, definitions, level + 1)
 
@@ -84,8 +85,10 @@ def referring_nodes(schema: Any) -> list[dict[str, Any]]:
 def _patterns(schema: Any) -> Iterator[str]:
     for node, _ in _walk(schema, definitions=True):
         if isinstance(node, dict):
-            yield from [node["pattern"]] if isinstance(node.get("pattern"), str) else ()
-            yield from keys if isinstance(keys := node.get("patternProperties"), dict) else ()
+            if isinstance(node.get("pattern"), str):
+                yield node["pattern"]
+            if isinstance(node.get("patternProperties"), dict):
+                yield from node["patternProperties"]
 
 
 def _depth(schema: Any) -> int:

@@ -22,6 +22,7 @@ from serve_app.engine.process import use_pixtral_without_torchvision
 from serve_app.errors import RequestError, summary, without_paths
 from serve_app.files.images import Picture
 from serve_app.files.sources import optional_json
+from serve_app.private.transformers import image_token_counts
 
 _NOT_MARKED = "(?<!\U000f0000)"
 _OF_THE_TOKENIZER = ("input_ids", "attention_mask", "text_replacement_offsets")
@@ -85,8 +86,8 @@ class ImageProcessor:
     ) -> None:
         self._model_type = config.model_type
         self._tokenizer = tokenizer
-        inherited = of_base._saved if of_base else {}
-        self._saved: dict[str, Any] = optional_json(folder / "processor_config.json") or inherited
+        inherited = of_base.saved if of_base else {}
+        self.saved: dict[str, Any] = optional_json(folder / "processor_config.json") or inherited
         self._processor: Any = None
         self._lock = threading.Lock()
         self._damage = None
@@ -102,10 +103,8 @@ class ImageProcessor:
         sizes = [picture.size for picture in pictures]
         try:
             # Either side may be the height, once a photo is turned upright.
-            upright, turned = (
-                processor._get_num_multimodal_tokens(image_sizes=each, **options).num_image_tokens
-                for each in (sizes, [size[::-1] for size in sizes])
-            )
+            upright = image_token_counts(processor, sizes, **options)
+            turned = image_token_counts(processor, [size[::-1] for size in sizes], **options)
         except Exception:  # not every family has it, and processing will name any other cause
             return 0
         return int(sum(map(min, upright, turned)))
@@ -185,10 +184,10 @@ class ImageProcessor:
         return self._processor
 
     def _build(self) -> Any:
-        kind = _processor_class(self._saved.get("processor_class"), self._model_type)
+        kind = _processor_class(self.saved.get("processor_class"), self._model_type)
         lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
         parameters = inspect.signature(kind.__init__).parameters
-        arguments = {key: value for key, value in self._saved.items() if key in parameters}
+        arguments = {key: value for key, value in self.saved.items() if key in parameters}
         arguments |= dict.fromkeys(kind.get_attributes())
         arguments["image_processor"] = self._of_images
         arguments["tokenizer"] = copy.deepcopy(self._tokenizer)  # some processors add tokens

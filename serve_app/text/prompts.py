@@ -22,7 +22,8 @@ from serve_app.messages import (
     text_of,
     text_part,
 )
-from serve_app.settings import TEMPLATE_FIELD, Settings
+from serve_app.settings import Settings
+from serve_app.settings.text import TEMPLATE_FIELD
 from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.config import TextConfig
 from serve_app.text.encoding import MARKERS, encode_text
@@ -90,7 +91,7 @@ class PromptEncoder:
         return encode(prompt, config, length or Length(), add_special_tokens)
 
     def filled(self, prompt: str | dict[str, str]) -> str:
-        """In the prompt template, if there is one."""
+        """Put the text or its fields into the prompt template, if there is one."""
         return self._render(self._values(prompt))[0]
 
     def opening(self, prompt: Prompt, config: TextConfig) -> list[int]:
@@ -112,7 +113,9 @@ class PromptEncoder:
         limits = (length.truncate, length.longest, self._settings.max_input_tokens)
         limit = min(filter(None, limits), default=None)
         if isinstance(prompt, list):
-            ids = prompt[-limit:] if limit and length.keeps_end is not False else prompt[:limit]
+            ids = prompt[:limit]
+            if limit and length.keeps_end is not False:
+                ids = prompt[-limit:]
             return EncodedPrompt(ids, config.vocabulary.decode(prompt))
         if isinstance(prompt, Pair):
             raise RequestError("inputs: this model takes one text, and not a pair.", field="inputs")

@@ -90,12 +90,13 @@ class Validated:
         update = self._parser.parse(update) if self._parser else update
         self._text += update.text
         self._has_called |= bool(update.tool_calls)
-        for call in update.tool_calls if self._calls is not None else ():
-            validator = (self._calls or {}).get(call.name)
-            if validator is None:
-                message = f"The model called {call.name[:64]!r}, which it may not call."
-                raise RequestError(message, Fault.GENERATION)
-            _validate(validator, call.arguments, f"The call of {call.name}")
+        if self._calls is not None:
+            for call in update.tool_calls:
+                validator = (self._calls or {}).get(call.name)
+                if validator is None:
+                    message = f"The model called {call.name[:64]!r}, which it may not call."
+                    raise RequestError(message, Fault.GENERATION)
+                _validate(validator, call.arguments, f"The call of {call.name}")
         if self._answer and update.finish == "eos_token" and not self._has_called:
             _validate(self._answer, self._text, "The answer")
         return update

@@ -59,7 +59,9 @@ def token_span(
     ending = max(span[0], span[1] - _ENDING_CHARACTERS)
     inside = encode_text(text[ending : span[1]], config, False, has_markers=True)
     rest = encode_text(text[ending:], config, False, has_markers=True)
-    appended = len(added_around(config)[1]) - config.appends_eos if has_special_tokens else 0
+    appended = 0
+    if has_special_tokens:
+        appended = len(added_around(config)[1]) - config.appends_eos
     return start, max(start, len(ids) - appended - (len(rest) - shared_length(inside, rest)))
 
 

@@ -246,6 +246,7 @@ def test_an_adapter_with_several_tasks_needs_one_named(tmp_path, base):
             tokens(host, request("one"))
 
 
+@pytest.mark.hub
 def test_flan_t5(tmp_path):
     base, prompts = "google/flan-t5-small", ["Translate to German: Good morning.", "Name a fruit."]
     configs = {

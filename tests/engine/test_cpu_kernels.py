@@ -64,8 +64,9 @@ def test_4_bit_products_keep_no_wider_copy(base, dtype, kind, nested):
         product, weight = CpuKernels(dtype, packs=True).product([module]), weight_matrix(module)
         assert product.panels.weights.nbytes == weight.numel() // 2
         x = torch.randn(30, weight.shape[1]).to(dtype).float()
-        tolerance = 1e-5 if dtype == torch.float32 else 0.04
-        torch.testing.assert_close(product(x), x @ weight.T, atol=tolerance, rtol=0)
+        if product.panels.kind in target.PAIRED:  # the dot instruction takes weights in bfloat16
+            weight = weight.to(dtype).float()
+        torch.testing.assert_close(product(x), x @ weight.T, atol=1e-5, rtol=0)
         assert torch.equal(product(x[:5]), product(x)[:5])
 
 
@@ -210,6 +211,7 @@ def test_pytorch_takes_over_if_the_kernels_cannot_be_built(monkeypatch, caplog):
     assert "will not use its tuned kernels" in caplog.text
 
 
+@pytest.mark.compiles
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs code for another x86 CPU")
 def test_with_avx2_alone():
     lesser = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}

@@ -35,8 +35,9 @@ def steps_until_each_ends(engine, *requests):
     """Each request arrives three steps after the one before."""
     ends, step = {}, 0
     while len(ends) < len(requests):
-        for row in requests[step // 3] if step % 3 == 0 and step // 3 < len(requests) else ():
-            engine.add(row)
+        if step % 3 == 0 and step // 3 < len(requests):
+            for row in requests[step // 3]:
+                engine.add(row)
         engine.step()
         step += 1
         for index, each in enumerate(requests):

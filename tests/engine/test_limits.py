@@ -14,8 +14,9 @@ from tests.support.hosting import hosting, request
 def chain(length, link, last=None, reference="#/$defs/{}"):
     links = {str(i): link({"$ref": reference.format(i + 1)}) for i in range(length)}
     links[str(length)] = last or {"type": "boolean"}
-    for name, schema in links.items() if "$defs" not in reference else ():
-        schema["$anchor"] = f"a{name}"
+    if "$defs" not in reference:
+        for name, schema in links.items():
+            schema["$anchor"] = f"a{name}"
     return Grammar("json", json.dumps({"$ref": reference.format(0), "$defs": links}))
 
 

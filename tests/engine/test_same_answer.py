@@ -72,6 +72,7 @@ def smollm_answers():
     return expected
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("engine", ["continuous", "padded"])
 def test_smollm2(smollm_answers, engine):
     with hosting(

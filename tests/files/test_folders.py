@@ -284,6 +284,7 @@ def test_an_eos_that_only_the_adapter_names(folder, references, file):
     assert answer(folder) == whole[: whole.index(whole[3]) + 1]
 
 
+@pytest.mark.hub
 def test_a_hub_id_with_a_revision():
     reference = tiny.Reference("distilbert/distilgpt2")
     assert answer("distilbert/distilgpt2@main") == reference.tokens(PROMPT)

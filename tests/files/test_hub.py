@@ -41,6 +41,7 @@ def outage(status):
     return huggingface_hub.errors.HfHubHTTPError(f"status {status}", response=response)
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("error", [None, httpx2.ConnectError("down"), outage(503)], ids=str)
 def test_a_hub_id_that_was_served_once_needs_no_hub(tmp_path, monkeypatch, error):
     online = locate(GPT2)

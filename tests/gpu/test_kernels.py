@@ -24,7 +24,7 @@ from benchmarks import launches
 from serve_app.engine.assembly import gpu_kernels, plain_kernels
 from serve_app.engine.cache.storage import CacheSizes
 from serve_app.engine.kernels.contract import Draw
-from serve_app.engine.kernels.gpu import attend, kernels
+from serve_app.engine.kernels.gpu import attention_launch, kernels
 from serve_app.engine.kernels.gpu.recorder import CudaRecorder
 from serve_app.engine.kernels.gpu.sampling import exponential_noise
 from serve_app.engine.kernels.plain.kernels import PlainKernels
@@ -37,6 +37,8 @@ from serve_app.errors import UnsupportedError
 from tests.support import tiny
 from tests.support.bare import adapter_of, finish, make_row, started, unchecked
 from tests.support.kernels import OPTIONS, PROMPTS, compare_with_plain_kernels, tiers
+
+pytestmark = pytest.mark.compiles
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -51,8 +53,8 @@ def no_unused_overflow_checks(monkeypatch):
 @pytest.fixture(autouse=True)
 def short_splits(monkeypatch):
     """So that these short contexts are split too, and the interpreter has few programs to run."""
-    monkeypatch.setattr(attend, "CONTEXT_SPLITS", 2)
-    monkeypatch.setattr(attend, "LEAST_SPLIT_BLOCKS", 1)
+    monkeypatch.setattr(attention_launch, "CONTEXT_SPLITS", 2)
+    monkeypatch.setattr(attention_launch, "LEAST_SPLIT_BLOCKS", 1)
     monkeypatch.setattr(kernels, "_VOCABULARY_SPLITS", 2)
 
 
@@ -160,7 +162,7 @@ def test_traffic_compiles_nothing_that_start_up_has_not(monkeypatch, architectur
 
 
 def test_wide_heads_take_smaller_tiles(monkeypatch):
-    monkeypatch.setattr(attend, "_USUAL_HEAD_BYTES", 8)
+    monkeypatch.setattr(attention_launch, "_USUAL_HEAD_BYTES", 8)
     changes = {"only": ("lora",), "num_hidden_layers": 1}
     compare_with_plain_kernels("mistral", gpu_kernels, DEVICE, 3, unchecked, **changes)
 
@@ -212,7 +214,7 @@ def test_sampling_keeps_the_distribution_and_each_rows_seed(monkeypatch):
 def test_long_prompts_go_to_pytorchs_attention(monkeypatch, has_tensor_cores):
     """Before Ampere, even these do."""
     starts = []
-    sdpa = attend.attend_to_chunk
+    sdpa = attention_launch.attend_to_chunk
 
     def noted(query, cache, batch, index, sinks):
         starts.append(batch.chunks[index].start)
@@ -223,8 +225,8 @@ def test_long_prompts_go_to_pytorchs_attention(monkeypatch, has_tensor_cores):
         made.has_tensor_cores = has_tensor_cores
         return made
 
-    monkeypatch.setattr(attend, "attend_to_chunk", noted)
-    monkeypatch.setattr(attend, "_WORTH_SDPA", 40)
+    monkeypatch.setattr(attention_launch, "attend_to_chunk", noted)
+    monkeypatch.setattr(attention_launch, "_WORTH_SDPA", 40)
     base = tiny.make_model(num_hidden_layers=1).to(DEVICE)
     engine = unchecked(base, OPTIONS, for_this_card)
     prompt = list(range(5, 121))
@@ -234,7 +236,7 @@ def test_long_prompts_go_to_pytorchs_attention(monkeypatch, has_tensor_cores):
 
 
 def test_the_probes_long_row_shows_a_wrong_merge_of_splits(monkeypatch, graph_kernels):
-    monkeypatch.setattr(attend, "LEAST_SPLIT_BLOCKS", 8)
+    monkeypatch.setattr(attention_launch, "LEAST_SPLIT_BLOCKS", 8)
     base = tiny.make_model(num_hidden_layers=1, max_position_embeddings=1024).to(DEVICE)
     probe = StartupProbe(base, with_a_long_row=True)
     model = BatchedModel(base, graph_kernels(base))
@@ -243,7 +245,7 @@ def test_the_probes_long_row_shows_a_wrong_merge_of_splits(monkeypatch, graph_ke
     def first_split_only(parts, log_totals, out):
         out[: len(parts)] = parts[:, :, 0].flatten(1)
 
-    monkeypatch.setattr(attend, "_merge", first_split_only)
+    monkeypatch.setattr(attention_launch, "_merge", first_split_only)
     StartupProbe(base).check(model)
     with pytest.raises(UnsupportedError, match="differ from PEFT's"):
         probe.check(model)

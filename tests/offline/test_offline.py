@@ -268,6 +268,7 @@ def test_batch_answers_a_failed_row_once_it_is_corrected(tmp_path, adapters, ref
     assert (corrected["generated_text"], kept) == (references["one"].text(PROMPTS[0]), answered)
 
 
+@pytest.mark.hub
 def test_an_output_of_format_1_resumes_whole_on_smollm2(tmp_path):
     *kept, last = (FORMAT_1 / "out.jsonl").read_bytes().splitlines(keepends=True)
     (tmp_path / "out").write_bytes(b"".join(kept) + last[:20])

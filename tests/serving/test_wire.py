@@ -25,7 +25,7 @@ from serve_app.serving.wire import link as links
 from serve_app.serving.wire.job import Job
 from serve_app.serving.wire.link import Lost, ModelLink
 from serve_app.serving.wire.streams import EventStreams
-from serve_app.settings import Limits
+from serve_app.settings.server import Limits
 
 TOKENS = 3
 

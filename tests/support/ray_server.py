@@ -16,7 +16,7 @@ import psutil
 import yaml
 
 from serve_app.serving.driver.controller import CONTROLLER_OPTIONS
-from tests.support import LOOPBACK
+from tests import support
 
 BIN = Path(sys.executable).parent
 _FAILED = re.compile("DEPLOY_FAILED|Failed to update the deployments|Deploying app .* failed")
@@ -24,10 +24,11 @@ _FAILED = re.compile("DEPLOY_FAILED|Failed to update the deployments|Deploying a
 
 def loopback_environment(home):
     """Ray asks cloud metadata addresses who its provider is, unless this file is in its home."""
+    assert not support.RAY_IS_BARRED, "give this test the mark `ray`"
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     own = {"HOME": str(home), "RAY_TMPDIR": str(home), "HF_MODULES_CACHE": f"{home}/code"}
-    return LOOPBACK | own | {"XDG_CACHE_HOME": cache, "XDG_STATE_HOME": f"{home}/state"}
+    return support.LOOPBACK | own | {"XDG_CACHE_HOME": cache, "XDG_STATE_HOME": f"{home}/state"}
 
 
 def short_temporary_folder():

@@ -1,9 +1,10 @@
 """The code on the manual's page of recipes."""
 
 import re
-from pathlib import Path
 
-PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
+from tests.support import ROOT
+
+PAGE = (ROOT / "docs" / "recipes.md").read_text()
 
 
 def blocks(title, language, replacing=None):

@@ -10,7 +10,8 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from serve_app.base.experts import expert_weights, is_router, stacked_experts
-from serve_app.base.linears import inner_linears, settle_quantized_layers
+from serve_app.base.linears import inner_linears
+from serve_app.private.bitsandbytes import settle_quantized_layers
 from tests.support.families import FAMILIES, LEFT_OUT
 
 CHAT_TEMPLATE = (

@@ -99,6 +99,7 @@ def test_spaces_are_cleaned_alike_however_the_text_is_split(pieces):
     assert cleaned == tokenizer.clean_up_tokenization("".join(pieces))
 
 
+@pytest.mark.hub
 def test_t5_small_from_the_hub():
     name = "google-t5/t5-small"
     tokenizer = hf.AutoTokenizer.from_pretrained(name)

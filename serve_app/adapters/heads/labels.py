@@ -72,7 +72,7 @@ def _is_placeholder(labels: object) -> bool:
 
 
 def _labels(configs: list[dict[str, Any]], count: int, where: str) -> tuple[str, ...]:
-    """From the first config that names them, in either direction."""
+    """The labels of the first config that has id2label or label2id."""
     for config in configs:
         for key in ("id2label", "label2id"):
             named = config.get(key, {})
@@ -95,7 +95,7 @@ def _in_order(named: object, key: str, count: int, where: str) -> tuple[str, ...
 
 
 def _activation(problem_type: object, count: int) -> Activation:
-    """As transformers' text-classification pipeline chooses."""
+    """The activation that transformers' text-classification pipeline would choose."""
     if problem_type == "regression":
         return "none"
     return "sigmoid" if count == 1 or problem_type == "multi_label_classification" else "softmax"

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from serve_app.adapters.read import SavedAdapter
 from serve_app.errors import LoadError
+from serve_app.private.peft import has_swapped_features
 
 
 def prepare_for_stacking(adapter: SavedAdapter, config: Any, unplaced: Iterable[str]) -> None:
@@ -50,7 +51,7 @@ def in_todays_layout(adapter: SavedAdapter, model: PeftModel, tensors: dict[str,
         is_turned = (
             is_old if is_square else (a.shape[1], len(b)) == (layer.out_features, layer.in_features)
         )
-        if layer._did_swap_in_out_features and is_turned:
+        if has_swapped_features(layer) and is_turned:
             a = a.unflatten(0, (layer.num_experts, -1))
             b = b.unflatten(1, (-1, layer.num_experts))
             tensors[f"{name}.lora_A.weight"] = b.permute(2, 1, 0).flatten(0, 1)

@@ -22,6 +22,7 @@ from serve_app.adapters.adapter import LinearChange
 from serve_app.base.experts import stores_inputs_first
 from serve_app.base.linears import linear_shape, weight_matrix
 from serve_app.errors import LoadError
+from serve_app.private.peft import has_swapped_features
 
 NAME = "default"
 """What PEFT calls a model's only adapter."""
@@ -133,7 +134,7 @@ class ExpertFactors:
 
 def expert_factors(layer: ParamWrapper) -> ExpertFactors:
     """PEFT takes Llama 4's weights to have their inputs last, though they come first."""
-    is_mistaken = layer._did_swap_in_out_features and stores_inputs_first(layer.get_base_layer())
+    is_mistaken = has_swapped_features(layer) and stores_inputs_first(layer.get_base_layer())
     return ExpertFactors(layer.num_experts, a_faces_outputs=is_mistaken)
 
 

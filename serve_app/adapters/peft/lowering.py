@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
@@ -39,6 +39,8 @@ from serve_app.base.experts import is_router, is_stacked
 from serve_app.base.linears import is_linear, is_unquantized, weight_matrix
 from serve_app.base.views import private_bytes
 from serve_app.errors import UnsupportedError
+from serve_app.private.peft import embedding_scale
+from serve_app.private.torch import children_of, own_tensors
 
 Change = TypeVar("Change", LinearChange, TokenChange)
 
@@ -163,13 +165,13 @@ class _Lowering:
 
     def _visit(self, name: str, original: nn.Module, adapted: nn.Module) -> None:
         adapted = _unwrapped(adapted)
-        children = original._modules
+        children = children_of(original)
         if is_stacked(original):
             self._lower_experts(name, original, adapted)
         elif not children:
             if not _is_same(original, adapted):
                 self._lower_module(name, original, adapted)
-        elif _is_same(original, adapted) and children.keys() == adapted._modules.keys():
+        elif _is_same(original, adapted) and children.keys() == children_of(adapted).keys():
             for key, child in children.items():
                 if child is not None:
                     self._visit(f"{name}.{key}".lstrip("."), child, adapted.get_submodule(key))
@@ -233,9 +235,8 @@ def _is_same(original: nn.Module, adapted: nn.Module) -> bool:
     """Whether they have the same class and the same tensors. Their children are not compared."""
     if type(original) is not type(adapted):
         return False
-    theirs = adapted._parameters | adapted._buffers
-    ours = chain(original._parameters.items(), original._buffers.items())
-    return all(_equal(tensor, theirs.get(name)) for name, tensor in ours)
+    theirs = own_tensors(adapted)
+    return all(_equal(tensor, theirs.get(name)) for name, tensor in own_tensors(original).items())
 
 
 def _equal(first: Tensor | None, second: Tensor | None) -> bool:
@@ -278,9 +279,7 @@ def _token_change(original: Any, adapted: Any) -> TokenChange | None:
     elif isinstance(adapted, LoraEmbedding):
         if adapted.lora_variant:
             return None
-        a = adapted.lora_embedding_B[NAME].T * adapted.scaling[NAME]
-        if adapted._get_embed_scale() is not None:
-            a = a * adapted._get_embed_scale()
+        a = adapted.lora_embedding_B[NAME].T * adapted.scaling[NAME] * embedding_scale(adapted)
         b = adapted.lora_embedding_A[NAME].T
     elif is_peft_layer:
         change = linear_change(adapted) if is_linear(original) else None

@@ -74,7 +74,7 @@ def unparked(layer: nn.Module) -> Iterator[None]:
 
 
 def unpark(model: nn.Module) -> None:
-    """For a model whose own layers are to serve requests."""
+    """Give each layer its rewritten weight for good, so that it can serve requests."""
     for layer in model.modules():
         if _PARKED in vars(layer):
             vars(layer).pop(_PARKED).unpark()

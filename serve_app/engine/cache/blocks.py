@@ -24,7 +24,7 @@ class Sharing:
     """Whether later requests can have the same `scope`."""
 
     def scope_of(self, end: int) -> str:
-        """That of the block which ends after this many tokens."""
+        """Who may reuse the block that ends after this many tokens."""
         return next((scope for reach, scope in self.inherited if end <= reach), self.scope)
 
 

@@ -56,7 +56,7 @@ class CacheManager:
 
     @property
     def fullest_pool(self) -> BlockPool:
-        """Of those that hold keys and values."""
+        """The pool of keys and values that has the least room left."""
         pools = [self.pool, self._windows.pool] if self._windows else [self.pool]
         return min(pools, key=lambda pool: pool.available / pool.size)
 
@@ -81,7 +81,7 @@ class CacheManager:
         return 0
 
     def share_prefix(self, sequence: Sequence) -> None:
-        """It takes the longest prefix that it can go on from."""
+        """Give the sequence the longest cached prefix that it can go on from."""
         cached = self.cached_blocks(sequence)
         blocks = self.resumable_blocks(sequence, cached)
         sequence.blocks = [self.pool.share(sequence.block_key(index)) for index in range(blocks)]

@@ -52,7 +52,7 @@ class Scheduler:
         return work
 
     def shorten(self, sequence: Sequence, most_tokens: int) -> Work:
-        """In place of a chunk that has failed."""
+        """Schedule a shorter chunk in place of one that has failed."""
         sequence.draft = []
         work = {sequence: sequence.next_chunk(most_tokens)}
         self.caches.reserve(work)
@@ -182,7 +182,7 @@ class Scheduler:
         return has_blocks and has_window and bool(self._free_slots or giving_way)
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Its keys are computed again when it returns."""
+        """Make it wait again. Its keys are computed anew when it returns."""
         self._stop(sequence)
         sequence.draft = []
         self.waiting.appendleft(sequence)

@@ -13,7 +13,7 @@ from serve_app.engine.cache.storage import Cache
 from serve_app.engine.kernels.contract import Activation
 from serve_app.engine.kernels.weights import Linear, Norm
 from serve_app.engine.model.batch import Batch, Segment
-from serve_app.engine.model.ends import Head
+from serve_app.engine.model.ends import LanguageHead
 from serve_app.engine.model.modules import AdaptableModules
 
 _FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
@@ -52,7 +52,7 @@ class LlamaDecoder:
         self._rotary_scale = model.model.rotary_emb.attention_scaling
         self._layers = [self._add_layer(index) for index in range(len(model.model.layers))]
         self._final_norm = self._add_norm("model.norm")
-        self._head = Head(modules)
+        self._head = LanguageHead(modules)
 
     def hidden_states(self, embeddings: Tensor, batch: Batch, cache: Cache) -> Tensor:
         kernels = self._modules.kernels

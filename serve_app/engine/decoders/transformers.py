@@ -13,7 +13,7 @@ from serve_app.engine.cache.storage import Cache
 from serve_app.engine.decoders.hooks import attention, experts, images, leaves, long_rope, mixers
 from serve_app.engine.decoders.hooks.step import Step
 from serve_app.engine.model.batch import Batch, Segment
-from serve_app.engine.model.ends import Head
+from serve_app.engine.model.ends import LanguageHead
 from serve_app.engine.model.modules import AdaptableModules
 from serve_app.errors import UnsupportedError
 
@@ -53,7 +53,7 @@ class TransformersDecoder:
         mixers.install(self._model, specs.states, self._step)
         experts.install(self._model, self._step)
         leaves.install(self._model, unhooked, self._step)
-        self._head = Head(modules)
+        self._head = LanguageHead(modules)
         self._reduce_to_the_head(backbone)
 
     def hidden_states(self, embeddings: Tensor, batch: Batch, cache: Cache) -> Tensor:

@@ -25,6 +25,7 @@ from serve_app.engine.model.ends import Embedding
 from serve_app.engine.model.modules import AdaptableModules
 from serve_app.engine.process import register_attention
 from serve_app.errors import UnsupportedError
+from serve_app.private.transformers import uses_the_attention_interface
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class BatchedEncoder:
 
     @torch.inference_mode()
     def __init__(self, base: PreTrainedModel, kernels: Kernels) -> None:
-        if not base._supports_attention_backend:
+        if not uses_the_attention_interface(base):
             raise UnsupportedError("it does not use transformers' attention interface")
         self.kernels = kernels
         self.modules = AdaptableModules(base, kernels)

@@ -59,6 +59,6 @@ def overlapping(spans: Sequence[Span], start: int, end: int) -> list[Span]:
 
 
 def rotary_position(spans: Sequence[Span], position: int) -> int:
-    """That of a token of text."""
+    """The rotary position of the text token at this place."""
     shift = next((span.shift for span in reversed(spans) if span.end <= position), 0)
     return position + shift

@@ -86,7 +86,7 @@ class Recorder(Protocol):
         """The numbers of tokens for which a decode step is worth recording, in ascending order."""
 
     def mixed_sizes(self, most_tokens: int) -> list[int]:
-        """The same for steps that also read prompts."""
+        """The sizes to record of steps that also read prompts."""
 
     def record(self, run: Pass) -> Pass | None:
         """None if this pass cannot be replayed."""
@@ -119,7 +119,7 @@ class Kernels(Protocol):
         """The second half of `project`, in place, where `out` is the base's product of `x`."""
 
     def stack(self, weights: ExpertWeights) -> ExpertWeights | PackedWeights:
-        """In the form that `project_experts` reads."""
+        """Lay out the experts' weights as `project_experts` reads them."""
 
     def project_experts(
         self, x: Tensor, linear: ExpertLinear, routing: Routing, batch: Batch

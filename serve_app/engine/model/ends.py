@@ -48,7 +48,7 @@ def _change_rows(embeddings: Tensor, ids: Tensor, change: TokenChange) -> None:
         embeddings += change.b[ids] @ change.a
 
 
-class Head:
+class LanguageHead:
     def __init__(self, modules: AdaptableModules) -> None:
         self._dtype = modules.kernels.model_dtype
         base = modules.model.get_output_embeddings()

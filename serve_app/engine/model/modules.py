@@ -57,7 +57,7 @@ class AdaptableModules:
         return self._views[-1]
 
     def add_product(self, *names: str) -> Product:
-        """For modules that no term changes, such as the head."""
+        """Register modules that no term changes, such as the head."""
         modules = [self.model.get_submodule(name) for name in names]
         product = self.kernels.product(modules)
         first = 0
@@ -128,13 +128,13 @@ class AdaptableModules:
         return f"{len(self._linears)} matmuls ({fused} of them fused) and {len(self._norms)} norms"
 
     def drop_packed_weights(self) -> None:
-        """From our own views. It comes before the probe, which so shows that none is still read."""
+        """Free our own views' packed weights. The probe then shows that none is still read."""
         for view in self._views:
             for name in self._unpackers:
                 drop_weight(view, name)
 
     def take_over_weights(self) -> None:
-        """From the base too, so that the kernels hold the only copy."""
+        """Free the base's packed weights, so that the kernels hold the only copy."""
         for name, unpack in self._unpackers.items():
             hand_over_weight(self._base, name, unpack)
 

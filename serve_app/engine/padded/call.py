@@ -19,6 +19,7 @@ from serve_app.engine.kernels.plain.kernels import PlainKernels
 from serve_app.engine.reference import peft_states
 from serve_app.engine.tasks.row import Row, Turn, advance, finish_at_once
 from serve_app.messages import Event
+from serve_app.private.transformers import takes_logits_to_keep
 
 _FILLER = 0  # any valid id: padding is masked, and a finished row's tokens are never read
 
@@ -172,7 +173,7 @@ def _scoring_logits(model: Any, row: Row) -> Tensor:
     # Counted from the end, because virtual tokens go in front.
     unscored = range(-1 - row.task.earlier_outputs(row), -1)
     places = torch.tensor(unscored[:MOST_SCORED], device=model.device)
-    keep = {"logits_to_keep": places} if model._supports_logits_to_keep() else {}
+    keep = {"logits_to_keep": places} if takes_logits_to_keep(model) else {}
     logits: Tensor = model(**_model_inputs(model, [row]), **keep).logits[0]
     if len(logits) != len(places):
         logits = logits[places]
@@ -183,7 +184,7 @@ def _scoring_logits(model: Any, row: Row) -> Tensor:
 def _states(model: Any, row: Row) -> Tensor:
     """What the row's head reads."""
     inputs: dict[str, Any] = _model_inputs(model, [row])
-    if not is_encoder(model.config) and model._supports_logits_to_keep():
+    if not is_encoder(model.config) and takes_logits_to_keep(model):
         inputs["logits_to_keep"] = 1
     if row.task.reads is Reads.LAST_LOGITS:
         logits: Tensor = model(**inputs).logits[0, -1:]

@@ -153,8 +153,9 @@ class StopScanner:
         return text[:safe]
 
     def _safe_length(self, text: str) -> int:
-        for start in range(len(text) if self._stops else 0):
-            tail = text[start:]
-            if any(stop.startswith(tail) for stop in self._stops):
-                return start
+        if self._stops:
+            for start in range(len(text)):
+                tail = text[start:]
+                if any(stop.startswith(tail) for stop in self._stops):
+                    return start
         return len(text)

@@ -23,7 +23,7 @@ _Head = TypeVar("_Head", Classifier, Embedder)
 @dataclass(eq=False, kw_only=True)
 class Pooling(Task, Generic[_Head]):
     head: _Head
-    _earlier: list[Tensor] = field(default_factory=list)
+    earlier: list[Tensor] = field(default_factory=list)
 
     @abstractmethod
     def finish(self, row: Row, states: Tensor) -> Event:
@@ -40,7 +40,7 @@ class Pooling(Task, Generic[_Head]):
         return len(row.prompt) - 1 + (0 if virtual is None else len(virtual))
 
     def read_earlier(self, outputs: Tensor) -> None:
-        self._earlier.append(outputs)
+        self.earlier.append(outputs)
 
     @classmethod
     def advance(cls, turns: Sequence[Turn[Any]], kernels: Kernels) -> list[Event]:
@@ -49,7 +49,7 @@ class Pooling(Task, Generic[_Head]):
         for turn in turns:
             last = turn.outputs[turn.lines.start : turn.lines.stop]
             try:
-                events.append(turn.task.finish(turn.row, torch.cat([*turn.task._earlier, last])))
+                events.append(turn.task.finish(turn.row, torch.cat([*turn.task.earlier, last])))
             except Exception as error:
                 raise_if_fatal(error)
                 events.append(turn.row.fail(error))

@@ -57,7 +57,7 @@ class Task(ABC):
         return False
 
     def forced_tokens(self) -> list[int]:
-        """Those that it is bound to add next."""
+        """The tokens that it is bound to add next."""
         return []
 
 

@@ -51,11 +51,13 @@ class Catalog:
         self.cache.release(self.cache.add(default, model.default))
 
     def acquire_if_loaded(self, name: str | None, key: str = "") -> LoadedAdapter | None:
-        """It returns at once."""
+        """Returns at once, with None if the adapter would have to be loaded."""
         names = self.names
         name = names.side(name, key)
         version = names.version(name)
-        return self.cache.lease_if_loaded(version) if version else self.folders.if_loaded(name)
+        if version:
+            return self.cache.lease_if_loaded(version)
+        return self.folders.if_loaded(name)
 
     def acquire(self, name: str | None, key: str = "") -> LoadedAdapter:
         while True:

@@ -28,7 +28,9 @@ from serve_app.registry.table import Config, Entry, Weights
 from serve_app.registry.writer import name_is_taken, refuse_to_replace
 from serve_app.runtime.catalog.catalog import Catalog
 from serve_app.runtime.catalog.names import Names, files_of, is_under, sides, version_of
-from serve_app.settings import CatalogSettings, Settings, is_bucket
+from serve_app.settings import Settings
+from serve_app.settings.model import CatalogSettings
+from serve_app.settings.values import is_bucket
 
 
 def files_of_model(pin: Pin, link: RegistryLink) -> Artifact:

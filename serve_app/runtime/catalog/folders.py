@@ -15,7 +15,8 @@ from serve_app.runtime.catalog.cache import Version, VersionCache
 from serve_app.runtime.catalog.failures import Failures
 from serve_app.runtime.catalog.sources import AdapterFolders, BucketFolders
 from serve_app.runtime.loaded import LoadedAdapter
-from serve_app.settings import Settings, is_bucket
+from serve_app.settings import Settings
+from serve_app.settings.values import is_bucket
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from serve_app.registry import archives
 from serve_app.registry.link import RegistryLink
 from serve_app.registry.table import Config, Entry, Weights
 from serve_app.runtime.catalog.cache import Version
-from serve_app.settings import has_credentials, is_bucket
+from serve_app.settings.values import has_credentials, is_bucket
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,8 +32,9 @@ class AdapterFolders:
         self._root = Path(root).expanduser() if root else None
 
     def names(self) -> set[str]:
-        entries = self._root.iterdir() if self._root and self._root.is_dir() else ()
-        return {entry.name for entry in entries if self._folder(entry.name)}
+        if not (self._root and self._root.is_dir()):
+            return set()
+        return {entry.name for entry in self._root.iterdir() if self._folder(entry.name)}
 
     def signature(self, name: str) -> Hashable | None:
         folder = self._folder(name)
@@ -157,7 +158,7 @@ class HubAdapters:
         )
 
     def locate(self, name: str) -> tuple[Artifact, str]:
-        """Its files, and their commit."""
+        """Download the adapter. Returns its files and their commit."""
         source = replace(open_repository(name), is_bounded=True)
         return locate(name, "adapter", source), str(source.commit)
 

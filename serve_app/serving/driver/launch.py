@@ -12,13 +12,13 @@ from typing import Any
 import psutil
 import ray
 from ray import serve
-from ray.serve.context import _get_global_client
 
 from serve_app.errors import LoadError, PeftServeError, SettingsError, listed, summary
 from serve_app.messages import ModelInfo
 from serve_app.serving.application import build
 from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT, controller_options
 from serve_app.serving.driver.logs import LOGGING, silence_ray
+from serve_app.serving.ray_private import serve_client
 from serve_app.serving.wire.link import REPLICA_ERRORS
 from serve_app.serving.wire.messages import INGRESS, MODEL
 from serve_app.settings import Settings
@@ -49,7 +49,7 @@ def _shut_down() -> None:
     children = psutil.Process(os.getpid()).children(recursive=True)
     # A handle's thread would outlive Ray, and its next report would start a new one.
     with suppress(*REPLICA_ERRORS):
-        client = _get_global_client(raise_if_no_controller_running=False)
+        client = serve_client()
         if client:
             client.shutdown_cached_handles()
     ray.shutdown()
@@ -130,7 +130,7 @@ def refuse_what_is_not_here(settings: Settings) -> None:
 def deploy(args: Mapping[str, Any], host: str, port: int, name: str, prefix: str) -> Deployed:
     if name in serve.status().applications:
         raise PeftServeError(f"The cluster already runs an application named {name!r}. Set --name.")
-    if _get_global_client(raise_if_no_controller_running=False) is None:
+    if serve_client() is None:
         chosen = {key: os.environ[key] for key in CONTROLLER_ENVIRONMENT if key in os.environ}
         serve.start(
             http_options={"host": host, "port": port},
@@ -146,8 +146,7 @@ def deploy(args: Mapping[str, Any], host: str, port: int, name: str, prefix: str
         )
     except (serve.exceptions.RayServeException, ValueError) as error:
         raise PeftServeError(str(error).splitlines()[-1]) from None
-    client: Any = _get_global_client()
-    http = client.http_config  # an existing cluster keeps its own address
+    http = serve_client().http_config  # an existing cluster keeps its own address
     shown = "127.0.0.1" if http.host in ("0.0.0.0", "::") else http.host
     shown = f"[{shown}]" if ":" in shown else shown
     return Deployed(name, f"http://{shown}:{http.port}{prefix.rstrip('/')}")

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from ray._private.ray_logging import global_worker_stdstream_dispatcher as dispatcher
 from ray.serve.schema import LoggingConfig
+
+from serve_app.serving.ray_private import worker_output
 
 LOGGING = LoggingConfig(enable_access_log=False, additional_log_standard_attrs=["name"])
 """The logger's name is what tells our lines from Serve's."""
@@ -19,7 +20,7 @@ Show = Callable[[str, str], None]
 
 def silence_ray() -> None:
     """Ray only forwards its workers' output if it is also told to print all of it."""
-    dispatcher.remove_handler("ray_print_logs")
+    worker_output.remove_handler("ray_print_logs")
 
 
 @contextmanager
@@ -39,8 +40,8 @@ def forwarding(application: str, show: Show) -> Iterator[None]:
             elif in_our_error:  # its traceback
                 show("ERROR", line)
 
-    dispatcher.add_handler(__name__, receive)
+    worker_output.add_handler(__name__, receive)
     try:
         yield
     finally:
-        dispatcher.remove_handler(__name__)
+        worker_output.remove_handler(__name__)

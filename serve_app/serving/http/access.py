@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 
 from serve_app.errors import Fault, RequestError, SettingsError
-from serve_app.settings import KEY_VARIABLE, ServerSettings
+from serve_app.settings.server import KEY_VARIABLE, ServerSettings
 
 
 def key_digest(settings: ServerSettings) -> str | None:

@@ -42,7 +42,7 @@ def trainer_routes(server: Server) -> APIRouter:
 
         @routes.post(f"{prefix}/unload_lora_adapter", **described)
         async def unload_adapter(request: Request) -> Response:
-            """Its rows that are running finish."""
+            """Stop serving that name. Its rows that are running finish."""
             if_turned_on()
             body = training.UnloadRequest.parse(await read_payload(request, settings), settings)
             await ask(server, "unload_adapter", body.lora_name)

@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ray.serve.context import _get_serve_request_context
-
 from serve_app.errors import Fault, PeftServeError, RequestError
+from serve_app.serving import ray_private
 from serve_app.serving.request_ids import safe_request_id
 
 
@@ -32,7 +31,7 @@ def _shorten_request_id(record: logging.LogRecord) -> bool:
 
 def current_request_id() -> str:
     """A call through a handle has the id of the request that its caller is answering."""
-    return safe_request_id(_get_serve_request_context().request_id or "-")
+    return safe_request_id(ray_private.request_id() or "-")
 
 
 def outcome_of(error: RequestError) -> str:

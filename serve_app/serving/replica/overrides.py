@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 import ray
-from ray import serve
 
+from serve_app.serving.ray_private import autoscaling_config
 from serve_app.serving.scaling import scale_on_rows
 
 POLICY = f"{scale_on_rows.__module__}:{scale_on_rows.__name__}"
@@ -12,7 +12,7 @@ POLICY = f"{scale_on_rows.__module__}:{scale_on_rows.__name__}"
 
 def lost_options(num_gpus: float) -> Iterator[str]:
     """A key in that entry replaces our whole value, and not only the parts that it names."""
-    autoscaling = serve.get_replica_context()._deployment_config.autoscaling_config
+    autoscaling = autoscaling_config()
     if autoscaling and "ray.serve" in str(autoscaling.policy.policy_function):
         yield (
             "`autoscaling_config` under `deployments` has dropped the policy, so the model will "

@@ -21,7 +21,7 @@ from serve_app.messages import (
     is_last,
 )
 from serve_app.serving.wire.link import Lost, ModelLink, replica_lost
-from serve_app.settings import Limits
+from serve_app.settings.server import Limits
 
 RETRY_AFTER_S = 0.5
 _MOST_RESTARTS = 2  # in a redeploy, replicas may differ for minutes

@@ -95,8 +95,9 @@ class Placement:
             ranked = self._emptiest_first()
             if preferred in self._replicas:
                 return sorted(ranked, key=lambda name: name != preferred)
-            for spec in specs if ranked else ():
-                self._replicas[ranked[0]].add(adapter_key(spec.adapter), time.monotonic())
+            if ranked:
+                for spec in specs:
+                    self._replicas[ranked[0]].add(adapter_key(spec.adapter), time.monotonic())
         return ranked
 
     def _emptiest_first(self) -> list[str]:

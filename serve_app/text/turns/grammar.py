@@ -64,7 +64,8 @@ def turn_grammar(
 
 def _opening(form: ToolFormat) -> str:
     """The mark with which its calls begin, if they all have one."""
-    return form.marks[0] if (form.before + form.call).lstrip().startswith(form.marks[0]) else ""
+    start = (form.before + form.call).lstrip()
+    return form.marks[0] if start.startswith(form.marks[0]) else ""
 
 
 class _Writer:
@@ -124,9 +125,9 @@ class _Writer:
         if schema.get("properties") is not None and schema.keys().isdisjoint(_COMBINING):
             schema.setdefault("additionalProperties", False)
         self._operators = check_size(Grammar("json", json.dumps(schema), "tools"), self._operators)
-        return (
-            self._rule(self._xml(schema) or '""') if form.has_xml_arguments else self._json(schema)
-        )
+        if form.has_xml_arguments:
+            return self._rule(self._xml(schema) or '""')
+        return self._json(schema)
 
     def _xml(self, schema: dict[str, Any]) -> str:
         """Qwen's parameters: strings are written bare, and all else as JSON."""
@@ -139,9 +140,9 @@ class _Writer:
         required = required_parameters(schema)
         parameters = parameter_schemas(schema)
         for name, parameter in parameters.items():
-            options = (
-                parameter["anyOf"] if isinstance(parameter.get("anyOf"), list) else [parameter]
-            )
+            options = [parameter]
+            if isinstance(parameter.get("anyOf"), list):
+                options = parameter["anyOf"]
             values = [self._xml_value(shared, option | leniency, closing) for option in options]
             if not parameter.get("type"):  # what has no type is read as bare text
                 values = [self._text_up_to(closing)]

@@ -102,7 +102,10 @@ def learn_calls(write: Write) -> ToolFormat:
     if len(opening) < 3:
         raise ValueError("no mark opens its calls")
     has_own_region = between is not None and opening in between
-    tags = TAG.findall(between.partition(opening)[0] if between and has_own_region else after)
+    after_one_call = after
+    if between and has_own_region:
+        after_one_call = between.partition(opening)[0]
+    tags = TAG.findall(after_one_call)
     closing = tags[-1] if tags else ""
 
     def ending(last: str, join: str | None) -> str:

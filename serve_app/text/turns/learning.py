@@ -12,7 +12,7 @@ from itertools import product
 from typing import Any
 
 from serve_app.messages import Token, Update
-from serve_app.settings import TextSettings
+from serve_app.settings.text import TextSettings
 from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.turns import samples
 from serve_app.text.turns.formats import (
@@ -81,7 +81,9 @@ def _is_learned(saved: Mapping[str, Any], template: ChatTemplate | None, turns: 
 
     Saved patterns are then the weaker reader: they trim values, or take `min(x)` for a call.
     """
-    turn = samples.write_turn(template.render, calls=[FLAT]) if template and turns.tools else None
+    if not (template and turns.tools):
+        return False
+    turn = samples.write_turn(template.render, calls=[FLAT])
     return turn is not None and FLAT[0] in turn.said and opens_in(turn.said, saved)
 
 
@@ -204,7 +206,9 @@ def _without_ending(said: str, ending: str) -> str:
         return said.removesuffix(ending.strip())
     # After calls, a turn may end in a token of its own.
     tags = list(TAG.finditer(said))
-    return said[: tags[-1].start()] if tags and tags[-1].end() == len(said) else said
+    if tags and tags[-1].end() == len(said):
+        return said[: tags[-1].start()]
+    return said
 
 
 def _reads_every_turn(turns: TurnFormat, render: Render, ending: str) -> bool:
@@ -240,7 +244,7 @@ def _read(turns: TurnFormat, prompt: str, said: str) -> Update:
 
 
 def _usual_region(text: str) -> dict[str, str] | None:
-    """For a template that leaves the reasoning out of past turns."""
+    """Find the usual tags in a template that leaves the reasoning out of past turns."""
     tags = _usual_tags(text)
     return _region(*tags) if tags else None
 

@@ -71,7 +71,8 @@ class ChatTurnParser:
             elif kind == "region_close" and field == _REASONING:
                 self.is_in_reasoning = False
             elif kind == "region_chunk" and field != CALLS_FIELD:
-                (self._reasoning if field == _REASONING else self._content).add(event["text"])
+                part = self._reasoning if field == _REASONING else self._content
+                part.add(event["text"])
             elif kind == "region_close" and field == CALLS_FIELD:
                 found = self._close_call(**event["value"])
                 if found is None:
@@ -139,7 +140,7 @@ class ChatTurnParser:
         return calls
 
     def _parameters(self) -> dict[str, dict[str, Any]]:
-        """For each tool, the schemas of its parameters."""
+        """The schemas of each tool's parameters."""
         functions = [tool["function"] for tool in self._tools.definitions] if self._tools else []
         return {each["name"]: parameter_schemas(each.get("parameters")) for each in functions}
 
@@ -161,8 +162,7 @@ class ChatTurnParser:
         parser = _parser({CALLS_FIELD: field}, prefix="", tools=tools)
         parser.feed(opening + body + closing)
         value = parser.finalize()[0][CALLS_FIELD]
-        items = value if isinstance(value, list) else [value]
-        return [call for item in items for call in (item if isinstance(item, list) else [item])]
+        return [call for item in _as_list(value) for call in _as_list(item)]
 
 
 def opens_in(text: str, region: Mapping[str, Any]) -> bool:
@@ -193,6 +193,10 @@ def _fields(turns: TurnFormat, tool_format: ToolFormat | None) -> dict[str, Any]
 def _parser(fields: Mapping[str, Any], **arguments: Any) -> ResponseParser:
     """No anchor is looked for: of the prompt, it is only ever given an open reasoning tag."""
     return ResponseParser({"start_anchor": "\0", "fields": fields}, **arguments)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _as_plain_text(field: Mapping[str, Any]) -> dict[str, Any]:

@@ -89,7 +89,9 @@ def parameter_schemas(parameters: object) -> dict[str, dict[str, Any]]:
     found = {}
     for name, node in _properties(_followed(root, root)).items():
         schema = _followed(node, root)
-        found[name] = schema | {"type": sorted(_types(schema))} if _types(schema) else schema
+        if _types(schema):
+            schema = schema | {"type": sorted(_types(schema))}
+        found[name] = schema
     return found
 
 

@@ -14,6 +14,7 @@ from serve_app.engine.decoders.hooks import images
 from serve_app.engine.decoders.hooks.step import Step
 from serve_app.engine.process import register_attention
 from serve_app.errors import UnsupportedError
+from serve_app.private.transformers import set_attention
 
 Attend = Callable[..., tuple[Tensor, None]]
 """Takes a module's name, the module, and its queries, keys and values: [1, heads, tokens, size].
@@ -88,7 +89,7 @@ def _redirect(view: PreTrainedModel, attend: Attend) -> None:
     for name, module in view.named_modules():
         config = getattr(module, "config", None)
         if module in inside and isinstance(config, PreTrainedConfig):
-            config._attn_implementation = _IMPLEMENTATION
+            set_attention(config, _IMPLEMENTATION)
             # GPT-2 searches its input for this token, which makes the host wait for a GPU.
             config.pad_token_id = None
         if module in inside:

@@ -14,6 +14,7 @@ from serve_app.engine.decoders.hooks.step import Step
 from serve_app.engine.kernels.weights import Projection
 from serve_app.engine.model.routing import Routing
 from serve_app.errors import UnsupportedError
+from serve_app.private.transformers import gate_of, norm_after_experts
 
 
 def survey(view: nn.Module) -> None:
@@ -61,7 +62,7 @@ class _Experts:
         out = project(inner, self._down)
         if getattr(self._module, "has_post_expert_norm", False):
             experts = top_k_index.flatten()[routing.choices]
-            out = self._module._apply_post_expert_norm(out, experts)
+            out = norm_after_experts(self._module, out, experts)
         if not weights_its_inputs(self._module):
             out *= weights
         by_token = out.index_select(0, routing.lines).view(*top_k_index.shape, -1)
@@ -73,7 +74,7 @@ class _Experts:
             gate, up = x.chunk(2, dim=-1)
             activated: Tensor = module.act_fn(gate) * up
         else:
-            activated = module._apply_gate(x) if module.has_gate else module.act_fn(x)
+            activated = gate_of(module)(x)
         return activated
 
 

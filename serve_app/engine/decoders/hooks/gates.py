@@ -15,6 +15,7 @@ from serve_app.base.views import make_view
 from serve_app.engine.decoders.hooks.step import Step
 from serve_app.engine.kernels.contract import Activation
 from serve_app.engine.kernels.weights import Linear
+from serve_app.private.torch import children_of
 
 _PARTS = ("gate_proj", "up_proj", "down_proj")
 _TRIAL_WIDTH = 32
@@ -22,7 +23,7 @@ _TRIAL_WIDTH = 32
 
 def install(name: str, module: Any, step: Step) -> list[nn.Module]:
     """Returns the linear layers that it has taken over: none, unless `module` is such an MLP."""
-    parts: list[Any] = [module._modules.get(part) for part in _PARTS]
+    parts: list[Any] = [children_of(module).get(part) for part in _PARTS]
     if not all(map(is_linear, parts)):
         return []
     if set(module.parameters()) != {weight for part in parts for weight in part.parameters()}:

@@ -13,6 +13,7 @@ from serve_app.base.towers import backbone_of
 from serve_app.engine.decoders.hooks import experts, gates, linears, norms, peft_layers
 from serve_app.engine.decoders.hooks.step import Step
 from serve_app.engine.kernels.contract import Kernels
+from serve_app.private.torch import children_of, own_parameters
 
 
 def activation_dtype(backbone: nn.Module, kernels: Kernels) -> torch.dtype:
@@ -31,13 +32,13 @@ def fuse_gates(view: PreTrainedModel, modules: set[nn.Module], step: Step) -> se
 def install(view: PreTrainedModel, unhooked: set[nn.Module], step: Step) -> None:
     vocabulary_size = view.config.get_text_config().vocab_size
     for name, module in view.named_modules():
-        if module not in unhooked or module._modules:
+        if module not in unhooked or children_of(module):
             continue
         if isinstance(module, nn.Embedding) and module.num_embeddings == vocabulary_size:
             _accept_added_tokens(module)
         if is_linear(module):
             linears.install(name, module, step)
-        elif not norms.install(name, module, step) and module._parameters:
+        elif not norms.install(name, module, step) and own_parameters(module):
             if is_router(module):
                 experts.install_router(name, module, step)
             peft_layers.install(name, module, step)

@@ -18,6 +18,7 @@ from serve_app.engine.cache.specs import ConvolutionSpec, RecurrenceSpec, StateS
 from serve_app.engine.decoders.hooks.step import Step
 from serve_app.engine.kernels.contract import Convolution, Recurrence
 from serve_app.errors import UnsupportedError
+from serve_app.private.transformers import functions_of
 
 _CONVOLUTION = "causal_conv1d_forward"
 _DELTA_RULE = "chunk_gated_delta_rule"
@@ -180,8 +181,9 @@ class _Function:
 
 def _replace_functions(mixer: Any, hooks: Mapping[str, Callable[..., Any]]) -> None:
     """Any other function of a mixer would mix the tokens of different rows, so it raises."""
-    for name in mixer._kernel_funcs:
-        mixer._kernel_funcs[name] = _Function(hooks.get(name) or partial(_refuse, name))
+    functions = functions_of(mixer)
+    for name in functions:
+        functions[name] = _Function(hooks.get(name) or partial(_refuse, name))
 
 
 def _refuse(name: str, *_: object, **__: object) -> None:

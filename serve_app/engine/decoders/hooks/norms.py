@@ -11,6 +11,7 @@ from torch.nn.functional import rms_norm
 
 from serve_app.engine.decoders.hooks.step import Step
 from serve_app.engine.kernels.weights import Norm
+from serve_app.private.torch import children_of
 
 _ANY_WIDTH = 8
 
@@ -44,7 +45,7 @@ def _offset(module: nn.Module, epsilon: float) -> float | None:
     parameters = dict(module.named_parameters())
     weight = parameters.pop("weight", None)
     takes_more = len(inspect.signature(module.forward).parameters) > 1
-    if parameters or module._modules or takes_more or (weight is not None and weight.ndim != 1):
+    if parameters or children_of(module) or takes_more or (weight is not None and weight.ndim != 1):
         return None
     width = _ANY_WIDTH if weight is None else len(weight)
     random = torch.Generator().manual_seed(0)
@@ -57,7 +58,8 @@ def _offset(module: nn.Module, epsilon: float) -> float | None:
     except (RuntimeError, ValueError):  # a norm of another shape
         return None
     unit = rms_norm(x, [width], eps=epsilon)
-    for offset in (0, 1) if trial else (0,):
+    offsets = (0, 1) if trial else (0,)
+    for offset in offsets:
         expected = unit * (trial.get("weight", 1) + offset)
         if out.shape == x.shape and torch.allclose(out.float(), expected, atol=1e-5):
             return offset

@@ -43,9 +43,10 @@ def _rotate(head: Pointer, cos: Pointer, sin: Pointer, half: int) -> None:
 def _softmax(scores: Pointer, count: int, start: int, end: int, softcap: float, sink: float) -> Any:
     """Turn scores[start:end] into shares and the rest into zeros. Returns the sum of all shares."""
     seen = scores + start
-    for i in range(end - start if softcap else 0):
-        small = exp(f32(-2) * abs(seen[i]) / softcap)
-        seen[i] = math.copysign(softcap * (f32(1) - small) / (f32(1) + small), seen[i])
+    if softcap:
+        for i in range(end - start):
+            small = exp(f32(-2) * abs(seen[i]) / softcap)
+            seen[i] = math.copysign(softcap * (f32(1) - small) / (f32(1) + small), seen[i])
     # Whole blocks leave the vectorized loops no remainder.
     low = start // BLOCK_SIZE * BLOCK_SIZE
     high = -(-end // BLOCK_SIZE) * BLOCK_SIZE

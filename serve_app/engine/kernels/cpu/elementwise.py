@@ -32,8 +32,9 @@ def norm(launch: Pointer) -> None:
         for row in range(tile[0] * args.per_token, (tile[0] + tile[1]) * args.per_token):
             values = floats(args.x) + row * args.width
             to = floats(args.out) + row * args.width
-            for i in range(args.width if args.add else 0):
-                values[i] += floats(args.add)[row * args.width + i]
+            if args.add:
+                for i in range(args.width):
+                    values[i] += floats(args.add)[row * args.width + i]
             squares = f32(0)
             for i in range(args.width):
                 squares += values[i] * values[i]

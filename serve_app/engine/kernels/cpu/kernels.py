@@ -373,7 +373,7 @@ class CpuKernels(PlainKernels):
 
 
 def _draw_settings(draw: Draw, new_state: Tensor | None, width: int) -> tuple[int, ...]:
-    """In the order that the sampling kernel lists."""
+    """One row's settings, in the order that the sampling kernel lists."""
     return (
         min(draw.vocabulary_size, width),
         float_argument(draw.temperature),

@@ -9,21 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from serve_app.base.linears import (
-    EightBitWeight,
-    FourBitWeight,
-    eight_bit_weight,
-    four_bit_weight,
-    is_unquantized,
-    linear_shape,
-    weight_matrix,
-)
+from serve_app.base.linears import is_unquantized, linear_shape, weight_matrix
 from serve_app.engine.kernels.cpu import eight_bits, target, twelve_bits
 from serve_app.engine.kernels.cpu.formats import step_bytes
 from serve_app.engine.kernels.cpu.launches import float_argument, run_now
 from serve_app.engine.kernels.cpu.panels import Matrix
 from serve_app.engine.kernels.cpu.target import LANES, PAIRS, PANEL
 from serve_app.engine.kernels.weights import ExpertWeights, address
+from serve_app.private.bitsandbytes import (
+    EightBitWeight,
+    FourBitWeight,
+    eight_bit_weight,
+    four_bit_weight,
+)
 
 KINDS = {
     torch.float32: target.FLOAT32,
@@ -51,7 +49,7 @@ class Panels:
         return self.scales is None
 
     def matrix(self) -> Tensor:
-        """It is valid for as long as these panels live."""
+        """Their addresses for a kernel, which are valid while these panels live."""
         steps = self.weights[0].nbytes // step_bytes(self.kind)
         matrix = Matrix(
             kind=self.kind,

@@ -100,9 +100,12 @@ def multiply_panel(
         start = integers(matrix.miss_starts)[panel]
         count = integers(matrix.miss_starts)[panel + 1] - start
         add_misses(integers(matrix.misses) + start, count, x, x_stride, rows, out, out_stride)
-    for row in range(rows if bias or kind == EIGHT_BITS else 0):
-        line = out + row * out_stride
-        for column in range(columns if kind == EIGHT_BITS else 0):
-            line[column] *= floats(scales)[column]
-        for column in range(columns if bias else 0):
-            line[column] += floats(bias)[column]
+    if bias or kind == EIGHT_BITS:
+        for row in range(rows):
+            line = out + row * out_stride
+            if kind == EIGHT_BITS:
+                for column in range(columns):
+                    line[column] *= floats(scales)[column]
+            if bias:
+                for column in range(columns):
+                    line[column] += floats(bias)[column]

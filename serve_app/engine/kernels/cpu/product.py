@@ -68,9 +68,10 @@ def shrink(
             multiply(
                 kind, x, inputs, rows, a, rank * item, inputs, to, stride, PANEL, False, a + 2048
             )
-        for row in range(rows if term[weights.GAIN] else 0):
-            for i in range(rank):
-                shrunk[row * stride + i] *= from_bits(term[weights.GAIN])
+        if term[weights.GAIN]:
+            for row in range(rows):
+                for i in range(rank):
+                    shrunk[row * stride + i] *= from_bits(term[weights.GAIN])
         if not term[weights.NEXT]:
             return
         shrunk = shrunk + rank
@@ -101,23 +102,37 @@ def expand(
         for earlier in range(part):
             own = own + term[weights.PART_RANKS + earlier]
         rank = term[weights.PART_RANKS + part]
-        for first in range(0, width if rank else 0, PANEL):
-            b = term[weights.PART_BS + part] + (expert * rank * width + first) * item
-            to = out + (start + first)
-            count = min(PANEL, width - first)
-            multiply(
-                kind, own, stride, rows, b, width * item, rank, to, outputs, count, True, b + 256
-            )
+        if rank:
+            for first in range(0, width, PANEL):
+                b = term[weights.PART_BS + part] + (expert * rank * width + first) * item
+                to = out + (start + first)
+                count = min(PANEL, width - first)
+                multiply(
+                    kind,
+                    own,
+                    stride,
+                    rows,
+                    b,
+                    width * item,
+                    rank,
+                    to,
+                    outputs,
+                    count,
+                    True,
+                    b + 256,
+                )
         if not term[weights.NEXT]:
             break
         shrunk = shrunk + term[weights.RANK]
         term = integers(term[weights.NEXT])
     for row in range(rows):
         row_out = out + row * outputs
-        for column in range(start, start + width if term[weights.SCALE_OUT] else 0):
-            row_out[column] *= floats(term[weights.SCALE_OUT])[column]
-        for column in range(start, start + width if term[weights.SHIFT] else 0):
-            row_out[column] += floats(term[weights.SHIFT])[column]
+        if term[weights.SCALE_OUT]:
+            for column in range(start, start + width):
+                row_out[column] *= floats(term[weights.SCALE_OUT])[column]
+        if term[weights.SHIFT]:
+            for column in range(start, start + width):
+                row_out[column] += floats(term[weights.SHIFT])[column]
 
 
 @compiled

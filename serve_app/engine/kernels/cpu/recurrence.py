@@ -158,29 +158,34 @@ def recur(launch: Pointer) -> None:
         head = task % args.heads
         key_at = head // (args.heads // args.key_heads) * size
         end = run[0] + run[1]
-        for column in range(0, args.value_size if run[1] else 0, PANEL):
-            count = min(PANEL, args.value_size - column)
-            panel = floats(args.states) + (head * head_floats + column * size)
-            state = panel + run[2] * args.heads * head_floats
-            for i in range(3 * PANEL):
-                update[i] = 0
-            if args.is_delta_rule:  # a step that changes nothing, for the first key's product
-                key = keys + (run[0] * token_floats + key_at)
-                _step(state, working, size, f32(1), key, key, key, update)
-                state = working
-            for token in range(run[0], end):
-                line = token * args.heads + head
-                decay = np.exp(floats(args.log_decay)[line])
-                forgotten = decay if args.is_delta_rule else f32(0)
-                value = floats(args.value) + (line * args.value_size + column)
-                for i in range(count):
-                    update[i] = floats(args.strength)[line] * (value[i] - forgotten * recalled[i])
-                saved = integers(args.saves)[token]
-                new_state = panel + saved * args.heads * head_floats if saved else working
-                here = token * token_floats + key_at
-                next_key = keys + (min(token + 1, end - 1) * token_floats + key_at)
-                _step(state, new_state, size, decay, keys + here, queries + here, next_key, update)
-                state = new_state
-                out = floats(args.out) + (line * args.value_size + column)
-                for i in range(count):
-                    out[i] = result[i]
+        if run[1]:
+            for column in range(0, args.value_size, PANEL):
+                count = min(PANEL, args.value_size - column)
+                panel = floats(args.states) + (head * head_floats + column * size)
+                state = panel + run[2] * args.heads * head_floats
+                for i in range(3 * PANEL):
+                    update[i] = 0
+                if args.is_delta_rule:  # a step that changes nothing, for the first key's product
+                    key = keys + (run[0] * token_floats + key_at)
+                    _step(state, working, size, f32(1), key, key, key, update)
+                    state = working
+                for token in range(run[0], end):
+                    line = token * args.heads + head
+                    decay = np.exp(floats(args.log_decay)[line])
+                    forgotten = decay if args.is_delta_rule else f32(0)
+                    value = floats(args.value) + (line * args.value_size + column)
+                    for i in range(count):
+                        update[i] = floats(args.strength)[line] * (
+                            value[i] - forgotten * recalled[i]
+                        )
+                    saved = integers(args.saves)[token]
+                    new_state = panel + saved * args.heads * head_floats if saved else working
+                    here = token * token_floats + key_at
+                    next_key = keys + (min(token + 1, end - 1) * token_floats + key_at)
+                    _step(
+                        state, new_state, size, decay, keys + here, queries + here, next_key, update
+                    )
+                    state = new_state
+                    out = floats(args.out) + (line * args.value_size + column)
+                    for i in range(count):
+                        out[i] = result[i]

@@ -105,8 +105,9 @@ def _draw(scores: Pointer, best: float, settings: Pointer, scratch: Pointer) -> 
         winner = _race(shares, stream, bounds, size, floor)
         likelier = f32(0)
         floor = shares[winner]
-        for token in range(size if top_p < 1 else 0):
-            likelier += shares[token] if shares[token] > floor else f32(0)
+        if top_p < 1:
+            for token in range(size):
+                likelier += shares[token] if shares[token] > floor else f32(0)
         if likelier < top_p * total or not likelier:
             return winner
 

@@ -17,10 +17,11 @@ from typing import Any
 
 import llvmlite.binding
 import numba
-import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+
+from serve_app.private.torch import LIBRARY_FILE
 
 Argument = Any
 """A tensor, None or an integer where a kernel is launched; an address or that integer inside it."""
@@ -33,7 +34,7 @@ _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 _SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
 
 _ROUTINES: list[Any] = []  # whose code must stay in memory
-_LIBRARIES = ctypes.CDLL(torch._C.__file__)
+_LIBRARIES = ctypes.CDLL(LIBRARY_FILE)
 _run_on_threads = _LIBRARIES.GOMP_parallel
 _run_on_threads.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
 _run_on_threads.restype = None

@@ -25,7 +25,7 @@ from serve_app.engine.kernels.contract import (
     Rotary,
 )
 from serve_app.engine.kernels.gpu import experts, layers, recurrence, sampling
-from serve_app.engine.kernels.gpu.attend import PROMPT_TILE, attend
+from serve_app.engine.kernels.gpu.attention_launch import PROMPT_TILE, attend
 from serve_app.engine.kernels.gpu.recorder import CudaRecorder
 from serve_app.engine.kernels.plain.kernels import PlainKernels
 from serve_app.engine.kernels.weights import (

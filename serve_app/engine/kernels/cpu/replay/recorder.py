@@ -25,6 +25,7 @@ from serve_app.engine.kernels.cpu.replay.tracing import (
     trace,
 )
 from serve_app.engine.kernels.cpu.threads import run_launches
+from serve_app.private.torch import function_named
 
 Action = Callable[[], object]
 
@@ -93,8 +94,7 @@ class _Launches:
 
 def _writer(call: Call) -> Callable[..., object] | None:
     """PyTorch's function of the same name, if that takes these arguments and `out`."""
-    name = call.function.overloadpacket.__name__
-    function = getattr(torch._C._VariableFunctions, name, None) or getattr(torch._C._nn, name, None)
+    function = function_named(call.function.overloadpacket.__name__)
     # Zeros are valid as indices too, and what the tensors hold now is not.
     zeros = _with_tensors(call, torch.zeros_like)
     try:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from serve_app.engine.kernels.contract import Pass
 from serve_app.engine.kernels.cpu.launches import queue
+from serve_app.private.torch import TorchDispatchMode, written_arguments
 
 _ALLOCATIONS = ("empty", "empty_like", "new_empty")
 _READS = (Tensor.tolist, Tensor.numpy)  # which the dispatcher does not see
@@ -81,7 +81,7 @@ class _Operations(TorchDispatchMode):
             raise NotReplayableError(func)
         returned = func(*args, **kwargs)
         results = list(tensors_in([returned]))
-        if func._schema.is_mutable:
+        if any(written_arguments(func)):
             self.calls.append(Call(func, args, kwargs))
         elif not results and inputs:
             raise NotReplayableError(func)

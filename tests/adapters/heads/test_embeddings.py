@@ -262,6 +262,7 @@ def test_a_saved_key_that_is_not_applied_is_refused(tmp_path, bert, keys, named)
         serving(tmp_path)
 
 
+@pytest.mark.hub
 def test_minilm_from_the_hub(tmp_path):
     model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     encoders.train(model, tmp_path, tiny.lora(target_modules=["query", "value"]))

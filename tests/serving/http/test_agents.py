@@ -8,7 +8,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.server.conftest import KEY
+from tests.serving.http.conftest import KEY
 from tests.support import sight, tiny
 from tests.support.turns import CALLS, TOOLS
 

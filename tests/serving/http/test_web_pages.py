@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.server.conftest import ORIGIN
+from tests.serving.http.conftest import ORIGIN
 from tests.support.http import payload
 
 

@@ -7,7 +7,7 @@ import socket
 import httpx2
 import pytest
 
-from tests.server.conftest import KEY
+from tests.serving.http.conftest import KEY
 from tests.support.http import events, payload
 from tests.support.ray_server import wait_for
 

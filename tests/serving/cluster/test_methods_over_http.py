@@ -1,15 +1,17 @@
 """The main job: adapters of different methods on a real model, all at once, through `serve run`."""
 
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx2
 import peft
+import pytest
 import torch
 import yaml
 
-from tests.support import tiny
+from tests.support import ROOT, tiny
 from tests.support.ray_server import serve_run
+
+pytestmark = pytest.mark.ray
 
 CONFIGS = {
     "lora": tiny.lora(),
@@ -21,7 +23,7 @@ CHAT = [{"role": "user", "content": "Name three rivers."}]
 
 
 def test_four_methods_share_the_batch_and_give_pefts_tokens(tmp_path):
-    config = yaml.safe_load((Path(__file__).parent.parent / "serve_config.yaml").read_text())
+    config = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
     args, expected = config["applications"][0]["args"], {}
     for name, method in CONFIGS.items():
         model = tiny.load_model(args["model"], dtype=torch.float32)

@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import pytest
 import yaml
@@ -11,9 +10,9 @@ from serve_app.files.resolve import resolve
 from serve_app.findings import Code
 from serve_app.protocols import classify, native, openai_shapes
 from serve_app.serving.driver.controller import CONTROLLER_OPTIONS
-from serve_app.settings import Limits, parse_settings
-
-ROOT = Path(__file__).parent.parent
+from serve_app.settings import parse_settings
+from serve_app.settings.server import Limits
+from tests.support import ROOT
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def ask(handler, asked, **parameters):
     rows = []
     for adapter, chat in asked:
         options = {"adapter_id": adapter, "max_new_tokens": 6, "details": True, **parameters}
-        rows += NativeExchange({"inputs": chat, "parameters": options}, handler.settings).requests
+        rows += NativeExchange({"inputs": chat, "parameters": options}, handler.settings).rows
     tokens = [[update.token for update in each.updates] for each in handler.host.complete(rows)]
     return [([each.id for each in row], [each.logprob for each in row]) for row in tokens]
 
@@ -171,6 +171,7 @@ def test_eval_and_batch(tmp_path, gemma):
     assert answer == processor.decode(tokens, skip_special_tokens=True)
 
 
+@pytest.mark.hub
 def test_smolvlm_from_the_hub(tmp_path):
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     # Trainers lower this size, and save their processor with the adapter.

@@ -172,6 +172,7 @@ def test_text_settings_stay_text(base, text):
     assert (args["generation"]["stop"], args["system_prompt"]) == ([text], text)
 
 
+@pytest.mark.ray
 def test_run_refuses_more_than_this_machine_has(base):
     port = free_port()
     with running(
@@ -188,6 +189,7 @@ def test_run_refuses_a_port_in_use(base):
     assert "already in use" in result.stderr
 
 
+@pytest.mark.ray
 def test_run_prints_a_curl_line_that_works_and_drains_on_sigterm(tmp_path, slow_base, adapters):
     port, folder = free_port(), shutil.copytree(adapters["one"], tmp_path / "mine")
     command = [BIN / "peft-serve", "run", folder, "--base-model", slow_base, "--port", port]

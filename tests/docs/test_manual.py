@@ -16,10 +16,9 @@ from typer.testing import CliRunner
 from benchmarks import report
 from serve_app import EndpointHandler
 from serve_app.cli import app
-from tests.support import tiny
+from tests.support import ROOT, tiny
 from tests.support.recipes import blocks
 
-ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 

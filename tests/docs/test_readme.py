@@ -7,15 +7,15 @@ import shlex
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
-from tests.support import tiny
+from tests.support import ROOT, tiny
 from tests.support.ray_server import BIN, free_port, running
 
-ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.ray
+
 README = (ROOT / "README.md").read_text()
 
 

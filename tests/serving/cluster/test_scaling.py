@@ -36,6 +36,8 @@ from tests.support.ray_server import (
     wait_for,
 )
 
+pytestmark = pytest.mark.ray
+
 PROMPT = "the river"
 SCALING = {
     "min_replicas": 0,
@@ -45,12 +47,6 @@ SCALING = {
     "downscale_delay_s": 5,
     "metrics_interval_s": 0.5,
     "look_back_period_s": 1,
-}
-ALONE = SCALING | {"max_replicas": 1}
-# Serve passes over a replica that takes 0.1 s to report its queue, as one does on a busy machine.
-PATIENT_ROUTER = {
-    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "5",
-    "RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "5",
 }
 
 
@@ -96,19 +92,11 @@ class Site:
 
         wait_for(is_alone, "a single replica")
 
-    def with_one_replica_under(self, scaling, gpus):
-        self.with_one_replica(gpus)
-        if self.scaling != scaling:
-            before = self.ids()
-            self.deploy(autoscaling=scaling)
-            wait_for(lambda: self.ask().is_success and self.ids() - before, "a new replica")
-            wait_for(lambda: serve.status().applications["llm"].status == "RUNNING", "the rest")
-
     def with_two_replicas(self):
         """The older has eight streams."""
         if self.streams and len(self.replicas()) == 2:
             return
-        self.with_one_replica_under(SCALING, gpus=1)
+        self.with_one_replica(gpus=1)
         for _ in range(8):
             self.open_stream()
         self.add_gpu_node()
@@ -203,9 +191,7 @@ def site(tmp_path_factory, slow_base, adapters, references):
     }
     shutil.copytree(adapters["one"], args["adapter_dir"] / "one")
     with short_temporary_folder() as home, pytest.MonkeyPatch.context() as patch:
-        for name, value in (
-            loopback_environment(home) | CONTROLLER_ENVIRONMENT | PATIENT_ROUTER
-        ).items():
+        for name, value in (loopback_environment(home) | CONTROLLER_ENVIRONMENT).items():
             patch.setenv(name, value)
         head = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 10**8}
         cluster, port = Cluster(initialize_head=True, head_node_args=head), free_port()
@@ -245,7 +231,7 @@ def test_a_request_is_held_through_the_cold_start(site):
 
 
 def test_rows_add_one_replica_for_each_gpu_and_go_to_the_emptier(site):
-    site.with_one_replica_under(SCALING, gpus=1)
+    site.with_one_replica(gpus=1)
     for _ in range(8):  # they all ride on a call or two, which Ray's own count would not scale on
         site.open_stream()
     [wanted] = wait_for(lambda: site.replicas("STARTING"), "a second replica to be wanted")
@@ -336,7 +322,7 @@ def test_a_redeploy_drains_streams_and_loses_no_request(site):
     before = site.ids()
     with site.under_load():
         stream = site.open_stream(150)
-        site.deploy(generation={"max_new_tokens": 3}, autoscaling=ALONE)
+        site.deploy(generation={"max_new_tokens": 3})
         assert list(events(stream))[-1]["index"] == 150
         wait_for(lambda: site.ids() - before, "a new replica")
         wait_for(lambda: serve.status().applications["llm"].status == "RUNNING", "the ingresses")
@@ -344,18 +330,21 @@ def test_a_redeploy_drains_streams_and_loses_no_request(site):
 
 
 def test_old_and_new_replicas_serve_side_by_side_in_a_redeploy(site):
-    """A second old replica would stay for as long as the first drains, so none may start."""
-    site.with_one_replica_under(ALONE, gpus=2)
-    [old] = site.ids()
+    """Serve replaces one at a time, so the second old replica serves on while the first drains."""
+    site.with_two_busy_replicas()
+    site.add_gpu_node()
+    old = site.ids()
     with site.under_load():
-        stream = site.open_stream()
-        site.deploy(generation={"max_new_tokens": 2}, autoscaling=ALONE)
-        wait_for(lambda: site.ids() - {old}, "a new replica")
+        site.deploy(generation={"max_new_tokens": 2})
+        wait_for(lambda: site.ids() - old, "a new replica")
         wait_for(lambda: site.default_length() == 2, "its answers")
-        assert [replica["replica_id"] for replica in site.replicas("STOPPING")] == [old]
-        assert all("token" in event for event in islice(events(stream), 500))
+        draining = {replica["replica_id"] for replica in site.replicas("STOPPING")}
+        assert draining
+        assert old == draining | (old & site.ids())
+        for stream in (site.streams[0], site.streams[-1]):  # one on each old replica
+            assert all("token" in event for event in islice(events(stream), 500))
         site.close_streams()
-        wait_for(lambda: len(site.replicas(state=None)) == 1, "the old replica to stop")
+        wait_for(lambda: not old & {each["replica_id"] for each in site.replicas(None)}, "both")
     wait_for(lambda: serve.status().applications["llm"].status == "RUNNING", "the ingresses")
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-from pathlib import Path
 
 import httpx2
 import pytest
@@ -11,12 +10,11 @@ import yaml
 from sentence_transformers import SentenceTransformer
 
 from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
-from tests.support import encoders, sight, tiny
+from tests.support import ROOT, encoders, sight, tiny
 from tests.support.hosting import hosting
 from tests.support.ray_server import application, free_port, serve_run
 from tests.support.turns import PIECES, TEMPLATES
 
-ROOT = Path(__file__).parents[2]
 KEY = "open-sesame-7"
 ORIGIN = "https://app.example"
 HOSTILE_NAME = "<img src=x onerror=alert(1)>"

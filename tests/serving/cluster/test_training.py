@@ -18,6 +18,8 @@ from tests.support import tiny
 from tests.support.metrics import scrape
 from tests.support.ray_server import BIN, application, free_port, running, serve_run, wait_for
 
+pytestmark = pytest.mark.ray
+
 PROMPT = tiny.make_tokenizer().encode(tiny.PROMPTS[0])
 REPLICA = "ServeReplica:llm:Model"
 

@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from serve_app.serving.replica.overrides import POLICY
+from tests.support import ROOT
 from tests.support.http import payload
 from tests.support.ray_server import (
     BIN,
@@ -24,7 +25,8 @@ from tests.support.ray_server import (
     wait_for,
 )
 
-ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.ray
+
 PROMPT = "the river"
 KEY = {"PEFT_SERVE_API_KEY": "sesame"}
 MANUAL = (ROOT / "docs" / "operations.md").read_text()

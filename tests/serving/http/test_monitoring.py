@@ -12,7 +12,8 @@ import yaml
 
 from serve_app.files.locate import locate
 from serve_app.files.versions import content_version
-from tests.server.conftest import HOSTILE_NAME, ROOT
+from tests.serving.http.conftest import HOSTILE_NAME
+from tests.support import ROOT
 from tests.support.http import payload
 from tests.support.metrics import scrape
 from tests.support.ray_server import BIN, wait_for

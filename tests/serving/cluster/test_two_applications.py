@@ -15,6 +15,8 @@ from sentence_transformers import SentenceTransformer
 from tests.support import encoders, tiny
 from tests.support.ray_server import application, serve_run, wait_for
 
+pytestmark = pytest.mark.ray
+
 TASKS = {"translation_en_to_fr": {"prefix": "to French: "}}
 
 

@@ -27,6 +27,8 @@ from tests.support.metrics import scrape
 from tests.support.ray_server import BIN, free_port, loopback_environment, running, wait_for
 from tests.support.recipes import blocks
 
+pytestmark = pytest.mark.ray
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAINING, PICKING, CANARY = (
     "From TRL or Unsloth to an endpoint",

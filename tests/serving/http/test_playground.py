@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.conftest import HOSTILE_NAME, KEY
+from tests.serving.http.conftest import HOSTILE_NAME, KEY
 from tests.support import sight, tiny
 from tests.support.turns import TOOLS
 

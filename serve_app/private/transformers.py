@@ -1,0 +1,57 @@
+"""The private parts of transformers, and of its `kernels` package."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+
+def set_attention(config: Any, name: str) -> None:
+    """The public setter would also check the model's class, and change its other configs."""
+    config._attn_implementation = name
+
+
+def uses_the_attention_interface(model: Any) -> bool:
+    return bool(model._supports_attention_backend)
+
+
+def takes_logits_to_keep(model: Any) -> bool:
+    return bool(model._supports_logits_to_keep())
+
+
+def ignored_tensor_patterns(model: Any) -> Sequence[str]:
+    return model._keys_to_ignore_on_load_unexpected or ()
+
+
+def gate_of(experts: Any) -> Callable[[Tensor], Tensor]:
+    gate: Callable[[Tensor], Tensor] = experts._apply_gate if experts.has_gate else experts.act_fn
+    return gate
+
+
+def norm_after_experts(experts: Any, out: Tensor, chosen: Tensor) -> Tensor:
+    normed: Tensor = experts._apply_post_expert_norm(out, chosen)
+    return normed
+
+
+def functions_of(mixer: Any) -> dict[str, Any]:
+    """Those that a recurrent layer calls, by name. They may be replaced."""
+    functions: dict[str, Any] = mixer._kernel_funcs
+    return functions
+
+
+def image_token_counts(processor: Any, sizes: Sequence[Sequence[int]], **options: Any) -> list[int]:
+    return list(processor._get_num_multimodal_tokens(image_sizes=sizes, **options).num_image_tokens)
+
+
+def entity_grouper(tokenizer: Any, labels: Sequence[str]) -> Callable[..., list[dict[str, Any]]]:
+    """The last stage of the token classification pipeline, with no model behind it."""
+    # Importing the pipelines takes a second, which only a model that tags should pay.
+    from transformers.pipelines import token_classification as library
+
+    pipeline = object.__new__(library.TokenClassificationPipeline)
+    pipeline.tokenizer = tokenizer
+    pipeline.model = SimpleNamespace(config=SimpleNamespace(id2label=dict(enumerate(labels))))
+    return lambda outputs, strategy, ignored: pipeline.postprocess(
+        outputs, library.AggregationStrategy(strategy), ignored
+    )
