@@ -7,6 +7,10 @@ http_options:
   request_timeout_s: 630 # just past limits.deadline_s
 
 logging_config: {enable_access_log: false}
+controller_options: # without this, Ray's proxy buffers a body of any size
+  runtime_env:
+    env_vars:
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.serving.request_ids.proxy_middlewares
 
 applications:
   - name: llm

@@ -34,8 +34,11 @@ spec:
           containers:
             - name: ray-head
               image: peft-serve:latest
-              env: &drain
+              env: &variables
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "630"}
+                # Without this, Ray's proxy buffers a body of any size.
+                - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+                  value: serve_app.serving.request_ids.proxy_middlewares
               envFrom: &secrets
                 - secretRef: {name: peft-serve}
               volumeMounts: &mounts
@@ -61,7 +64,7 @@ spec:
             containers:
               - name: ray-worker
                 image: peft-serve:latest
-                env: *drain
+                env: *variables
                 envFrom: *secrets
                 volumeMounts: *mounts
                 resources:

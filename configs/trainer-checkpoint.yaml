@@ -1,6 +1,10 @@
 # One checkpoint of a Trainer's output folder.
 http_options: {host: 127.0.0.1, port: 8000}
 logging_config: {enable_access_log: false}
+controller_options: # without this, Ray's proxy buffers a body of any size
+  runtime_env:
+    env_vars:
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.serving.request_ids.proxy_middlewares
 
 applications:
   - name: llm

@@ -1,4 +1,4 @@
-"""Write docs/settings.md from the descriptions in serve_app/settings.py."""
+"""Write docs/settings.md from the descriptions in serve_app/settings."""
 
 import json
 from pathlib import Path

@@ -78,6 +78,7 @@ def test_shipped_configs_are_valid_and_safe(file):
     else:
         assert deployed.http_options.host == "127.0.0.1"
     assert settings.require_gpu == (file.stem not in ("serve_config", "full-model-cpu"))
+    assert "serve_app.serving.request_ids.proxy_middlewares" in file.read_text()
     if file.stem in ("serve_config", "full-model-cpu"):
         assert config["controller_options"] == CONTROLLER_OPTIONS
 
