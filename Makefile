@@ -10,10 +10,9 @@ serve: .venv/.serve
 	$(BIN)/serve run serve_config.yaml
 
 # Several dependencies bring a plugin, and pytest would rewrite every module of each.
-# The tests of a cluster mostly wait for its timers, so three workers keep two cores busy.
 test: .venv/.dev
 	$(BIN)/pytest --disable-plugin-autoload -p timeout -p xdist \
-		-n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
+		-n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # No Ray and no downloads: about two minutes.
 test-quick: .venv/.dev

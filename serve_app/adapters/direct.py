@@ -18,12 +18,13 @@ from serve_app.adapters.adapter import LinearChange, LoweredAdapter
 from serve_app.adapters.peft.apply import AppliedAdapter
 from serve_app.adapters.peft.formulas import NAME, ExpertFactors, dora_change, expert_factors
 from serve_app.adapters.read import SavedAdapter
+from serve_app.base.linears import is_linear
 from serve_app.base.packed import with_weights
 
 _MAGNITUDES = "lora_magnitude_vector"
 _LORA_TENSOR = re.compile(rf".+\.(lora_[AB]\.weight|lora_B\.bias|{_MAGNITUDES}(\.weight)?)")
 _LARGEST_VALUE = 100  # larger weights may overflow, which only a forward pass shows
-_UNSCALED = 1e-5  # an untrained DoRA's scales are this close to 1
+_UNSCALED = 2**-7  # an untrained DoRA's scales are this close to 1, if they were saved in bfloat16
 # The other ways to start a LoRA read the base's weights, and rewrite them on every load.
 # An orthogonal start has no zeros, so only a forward pass shows that it was never trained.
 _PLAIN_STARTS = (True, False, "gaussian", "eva")
@@ -71,11 +72,16 @@ class Recipe:
         return LinearChange(a, b, shift=shift)
 
 
+def has_a_term(adapter: LoweredAdapter) -> bool:
+    factors = ((change.a, change.b) for change in adapter.linears.values())
+    return any(a is not None and b is not None and b.any() and a.any() for a, b in factors)
+
+
 def has_effect(adapter: LoweredAdapter) -> bool:
     """Whether a converted LoRA or DoRA changes any layer."""
+    if has_a_term(adapter):
+        return True
     for change in adapter.linears.values():
-        if change.a is not None and change.b is not None and change.b.any() and change.a.any():
-            return True
         if change.scale_out is not None:
             if (change.scale_out - 1).abs().max() > _UNSCALED:
                 return True
@@ -109,6 +115,8 @@ def recipe_from(saved: SavedAdapter, applied: AppliedAdapter) -> Recipe | None:
         magnitudes = saved_names.get(f"{module}.{_MAGNITUDES}")
         magnitudes = saved_names.get(f"{module}.{_MAGNITUDES}.weight", magnitudes)
         if not hasattr(layer, "lora_variant") or bool(layer.lora_variant) != bool(magnitudes):
+            return None
+        if magnitudes and not is_linear(layer.get_base_layer()):
             return None
         is_on_experts = isinstance(layer, ParamWrapper) and layer.get_param().ndim == 3
         term = _SavedNames(

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from serve_app.errors import PeftServeError
-from serve_app.registry.table import Table
+from serve_app.registry.table import Presence, Table
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Announcements:
 
 
 class Watched(Protocol):
-    def watch(self, follower: str, serial: str) -> Table | None: ...
+    def watch(self, follower: str, serial: str, presence: Presence | None) -> Table | None: ...
 
     def leave(self, follower: str) -> None: ...
 
@@ -70,6 +70,8 @@ class Follower:
     def __init__(self, registry: Watched) -> None:
         self.id = uuid.uuid4().hex
         self.table = Table()
+        self.presence: Presence | None = None
+        """It goes with each question, so that a registry that restarts learns it again."""
         self.on_change: Callable[[], None] = lambda: None
         """Called with each new table in place. Changes wait for it, so it must be quick."""
         self._registry = registry
@@ -86,7 +88,7 @@ class Follower:
     def _follow(self) -> None:
         while not self._is_closed:
             try:
-                table = self._registry.watch(self.id, self.table.serial)
+                table = self._registry.watch(self.id, self.table.serial, self.presence)
             except PeftServeError as error:
                 if not self._first.done():
                     self._first.set_exception(error)

@@ -8,7 +8,7 @@ from typing import Self
 from serve_app.files.scratch import scratch_folder
 from serve_app.registry.followers import Follower
 from serve_app.registry.state_dir import StateDir
-from serve_app.registry.table import Release
+from serve_app.registry.table import Presence, Release
 from serve_app.registry.writer import Registry
 
 
@@ -38,6 +38,11 @@ class RegistryLink:
         """A registry in this process, for a model without Ray."""
         release_id = new_release_id()
         return cls.to(Registry(scratch_state(release_id)), release_id, is_shared=False)
+
+    def check_in(self, base_version: str, has_started: bool) -> None:
+        presence = Presence(self.release_id, base_version, has_started)
+        self.registry.check_in(self.follower.id, presence)
+        self.follower.presence = presence
 
     @property
     def release(self) -> Release:

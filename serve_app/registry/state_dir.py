@@ -5,6 +5,7 @@
 """
 
 import hashlib
+import logging
 import os
 import re
 import uuid
@@ -20,6 +21,8 @@ from serve_app.files.buckets import NotInBucketError, opened
 from serve_app.files.scratch import lock_folder
 from serve_app.registry.table import Release, Requested, Table
 from serve_app.settings.values import is_bucket
+
+logger = logging.getLogger(__name__)
 
 _REQUESTED = TypeAdapter(Requested)
 _RELEASES = TypeAdapter(dict[str, Release])
@@ -39,7 +42,11 @@ class StateDir:
     def __init__(self, place: str) -> None:
         self._place = place if is_bucket(place) else str(Path(place).expanduser().resolve())
         self._lock: IO[str] | None = None
-        if is_bucket(place):
+        self._stored: Table | None = None
+        """None if it is unknown, as after a write that failed but may have landed."""
+        self._token = uuid.uuid4().hex.encode()
+        if is_bucket(place):  # which has no locks, so the newest server takes it over
+            self._write("owner", self._token)
             return
         try:
             self._lock = lock_folder(Path(self._place), _LOCK_WAIT_S)
@@ -56,6 +63,10 @@ class StateDir:
         if self._lock:
             self._lock.close()
 
+    def refuse_if_taken_over(self) -> None:
+        if is_bucket(self._place) and self._read("owner") != self._token:
+            raise PassingError("A newer server has taken over `state_dir`. Send changes to that.")
+
     def read_table(self) -> Table:
         try:
             requested = _REQUESTED.validate_json(self._read("requested.json") or "{}")
@@ -67,13 +78,17 @@ class StateDir:
         releases = {}
         with suppress(ValidationError):
             releases = _RELEASES.validate_json(self._read("releases.json") or "{}")
-        return Table(serial=uuid.uuid4().hex, requested=requested, releases=releases)
+        self._stored = Table(serial=uuid.uuid4().hex, requested=requested, releases=releases)
+        return self._stored
 
-    def write_table(self, table: Table, before: Table) -> None:
-        if table.releases != before.releases:
+    def write_table(self, table: Table) -> None:
+        before = self._stored
+        self._stored = None
+        if before is None or table.releases != before.releases:
             self._write("releases.json", _RELEASES.dump_json(table.releases))
-        if table.requested != before.requested:
+        if before is None or table.requested != before.requested:
             self._write("requested.json", _REQUESTED.dump_json(table.requested, indent=1))
+        self._stored = table
 
     def read_archive(self, key: str) -> bytes | None:
         return self._read(f"adapters/{key}.zip")
@@ -83,10 +98,13 @@ class StateDir:
 
     def prune(self, keep: Set[str]) -> None:
         """Remove all other archives, and what a crash has left half written."""
-        with suppress(NotInBucketError, PassingError), opened(self._place) as (store, root):
-            for path in store.ls(f"{root}/adapters", detail=False):
-                if Path(path).name.removesuffix(".zip") not in keep:
-                    store.rm_file(path)
+        try:
+            with suppress(NotInBucketError), opened(self._place) as (store, root):
+                for path in store.ls(f"{root}/adapters", detail=False):
+                    if Path(path).name.removesuffix(".zip") not in keep:
+                        store.rm_file(path)
+        except LoadError as error:  # the change itself has been stored
+            logger.warning("Old files in `state_dir` cannot be removed. %s", error)
 
     def _read(self, name: str) -> bytes | None:
         with suppress(NotInBucketError), opened(self._place) as (store, root):

@@ -1,5 +1,8 @@
 """What the registry knows. A change makes a new table, so a reader sees all of it or none."""
 
+import hashlib
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -50,6 +53,24 @@ class Config:
     adapters: dict[str, Entry] = field(default_factory=dict)
     aliases: dict[str, Weights] = field(default_factory=dict)
 
+    @property
+    def wording(self) -> str:
+        return wording_of({name: each.source for name, each in self.adapters.items()}, self.aliases)
+
+
+def wording_of(adapters: Mapping[str, str], aliases: Mapping[str, Weights]) -> str:
+    """A digest of what a config says, whatever its files hold."""
+    return hashlib.sha256(json.dumps([adapters, aliases], sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Presence:
+    """What a model replica says of itself."""
+
+    release: str
+    base_version: str
+    has_started: bool = False
+
 
 @dataclass(frozen=True, kw_only=True)
 class Release:
@@ -59,6 +80,8 @@ class Release:
     """The adapter in the setting `model`."""
     config: Config | None = None
     """The last one that a replica could load."""
+    earlier_configs: tuple[str, ...] = ()
+    """The wordings of those that it has replaced."""
     hub_adapters: dict[str, Entry] = field(default_factory=dict)
     paused_until: float = 0
 

@@ -15,12 +15,13 @@ from serve_app.errors import Fault, LoadError, PassingError, RequestError, Setti
 from serve_app.messages import Load
 from serve_app.registry.followers import Announcements
 from serve_app.registry.state_dir import StateDir
-from serve_app.registry.table import Alias, Config, Entry, Requested, Table, Weights
+from serve_app.registry.table import Alias, Config, Entry, Presence, Requested, Table, Weights
 
 Archives = Mapping[str, bytes]
 """By their entries' keys."""
 
 _KEPT_RELEASES = 2
+_KEPT_CONFIGS = 100
 _MOST_NAMES = 10_000  # of each kind
 _RECONNECT_S = 1
 
@@ -32,12 +33,13 @@ class Registry:
         self._writing = threading.Lock()
         self._changed_at: dict[str, float] = {}
         """When each name was last loaded or unloaded."""
-        self._bases: dict[str, tuple[str, str]] = {}
-        """Each model replica's release, and the version of its base."""
+        self._presences: dict[str, Presence] = {}
         # After its own restart, a change must also reach the replicas that are still on their way.
         self._has_all_followers_at = time.monotonic() + _RECONNECT_S * bool(self._table.releases)
 
-    def watch(self, follower: str, serial: str) -> Table | None:
+    def watch(self, follower: str, serial: str, presence: Presence | None) -> Table | None:
+        if presence:
+            self._presences.setdefault(follower, presence)
         return self._announcements.watch(follower, serial)
 
     def leave(self, follower: str) -> None:
@@ -49,17 +51,22 @@ class Registry:
             raise PassingError("The registry no longer has its files. Load it again.")
         return archive
 
-    def agree_on_base(self, release: str, follower: str, version: str) -> None:
+    def check_in(self, follower: str, presence: Presence) -> None:
         """A base is too large to copy, so a replica that finds another one must not serve."""
         with self._writing:
-            running = self._announcements.followers()
-            self._bases = {name: base for name, base in self._bases.items() if name in running}
-            if any(its == release and other != version for its, other in self._bases.values()):
+            bases = {each.base_version for each in self._replicas(presence.release)}
+            if bases - {presence.base_version}:
                 raise LoadError(
                     "The base's files have changed since the running replicas read them. Save "
                     "new weights to a new path, and deploy that."
                 )
-            self._bases[follower] = (release, version)
+            self._presences[follower] = presence
+
+    def is_outdated(self, release: str, wording: str) -> bool:
+        """Whether the replicas that run have moved on from a starting replica's config."""
+        with self._writing:
+            was_replaced = wording in self._table.release(release).earlier_configs
+            return was_replaced and any(each.has_started for each in self._replicas(release))
 
     def pin_model(self, release: str, entry: Entry, archives: Archives) -> Entry:
         """The first replica's reading of `model` holds for all."""
@@ -89,7 +96,11 @@ class Registry:
                     raise SettingsError(f"{name!r} was loaded by request. Unload it first.")
             moved = requested.aliases.items()
             kept = {name: each for name, each in moved if each.replaces == config.aliases.get(name)}
-            table = self._with(release, config=config)
+            earlier = self._table.release(release).earlier_configs[-_KEPT_CONFIGS:]
+            if over:
+                earlier += (over.wording,)
+            earlier = tuple(each for each in earlier if each != config.wording)
+            table = self._with(release, config=config, earlier_configs=earlier)
             table = replace(table, requested=replace(requested, aliases=kept))
             self._refuse_to_strand_an_alias(release, table)
             self._commit(table, archives)
@@ -121,7 +132,9 @@ class Registry:
                 message = f"No adapter named {name!r} was loaded by request."
                 raise RequestError(message, Fault.UNKNOWN_MODEL, "lora_name")
             table = self._requesting(adapters=adapters)
-            self._refuse_to_strand_an_alias(release, table)
+            for each in table.releases:
+                if each == release or self._replicas(each):  # while one replaces another
+                    self._refuse_to_strand_an_alias(each, table)
             self._commit(table)
 
     def set_alias(self, release: str, name: str, weights: Weights, needs: Set[str]) -> None:
@@ -150,6 +163,15 @@ class Registry:
     @property
     def _table(self) -> Table:
         return self._announcements.table
+
+    def _replicas(self, release: str) -> list[Presence]:
+        self._wait_for_followers()
+        for gone in set(self._presences) - self._announcements.followers():
+            del self._presences[gone]
+        return [each for each in list(self._presences.values()) if each.release == release]
+
+    def _wait_for_followers(self) -> None:
+        time.sleep(max(0, self._has_all_followers_at - time.monotonic()))
 
     def _with(self, release: str, **changes: Any) -> Table:
         releases = self._table.releases | {
@@ -180,10 +202,11 @@ class Registry:
             del self._changed_at[next(iter(self._changed_at))]
 
     def _commit(self, table: Table, archives: Archives | None = None) -> None:
+        self._state.refuse_if_taken_over()
         for key, archive in (archives or {}).items():
             self._state.write_archive(key, archive)
-        self._state.write_table(table, self._table)
-        time.sleep(max(0, self._has_all_followers_at - time.monotonic()))
+        self._state.write_table(table)
+        self._wait_for_followers()
         self._announcements.announce(replace(table, serial=uuid.uuid4().hex))
         self._state.prune(keep=table.copied_keys())
 

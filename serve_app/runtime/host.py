@@ -45,7 +45,7 @@ class ModelHost:
         link.follower.wait_for_the_table()
         artifact = files_of_model(resolved.model, link)
         self.model = on_a_passing_thread(ServedModel, settings, resolved, artifact, gpus)
-        link.registry.agree_on_base(link.release_id, link.follower.id, self.model.base.version)
+        link.check_in(self.model.base.version, has_started=False)
         self.catalog = Catalog(settings, self.model, link)
         self.changes = Changes(settings, resolved.adapters, self.catalog, link)
         scopes = Scopes(settings.prefix_cache)
@@ -99,19 +99,22 @@ class ModelHost:
         A replica that starts with a wrong config takes the last good one, if there is one.
         """
         try:
-            self.changes.configure(with_user_config(self._settings, user_config))
+            settings = with_user_config(self._settings, user_config)
+            self.changes.configure(settings, is_starting=not self._workers)
             self.update_error = None
         except Exception as error:
             is_ours = isinstance(error, PeftServeError)
             self.update_error = without_paths(str(error) if is_ours else summary(error))
             if self._workers or self._link.release.config is None:
                 raise
-            self.catalog.catch_up()
+            self.catalog.catch_up()  # which raises if that cannot be loaded either
         self.catalog.folders.warn_of_shadowed(self.catalog.names.taken())
         if not self._workers:
             on_a_passing_thread(self.model.start, self.catalog.loaded())
             for engine in self.model.engines.all:
                 self._workers[engine] = Worker(engine, self._tickets.deliver, self._give_up)
+            self._link.check_in(self.model.base.version, has_started=True)
+            self.changes.warn_of_stranded_aliases()
 
     @property
     def rows(self) -> int:

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import Tier, as_lowered
-from serve_app.adapters.direct import Recipe, has_effect, recipe_from
+from serve_app.adapters.direct import Recipe, has_a_term, has_effect, recipe_from
 from serve_app.adapters.heads.choice import Heads
 from serve_app.adapters.peft.apply import AppliedAdapter, apply_adapter
 from serve_app.adapters.peft.lowering import whole_model
@@ -69,7 +69,7 @@ class PeftRoad:
             lowered = recipe.convert(saved, applied.base)
             acts = has_effect(lowered)  # so that both roads judge alike
             # With weights of zero, a wrong recipe would give the right tensors too.
-            if acts and admission.tier is Tier.LOWERED:
+            if has_a_term(lowered) and admission.tier is Tier.LOWERED:
                 with suppress(UnsupportedError), self._recipes_lock:  # as for a term on the head
                     [packed] = self._engines.pack(lowered).variants
                     if as_lowered(packed).equals(admission.variants[0]):

@@ -55,9 +55,10 @@ class Ingress:
         may_sleep = settings.autoscaling.min_replicas == 0
         self.health = Health(model.deployment_name, self._placement, may_sleep)
         self.pauses = None
-        if settings.load_roots:
+        # Following the registry also keeps it alive while the model has no replica.
+        link = None if settings.handler else link_to_registry(settings, registry)
+        if link and settings.load_roots:
             with starting_up():
-                link = link_to_registry(settings, registry)
                 link.follower.wait_for_the_table()
             self.pauses = Pauses(link, model, self.health, settings.limits.deadline_s)
         self._scraper = Scraper(settings, model)

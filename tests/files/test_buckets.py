@@ -196,3 +196,20 @@ def test_state_dir_may_be_in_a_bucket(store, base, references):
         assert answer(host, "policy") == references["two"].tokens(PROMPT)
     finally:
         cluster.stop()
+
+
+def test_a_newer_server_takes_over_a_state_dir_and_nothing_is_lost(store, base, references):
+    older, newer = Cluster("s3://models/state"), Cluster("s3://models/state")
+    settings = {"load_roots": "s3://models/adapters"}
+    try:
+        old = older.deploy(base, **settings)()
+        load(old, "before", "s3://models/adapters/one")
+        new = newer.deploy(base, **settings)()
+        load(new, "after", "s3://models/adapters/two")
+        with pytest.raises(RequestError, match="taken over"):
+            load(old, "late", "s3://models/adapters/dora")
+        assert answer(old, "before") == answer(new, "before") == references["one"].tokens(PROMPT)
+        assert len(list(store.folder.glob("state/adapters/*"))) == 2
+    finally:
+        older.stop()
+        newer.stop()

@@ -5,8 +5,10 @@ import shutil
 import pytest
 
 from serve_app.errors import LoadError, SettingsError
+from serve_app.registry import writer
 from tests.support import tiny
 from tests.support.folders import WEIGHTS
+from tests.support.ray_server import wait_for
 from tests.support.replicas import answer
 
 
@@ -35,10 +37,17 @@ def test_a_later_replica_ignores_that_the_folder_was_overwritten(
     assert answer(first, "one") == expected["one"]
 
 
-def test_a_later_replica_refuses_a_base_that_was_overwritten(cluster, base, tmp_path):
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_later_replica_refuses_a_base_that_was_overwritten(
+    cluster, base, tmp_path, monkeypatch, restarts
+):
     folder = shutil.copytree(base, tmp_path / base.name)
     start = cluster.deploy(folder)
     start()
+    if restarts:
+        # An open question to the old registry is not broken off here, as Ray would.
+        monkeypatch.setattr(writer, "_RECONNECT_S", 4)
+        cluster.restart_the_registry()
     model = tiny.load_model(base)
     model.lm_head.weight.data[5, 5] += 1
     model.save_pretrained(folder)
@@ -67,3 +76,41 @@ def test_a_replica_starts_with_the_last_good_update(cluster, base, root, expecte
 def test_a_wrong_config_stops_a_start_that_has_no_good_one(cluster, base):
     with pytest.raises(SettingsError, match="'v9'"):
         cluster.deploy(base)({"aliases": {"prod": "v9"}})
+
+
+def test_a_replica_that_was_slow_to_start_undoes_no_update(cluster, base, root, expected):
+    old, new = ({"adapters": {"prod": str(root / name)}} for name in ("one", "two"))
+    start = cluster.deploy(base)
+    first = start(old)
+    first.reconfigure(new)
+    slow = start(old)
+    assert answer(first, "prod") == answer(slow, "prod") == expected["two"]
+    for host in (first, slow):
+        host.reconfigure(old)
+    assert answer(first, "prod") == answer(slow, "prod") == expected["one"]
+
+
+def test_a_rollback_at_zero_replicas_takes_effect(cluster, base, root, expected):
+    old, new = ({"adapters": {"prod": str(root / name)}} for name in ("one", "two"))
+    start = cluster.deploy(base)
+    first = start(old)
+    first.reconfigure(new)
+    first.close()
+    wait_for(lambda: not cluster._registry._announcements.followers(), "it to leave")
+    assert answer(start(old), "prod") == expected["one"]
+
+
+def test_a_replica_that_cannot_load_what_another_published_says_so(
+    cluster, base, root, monkeypatch
+):
+    def fail(*_, **__):
+        raise LoadError("There is too little memory for it.")
+
+    start = cluster.deploy(base)
+    first, second = start(), start()
+    monkeypatch.setattr(second.model.loader, "load", fail)
+    update = {"adapters": {"new": str(root / "two")}}
+    first.reconfigure(update)
+    with pytest.raises(LoadError, match="too little memory"):
+        second.reconfigure(update)
+    assert "'new' cannot be loaded" in second.info().update_error

@@ -117,3 +117,50 @@ def test_each_application_and_base_has_a_place_that_never_moves():
     others = [("llm", "other/base"), ("../llm", "team/base")]
     places = {state_place("/state", *each) for each in others}
     assert [Path(place).parent for place in places] == [Path("/state")] * 2
+
+
+def test_a_write_that_fails_after_it_has_landed_loses_nothing(
+    cluster, base, root, expected, monkeypatch
+):
+    host = cluster.deploy(base, load_roots=[root])()
+    load(host, "policy", root / "one")
+    write = state_dir._write_durably
+
+    def write_and_fail(file, content):
+        write(file, content)
+        if file.name == "requested.json":
+            raise TimeoutError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(state_dir, "_write_durably", write_and_fail)
+        with pytest.raises(RequestError, match="cannot be written"):
+            load(host, "policy", root / "two")
+    host.reconfigure({"aliases": {"plain": "base"}})
+    cluster.stop()
+    assert answer(cluster.deploy(base, load_roots=[root])(), "policy") == expected["one"]
+
+
+def test_a_file_that_cannot_be_pruned_fails_no_load(cluster, base, root, expected, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    host = cluster.deploy(base, load_roots=[root])()
+    monkeypatch.setattr("fsspec.implementations.local.LocalFileSystem.rm_file", refuse)
+    for name in ("one", "two"):
+        load(host, "policy", root / name)
+    assert (answer(host, "policy"), archives_in(cluster)) == (expected["two"], 2)
+
+
+def test_an_alias_whose_adapter_a_redeploy_removed_is_reported(cluster, base, root, caplog):
+    host = cluster.deploy(base, load_roots=[root], adapters={"v2": root / "two"})()
+    host.changes.set_alias("prod", {"v2": 1})
+    cluster.deploy(base, load_roots=[root])()
+    assert "The alias 'prod' fails until it is moved" in caplog.text
+
+
+def test_an_unload_spares_an_alias_of_the_release_that_is_being_replaced(cluster, base, root):
+    old = cluster.deploy(base, load_roots=[root])()
+    load(old, "policy", root / "one")
+    old.reconfigure({"aliases": {"prod": "policy"}})
+    with pytest.raises(RequestError, match="'prod' needs 'policy'"):
+        cluster.deploy(base, load_roots=[root])().changes.unload("policy")

@@ -6,8 +6,11 @@ import peft
 import pytest
 import torch
 
-from serve_app.adapters.direct import Recipe
+from serve_app.adapters.direct import Recipe, recipe_from
+from serve_app.adapters.read import read_adapter
 from serve_app.errors import RequestError
+from serve_app.files.locate import locate
+from serve_app.files.versions import deciding_files
 from serve_app.runtime import peft_road
 from tests.support import tiny
 from tests.support.folders import config, tensors
@@ -164,6 +167,7 @@ def test_a_dora_that_has_trained_only_its_magnitudes_has_an_effect(
 ):
     untrained = peft.get_peft_model(tiny.load_model(base), tiny.lora(use_dora=True))
     untrained.save_pretrained(root / "untrained")
+    tensors(lambda saved: {k: v.bfloat16().float() for k, v in saved.items()})(root / "untrained")
     shutil.copy(adapters["dora"] / "adapter_config.json", root / "untrained")
     scaled = shutil.copytree(root / "untrained", root / "scaled")
     tensors(lambda saved: {k: v * (1.5 if "magnitude" in k else 1) for k, v in saved.items()})(
@@ -175,3 +179,13 @@ def test_a_dora_that_has_trained_only_its_magnitudes_has_an_effect(
             tokens(host, request(PROMPT, "untrained"))
     assert answer == [tiny.Reference(base, scaled).tokens(PROMPT)]
     assert peft_loads == ["dora"]
+
+
+def test_a_dora_on_a_convolution_gets_no_recipe(tmp_path):
+    base = tiny.save_model(tmp_path / "base", "lfm2")
+    model = tiny.load_model(base)
+    convolution = next(m for m in model.modules() if isinstance(m, torch.nn.Conv1d))
+    lora = tiny.lora(use_dora=True, target_modules=r".*\.conv\.conv", r=convolution.groups)
+    artifact = locate(str(tiny.save_adapter(tmp_path / "dora", base, lora)))
+    saved = read_adapter(artifact, deciding_files(artifact))
+    assert recipe_from(saved, peft_road.apply_adapter(saved, model)) is None

@@ -27,11 +27,11 @@ class Cluster:
         self._state = self._registry = None
 
     def __getattr__(self, method):
-        registry = self._registry
+        first = self._registry
 
         def call(*arguments):
             self.is_reachable.wait()
-            return getattr(registry, method)(*arguments)
+            return getattr(self._registry or first, method)(*arguments)
 
         return call
 
@@ -56,6 +56,11 @@ class Cluster:
             return host
 
         return start
+
+    def restart_the_registry(self):
+        self._state.close()
+        self._state = StateDir(str(self.state_dir))
+        self._registry = Registry(self._state)
 
     def stop(self):
         self.is_reachable.set()

@@ -135,8 +135,13 @@ class Catalog:
         return self.cache.making_room(load)
 
     def catch_up(self) -> None:
-        """Wait until the registry's latest config is the one that is served."""
+        """Wait until the registry's latest config is served. Raises if it cannot be loaded here."""
         self._preloading.submit(self._switch_config).result()
+        for name in self._config.adapters:
+            try:
+                self.preload(self.names, name)
+            except RequestError as error:
+                raise LoadError(error.message) from None
 
     def close(self) -> None:
         self._link.follower.close()

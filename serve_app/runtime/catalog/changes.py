@@ -1,5 +1,6 @@
 """Feed the registry. A replica loads and checks an adapter first, and only then publishes it."""
 
+import logging
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -24,13 +25,15 @@ from serve_app.files.weight_files import CONFIG_FILE
 from serve_app.messages import BASE_NAME, DEFAULT_NAME, DEFAULT_NAMES, Load
 from serve_app.registry import archives
 from serve_app.registry.link import RegistryLink
-from serve_app.registry.table import Config, Entry, Weights
+from serve_app.registry.table import Config, Entry, Weights, wording_of
 from serve_app.registry.writer import name_is_taken, refuse_to_replace
 from serve_app.runtime.catalog.catalog import Catalog
 from serve_app.runtime.catalog.names import Names, files_of, is_under, sides, version_of
 from serve_app.settings import Settings
 from serve_app.settings.model import CatalogSettings
 from serve_app.settings.values import is_bucket
+
+logger = logging.getLogger(__name__)
 
 
 def files_of_model(pin: Pin, link: RegistryLink) -> Artifact:
@@ -63,8 +66,13 @@ class Changes:
         self._coming: set[str] = set()
         self._configuring = threading.Lock()
 
-    def configure(self, settings: CatalogSettings) -> None:
+    def configure(self, settings: CatalogSettings, is_starting: bool = False) -> None:
         """Load all that `adapters` and `aliases` name, and only then switch every replica."""
+        # Serve gives a replica the config of the moment it was asked for, and updates it later.
+        wording = wording_of(settings.adapters, settings.aliases)
+        if is_starting and self._link.registry.is_outdated(self._link.release_id, wording):
+            self._catalog.catch_up()
+            return
         with self._configuring, ExitStack() as leases:
             self._coming = {*settings.adapters, *settings.aliases} - self._catalog.names.taken()
             current = self._link.release.config
@@ -87,6 +95,15 @@ class Changes:
                 self._check_aliases(config)
                 self._link.registry.configure(self._link.release_id, config, copies, current)
             self._catalog.catch_up()
+
+    def warn_of_stranded_aliases(self) -> None:
+        """One that a request has set may outlive its adapter. Only a server can then move it."""
+        names = self._catalog.names
+        for alias, weights in names.aliases.items():
+            try:
+                self._try_sides(names, weights)
+            except RequestError as error:
+                logger.error("The alias %r fails until it is moved. %s", alias, error.message)
 
     def wait_if_coming(self, name: str | None) -> None:
         """A name that a config is about to bring must not be called unknown."""

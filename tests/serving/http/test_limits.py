@@ -30,11 +30,11 @@ def idle(guarded):
 def test_every_route_with_data_needs_the_key(http, header):
     headers = {"authorization": header} if header else {}
     for path, operations in http.get("/guarded/openapi.json").json()["paths"].items():
-        [method] = operations
-        reply = http.request(method, f"/guarded{path}", headers=headers)
-        assert reply.status_code == (200 if path == "/health" else 401), path
         is_openai = "/v1/" in path or path.endswith(("classify", "rerank", "score", "_adapter"))
-        assert path == "/health" or isinstance(reply.json()["error"], dict) == is_openai
+        for method in operations:
+            reply = http.request(method, f"/guarded{path}", headers=headers)
+            assert reply.status_code == (200 if path == "/health" else 401), path
+            assert path == "/health" or isinstance(reply.json()["error"], dict) == is_openai
     assert http.get("/guarded/playground").status_code == 200
 
 
