@@ -31,12 +31,12 @@ class EndpointHandler:
         exchange = open_exchange(route, payload, self.settings)
         if exchange.stream:
             raise RequestError("stream: use the handler's `stream` method.", field="stream")
-        return exchange.reply(self.host.complete(exchange.rows))
+        return exchange.reply(self.host.complete(exchange.requests))
 
     def stream(self, payload: Mapping[str, Any]) -> Iterator[StreamEvent]:
         """The events of `POST /generate_stream`. Closing the iterator stops the answer."""
         exchange = NativeExchange(payload, self.settings, "/generate_stream")
-        with closing(self.host.stream(exchange.rows)) as outputs:
+        with closing(self.host.stream(exchange.requests)) as outputs:
             for output in outputs:
                 if isinstance(output, Update):
                     yield from exchange.events(0, output)

@@ -118,7 +118,7 @@ class BatchAnswers:
             exchange = self._exchange(payload)
         except RequestError as error:
             return (row, None), error
-        return (row, exchange), exchange.rows
+        return (row, exchange), exchange.requests
 
     def _exchange(self, payload: dict[str, Any]) -> Exchange:
         if "inputs" not in payload and isinstance(payload.get("body"), dict):  # OpenAI's batch file

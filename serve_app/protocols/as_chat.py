@@ -22,7 +22,7 @@ class ChatTranslation(Exchange):
         """What is `translated` wins over the chat's own parameters in `payload`."""
         chat = {key: payload[key] for key in payload.keys() & ChatParameters.parameter_names()}
         exchange = ChatExchange(chat | without_nulls(translated), settings)
-        self.rows = exchange.rows
+        self.requests = exchange.requests
         self.stream = exchange.stream
         self._streamed: Blocks | None = None
 

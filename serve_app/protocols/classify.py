@@ -102,7 +102,7 @@ class ClassifyExchange(Exchange):
             prompts = as_prompts(body.input)
         else:
             raise RequestError("Give either input or messages.", field="input")
-        self.rows = rows_for(prompts, body, "classify", "input", settings)
+        self.requests = rows_for(prompts, body, "classify", "input", settings)
 
     def reply(self, results: Sequence[Result]) -> ClassifyReply:
         return ClassifyReply(
@@ -142,7 +142,7 @@ class PredictExchange(Exchange):
         self._is_batch = isinstance(inputs[0], list)
         items = inputs if self._is_batch else [inputs]
         prompts = [Pair(*texts) if len(texts) == 2 else texts[0] for texts in items]
-        self.rows = rows_for(prompts, body, "classify", "inputs", settings)
+        self.requests = rows_for(prompts, body, "classify", "inputs", settings)
 
     def reply(self, results: Sequence[Result]) -> object:
         answers = [

@@ -26,7 +26,7 @@ _STATUS = {
 class Exchange(ABC):
     """One HTTP request, already validated, and the way back from its rows to its reply."""
 
-    rows: list[RowSpec]
+    requests: list[RowSpec]
     stream = False
 
     @abstractmethod

@@ -47,7 +47,7 @@ def _normalizing(body: _Body) -> _Body:
 class EmbeddingsExchange(Exchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
         body = _normalizing(EmbeddingsRequest.parse(payload, settings))
-        self.rows = rows_for(as_prompts(body.input), body, "embed", "input", settings)
+        self.requests = rows_for(as_prompts(body.input), body, "embed", "input", settings)
         self._in_base64 = body.encoding_format == "base64"
 
     def reply(self, results: Sequence[Result]) -> EmbeddingsReply:
@@ -66,7 +66,7 @@ class EmbedRequest(Pooling):
 class EmbedExchange(Exchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
         body = _normalizing(EmbedRequest.parse(payload, settings))
-        self.rows = rows_for(as_prompts(body.inputs), body, "embed", "inputs", settings)
+        self.requests = rows_for(as_prompts(body.inputs), body, "embed", "inputs", settings)
 
     def reply(self, results: Sequence[Result]) -> list[list[float]]:
         return [embedded(result).values for result in results]
@@ -85,7 +85,7 @@ class SimilarityExchange(Exchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
         body = SimilarityRequest.parse(flattened(payload), settings)
         texts = [body.inputs.source_sentence, *body.inputs.sentences]
-        self.rows = rows_for(texts, body, "embed", "inputs", settings)
+        self.requests = rows_for(texts, body, "embed", "inputs", settings)
 
     def reply(self, results: Sequence[Result]) -> list[float]:
         source, *others = map(embedded, results)

@@ -58,7 +58,7 @@ class TokenizeExchange:
         self._is_for_tgi = "inputs" in given
         if "messages" in given and not self._is_for_tgi:
             given.pop("add_special_tokens", None)  # the chat template writes them
-            [self.row, *_] = ChatExchange(given, settings).rows
+            [self.row, *_] = ChatExchange(given, settings).requests
             return
         body = TokenizeRequest.parse(given, settings)
         prompt = body.inputs or body.prompt

@@ -176,7 +176,7 @@ class NativeExchange(Exchange):
         else:
             task = "either" if len(prompts) <= limits.rows_at_once else "pool"
             check_prompts(prompts, "inputs", settings, limits.texts)
-        self.rows = [parameters.row(prompt, options, task=task) for prompt in prompts]
+        self.requests = [parameters.row(prompt, options, task=task) for prompt in prompts]
 
     def reply(self, results: Sequence[Result]) -> object:
         if results[0].pooled:

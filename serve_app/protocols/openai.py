@@ -48,7 +48,7 @@ class _OpenAiExchange(Exchange):
         if self._scores_the_prompt:
             options = replace(options, score_from=1)
         seeds = [None if body.seed is None else body.seed + i for i in range(self._copies)]
-        self.rows = [
+        self.requests = [
             body.row(prompt, replace(options, seed=seed), fallback=fallback)
             for prompt in prompts
             for seed in seeds
@@ -155,7 +155,7 @@ class CompletionExchange(_OpenAiExchange):
         if self._is_echo_only:  # a row's first token carries its prompt's scores
             options = replace(options, max_new_tokens=1)
         super().__init__(body, shapes.as_prompts(body.prompt), options, fallback, settings)
-        self._offsets = [0] * len(self.rows)
+        self._offsets = [0] * len(self.requests)
 
     def _kind(self) -> tuple[str, Any]:
         return "cmpl", "text_completion"
@@ -206,7 +206,7 @@ class ChatExchange(_OpenAiExchange):
         top = body.top_logprobs or (0 if body.logprobs else None)
         options = body.options(top_logprobs=top, return_full_text=False)
         super().__init__(body, [chat], options, TO_THE_END, settings)
-        self._call_counts = [0] * len(self.rows)
+        self._call_counts = [0] * len(self.requests)
 
     def _kind(self) -> tuple[str, Any]:
         return "chatcmpl", "chat.completion.chunk" if self.stream else "chat.completion"

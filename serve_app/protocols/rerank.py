@@ -92,7 +92,7 @@ class RerankExchange(Exchange):
         if bool(body.documents) == bool(body.texts):
             raise RequestError("Give either documents or texts.", field="documents")
         self._texts = body.texts or [document.text for document in body.documents or ()]
-        self.rows = body.rows([Pair(body.query, text) for text in self._texts], settings)
+        self.requests = body.rows([Pair(body.query, text) for text in self._texts], settings)
 
     def reply(self, results: Sequence[Result]) -> RerankReply | list[RankedText]:
         body = self._body
@@ -153,7 +153,7 @@ class ScoreExchange(Exchange):
         if len(queries) != len(documents):
             message = "queries: give one, or as many as there are documents."
             raise RequestError(message, field="queries")
-        self.rows = body.rows(list(map(Pair, queries, documents)), settings)
+        self.requests = body.rows(list(map(Pair, queries, documents)), settings)
 
     def reply(self, results: Sequence[Result]) -> ScoreReply:
         found = enumerate(_scores(results))

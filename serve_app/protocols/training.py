@@ -100,19 +100,19 @@ class TokensExchange(Exchange):
         completion = {key: value for key, value in asked.items() if key not in _ONLY_OF_VLLM}
         completion["prompt"] = body.token_ids
         # Trainers often name no length, and a rollout that is cut short teaches the wrong thing.
-        self.rows = CompletionExchange(completion, settings, TO_THE_END).rows
+        self.requests = CompletionExchange(completion, settings, TO_THE_END).requests
         self._id = body.request_id or uuid.uuid4().hex
 
     def reply(self, results: Sequence[Result]) -> TokensReply:
         choices = [self._choice(index, result) for index, result in enumerate(results)]
         reply = TokensReply(request_id=self._id, choices=choices)
-        if self.rows[0].options.prompt_logprobs is not None:
+        if self.requests[0].options.prompt_logprobs is not None:
             reply["prompt_logprobs"] = prompt_logprobs(results[0].start.prompt_details)
         return reply
 
     def _choice(self, index: int, result: Result) -> TokensChoice:
         tokens = [update.token for update in result.updates]
-        has_logprobs = self.rows[index].options.top_logprobs is not None
+        has_logprobs = self.requests[index].options.top_logprobs is not None
         return TokensChoice(
             index=index,
             token_ids=[token.id for token in tokens],

@@ -22,7 +22,7 @@ async def reply(server: Server, payload: Body, route: str) -> object:
             if server.settings.handler and route == "/":
                 return json.loads(await server.ask("handle", payload))
             exchange = _exchange(server, route, payload, streams=False)
-            job = await server.start(account, exchange.rows)
+            job = await server.start(account, exchange.requests)
             await job.wait_until(job.finished)
         results = job.results()
         answer = exchange.reply(results)
@@ -37,7 +37,7 @@ async def events(server: Server, payload: Body, route: str) -> AsyncGenerator[ob
     asked = {**payload, "stream": True} if isinstance(payload, Mapping) else payload
     with Account(current_request_id(), server.metrics) as account:
         exchange = _exchange(server, route, asked, streams=True)
-        job = await server.start(account, exchange.rows)
+        job = await server.start(account, exchange.requests)
         is_last = False
         while not is_last:
             # A timeout must not span a `yield`, where it would cancel the caller's own code.

@@ -42,7 +42,7 @@ def assert_same(host, model, prompts, adapter=None):
 
 def classify(handler, **payload):
     exchange = ClassifyExchange(payload, handler.settings)
-    return exchange.reply(handler.host.complete(exchange.rows))["data"]
+    return exchange.reply(handler.host.complete(exchange.requests))["data"]
 
 
 @pytest.fixture

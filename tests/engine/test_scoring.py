@@ -44,7 +44,7 @@ def scores(result):
 
 def complete(handler, **payload):
     exchange = CompletionExchange({"temperature": 0, "echo": True, **payload}, handler.settings)
-    return exchange.reply(handler.host.complete(exchange.rows))
+    return exchange.reply(handler.host.complete(exchange.requests))
 
 
 def test_each_method_scores_as_peft_does_even_with_the_prompt_cached(handler, base, folders):

@@ -40,7 +40,7 @@ def ask(handler, asked, **parameters):
     rows = []
     for adapter, chat in asked:
         options = {"adapter_id": adapter, "max_new_tokens": 6, "details": True, **parameters}
-        rows += NativeExchange({"inputs": chat, "parameters": options}, handler.settings).rows
+        rows += NativeExchange({"inputs": chat, "parameters": options}, handler.settings).requests
     tokens = [[update.token for update in each.updates] for each in handler.host.complete(rows)]
     return [([each.id for each in row], [each.logprob for each in row]) for row in tokens]
 

@@ -193,7 +193,7 @@ def test_a_slow_host_holds_up_nobody_else_and_is_left_with_its_client(host):
     def fetching(path):
         part = {"type": "image_url", "image_url": f"http://{place}{path}"}
         chat = {"messages": [{"role": "user", "content": [part]}], "n": 2}
-        return image_urls.with_images_fetched(ChatExchange(chat, settings).rows, settings)
+        return image_urls.with_images_fetched(ChatExchange(chat, settings).requests, settings)
 
     async def run():
         slow = [asyncio.create_task(fetching("/drips")) for _ in range(6)]

@@ -108,7 +108,7 @@ def objects_in(value):
 
 
 def rows(route, body, settings=SETTINGS):
-    return [(row.prompt, row.options) for row in open_exchange(route, body, settings).rows]
+    return [(row.prompt, row.options) for row in open_exchange(route, body, settings).requests]
 
 
 @pytest.mark.parametrize("route", ROW_ROUTES)
@@ -165,7 +165,7 @@ def test_older_thoughts_are_cleared_if_a_request_says_so():
 
 def test_codexs_tools_become_functions_and_their_calls_come_back_as_it_named_them():
     exchange = open_exchange("/v1/responses", CODEX, SETTINGS)
-    chat = exchange.rows[0].prompt
+    chat = exchange.requests[0].prompt
     shell, patch, find = (tool["function"] for tool in chat.tools.definitions)
     assert (shell["name"], find["name"], find["description"]) == (
         "shell",
@@ -193,6 +193,6 @@ def test_codexs_tools_become_functions_and_their_calls_come_back_as_it_named_the
 
 
 def test_a_rollout_with_no_length_runs_to_the_end_of_the_context():
-    [row] = open_exchange("/inference/v1/generate", {"token_ids": [1]}, SETTINGS).rows
+    [row] = open_exchange("/inference/v1/generate", {"token_ids": [1]}, SETTINGS).requests
     assert row.options.max_new_tokens is None
     assert row.fallback.max_new_tokens > 10**9

@@ -18,7 +18,7 @@ SCHEMA = {"type": "integer"}
 
 
 def native(**parameters):
-    return NativeExchange({"inputs": "hi", "parameters": parameters}, SETTINGS).rows[0]
+    return NativeExchange({"inputs": "hi", "parameters": parameters}, SETTINGS).requests[0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
@@ -69,19 +69,19 @@ def test_what_clients_send_besides_changes_nothing():
     of_pipelines = {"use_cache": True, "pad_token_id": 0, "options": {"wait_for_model": True}}
     assert native(**for_all, **of_pipelines).options == native().options
     of_openai = {"store": True, "prompt_cache_retention": "24h", "prediction": {"content": "a"}}
-    [row] = ChatExchange(CHAT | for_all | of_openai, SETTINGS).rows
-    assert row.options == ChatExchange(CHAT, SETTINGS).rows[0].options
+    [row] = ChatExchange(CHAT | for_all | of_openai, SETTINGS).requests
+    assert row.options == ChatExchange(CHAT, SETTINGS).requests[0].options
     assert row.prompt.messages == CHAT["messages"]
 
 
 def test_the_newer_name_for_a_length_wins():
-    [row] = ChatExchange(CHAT | {"max_tokens": 9, "max_completion_tokens": 2}, SETTINGS).rows
+    [row] = ChatExchange(CHAT | {"max_tokens": 9, "max_completion_tokens": 2}, SETTINGS).requests
     assert row.options.max_new_tokens == 2
 
 
 def test_a_request_says_who_sent_it():
     names = {"safety_identifier": 7, "prompt_cache_key": "k", "cache_salt": "s"}
-    assert ChatExchange(CHAT | names, SETTINGS).rows[0].caller == Caller("s", "k", "7")
+    assert ChatExchange(CHAT | names, SETTINGS).requests[0].caller == Caller("s", "k", "7")
     assert native(cache_salt="s" * 5000 + "a").caller != native(cache_salt="s" * 5000 + "b").caller
 
 
@@ -97,7 +97,7 @@ def test_a_request_says_who_sent_it():
     ],
 )
 def test_reasoning_effort_reaches_the_template(given, arguments):
-    assert ChatExchange(CHAT | given, SETTINGS).rows[0].prompt.template_arguments == arguments
+    assert ChatExchange(CHAT | given, SETTINGS).requests[0].prompt.template_arguments == arguments
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_nulls_and_neutral_values_change_nothing():
 def test_other_spellings_and_places():
     payload = {"inputs": "hi", "adapter_id": "a", "parameters": {"stop_sequences": "x"}}
     payload["parameters"]["generate_kwargs"] = {"max_tokens": 3}
-    [request] = NativeExchange(payload, SETTINGS).rows
+    [request] = NativeExchange(payload, SETTINGS).requests
     assert (request.adapter, request.options.stop, request.options.max_new_tokens) == (
         "a",
         ["x"],
@@ -175,7 +175,7 @@ def test_other_spellings_and_places():
     ],
 )
 def test_schema_spellings(spelling):
-    [request] = ChatExchange({**CHAT, "response_format": spelling}, SETTINGS).rows
+    [request] = ChatExchange({**CHAT, "response_format": spelling}, SETTINGS).requests
     assert request.options.grammar == Grammar("json", json.dumps(SCHEMA), "response_format")
 
 

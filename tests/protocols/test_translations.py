@@ -14,7 +14,7 @@ def test_a_failed_tool_is_named_and_shown_as_failed():
     result = {"type": "tool_result", "tool_use_id": "a", "content": "no", "is_error": True}
     messages = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
     body = {"messages": messages, "user": "ann", "speed": "standard"}
-    [row] = open_exchange("/v1/messages", body, SETTINGS).rows
+    [row] = open_exchange("/v1/messages", body, SETTINGS).requests
     last = row.prompt.messages[-1]
     assert (last["name"], last["content"], row.caller.user) == ("add", "Error: no", "ann")
 
@@ -34,7 +34,7 @@ def test_tools_that_could_not_be_echoed_are_refused():
 )
 def test_a_chats_own_keys_are_not_dropped(route, body):
     more = {"response_format": {"type": "json_object"}, "reasoning_effort": "low"}
-    [row] = open_exchange(route, body | more, SETTINGS).rows
+    [row] = open_exchange(route, body | more, SETTINGS).requests
     assert row.options.grammar.kind == "json"
     assert row.prompt.template_arguments["reasoning_effort"] == "low"
 
@@ -62,12 +62,12 @@ def test_a_chats_own_keys_are_not_dropped(route, body):
 def test_what_would_be_ignored_in_silence_is_refused(route, more, cause):
     chat = {"messages": [{"role": "user", "content": "hi"}]}
     body = chat if route == "/v1/messages" else {"input": "hi"}
-    assert open_exchange(route, body, SETTINGS).rows
+    assert open_exchange(route, body, SETTINGS).requests
     with pytest.raises(RequestError, match=cause):
         open_exchange(route, body | more, SETTINGS)
 
 
 def test_truncation_auto_is_taken():
-    [row] = open_exchange("/v1/responses", {"input": "hi", "truncation": "auto"}, SETTINGS).rows
+    [row] = open_exchange("/v1/responses", {"input": "hi", "truncation": "auto"}, SETTINGS).requests
     assert row.prompt.messages == [{"role": "user", "content": "hi"}]
     assert (row.options.truncate, row.options.truncation) == (None, None)

@@ -25,7 +25,7 @@ def blended(base, folders, weights):
 
 def ask(handler, blends, prompt=tiny.PROMPTS[1]):
     payloads = ({"inputs": prompt, "adapters": each, "max_new_tokens": 8} for each in blends)
-    rows = [row for each in payloads for row in NativeExchange(each, handler.settings).rows]
+    rows = [row for each in payloads for row in NativeExchange(each, handler.settings).requests]
     return [[each.token.id for each in result.updates] for result in handler.host.complete(rows)]
 
 

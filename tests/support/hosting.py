@@ -51,4 +51,4 @@ class Watcher:
 def chat(handler, payload):
     """What /v1/chat/completions replies, less HTTP."""
     exchange = ChatExchange({"temperature": 0, **payload}, parse_settings({"model": "any"}))
-    return exchange.reply(handler.host.complete(exchange.rows))
+    return exchange.reply(handler.host.complete(exchange.requests))

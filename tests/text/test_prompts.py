@@ -165,9 +165,9 @@ def test_lengths_and_special_tokens_are_as_the_request_or_the_deployment_says(ba
         with pytest.raises(RequestError, match="max_length: the prompt has .* leaves none"):
             handler({"inputs": LONG, "max_length": 5})
         exchange = CompletionExchange({"prompt": "one", "ignore_eos": True}, handler.settings)
-        usage = exchange.reply(handler.host.complete(exchange.rows))["usage"]
+        usage = exchange.reply(handler.host.complete(exchange.requests))["usage"]
         assert usage["completion_tokens"] == 20
-        assert exchange.rows[0].fallback.max_new_tokens == 16
+        assert exchange.requests[0].fallback.max_new_tokens == 16
         [bare] = handler({"inputs": "one", "add_special_tokens": False, "details": True})
         assert bare["details"]["prompt_tokens"] == usage["prompt_tokens"] - 1
 

@@ -153,7 +153,7 @@ def test_a_chat_with_no_length_fills_the_context(base, references, engine):
             ChatExchange({"messages": p, "ignore_eos": True, "temperature": 0}, SETTINGS)
             for p in prompts
         ]
-        results = handler.host.complete([each.rows[0] for each in exchanges])
+        results = handler.host.complete([each.requests[0] for each in exchanges])
     for messages, result in zip(prompts, results, strict=True):
         ids = references["base"].tokenizer.encode(f"[user] {messages[0]['content']}\n[assistant] ")
         expected = references["base"].tokens(ids, 200 - len(ids), eos_token_id=None)
@@ -229,7 +229,7 @@ def test_the_keys_of_tools_and_arguments_stay_text(hermes):
         "messages": [*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO],
         "tools": [tool],
     }
-    tokens = hermes.host.tokenizers.tokenize(ChatExchange(payload, SETTINGS).rows[0]).tokens
+    tokens = hermes.host.tokenizers.tokenize(ChatExchange(payload, SETTINGS).requests[0]).tokens
     assert "".join(token.text for token in tokens).count("</s>") == 2
     assert 2 not in [token.id for token in tokens]
 

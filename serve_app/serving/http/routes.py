@@ -144,7 +144,7 @@ def _model_routes(server: Server) -> APIRouter:
         ) -> Response:
             exchange = open_exchange(path, await read_payload(request, settings), settings)
             async with deadline(deadline_s, account.seconds):
-                job = await server.start(account, exchange.rows)
+                job = await server.start(account, exchange.requests)
                 if exchange.stream:
                     return await streamed_reply(job, exchange, route.dialect, account, deadline_s)
                 return await whole_reply(job, exchange)
@@ -170,7 +170,7 @@ def _model_routes(server: Server) -> APIRouter:
     @routes.post("/v1/messages/count_tokens", **counting)
     async def count_tokens(request: Request) -> Response:
         exchange = MessagesExchange(await read_payload(request, settings), settings)
-        [row] = await with_images_fetched(exchange.rows, settings)
+        [row] = await with_images_fetched(exchange.requests, settings)
         result = await ask(server, "tokenize", row, False)
         return json_response({"input_tokens": len(result.tokens)})
 
