@@ -21,20 +21,21 @@ def available_bytes(root: Path = Path("/")) -> int:
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:
     membership = root / "proc/self/cgroup"
-    if membership.exists():
-        for line in membership.read_text().splitlines():
-            _, controller, path = line.split(":", 2)
-            if controller not in _CGROUP_FILES:
-                continue
-            mount, limit, usage, cache = _CGROUP_FILES[controller]
-            # Any ancestor may set the limit, and a container may see its own group as the root.
-            innermost = Path(path.lstrip("/"))
-            for group in (innermost, *innermost.parents):
-                folder = root / "sys/fs/cgroup" / mount / group
-                with suppress(OSError, ValueError):  # there is no such group, or its limit is "max"
-                    stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                    used = int((folder / usage).read_text()) - int(stat.get(cache, 0))
-                    yield max(0, int((folder / limit).read_text()) - used)
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        mount, limit, usage, cache = _CGROUP_FILES[controller]
+        # Any ancestor may set the limit, and a container may see its own group as the root.
+        innermost = Path(path.lstrip("/"))
+        for group in (innermost, *innermost.parents):
+            folder = root / "sys/fs/cgroup" / mount / group
+            with suppress(OSError, ValueError):  # there is no such group, or its limit is "max"
+                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                used = int((folder / usage).read_text()) - int(stat.get(cache, 0))
+                yield max(0, int((folder / limit).read_text()) - used)
 
 
 def free_bytes(device: torch.device, gpu_share: float) -> int:

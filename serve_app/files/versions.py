@@ -45,6 +45,12 @@ def deciding_files(artifact: Artifact) -> dict[str, Path]:
     return files | {f"{file.parent.name}/{file.name}": file for file in _inner_files(artifact)}
 
 
+def stage_files(folder: Path) -> list[Path]:
+    """The configs and weights of sentence-transformers' stages, such as `2_Dense`."""
+    files = folder.glob("[0-9]*_*/*")
+    return [file for file in files if STAGE_FILE.fullmatch(f"{file.parent.name}/{file.name}")]
+
+
 def may_decide_answers(file: Path) -> bool:
     """By its name alone. A log that a trainer still appends to does not."""
     has_suffix = file.name.endswith((*WEIGHT_SUFFIXES, ".index.json", ".jinja"))
@@ -103,9 +109,7 @@ def _describes_inputs(file: Path) -> bool:
 def _inner_files(artifact: Artifact) -> list[Path]:
     """A tokenizer's named templates, sentence-transformers' stages, and an X-LoRA's experts."""
     files = list((artifact.tokenizer_folder or artifact.folder).glob(f"{NAMED_TEMPLATES}/*.jinja"))
-    for file in artifact.folder.glob("[0-9]*_*/*"):
-        if STAGE_FILE.fullmatch(f"{file.parent.name}/{file.name}"):
-            files.append(file)
+    files += stage_files(artifact.folder)
     if artifact.kind == "adapter":
         config = optional_json(artifact.folder / CONFIG_FILE["adapter"])
         if str(config.get("peft_type")).upper() == "XLORA":

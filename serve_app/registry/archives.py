@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import IO
 
-from serve_app.files.locate import STAGE_FILE, Artifact, Pin, fetch
+from serve_app.files.locate import Artifact, Pin, fetch
 from serve_app.files.scratch import lock_folder, scratch_folder
-from serve_app.files.versions import combined_digest, deciding_files, digests_of
+from serve_app.files.versions import combined_digest, deciding_files, digests_of, stage_files
 from serve_app.registry.table import Entry
 
 
@@ -60,10 +60,7 @@ def _of_the_run(artifact: Artifact) -> list[Path]:
     """Files beside a checkpoint that are read for it, and that its version does not cover."""
     files = []
     for run in artifact.config_folders[1:]:
-        stages = run.glob("[0-9]*_*/*")
-        files += [
-            each for each in stages if STAGE_FILE.fullmatch(f"{each.parent.name}/{each.name}")
-        ]
+        files += stage_files(run)
         files += run.glob("config.json")
     return sorted(files)
 

@@ -153,8 +153,7 @@ class Registry:
             aliases = dict(self._table.requested.aliases)
             if aliases.pop(name, None) is None:
                 raise RequestError(f"No alias {name!r} was set by request.", Fault.UNKNOWN_MODEL)
-            table = self._requesting(aliases=aliases)
-            self._commit(table)
+            self._commit(self._requesting(aliases=aliases))
 
     def pause(self, release: str, until: float) -> None:
         with self._writing:

@@ -119,7 +119,7 @@ class ModelHost:
     @property
     def rows(self) -> int:
         """Rows running and waiting."""
-        return len(self._tickets.specs())
+        return self._tickets.count()
 
     def held_adapters(self) -> set[str | None]:
         """The names that a new row would cause no load for."""

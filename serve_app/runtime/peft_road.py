@@ -54,6 +54,10 @@ class PeftRoad:
         with self._recipes_lock:
             return self._recipes.get(layout)
 
+    def _remember(self, layout: Hashable, recipe: Recipe) -> None:
+        with self._recipes_lock:
+            self._recipes[layout] = recipe
+
     def convert(self, described: Described) -> AppliedAdapter:
         base = with_weights(self._base.model)
         trained_on = self._heads.to_adapt(described.head, described.artifact, described.saved, base)
@@ -70,10 +74,10 @@ class PeftRoad:
             acts = has_effect(lowered)  # so that both roads judge alike
             # With weights of zero, a wrong recipe would give the right tensors too.
             if has_a_term(lowered) and admission.tier is Tier.LOWERED:
-                with suppress(UnsupportedError), self._recipes_lock:  # as for a term on the head
+                with suppress(UnsupportedError):  # as for a term on the head
                     [packed] = self._engines.pack(lowered).variants
                     if as_lowered(packed).equals(admission.variants[0]):
-                        self._recipes[described.layout] = recipe
+                        self._remember(described.layout, recipe)
         unneeded = [*applied.tensor_map.harmless, *applied.tensor_map.untrained]
         if unneeded:
             logger.info("Text does not need %s of %s.", listed(unneeded, 3), saved.folder)

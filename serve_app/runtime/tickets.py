@@ -34,6 +34,10 @@ class Tickets:
         self._open: dict[str, Ticket] = {}
         self._lock = threading.Lock()
 
+    def count(self) -> int:
+        with self._lock:
+            return len(self._open)
+
     def specs(self) -> list[RowSpec]:
         with self._lock:
             return [ticket.spec for ticket in self._open.values()]

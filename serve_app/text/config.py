@@ -81,9 +81,8 @@ class TextConfigs:
         if config is None:
             with unchanged(adapter):
                 config = self._read(adapter)
-                if (
-                    side_digests_of(adapter, deciding_files(adapter)) != side_digests
-                ):  # or other adapters would get it
+                # Other adapters with these digests will be given this config.
+                if side_digests_of(adapter, deciding_files(adapter)) != side_digests:
                     raise FilesChangedError(adapter.name)
             with self._lock:
                 self._recent[key] = config

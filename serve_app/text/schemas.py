@@ -92,7 +92,7 @@ class Validated:
         self._has_called |= bool(update.tool_calls)
         if self._calls is not None:
             for call in update.tool_calls:
-                validator = (self._calls or {}).get(call.name)
+                validator = self._calls.get(call.name)
                 if validator is None:
                     message = f"The model called {call.name[:64]!r}, which it may not call."
                     raise RequestError(message, Fault.GENERATION)

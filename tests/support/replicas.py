@@ -1,4 +1,4 @@
-"""Hosts that share a registry stand for replicas. tests/cluster has real ones."""
+"""Hosts that share a registry stand for replicas. tests/serving/cluster has real ones."""
 
 import threading
 from contextlib import ExitStack, closing

@@ -97,7 +97,7 @@ class Catalog:
         name = plain_adapter_name(name)
         version = self.names.version(name) or self.folders.version(name)
         if version is None and self._hub.allows(name):
-            version = Version(name, None, lambda: self._hub.locate(name)[0])
+            version = self._unpinned(name)
         if version is None:
             raise self._unknown(self.names, name)
         try:
@@ -194,9 +194,13 @@ class Catalog:
         self.loads += version not in self.cache.pinned
         return loaded
 
+    def _unpinned(self, name: str) -> Version:
+        """Whichever commit the hub gives for the name."""
+        return Version(name, None, lambda: self._hub.locate(name)[0])
+
     def _pin_and_acquire(self, name: str) -> LoadedAdapter:
         """A branch's commit holds for all replicas once one of them has loaded it."""
-        unpinned = Version(name, None, lambda: self._hub.locate(name)[0])
+        unpinned = self._unpinned(name)
         self._failures.raise_if_recent(unpinned)
         try:
             artifact, commit = self._hub.locate(name)
