@@ -16,7 +16,7 @@ from serve_app.errors import RequestError
 from serve_app.findings import RefusedError
 from serve_app.messages import Grammar
 from tests.support import tiny
-from tests.support.hosting import hosting, request, tokens
+from tests.support.hosting import KERNELS, hosting, request, tokens
 from tests.support.methods import (
     LOWERED,
     METHODS,
@@ -307,7 +307,7 @@ def test_each_tier_on_a_quantized_base(zoo, bits):
     with hosting(base, adapters=adapters, quantization=bits) as host:
         rows = [request(PROMPTS[1], name, 6) for name in names]
         assert [tier_of(host, name) for name in names] == list(map(expected_tier, names))
-        assert "CPU kernels" in host.info().engine_reason
+        assert KERNELS in host.info().engine_reason
         if bits == "4bit":
             assert tokens(host, *rows) == expected
         else:  # an 8-bit layer picks its outlier columns from the whole batch

@@ -17,7 +17,7 @@ from serve_app.engine.model.runner import Runner
 from serve_app.messages import Grammar, RowSpec
 from tests.support import tiny
 from tests.support.families import FAMILIES, LEFT_OUT
-from tests.support.hosting import hosting, request, tokens
+from tests.support.hosting import KERNELS, hosting, request, tokens
 from tests.support.kernels import compare_with_plain_kernels
 
 OPENING = list(range(10, 80))
@@ -71,7 +71,7 @@ def test_a_mixed_batch_and_then_rows_alone(tmp_path, family):
     base, adapters, models = save(tmp_path, family)
     with hosting(base, adapters=adapters, **TIGHT) as host:
         info = host.info()
-        assert "(CPU kernels), and its decode steps are replayed" in info.engine_reason
+        assert f"({KERNELS}), and its decode steps are replayed" in info.engine_reason
         assert {adapter.tier for adapter in info.adapters} == {"lowered"}
         together = answers(host, models)
         assert len(set(map(tuple, together))) > 0.7 * len(together), "the answers must differ"
@@ -111,7 +111,7 @@ def test_bfloat16_passes_the_probe(tmp_path, family):
     # In 16 bits, transformers' own experts need widths that are multiples of 8.
     base, adapters, _ = save(tmp_path, family, {"moe_intermediate_size": 24})
     with hosting(base, adapters=adapters, dtype="bfloat16") as host:
-        assert "CPU kernels" in host.info().engine_reason
+        assert KERNELS in host.info().engine_reason
         assert {adapter.tier for adapter in host.info().adapters} == {"lowered"}
 
 

@@ -7,7 +7,7 @@ from serve_app.base.linears import inner_linears
 from serve_app.errors import LoadError
 from serve_app.files.sources import DEMO_FOLDER
 from tests.support import tiny
-from tests.support.hosting import Watcher, hosting, request, tokens
+from tests.support.hosting import KERNELS, Watcher, hosting, request, tokens
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTINUOUS = "llama mistral qwen2 qwen3 gptj gpt2 gemma2 phi3 gpt_neox opt".split()
@@ -55,7 +55,7 @@ def test_a_mixed_batch(family, engine):
         info = host.info()
         is_continuous = architecture in CONTINUOUS and engine != "padded"
         assert {a.engine for a in info.adapters} == {"continuous" if is_continuous else "padded"}
-        assert ("CPU kernels" in info.engine_reason) == (is_continuous and engine == "tuned")
+        assert (KERNELS in info.engine_reason) == (is_continuous and engine == "tuned")
         assert tokens(host, *(request(*key) for key in expected)) == list(expected.values())
         for key in list(expected)[1::4]:
             assert tokens(host, request(*key)) == [expected[key]]
@@ -151,7 +151,7 @@ def test_half_precision_scores_stay_close_to_float32(tmp_path, architecture, dty
         request(prompt, name, 8, top_logprobs=0) for name in adapters for prompt in tiny.PROMPTS
     ]
     with hosting(base, adapters=adapters, dtype=dtype, engine="continuous") as host:
-        assert "CPU kernels" in host.info().engine_reason
+        assert KERNELS in host.info().engine_reason
         results = host.complete(rows)
     errors = []
     for row, result in zip(rows, results, strict=True):

@@ -3,15 +3,21 @@
 import queue
 from contextlib import contextmanager
 
+import torch
+
 from serve_app import EndpointHandler
 from serve_app.messages import Failure, Options, RowSpec, is_last
 from serve_app.protocols.openai import ChatExchange
 from serve_app.settings import parse_settings
 
+GPUS = int(torch.cuda.is_available())
+KERNELS = "Triton kernels" if GPUS else "CPU kernels"
+
 
 @contextmanager
 def hosting(model, **settings):
-    with EndpointHandler(model, **{"dtype": "float32", "num_gpus": 0, **settings}) as handler:
+    """On a card if there is one. PEFT's answers, which tests compare with, come from the CPU."""
+    with EndpointHandler(model, **{"dtype": "float32", "num_gpus": GPUS, **settings}) as handler:
         yield handler.host
 
 
