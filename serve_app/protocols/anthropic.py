@@ -6,11 +6,11 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
 from serve_app import constraints as c
-from serve_app.errors import Fault, RequestError
+from serve_app.errors import RequestError
 from serve_app.known_keys import OFF, Harmless, always, when
 from serve_app.messages import text_part
 from serve_app.protocols import as_chat
@@ -18,21 +18,15 @@ from serve_app.protocols.as_chat import ChatTranslation, Json
 from serve_app.protocols.blocks import Block, Blocks, Change
 from serve_app.protocols.chats import CACHING_HINTS
 from serve_app.protocols.dialect import Dialect
+from serve_app.protocols.openai import STATUSES, kind_of_error
 from serve_app.protocols.openai_shapes import ChatParameters
-from serve_app.protocols.payload import Payload, Text, TextOr, without_nulls
+from serve_app.protocols.payload import ByType, Payload, Some, Text, TextOr, aliases, without_nulls
 from serve_app.settings import Settings
 
 _DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
-}
-_ERROR_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
 }
 
 
@@ -65,16 +59,14 @@ class _LinkedImage(Payload):
 
 class _Image(_AnyBlock):
     type: Literal["image"]
-    source: Annotated[_InlineImage | _LinkedImage, Field(discriminator="type")]
+    source: ByType[_InlineImage | _LinkedImage]
 
 
 class _DocumentSource(Payload):
     harmless = always("media_type")
 
     type: str
-    content: TextOr[Annotated[_Text | _Image, Field(discriminator="type")]] = Field(
-        "", validation_alias=AliasChoices("data", "content")
-    )
+    content: TextOr[ByType[_Text | _Image]] = aliases("data", "content", default="")
 
     @field_validator("type")
     @classmethod
@@ -122,15 +114,13 @@ class _ToolResult(_AnyBlock):
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: TextOr[Annotated[_Said, Field(discriminator="type")]] = ""
+    content: TextOr[ByType[_Said]] = ""
     is_error: bool = False
 
 
 class _Message(Payload):
     role: Literal["user", "assistant", "system"]
-    content: TextOr[
-        Annotated[_Said | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
-    ]
+    content: TextOr[ByType[_Said | _Thinking | _ToolUse | _ToolResult]]
 
 
 class _Tool(_AnyBlock):
@@ -190,7 +180,7 @@ class MessagesRequest(ChatParameters):
         **when(OFF, "mcp_servers"),
     }
 
-    messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
+    messages: Some[_Message]
     system: TextOr[_Text] = ""
     tools: list[_Tool] = Field(default_factory=list, fail_fast=True)
     tool_choice: _ToolChoice = _ToolChoice()
@@ -256,13 +246,14 @@ def _block(block: Block) -> Json:
 
 def _ending(answer: Blocks) -> Json:
     last = answer.last
+    has_calls = any(block.call for block in answer.blocks)
     reason = None
     if last and last.finish == "length":
         reason = "max_tokens"
     elif last and last.stop:
         reason = "stop_sequence"
     elif last and last.finish:
-        reason = "tool_use" if answer.has_calls else "end_turn"
+        reason = "tool_use" if has_calls else "end_turn"
     return {"stop_reason": reason, "stop_sequence": last.stop if last else None}
 
 
@@ -374,10 +365,8 @@ class AnthropicError(TypedDict):
 
 
 def _describe(error: RequestError, status: int) -> AnthropicError:
-    kind = _ERROR_TYPES.get(status, "api_error" if status >= 424 else "invalid_request_error")
+    kind = "request_too_large" if status == 413 else kind_of_error(status, "api_error")
     return AnthropicError(type="error", error={"type": kind, "message": error.message})
 
 
-ANTHROPIC = Dialect(
-    _describe, AnthropicError, {Fault.INVALID: 400, Fault.UNKNOWN_MODEL: 404}, names_events=True
-)
+ANTHROPIC = Dialect(_describe, AnthropicError, STATUSES, names_events=True)

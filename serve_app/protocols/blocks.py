@@ -30,10 +30,6 @@ class Blocks:
     reasoning_tokens: int = 0
     last: Update | None = None
 
-    @property
-    def has_calls(self) -> bool:
-        return any(block.call for block in self.blocks)
-
     def add(self, update: Update) -> Iterator[Change]:
         self.tokens += 1
         self.reasoning_tokens += update.is_reasoning

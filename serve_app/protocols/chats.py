@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from serve_app.errors import RequestError
 from serve_app.known_keys import OFF, Harmless, always, when
 from serve_app.messages import Image, Part, text_part
-from serve_app.protocols.payload import Payload, Text, TextOr, aliases, without_nulls
+from serve_app.protocols.payload import ByType, Payload, Text, TextOr, aliases, without_nulls
 
 CACHING_HINTS = always("cache_control prompt_cache_breakpoint")
 """Prefixes are reused here without being marked."""
@@ -109,7 +109,7 @@ class Message(Payload):
     }
 
     role: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,63}$")]
-    content: TextOr[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
+    content: TextOr[ByType[TextPart | ImagePart]] | None = None
     name: str | None = None
     reasoning: str | None = aliases("reasoning", "reasoning_content", "thinking")
     tool_calls: Annotated[list[EarlierCall], Field(fail_fast=True)] | None = None

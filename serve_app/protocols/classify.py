@@ -26,7 +26,7 @@ from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.limits import check_prompts
 from serve_app.protocols.openai_shapes import Prompts, Usage, as_prompts
 from serve_app.protocols.parameters import Pooling
-from serve_app.protocols.payload import Text, aliases
+from serve_app.protocols.payload import Some, Text, aliases
 from serve_app.settings import Settings
 
 
@@ -75,13 +75,16 @@ class TaggedText(TypedDict):
     entities: list[Entity]
 
 
-class ClassifyReply(TypedDict):
+class Listing(TypedDict):
     id: str
     object: Literal["list"]
     created: int
     model: str
-    data: list[Classified | TaggedText]
     usage: Usage
+
+
+class ClassifyReply(Listing):
+    data: list[Classified | TaggedText]
 
 
 class LabelScore(TypedDict):
@@ -105,14 +108,8 @@ class ClassifyExchange(Exchange):
         self.requests = rows_for(prompts, body, "classify", "input", settings)
 
     def reply(self, results: Sequence[Result]) -> ClassifyReply:
-        return ClassifyReply(
-            id=f"classify-{uuid.uuid4().hex}",
-            object="list",
-            created=int(time.time()),
-            model=results[0].start.model,
-            data=[self._item(index, result) for index, result in enumerate(results)],
-            usage=usage_of(results),
-        )
+        data = [self._item(index, result) for index, result in enumerate(results)]
+        return {**listing("classify", results), "data": data}
 
     def _item(self, index: int, result: Result) -> Classified | TaggedText:
         found = result.classification
@@ -131,7 +128,7 @@ _OneOrTwo = Annotated[list[Text], Field(min_length=1, max_length=2)]
 
 
 class PredictRequest(Scoring):
-    inputs: Text | _OneOrTwo | Annotated[list[_OneOrTwo], Field(min_length=1, fail_fast=True)]
+    inputs: Text | _OneOrTwo | Some[_OneOrTwo]
     """A text, a list of two that is one pair, or for a batch a list of such lists."""
 
 
@@ -158,6 +155,16 @@ def rows_for(
     check_prompts(prompts, field, settings, settings.limits.texts)
     options = body.options()
     return [body.row(prompt, options, task=task) for prompt in prompts]
+
+
+def listing(id_prefix: str, results: Sequence[Result]) -> Listing:
+    return Listing(
+        id=f"{id_prefix}-{uuid.uuid4().hex}",
+        object="list",
+        created=int(time.time()),
+        model=results[0].start.model,
+        usage=usage_of(results),
+    )
 
 
 def usage_of(results: Sequence[Result]) -> Usage:

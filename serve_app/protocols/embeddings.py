@@ -4,23 +4,26 @@ import base64
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import Field
 from typing_extensions import TypedDict
 
-from serve_app.messages import Embedded, Result
+from serve_app.messages import Embedded, Options, Result
 from serve_app.protocols.classify import rows_for, usage_of
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.openai_shapes import Prompts, Usage, as_prompts
 from serve_app.protocols.parameters import Pooling
-from serve_app.protocols.payload import Payload, Text, flattened
+from serve_app.protocols.payload import Payload, Some, Text, flattened
 from serve_app.settings import Settings
 
-_Body = TypeVar("_Body", bound=Pooling)
+
+class _Normalizing(Pooling):
+    def options(self, **added: Any) -> Options:
+        """OpenAI's and TEI's clients count on vectors of length 1."""
+        return super().options(normalize=self.normalize is not False, **added)
 
 
-class EmbeddingsRequest(Pooling):
+class EmbeddingsRequest(_Normalizing):
     input: Prompts
     """Text, token ids, or a list of either."""
     encoding_format: Literal["float", "base64"] | None = None
@@ -39,14 +42,9 @@ class EmbeddingsReply(TypedDict):
     usage: Usage
 
 
-def _normalizing(body: _Body) -> _Body:
-    """OpenAI's and TEI's clients count on vectors of length 1."""
-    return body.model_copy(update={"normalize": body.normalize is not False})
-
-
 class EmbeddingsExchange(Exchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
-        body = _normalizing(EmbeddingsRequest.parse(payload, settings))
+        body = EmbeddingsRequest.parse(payload, settings)
         self.requests = rows_for(as_prompts(body.input), body, "embed", "input", settings)
         self._in_base64 = body.encoding_format == "base64"
 
@@ -59,13 +57,13 @@ class EmbeddingsExchange(Exchange):
         return EmbeddingsReply(object="list", model=model, data=data, usage=usage_of(results))
 
 
-class EmbedRequest(Pooling):
+class EmbedRequest(_Normalizing):
     inputs: Prompts
 
 
 class EmbedExchange(Exchange):
     def __init__(self, payload: Mapping[str, Any], settings: Settings) -> None:
-        body = _normalizing(EmbedRequest.parse(payload, settings))
+        body = EmbedRequest.parse(payload, settings)
         self.requests = rows_for(as_prompts(body.inputs), body, "embed", "inputs", settings)
 
     def reply(self, results: Sequence[Result]) -> list[list[float]]:
@@ -74,7 +72,7 @@ class EmbedExchange(Exchange):
 
 class _Sentences(Payload):
     source_sentence: Text
-    sentences: Annotated[list[Text], Field(min_length=1, fail_fast=True)]
+    sentences: Some[Text]
 
 
 class SimilarityRequest(Pooling):

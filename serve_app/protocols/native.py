@@ -25,7 +25,7 @@ from serve_app.protocols.classify import entities_of, ranked_labels
 from serve_app.protocols.dialect import Dialect, Exchange
 from serve_app.protocols.limits import check_prompts
 from serve_app.protocols.parameters import ANY_CASE, Pooling, ProcessorArguments, Sampling, TopCount
-from serve_app.protocols.payload import Payload, Text, flattened
+from serve_app.protocols.payload import Payload, Some, Text, flattened
 from serve_app.settings import Settings
 
 Route = Literal["/", "/generate", "/generate_stream"]
@@ -53,7 +53,7 @@ _Chat = Annotated[Messages, Tag("<chat>")]
 Item = Annotated[
     _Text | _Named | _Chat, Discriminator(lambda value: _shape(value).replace("list", "chat"))
 ]
-_List = Annotated[list[Item], Field(min_length=1, fail_fast=True), Tag("<list>")]
+_List = Annotated[Some[Item], Tag("<list>")]
 
 
 _NOT_FOR_GENERATING = {

@@ -60,8 +60,7 @@ class _OpenAiExchange(Exchange):
         self._wants_logprobs = options.top_logprobs is not None
         self._id = uuid.uuid4().hex
         self._created = int(time.time())
-        self._model = ""
-        self._version = ""
+        self._start = Start("", 0, None)
         self._prompt_tokens = self._cached_tokens = 0
         self._completion_tokens = self._reasoning_tokens = 0
 
@@ -89,8 +88,7 @@ class _OpenAiExchange(Exchange):
     def _account(self, index: int, updates: list[Update]) -> shapes.ReplyChoice:
         start = updates[0].start
         if start:
-            self._model = start.model
-            self._version = start.version
+            self._start = start
         if start and index % self._copies == 0:
             self._prompt_tokens += start.prompt_tokens
             self._cached_tokens += start.cached_tokens
@@ -121,8 +119,8 @@ class _OpenAiExchange(Exchange):
             id=f"{prefix}-{self._id}",
             object=kind,
             created=self._created,
-            model=self._model,
-            system_fingerprint=f"peft-serve-{__version__}-{self._version}",
+            model=self._start.model,
+            system_fingerprint=f"peft-serve-{__version__}-{self._start.version}",
             choices=choices,
         )
         if choices and "prompt_token_ids" in choices[0] and prefix == "chatcmpl":
@@ -313,6 +311,7 @@ def _chosen(token: Token) -> shapes.ChosenChatToken:
     return {**_chat_token(token), "top_logprobs": [_chat_token(t) for t in token.alternatives]}
 
 
+STATUSES = {Fault.INVALID: 400, Fault.UNKNOWN_MODEL: 404}
 _CODES = {Fault.UNKNOWN_MODEL: "model_not_found", Fault.UNAUTHORIZED: "invalid_api_key"}
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -322,16 +321,20 @@ _ERROR_TYPES = {
 }
 
 
+def kind_of_error(status: int, of_the_server: str) -> str:
+    usual = of_the_server if status >= 424 else "invalid_request_error"
+    return _ERROR_TYPES.get(status, usual)
+
+
 def _describe(error: RequestError, status: int) -> shapes.OpenAiError:
-    usual = "server_error" if status >= 424 else "invalid_request_error"
     detail = shapes.ErrorDetail(
         # The model's side knows a prompt by its native name.
         message=re.sub(r"^inputs(?=[:.])", "prompt", error.message),
-        type=_ERROR_TYPES.get(status, usual),
+        type=kind_of_error(status, "server_error"),
         param="prompt" if error.field == "inputs" else error.field,
         code=error.code or _CODES.get(error.fault),
     )
     return shapes.OpenAiError(error=detail, error_type=error_type(error))
 
 
-OPENAI = Dialect(_describe, shapes.OpenAiError, {Fault.INVALID: 400, Fault.UNKNOWN_MODEL: 404})
+OPENAI = Dialect(_describe, shapes.OpenAiError, STATUSES)

@@ -11,8 +11,9 @@ from serve_app.known_keys import Harmless, always, when
 from serve_app.messages import Prompt, Token
 from serve_app.protocols.chats import CACHING_HINTS, Messages
 from serve_app.protocols.parameters import ProcessorArguments, Sampling, TopCount
-from serve_app.protocols.payload import Payload, Text, aliases
+from serve_app.protocols.payload import Payload, Some, Text, aliases
 
+_MAX_TOKENS = ("max_completion_tokens", "max_tokens", "max_new_tokens")
 _Word = Annotated[str, Field(pattern=r"^[a-z]{1,16}$")]
 
 
@@ -23,9 +24,9 @@ def _shape(value: object) -> str:
 
 
 _Text = Annotated[Text, Tag("<text>")]
-_Ids = Annotated[list[c.Count], Field(min_length=1, fail_fast=True), Tag("<ids>")]
+_Ids = Annotated[Some[c.Count], Tag("<ids>")]
 _Item = Annotated[_Text | _Ids, Discriminator(lambda value: _shape(value).replace("list", "ids"))]
-_List = Annotated[list[_Item], Field(min_length=1, fail_fast=True), Tag("<list>")]
+_List = Annotated[Some[_Item], Tag("<list>")]
 Prompts = Annotated[_Text | _Ids | _List, Discriminator(_shape)]
 
 
@@ -46,9 +47,7 @@ class OpenAiSampling(Sampling):
         "store prediction prompt_cache_retention prompt_cache_options"
     )
 
-    max_new_tokens: c.Positive | None = aliases(
-        "max_completion_tokens", "max_tokens", "max_new_tokens"
-    )
+    max_new_tokens: c.Positive | None = aliases(*_MAX_TOKENS)
     stream: bool | None = None
     include_stop_str_in_output: bool | None = None
 
@@ -86,9 +85,7 @@ class OpenAiRequest(OpenAiSampling):
 class CompletionRequest(OpenAiRequest):
     prompt: Prompts
     """Text, token ids, or a list of either."""
-    max_new_tokens: c.Count | None = aliases(
-        "max_completion_tokens", "max_tokens", "max_new_tokens"
-    )
+    max_new_tokens: c.Count | None = aliases(*_MAX_TOKENS)
     """0 gives the prompt alone, and needs `echo`."""
     echo: bool | None = None
     logprobs: TopCount | None = None
@@ -104,11 +101,13 @@ class Function(Payload):
     """Hold its calls to `parameters`, even when the model need not call."""
 
 
-class Tool(Payload):
-    harmless = CACHING_HINTS
-
+class NamedTool(Payload):
     type: Literal["function"] = "function"
     function: Function
+
+
+class Tool(NamedTool):
+    harmless = CACHING_HINTS
 
     @model_validator(mode="before")
     @classmethod
@@ -119,14 +118,9 @@ class Tool(Payload):
         return values
 
 
-class NamedTool(Payload):
-    type: Literal["function"] = "function"
-    function: Function
-
-
 class _Allowed(Payload):
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[list[NamedTool], Field(min_length=1, fail_fast=True)]
+    tools: Some[NamedTool]
 
 
 class AllowedTools(Payload):

@@ -146,14 +146,9 @@ class Addressed(Payload):
         return tuple(item for item in (self.adapters or {}).items() if abs(item[1]) > 1e-30)
 
     def row(self, prompt: Prompt, options: Options, **more: Any) -> RowSpec:
-        return RowSpec(
-            prompt, options, self.adapter_name, caller=self.caller, blend=self.blend, **more
-        )
-
-    @property
-    def caller(self) -> Caller:
         user = self.safety_identifier if self.user is None else self.user
-        return Caller(_short(self.cache_salt), _short(self.prompt_cache_key), _short(user))
+        caller = Caller(_short(self.cache_salt), _short(self.prompt_cache_key), _short(user))
+        return RowSpec(prompt, options, self.adapter_name, caller=caller, blend=self.blend, **more)
 
     def options(self, **added: Any) -> Options:
         """`added` holds what the dialect adds."""

@@ -29,11 +29,15 @@ _REFUSED_KEY = "refused_key"
 _CHANGE_ONLY_THE_WAIT = ("priority", "service_tier")
 _SUPERSEDES_OTHERS = "max_completion_tokens"  # OpenAI's rule
 
+_T = TypeVar("_T")
 Text = Annotated[str, Field(min_length=1)]
+Some = Annotated[list[_T], Field(min_length=1, fail_fast=True)]
+ByType = Annotated[_T, Field(discriminator="type")]
 
 
-def aliases(*names: str) -> Any:
-    return Field(None, validation_alias=AliasChoices(*names))
+def aliases(*names: str, default: object = None) -> Any:
+    """A default of `...` makes the field required."""
+    return Field(default, validation_alias=AliasChoices(*names))
 
 
 def without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,8 +148,7 @@ def _text_or_parts(value: object) -> str:
     return "<parts>" if isinstance(value, list) else "<text>"
 
 
-_Part = TypeVar("_Part")
 TextOr = Annotated[
-    Annotated[str, Tag("<text>")] | Annotated[list[_Part], Field(fail_fast=True), Tag("<parts>")],
+    Annotated[str, Tag("<text>")] | Annotated[list[_T], Field(fail_fast=True), Tag("<parts>")],
     Discriminator(_text_or_parts),
 ]

@@ -1,24 +1,21 @@
 """Score documents against a query: `/rerank` in Cohere's shape and in TEI's, and `/score`."""
 
-import time
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import BeforeValidator
 from typing_extensions import TypedDict
 
 from serve_app import constraints as c
 from serve_app.errors import RequestError
 from serve_app.known_keys import always, when
 from serve_app.messages import Classification, Pair, Result, RowSpec
-from serve_app.protocols.classify import Scoring, rows_for, scores, usage_of
+from serve_app.protocols.classify import Listing, Scoring, listing, rows_for, scores, usage_of
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.openai_shapes import Usage
-from serve_app.protocols.payload import Payload, Text, aliases
+from serve_app.protocols.payload import Payload, Some, Text, aliases
 from serve_app.settings import Settings
-
-_SOME = Field(min_length=1, fail_fast=True)
 
 
 class _Ranking(Scoring):
@@ -54,8 +51,8 @@ _AnyDocument = Annotated[
 
 class RerankRequest(_Ranking):
     query: Text
-    documents: Annotated[list[_AnyDocument], _SOME] | None = None
-    texts: Annotated[list[str], _SOME] | None = None
+    documents: Some[_AnyDocument] | None = None
+    texts: Some[str] | None = None
     """In place of `documents`. It asks for TEI's reply, a bare list."""
     top_n: c.Count | None = aliases("top_n", "top_k")
     """0 is all."""
@@ -119,13 +116,9 @@ class RerankExchange(Exchange):
 
 
 class ScoreRequest(_Ranking):
-    queries: Text | Annotated[list[Text], _SOME] = Field(
-        validation_alias=AliasChoices("queries", "text_1")
-    )
+    queries: Text | Some[Text] = aliases("queries", "text_1", default=...)
     """One for all documents, or one for each."""
-    documents: str | Annotated[list[str], _SOME] = Field(
-        validation_alias=AliasChoices("documents", "text_2")
-    )
+    documents: str | Some[str] = aliases("documents", "text_2", default=...)
 
 
 class Scored(TypedDict):
@@ -134,13 +127,8 @@ class Scored(TypedDict):
     score: float
 
 
-class ScoreReply(TypedDict):
-    id: str
-    object: Literal["list"]
-    created: int
-    model: str
+class ScoreReply(Listing):
     data: list[Scored]
-    usage: Usage
 
 
 class ScoreExchange(Exchange):
@@ -157,14 +145,8 @@ class ScoreExchange(Exchange):
 
     def reply(self, results: Sequence[Result]) -> ScoreReply:
         found = enumerate(_scores(results))
-        return ScoreReply(
-            id=f"score-{uuid.uuid4().hex}",
-            object="list",
-            created=int(time.time()),
-            model=results[0].start.model,
-            data=[Scored(index=index, object="score", score=score) for index, score in found],
-            usage=usage_of(results),
-        )
+        data = [Scored(index=index, object="score", score=score) for index, score in found]
+        return {**listing("score", results), "data": data}
 
 
 def _classifications(results: Sequence[Result]) -> list[Classification]:

@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Discriminator, Field, Tag
+from pydantic import Discriminator, Field, Tag
 
 from serve_app import constraints as c
 from serve_app.known_keys import OFF, Harmless, always, when
 from serve_app.protocols.chats import CACHING_HINTS, Detail
 from serve_app.protocols.openai_shapes import ChatParameters
-from serve_app.protocols.payload import Payload, Text, TextOr
+from serve_app.protocols.payload import ByType, Payload, Text, TextOr, aliases
 
 
 class TextPart(Payload):
@@ -26,7 +26,7 @@ class ImagePart(Payload):
     detail: Detail | None = None
 
 
-_Content = TextOr[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
+_Content = TextOr[ByType[TextPart | ImagePart]]
 
 
 class _AnyItem(Payload):
@@ -58,7 +58,7 @@ class Call(_AnyItem):
     call_id: str
     name: str
     namespace: str | None = None
-    arguments: str = Field(validation_alias=AliasChoices("arguments", "input"))
+    arguments: str = aliases("arguments", "input", default=...)
     """JSON, or for a custom tool any text."""
 
 
@@ -122,9 +122,7 @@ class CustomTool(_AnyTool):
 
 class Namespace(_AnyTool):
     type: Literal["namespace"]
-    tools: list[Annotated[Function | CustomTool, Field(discriminator="type")]] = Field(
-        fail_fast=True
-    )
+    tools: list[ByType[Function | CustomTool]] = Field(fail_fast=True)
 
 
 Tool = Annotated[

@@ -15,7 +15,7 @@ from serve_app.messages import ModelInfo, Result, Token
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.openai import TO_THE_END, CompletionExchange
 from serve_app.protocols.openai_shapes import OpenAiRequest, PromptLogprobs, prompt_logprobs
-from serve_app.protocols.payload import Payload, without_nulls
+from serve_app.protocols.payload import Payload, Some, without_nulls
 from serve_app.settings import Settings
 from serve_app.settings.model import check_alias
 from serve_app.settings.values import Weights
@@ -57,7 +57,7 @@ class LoadRequest(UnloadRequest):
 class TokensRequest(OpenAiRequest):
     harmless = when(OFF, "features")
 
-    token_ids: Annotated[list[c.Count], Field(min_length=1, fail_fast=True)]
+    token_ids: Some[c.Count]
     sampling_params: dict[str, Any] = Field(default_factory=dict)
     """The parameters of `/v1/completions`. They may also go beside it."""
     request_id: str | None = None
