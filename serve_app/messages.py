@@ -113,9 +113,18 @@ class Tools:
     """If any are named, it may call no others."""
 
     @property
+    def functions(self) -> list[dict[str, Any]]:
+        return [tool["function"] for tool in self.definitions]
+
+    @property
+    def callable_functions(self) -> list[dict[str, Any]]:
+        names = self.required or self.allowed
+        return [each for each in self.functions if not names or each["name"] in names]
+
+    @property
     def must_fit(self) -> bool:
         """Whether calls are held to their schemas, even where the model need make none."""
-        is_strict = any(tool["function"].get("strict") for tool in self.definitions)
+        is_strict = any(function.get("strict") for function in self.functions)
         return bool(is_strict or self.required or self.allowed)
 
 

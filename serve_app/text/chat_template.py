@@ -1,10 +1,11 @@
 """Render a chat with a model's template, whichever shape of message that template takes."""
 
+import copy
 import hashlib
 import json
 import re
 from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -44,9 +45,9 @@ class ChatTemplate:
         try:
             chat = self._with_every_system_message(chat)
             if any("tool_calls" in message for message in chat.messages) and self._takes_json_text:
-                chat = replace(chat, messages=list(map(_with_arguments_as_text, chat.messages)))
+                chat = _with_arguments_as_text(chat)
             if chat.tools and self._needs_descriptions:
-                chat = replace(chat, tools=_with_descriptions(chat.tools))
+                chat = _with_descriptions(chat)
             return self._render(chat, self._needs_parts)
         except Exception as error:  # a template may raise anything
             raise RequestError(
@@ -117,37 +118,34 @@ class ChatTemplate:
     @cached_property
     def _needs_parts(self) -> bool:
         """Some processors' templates loop over a message's parts, and drop a plain string."""
-
-        def shows_the_text(as_parts: bool) -> bool:
-            try:
-                return _PROBE in self._render(Chat(_ASKED), as_parts)
-            except Exception:
-                return False
-
-        return not shows_the_text(False) and shows_the_text(True)
+        if _PROBE in self._attempt(Chat(_ASKED), as_parts=False):
+            return False
+        return _PROBE in self._attempt(Chat(_ASKED), as_parts=True)
 
     @cached_property
     def _takes_json_text(self) -> bool:
         """DeepSeek's adds a call's arguments to a string, and so fails on an object."""
         turn = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-        plain, as_text = (
-            Chat([*_ASKED, each], False) for each in (turn, _with_arguments_as_text(turn))
-        )
-        return not self._accepts(plain) and self._accepts(as_text)
+        return self._needs(_with_arguments_as_text, Chat([*_ASKED, turn], False))
 
     @cached_property
     def _needs_descriptions(self) -> bool:
         """gpt-oss's fails on a tool that has none."""
         function = {"name": "a", "parameters": {"type": "object", "properties": {}}}
         tools = Tools([{"type": "function", "function": function}])
-        plain, described = (Chat(_ASKED, tools=each) for each in (tools, _with_descriptions(tools)))
-        return not self._accepts(plain) and self._accepts(described)
+        return self._needs(_with_descriptions, Chat(_ASKED, tools=tools))
 
-    def _accepts(self, chat: Chat) -> bool:
-        try:
-            return bool(self._render(chat, self._needs_parts))
-        except Exception:
+    def _needs(self, change: Callable[[Chat], Chat], chat: Chat) -> bool:
+        """Whether it takes the chat only after that change."""
+        if self._attempt(chat, self._needs_parts):
             return False
+        return bool(self._attempt(change(chat), self._needs_parts))
+
+    def _attempt(self, chat: Chat, as_parts: bool) -> str:
+        try:
+            return self._render(chat, as_parts)
+        except Exception:
+            return ""
 
     def _source_for(self, chat: Chat) -> str:
         if self.for_images and images_in(chat):
@@ -205,24 +203,21 @@ def _with_short_ids(given: Mapping[str, Any]) -> dict[str, Any]:
     return message
 
 
-def _with_arguments_as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    calls = []
-    for call in message.get("tool_calls", ()):
-        arguments = call["function"]["arguments"]
-        text = (
-            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        )
-        calls.append(call | {"function": call["function"] | {"arguments": text}})
-    return {**message, "tool_calls": calls} if calls else message
+def _with_arguments_as_text(chat: Chat) -> Chat:
+    chat = copy.deepcopy(chat)
+    for message in chat.messages:
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
+            if not isinstance(function["arguments"], str):
+                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return chat
 
 
-def _with_descriptions(tools: Tools) -> Tools:
-    described = []
-    for tool in tools.definitions:
-        function = dict(tool["function"])
+def _with_descriptions(chat: Chat) -> Chat:
+    tools = copy.deepcopy(chat.tools)
+    for function in tools.functions if tools else ():
         function.setdefault("description", "")  # last, since templates print keys in their order
-        described.append({**tool, "function": function})
-    return replace(tools, definitions=described)
+    return replace(chat, tools=tools)
 
 
 def _one_call_in_each_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -46,12 +46,10 @@ def saved_eos_ids(folder: Path, tokenizer: PreTrainedTokenizerBase) -> set[int]:
         ids |= as_id_set(optional_json(folder / name).get("eos_token_id"))
     token = optional_json(folder / "tokenizer_config.json").get("eos_token")
     text = token.get("content") if isinstance(token, dict) else token
-    if (
-        isinstance(text, str)
-        and tokenizer.convert_ids_to_tokens(token_id := tokenizer.convert_tokens_to_ids(text) or 0)
-        == text
-    ):
-        ids |= as_id_set(token_id)
+    if isinstance(text, str):
+        token_id = tokenizer.convert_tokens_to_ids(text) or 0
+        if tokenizer.convert_ids_to_tokens(token_id) == text:  # and not the unknown token
+            ids |= as_id_set(token_id)
     return ids
 
 

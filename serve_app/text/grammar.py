@@ -113,8 +113,7 @@ class _Tokens:
     def __call__(self, text: bytes) -> list[int]:
         ids = []
         for token in self._default.tokenize_bytes(text):
-            is_barred = token in self._barred
-            if is_barred:
+            if token in self._barred:
                 ids += self._default.greedy_tokenize(self.tokens[token].decode())
             else:
                 ids.append(token)

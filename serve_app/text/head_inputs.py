@@ -10,7 +10,7 @@ from serve_app.errors import RequestError, did_you_mean, listed
 from serve_app.messages import Chat, Options, Pair, Truncation
 from serve_app.text.config import TextConfig
 from serve_app.text.encoding import private_tokenizer
-from serve_app.text.prompts import Length, PromptEncoder
+from serve_app.text.prompts import PromptEncoder
 from serve_app.text.truncation import clipped, shared_length
 
 _ROLES = {
@@ -137,7 +137,7 @@ def encode_as_chat(
     for role, text in texts.items():
         messages.append({"role": role, "content": clipped(text, config, limit, cut.length, False)})
     chat = chat_by_rules(messages, prompt, rules)
-    ids = prompts.encode(chat, config, Length()).ids
+    ids = prompts.encode(chat, config).ids
     if limit and len(ids) > limit:
         other = replace(chat, messages=[*chat.messages[:-1], messages[-1] | {"content": "0"}])
         ending = min(shared_length(ids[::-1], prompts.encode(other, config).ids[::-1]), limit)

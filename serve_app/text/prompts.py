@@ -246,16 +246,12 @@ class PromptEncoder:
 
     def _message(self, message: Mapping[str, Any], config: TextConfig) -> dict[str, Any]:
         """The model's own earlier turns keep the marks of its reasoning and its calls."""
-        if message["role"] == "assistant":
-            return self._earlier_answer(message, config)
-        return self._marked_message(message, config)
-
-    def _earlier_answer(self, message: Mapping[str, Any], config: TextConfig) -> dict[str, Any]:
-        """A mark that a call's arguments spell is text all the same."""
+        if message["role"] != "assistant":
+            return self._marked_message(message, config)
         marks = config.turns.marks
         others = {text: i for text, i in config.control_ids.items() if text not in marks}
         marked = self._marked_message(message, replace(config, control_ids=others))
-        if "tool_calls" in message:
+        if "tool_calls" in message:  # a mark that a call's arguments spell is text all the same
             marked["tool_calls"] = self._as_text(message["tool_calls"], config)
         return marked
 
@@ -314,7 +310,7 @@ def _as_key(prompt: Prompt, *how: Hashable) -> Hashable:
 
 def _refuse_unseen_tools(tools: Tools, prompt: str) -> None:
     words = set(re.findall(r"[\w-]+", prompt))
-    names = (tool["function"]["name"] for tool in tools.definitions)
+    names = (function["name"] for function in tools.functions)
     unseen = [name[:64] for name in names if not words.issuperset(re.findall(r"[\w-]+", name))]
     if unseen:
         raise RequestError(

@@ -1,5 +1,6 @@
 """Where a grammar cannot enforce all of a JSON schema, the finished answer is validated."""
 
+import copy
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -48,13 +49,10 @@ def _loosened(
         if grammar and grammar.kind == "json":
             grammar = replace(grammar, source=json.dumps(loosen(_parsed(grammar))))
         if tools:
-            definitions = []
-            for tool in tools.definitions:
-                function = dict(tool["function"])
+            tools = copy.deepcopy(tools)
+            for function in tools.functions:
                 if function.get("parameters"):
                     function["parameters"] = loosen(_parsed(_as_grammar(function)))
-                definitions.append({**tool, "function": function})
-            tools = replace(tools, definitions=definitions)
         yield grammar, tools
 
 
@@ -78,13 +76,8 @@ class Validated:
         self._text = ""
         self._has_called = False
         if tools and tools.must_fit:
-            allowed = tools.required or tools.allowed
-            functions = (tool["function"] for tool in tools.definitions)
-            self._calls = {
-                each["name"]: _validator(_as_grammar(each))
-                for each in functions
-                if not allowed or each["name"] in allowed
-            }
+            functions = tools.callable_functions
+            self._calls = {each["name"]: _validator(_as_grammar(each)) for each in functions}
 
     def parse(self, update: Update) -> Update:
         update = self._parser.parse(update) if self._parser else update

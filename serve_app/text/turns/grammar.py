@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 
 from serve_app.errors import RequestError
 from serve_app.messages import Grammar, Tools
-from serve_app.text.grammar import JSON_DEFAULTS, refusal
+from serve_app.text.grammar import JSON_DEFAULTS
 from serve_app.text.grammar_limits import check_size
 from serve_app.text.turns.formats import ToolFormat, TurnFormat
 from serve_app.text.turns.samples import TAG
@@ -81,23 +81,14 @@ class _Writer:
         return rest if is_open else f"({self.literal(opening)} {rest})?"
 
     def answer(self, grammar: Grammar) -> str:
-        check_size(grammar)
+        check_size(grammar)  # which also refuses a schema that is not JSON
         if grammar.kind == "regex":
             return self._rule(f"/{regex_to_lark(grammar.source)}/" if grammar.source else '""')
-        try:
-            return self._json(json.loads(grammar.source))
-        except ValueError as error:
-            raise refusal(grammar, str(error)) from None
+        return self._json(json.loads(grammar.source))
 
     def calls(self, form: ToolFormat, tools: Tools, after_text: bool) -> str:
         """With `after_text`, the model is free until it opens a call. TEXT is what opens none."""
-        names = tools.required or tools.allowed
-        functions = [tool["function"] for tool in tools.definitions]
-        arguments = {
-            each["name"]: self._arguments(form, each)
-            for each in functions
-            if not names or each["name"] in names
-        }
+        arguments = {each["name"]: self._arguments(form, each) for each in tools.callable_functions}
         opening, _, closing = form.call.partition("ARGUMENTS")
 
         def call(start: str) -> str:

@@ -7,6 +7,7 @@ import string
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
@@ -133,15 +134,15 @@ class ChatTurnParser:
             calls = [_tool_call(call) for call in self._decode(opening, body, closing)]
         except (ValueError, LookupError, RecursionError):
             return []
-        parameters = self._parameters()
         # Without a mark, only the tool's name tells a call from an answer in JSON.
-        if not opening and any(call.name not in parameters for call in calls):
+        if not opening and any(call.name not in self._parameters for call in calls):
             return []
         return calls
 
+    @cached_property
     def _parameters(self) -> dict[str, dict[str, Any]]:
         """The schemas of each tool's parameters."""
-        functions = [tool["function"] for tool in self._tools.definitions] if self._tools else []
+        functions = self._tools.functions if self._tools else []
         return {each["name"]: parameter_schemas(each.get("parameters")) for each in functions}
 
     def _decode(self, opening: str, body: str, closing: str) -> list[Call]:
@@ -151,10 +152,10 @@ class ChatTurnParser:
         if is_xml and not closing:
             return []  # half of such a call would still parse
         if self._format.decode:
-            return self._format.decode(body, self._parameters())
+            return self._format.decode(body, self._parameters)
         tools = [
             {"name": name, "parameters": {"properties": properties}}
-            for name, properties in self._parameters().items()
+            for name, properties in self._parameters.items()
         ]
         if closing:  # so that it ends only at the last closing mark
             field = {key: value for key, value in field.items() if not key.startswith("close")}
