@@ -11,6 +11,8 @@ from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
 
+from cachetools import FIFOCache
+
 from serve_app.errors import Fault, LoadError, PassingError, RequestError, SettingsError
 from serve_app.messages import Load
 from serve_app.registry.followers import Announcements
@@ -31,7 +33,7 @@ class Registry:
         self._state = state
         self._announcements = Announcements(state.read_table())
         self._writing = threading.Lock()
-        self._changed_at: dict[str, float] = {}
+        self._changed_at = FIFOCache[str, float](_MOST_NAMES)
         """When each name was last loaded or unloaded."""
         self._presences: dict[str, Presence] = {}
         # After its own restart, a change must also reach the replicas that are still on their way.
@@ -120,11 +122,11 @@ class Registry:
                 message = "The adapters that are loaded fill `max_loaded_bytes`. Unload some."
                 raise RequestError(message, Fault.TOO_LARGE)
             self._commit(self._requesting(adapters=adapters), {entry.key: archive})
-            self._note_change(load.name, load.asked_at)
+            self._changed_at[load.name] = load.asked_at
 
     def unload(self, release: str, name: str) -> None:
         with self._writing:
-            self._note_change(name, time.time())
+            self._changed_at[name] = time.time()
             adapters = dict(self._table.requested.adapters)
             if name in self._table.config(release).adapters:
                 raise name_is_taken(name)
@@ -193,12 +195,6 @@ class Registry:
             for name, weight in weights.items():
                 if weight > 0 and name in gone:
                     raise RequestError(f"The alias {alias!r} needs {name!r}. Move it first.")
-
-    def _note_change(self, name: str, moment: float) -> None:
-        self._changed_at.pop(name, None)
-        self._changed_at[name] = moment
-        if len(self._changed_at) > _MOST_NAMES:
-            del self._changed_at[next(iter(self._changed_at))]
 
     def _commit(self, table: Table, archives: Archives | None = None) -> None:
         self._state.refuse_if_taken_over()

@@ -10,7 +10,17 @@ from serve_app.engine.process import on_a_passing_thread
 from serve_app.engine.tasks.row import Row
 from serve_app.errors import Fault, PeftServeError, RequestError, summary, without_paths
 from serve_app.files.resolve import Resolved, resolve
-from serve_app.messages import Compiled, Event, Failure, ModelInfo, Output, Result, RowSpec, is_last
+from serve_app.messages import (
+    Compiled,
+    Event,
+    Failure,
+    ModelInfo,
+    Output,
+    Result,
+    RowSpec,
+    is_last,
+    plain_adapter_name,
+)
 from serve_app.registry.link import RegistryLink
 from serve_app.runtime.catalog.catalog import Catalog
 from serve_app.runtime.catalog.changes import Changes, files_of_model
@@ -42,7 +52,7 @@ class ModelHost:
         gpus = usable_gpus(granted_gpus, settings.require_gpu)
         self._gpus_missing = granted_gpus - gpus
         self._link = link = link or RegistryLink.alone()
-        link.follower.wait_for_the_table()
+        link.wait_for_the_table()
         artifact = files_of_model(resolved.model, link)
         self.model = on_a_passing_thread(ServedModel, settings, resolved, artifact, gpus)
         link.check_in(self.model.base.version, has_started=False)
@@ -121,11 +131,11 @@ class ModelHost:
         """Rows running and waiting."""
         return self._tickets.count()
 
-    def held_adapters(self) -> set[str | None]:
+    def held_adapters(self) -> set[str]:
         """The names that a new row would cause no load for."""
         names = self.catalog.names
         loaded = (each.name for each in self.catalog.loaded())
-        coming = (spec.adapter for spec in self._tickets.specs())
+        coming = (plain_adapter_name(spec.adapter) for spec in self._tickets.specs())
         return {*names.configured, *names.aliases, *loaded, *coming}
 
     def gauges(self) -> dict[str, int]:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 import torch
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 from serve_app.adapters.adapter import PeftAdapter
 from serve_app.base.load import Base
@@ -24,8 +24,9 @@ class ImageRows:
     def __init__(self, base: Base, shares_prefixes: bool) -> None:
         self._base = base
         self._shares_prefixes = shares_prefixes
-        self._recent = LRUCache[Hashable, Sequence[Span]](REMEMBERED_BYTES, _size)
-        self._lock = threading.Lock()
+        recent = LRUCache[Hashable, Sequence[Span]](REMEMBERED_BYTES, _size)
+        remembering = cached(recent, key=lambda key, *_: key, lock=threading.Lock())
+        self._spans = remembering(self._read_one)
         self.token_id = image_token_id(base.model) if base.towers else None
 
     def read(self, row: Row, loaded: LoadedAdapter, processed: ProcessedImages) -> PromptImages:
@@ -69,22 +70,14 @@ class ImageRows:
             start = end
         return PromptImages(spans=spans, towers=towers, inputs={})
 
-    def _spans(
+    def _read_one(
         self, key: Hashable, ids: list[int], image: ImageInputs, towers: Towers
     ) -> Sequence[Span]:
-        """Those of one image. Later text changes nothing, so a chat's next turn reuses them."""
-        with self._lock:
-            spans = self._recent.get(key)
-        if spans is not None:
-            return spans
+        """One image's spans. Later text changes nothing, so a chat's next turn reuses them."""
         try:
-            spans = self._reader.spans(ids, image.inputs(ids), towers)
+            return self._reader.spans(ids, image.inputs(ids), towers)
         except UnsupportedError as error:
             raise UnsupportedError(f"{error}. Set `engine: padded`.") from None
-        with self._lock:
-            if _size(spans) <= REMEMBERED_BYTES:
-                self._recent[key] = spans
-        return spans
 
     def _towers(self, loaded: LoadedAdapter) -> Towers:
         plain = self._base.towers

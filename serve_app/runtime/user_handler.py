@@ -36,7 +36,7 @@ class UserHandler:
                 f"The EndpointHandler class of {file} could not be started: {summary(error)}"
             ) from error
 
-    def __call__(self, payload: dict[str, Any]) -> bytes:
+    def handle(self, payload: dict[str, Any]) -> bytes:
         """The handler's answer as JSON, with tensors and arrays as lists."""
         try:
             answer = self._handler(payload)

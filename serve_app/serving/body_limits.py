@@ -11,9 +11,10 @@ import httpx2
 from cachetools import TTLCache
 from ray import serve
 from ray.exceptions import RayError
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from serve_app.serving import ray_private
 
 _NAMESPACE = b"peft-serve-body-limits"
 _NEVER_CUT_BYTES = 1_000_000  # so that a usual request costs no lookup
@@ -22,8 +23,7 @@ _REMEMBERED_S = 10
 
 
 def publish_body_limit(limit: int) -> None:
-    name = serve.get_replica_context().app_name.encode()
-    internal_kv_get_gcs_client().internal_kv_put(name, b"%d" % limit, True, _NAMESPACE)
+    ray_private.store(_NAMESPACE, serve.get_replica_context().app_name, b"%d" % limit)
 
 
 def declared_length(scope: Scope) -> int:
@@ -75,6 +75,5 @@ class CutLongBodies:
         async with httpx2.AsyncClient(transport=httpx2.ASGITransport(self._app)) as proxy:
             applications = (await proxy.get("http://localhost/-/routes")).json()
         prefixes = [each for each in applications if f"{path}/".startswith(f"{each.rstrip('/')}/")]
-        name = applications[max(prefixes, key=len)].encode()
-        client = internal_kv_get_gcs_client()
-        return float(await client.async_internal_kv_get(name, _NAMESPACE, _TIMEOUT_S) or math.inf)
+        name = applications[max(prefixes, key=len)]
+        return float(await ray_private.stored(_NAMESPACE, name, _TIMEOUT_S) or math.inf)

@@ -18,9 +18,9 @@ Body = Mapping[str, Any]
 
 async def reply(server: Server, payload: Body, route: str) -> object:
     with Account(current_request_id(), server.metrics) as account:
+        if server.settings.handler and route == "/":
+            return json.loads(await server.ask("handle", payload))
         async with deadline(server.settings.limits.deadline_s):
-            if server.settings.handler and route == "/":
-                return json.loads(await server.ask("handle", payload))
             exchange = _exchange(server, route, payload, streams=False)
             job = await server.start(account, exchange.requests)
             await job.wait_until(job.finished)

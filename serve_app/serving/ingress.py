@@ -1,6 +1,5 @@
 """The Ingress deployment: it parses payloads, and groups concurrent rows with `@serve.batch`."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, contextmanager
@@ -16,6 +15,7 @@ from serve_app.messages import RowSpec
 from serve_app.serving import handle_calls
 from serve_app.serving.body_limits import publish_body_limit
 from serve_app.serving.http.access import refuse_if_exposed
+from serve_app.serving.http.responses import deadline
 from serve_app.serving.http.routes import make_app
 from serve_app.serving.observe.accounting import Account
 from serve_app.serving.observe.health import Health
@@ -25,15 +25,15 @@ from serve_app.serving.observe.scrape import Scraper
 from serve_app.serving.pauses import Pauses
 from serve_app.serving.ray_private import serve_client
 from serve_app.serving.registry_actor import RegistryAddress, link_to_registry
-from serve_app.serving.wire.job import RETRY_AFTER_S, Job
-from serve_app.serving.wire.link import REPLICA_ERRORS, ModelLink, fault_in_replica, replica_lost
+from serve_app.serving.wire.job import Job
+from serve_app.serving.wire.link import ModelLink
 from serve_app.serving.wire.messages import INGRESS
 from serve_app.serving.wire.placement import placement_of
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_OF_A_TRAINER = ("load_adapter", "unload_adapter", "set_alias", "delete_alias", "info")
+_OF_A_TRAINER = ("changes.", "info")
 
 
 # Ray's own limit is out of reach, so that overload gets our 429 and not a wait in its proxy.
@@ -49,7 +49,6 @@ class Ingress:
         self.settings = settings
         self.metrics = RequestMetrics()
         self.pending_rows = 0
-        self._model = model
         self._link = ModelLink(model)
         self._placement = placement_of(model.app_name, model.deployment_name)
         may_sleep = settings.autoscaling.min_replicas == 0
@@ -59,7 +58,7 @@ class Ingress:
         link = None if settings.handler else link_to_registry(settings, registry)
         if link and settings.load_roots:
             with starting_up():
-                link.follower.wait_for_the_table()
+                link.wait_for_the_table()
             self.pauses = Pauses(link, model, self.health, settings.limits.deadline_s)
         self._scraper = Scraper(settings, model)
         batcher: Any = self.send_group
@@ -121,26 +120,11 @@ class Ingress:
             logger.error("`user_config` is ignored here. Put it under the deployment `Model`.")
 
     async def ask(self, method: str, *arguments: object) -> Any:
-        """Call a Model method that returns one value, or a RequestError as its value."""
+        """What `method` of a replica's host returns, such as `tokenizers.tokenize`."""
         # A trainer calls these during a pause, when the queue may be full and cannot drain.
-        with self._admitted(0 if method in _OF_A_TRAINER else 1):
-            for _ in range(1 + self.settings.limits.max_retries):
-                try:
-                    call: Any = self._model.options(method_name=method).remote(*arguments)
-                    answer = await call
-                except REPLICA_ERRORS as error:
-                    fault = fault_in_replica(error)
-                    if fault:
-                        raise fault from None
-                    await asyncio.sleep(RETRY_AFTER_S)
-                    continue
-                except asyncio.CancelledError:
-                    call.cancel()
-                    raise
-                if isinstance(answer, RequestError):
-                    raise answer
-                return answer
-        raise replica_lost()
+        with self._admitted(0 if method.startswith(_OF_A_TRAINER) else 1):
+            async with deadline(self.settings.limits.deadline_s):
+                return await self._link.ask(method, arguments, self.settings.limits.max_retries)
 
     async def drain(self) -> int:
         """Refuse new requests from now on. Returns how many rows are still in flight."""

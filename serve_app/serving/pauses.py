@@ -43,7 +43,7 @@ class Pauses:
     async def wait_while_paused(self) -> None:
         """Raises if this replica is to end, since it would else wait for the pause to."""
         while self.is_paused:
-            is_replaced = max(self._link.follower.table.releases) > self._link.release_id
+            is_replaced = max(self._link.table.releases) > self._link.release_id
             if is_replaced or await self._health.is_shutting_down():
                 raise RequestError("The server is shutting down.", Fault.UNAVAILABLE)
             await asyncio.sleep(_POLL_S)

@@ -5,6 +5,7 @@ from typing import Any
 import ray
 from ray import serve
 from ray._private.ray_logging import global_worker_stdstream_dispatcher as worker_output
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.serve.context import _get_global_client, _get_serve_request_context
 
 __all__ = ["worker_output"]
@@ -24,6 +25,16 @@ def request_id() -> str:
 def autoscaling_config() -> Any:
     """That of this replica's deployment."""
     return serve.get_replica_context()._deployment_config.autoscaling_config
+
+
+def store(namespace: bytes, key: str, value: bytes) -> None:
+    """In the key-value store on Ray's head."""
+    internal_kv_get_gcs_client().internal_kv_put(key.encode(), value, True, namespace)
+
+
+async def stored(namespace: bytes, key: str, timeout_s: float) -> Any:
+    client = internal_kv_get_gcs_client()
+    return await client.async_internal_kv_get(key.encode(), namespace, timeout_s)
 
 
 def deployment_of(router: Any) -> tuple[str, str]:

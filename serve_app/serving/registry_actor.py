@@ -39,7 +39,7 @@ def link_to_registry(settings: Settings, address: RegistryAddress) -> RegistryLi
     application = serve.get_replica_context().app_name
     place = (settings.state_dir, application, address.base) if settings.load_roots else None
     remote = _RemoteRegistry(place, address.release_id)
-    return RegistryLink.to(cast(Registry, remote), address.release_id)
+    return RegistryLink(cast(Registry, remote), address.release_id)
 
 
 class _RegistryActor:

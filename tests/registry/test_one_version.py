@@ -1,11 +1,14 @@
 """A name has one version on every replica, whenever that starts."""
 
 import shutil
+from contextlib import closing
 
 import pytest
 
-from serve_app.errors import LoadError, SettingsError
+from serve_app.errors import LoadError, PassingError, SettingsError
 from serve_app.registry import writer
+from serve_app.registry.link import RegistryLink
+from serve_app.registry.state_dir import StateDir
 from tests.support import tiny
 from tests.support.folders import WEIGHTS
 from tests.support.ray_server import wait_for
@@ -71,6 +74,20 @@ def test_a_replica_starts_with_the_last_good_update(cluster, base, root, expecte
     later = start(wrong)
     assert answer(later, "prod") == expected["one"]
     assert "no adapter named 'v9'" in later.info().update_error
+
+
+def test_a_registry_that_was_away_at_first_stops_no_start(tmp_path, monkeypatch):
+    def away(*_):
+        raise PassingError("The registry is away.")
+
+    registry = writer.Registry(StateDir(str(tmp_path)))
+    monkeypatch.setattr(registry, "watch", away)
+    with closing(RegistryLink(registry, "release")) as link:
+        with pytest.raises(PassingError, match="is away"):
+            link.wait_for_the_table()
+        monkeypatch.undo()
+        wait_for(lambda: link.table.serial, "the table")
+        link.wait_for_the_table()
 
 
 def test_a_wrong_config_stops_a_start_that_has_no_good_one(cluster, base):

@@ -40,11 +40,13 @@ def test_a_hot_adapter_spreads_and_is_then_balanced():
 
 
 def test_an_adapter_counts_as_held_until_a_report_could_show_it(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(placements, "time", SimpleNamespace(monotonic=lambda: clock.now))
     placement = placed(a=report(0), b=report(1))
     assert split(placement, "new") == {"a": ["new"]}
     placement.update({"a": report(5), "b": report(1)})
     assert split(placement, "new") == {"a": ["new"]}
-    monkeypatch.setattr(placements, "_UNTIL_REPORTED_S", -1)
+    clock.now += placements._UNTIL_REPORTED_S + 1
     assert split(placement, "new") == {"b": ["new"]}
 
 

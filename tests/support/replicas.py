@@ -45,11 +45,11 @@ class Cluster:
         release_id = new_release_id()
 
         def start(user_config=None):
-            link = RegistryLink.to(self, release_id)
+            link = RegistryLink(self, release_id)
             try:
                 host = ModelHost(settings, 0, resolved, awaits_user_config=True, link=link)
             except Exception:
-                link.follower.close()
+                link.close()
                 raise
             self._hosts.enter_context(closing(host))
             host.reconfigure(user_config)

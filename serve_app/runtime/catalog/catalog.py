@@ -25,7 +25,7 @@ from serve_app.settings import Settings
 
 
 class Catalog:
-    """Every `acquire` needs its `release`. `key` picks the side of a weighted alias."""
+    """Every `acquire` needs its `cache.release`. `key` picks the side of a weighted alias."""
 
     def __init__(self, settings: Settings, model: ServedModel, link: RegistryLink) -> None:
         self.cache = VersionCache(model, settings.max_cached_adapters)
@@ -45,7 +45,7 @@ class Catalog:
         default = Version(model.default.name, None, lambda: model.artifact)
         self._of_the_model = {BASE_NAME: base, base.name: base}
         self._of_the_model |= {default.name: default, DEFAULT_NAME: default}
-        link.follower.on_change = self._follow
+        link.on_change = self._follow
         self._rename()
         self.cache.release(self.cache.add(base, model.bare))
         self.cache.release(self.cache.add(default, model.default))
@@ -64,29 +64,14 @@ class Catalog:
             names = self.names
             side = names.side(name, key)
             try:
-                return self.acquire_side(names, side)
+                return self._acquire_side(names, side)
             except RequestError:
                 if self.names.version(side) == names.version(side):  # else it was just replaced
                     raise
 
-    def acquire_side(self, names: Names, name: str) -> LoadedAdapter:
-        """For an adapter's own name, which is not looked up among the aliases."""
-        version = names.version(name)
-        if version:
-            return self.cache.lease(version, self._load)
-        if self._hub.allows(name):
-            return self._pin_and_acquire(name)
-        loaded = self.folders.acquire(name)
-        if loaded is None:
-            raise self._unknown(names, name)
-        return loaded
-
-    def release(self, loaded: LoadedAdapter) -> None:
-        self.cache.release(loaded)
-
     def preload(self, names: Names, name: str) -> None:
         """Load an adapter by its own name, so that its first row need not wait."""
-        self.release(self.acquire_side(names, name))
+        self.cache.release(self._acquire_side(names, name))
 
     def discard_unless_named(self, version: Version) -> None:
         if version not in self.names.versions() and version not in self.cache.pinned:
@@ -144,8 +129,20 @@ class Catalog:
                 raise LoadError(error.message) from None
 
     def close(self) -> None:
-        self._link.follower.close()
+        self._link.close()
         self._preloading.shutdown(cancel_futures=True)
+
+    def _acquire_side(self, names: Names, name: str) -> LoadedAdapter:
+        """For an adapter's own name, which is not looked up among the aliases."""
+        version = names.version(name)
+        if version:
+            return self.cache.lease(version, self._load)
+        if self._hub.allows(name):
+            return self._pin_and_acquire(name)
+        loaded = self.folders.acquire(name)
+        if loaded is None:
+            raise self._unknown(names, name)
+        return loaded
 
     def _follow(self) -> None:
         """Names change at once, since their writer waits for that. Their loads follow."""
@@ -206,7 +203,7 @@ class Catalog:
             artifact, commit = self._hub.locate(name)
             entry = archives.entry_of(artifact, commit, artifact.name, commit)
             version = replace(version_of(name, entry, self._link), fetch=lambda: artifact)
-            self.release(self.cache.lease(version, self._load))
+            self.cache.release(self.cache.lease(version, self._load))
             self._link.registry.pin_hub_adapter(self._link.release_id, name, entry)
         except (LoadError, OSError) as error:
             raise self._failures.note(unpinned, error) from None

@@ -99,9 +99,9 @@ class Changes:
     def warn_of_stranded_aliases(self) -> None:
         """One that a request has set may outlive its adapter. Only a server can then move it."""
         names = self._catalog.names
-        for alias, weights in names.aliases.items():
+        for alias in names.aliases.keys() & self._link.table.requested.aliases:
             try:
-                self._try_sides(names, weights)
+                self._try_sides(names, names.aliases[alias])
             except RequestError as error:
                 logger.error("The alias %r fails until it is moved. %s", alias, error.message)
 
@@ -118,7 +118,7 @@ class Changes:
         if load.name in {*names.configured, *names.aliases, *folders, *DEFAULT_NAMES}:
             raise name_is_taken(load.name)
         link = self._link
-        refuse_to_replace(load, link.release_id, link.follower.table.requested)
+        refuse_to_replace(load, link.release_id, link.table.requested)
         path = self._allowed(load.path)
         with _explaining_refusals(), ExitStack() as leases:
             artifact = self._locate(path)
@@ -144,7 +144,7 @@ class Changes:
                 raise RequestError(f"{other!r} would name the alias {min(chained)!r}.")
         self._try_sides(names, weights)
         link = self._link
-        registered = {*names.requested, *link.follower.table.config(link.release_id).adapters}
+        registered = {*names.requested, *link.table.config(link.release_id).adapters}
         link.registry.set_alias(link.release_id, name, weights, registered & {*sides(weights)})
 
     def delete_alias(self, name: str) -> None:
@@ -167,7 +167,7 @@ class Changes:
             entry = replace(entry, release=self._link.release_id)
             catalog.loads += 1
         version = version_of(name, entry, self._link)
-        leases.callback(catalog.release, catalog.cache.add(version, loaded))
+        leases.callback(catalog.cache.release, catalog.cache.add(version, loaded))
         leases.callback(catalog.discard_unless_named, version)
         return entry, loaded.version
 

@@ -90,7 +90,7 @@ class FolderAdapters:
         found = self.names()
         for name in self._last_good.keys() - found:
             self._replace(name, None)
-        if isinstance(self._source, BucketFolders):  # they are not downloaded to be checked
+        if not self._source.is_read_in_place:  # nothing is downloaded to be checked
             return sorted(found - taken), {}
         versions = list(filter(None, map(self.version, sorted(found - taken))))
         causes = {version: self._why_broken(version) for version in versions}
@@ -108,7 +108,7 @@ class FolderAdapters:
 
     def _load_whole(self, version: Version) -> LoadedAdapter:
         """Refuses what was read while the folder was being written."""
-        if isinstance(self._source, BucketFolders):  # whose downloads do not change
+        if not self._source.is_read_in_place:  # a download does not change
             return self._load(version)
         if self._stays_still(version):
             loaded = self._load(version)

@@ -47,7 +47,7 @@ def names_in(
     link: RegistryLink, config: Config, of_the_model: Mapping[str, Version], load_roots: list[str]
 ) -> Names:
     """`of_the_model` has the names of the base and of `model`."""
-    table = link.follower.table
+    table = link.table
     configured = {name: version_of(name, each, link) for name, each in config.adapters.items()}
     requested = {}
     for name, entry in table.requested.adapters.items():

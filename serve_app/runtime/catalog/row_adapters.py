@@ -4,6 +4,7 @@ import hashlib
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 from serve_app.adapters.adapter import BlendedAdapter, as_lowered
@@ -17,8 +18,6 @@ from serve_app.runtime.loaded import LoadedAdapter
 _NAME = "blend"
 _NO_TOWERS = AdaptedTowers({}, damage="Towers cannot be blended.")
 
-Weighted = Sequence[tuple[LoadedAdapter, float]]
-
 
 def blend_version(versions: Sequence[tuple[str, float]]) -> str:
     return hashlib.sha256(repr(sorted(versions)).encode()).hexdigest()[:16]
@@ -29,7 +28,7 @@ class RowAdapters:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._parts: dict[LoadedAdapter, Weighted] = {}
+        self._leases_of_blends: dict[LoadedAdapter, ExitStack] = {}
         self._users = Counter[str]()
         self._lock = threading.Lock()
 
@@ -38,36 +37,33 @@ class RowAdapters:
         take = self._catalog.acquire if may_load else self._catalog.acquire_if_loaded
         if not spec.blend:
             return take(spec.adapter, spec.alias_key)
-        parts = []
-        blend = None
-        try:
+        with ExitStack() as leases:
+            parts = []
             for name, weight in spec.blend:
                 part = take(name, spec.alias_key)
                 if part is None:
                     return None
+                leases.callback(self._catalog.cache.release, part)
                 parts.append((part, weight))
             blend = _blended(parts)
-        finally:
-            if blend is None:
-                for part, _ in parts:
-                    self._catalog.release(part)
-        with self._lock:
-            self._parts[blend] = parts
-            self._users[blend.version] += 1
+            with self._lock:
+                self._leases_of_blends[blend] = leases.pop_all()
+                self._users[blend.version] += 1
         return blend
 
     def release(self, loaded: LoadedAdapter) -> None:
+        leases = self._leases_of_blends.pop(loaded, None)
+        if leases is None:
+            self._catalog.cache.release(loaded)
+            return
         with self._lock:
-            parts = self._parts.pop(loaded, None)
-            if parts:
-                self._users -= Counter([loaded.version])
-                if loaded.version not in self._users:
-                    loaded.forget()
-        for part, _ in parts or [(loaded, 1)]:
-            self._catalog.release(part)
+            self._users -= Counter([loaded.version])
+            if loaded.version not in self._users:
+                loaded.forget()
+        leases.close()
 
 
-def _blended(parts: Weighted) -> LoadedAdapter:
+def _blended(parts: Sequence[tuple[LoadedAdapter, float]]) -> LoadedAdapter:
     """The adapter with the most weight gives it its templates and its defaults."""
     for part, _ in parts:
         reason = why_not_additive(part.adapter)

@@ -28,6 +28,8 @@ _LISTING_AWAITED_S = 2
 class AdapterFolders:
     """The subfolders of `adapter_dir`. A signature changes when one must be read again."""
 
+    is_read_in_place = True
+
     def __init__(self, root: str | None) -> None:
         self._root = Path(root).expanduser() if root else None
 
@@ -79,6 +81,8 @@ class BucketFolders:
 
     After an idle time its new listing is awaited, but only briefly: the store may be down.
     """
+
+    is_read_in_place = False
 
     def __init__(self, root: str) -> None:
         self._root = root.rstrip("/")

@@ -7,15 +7,12 @@ from typing import Any
 from urllib.parse import quote
 
 from fastapi.sse import format_sse_event
-from starlette.datastructures import Headers
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Scope
 
 from serve_app.errors import Fault, RequestError
 from serve_app.protocols.dialect import Dialect, Exchange, to_json
 from serve_app.protocols.native import NativeExchange
 from serve_app.serving.observe.accounting import Account
-from serve_app.serving.request_ids import safe_request_id
 from serve_app.serving.wire.job import Job
 
 _ERROR_HEADERS = {
@@ -44,11 +41,6 @@ def json_response(
 def error_response(error: RequestError, dialect: Dialect) -> Response:
     headers = _ERROR_HEADERS.get(error.fault)
     return json_response(dialect.error_body(error), dialect.status(error.fault), headers)
-
-
-def request_id(scope: Scope) -> str:
-    """Serve takes it from the client or makes one, and returns it as `x-request-id`."""
-    return safe_request_id(Headers(scope=scope).get("x-request-id", "-"))
 
 
 @asynccontextmanager

@@ -32,14 +32,13 @@ from serve_app.serving.http.responses import (
     deadline,
     error_response,
     json_response,
-    request_id,
     streamed_reply,
     whole_reply,
 )
-from serve_app.serving.http.server import Server, ask, read_payload
+from serve_app.serving.http.server import Server, read_payload
 from serve_app.serving.http.trainer_routes import trainer_routes
 from serve_app.serving.observe.accounting import Account
-from serve_app.serving.observe.logs import outcome_of
+from serve_app.serving.observe.logs import current_request_id, outcome_of
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -126,7 +125,7 @@ def _accounted(server: Server) -> Any:
 
     async def open_account(request: Request) -> AsyncIterator[Account]:
         request.state.is_accounted = True
-        with Account(request_id(request.scope), server.metrics) as account:
+        with Account(current_request_id(), server.metrics) as account:
             yield account
 
     return Depends(open_account)
@@ -162,7 +161,7 @@ def _model_routes(server: Server) -> APIRouter:
     async def tokenize(request: Request) -> Response:
         exchange = lookups.TokenizeExchange(await read_payload(request, settings), settings)
         [row] = await with_images_fetched([exchange.row], settings)
-        result = await ask(server, "tokenize", row, exchange.add_special_tokens)
+        result = await server.ask("tokenizers.tokenize", row, exchange.add_special_tokens)
         return json_response(exchange.reply(result))
 
     counting = documented(ANTHROPIC, dict[str, int], MessagesRequest)
@@ -171,7 +170,7 @@ def _model_routes(server: Server) -> APIRouter:
     async def count_tokens(request: Request) -> Response:
         exchange = MessagesExchange(await read_payload(request, settings), settings)
         [row] = await with_images_fetched(exchange.requests, settings)
-        result = await ask(server, "tokenize", row, False)
+        result = await server.ask("tokenizers.tokenize", row, False)
         return json_response({"input_tokens": len(result.tokens)})
 
     @routes.post(
@@ -179,26 +178,27 @@ def _model_routes(server: Server) -> APIRouter:
     )
     async def detokenize(request: Request) -> Response:
         body = lookups.DetokenizeRequest.parse(await read_payload(request, settings), settings)
-        return json_response({"prompt": await ask(server, "detokenize", body.tokens, body.model)})
+        text = await server.ask("tokenizers.detokenize", body.tokens, body.model)
+        return json_response({"prompt": text})
 
     @routes.get("/tokenizer_info", **documented(NATIVE, messages.TokenizerInfo))
     async def tokenizer_info(model: str | None = None) -> Response:
-        return json_response(asdict(await ask(server, "tokenizer_info", model)))
+        return json_response(asdict(await server.ask("tokenizers.info", model)))
 
     @routes.get("/v1/models/{name:path}", **documented(OPENAI, lookups.ModelCard))
     async def one_model(name: str) -> Response:
-        card = lookups.model_card(await ask(server, "info"), started, name)
+        card = lookups.model_card(await server.ask("info"), started, name)
         if not (card["version"] or card["alias_of"]):
-            card["version"] = await ask(server, "content_version", name)
+            card["version"] = await server.ask("catalog.content_version", name)
         return json_response(card)
 
     @routes.get("/v1/models", **documented(OPENAI, lookups.ModelList))
     async def models() -> Response:
-        return json_response(lookups.model_list(await ask(server, "info"), started))
+        return json_response(lookups.model_list(await server.ask("info"), started))
 
     @routes.get("/info", **documented(NATIVE, lookups.Info))
     async def info() -> Response:
-        model = await ask(server, "info")
+        model = await server.ask("info")
         return json_response(
             asdict(lookups.server_info(model, settings, server.pending_rows, server.is_paused))
         )
@@ -211,13 +211,14 @@ def _handler_routes(server: Server) -> APIRouter:
 
     @routes.post("/", dependencies=[_accounted(server)], **documented(NATIVE, Any, dict[str, Any]))
     async def call_the_handler(request: Request) -> Response:
-        answer = await ask(server, "handle", await read_payload(request, server.settings))
+        answer = await server.ask("handle", await read_payload(request, server.settings))
         return Response(answer, media_type="application/json")
 
     return routes
 
 
-def _dialect(path: str) -> Dialect:
+def _dialect(request: Request) -> Dialect:
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
     if path in ROW_ROUTES:
         return ROW_ROUTES[path].dialect
     if path.startswith("/v1/messages"):
@@ -225,15 +226,10 @@ def _dialect(path: str) -> Dialect:
     return OPENAI if path.startswith("/v1/") or path.endswith("_lora_adapter") else NATIVE
 
 
-def _route_path(request: Request) -> str:
-    path: str = request.scope["path"]
-    return path.removeprefix(request.scope.get("root_path", ""))
-
-
 async def _refuse(request: Request, error: RequestError) -> Response:
     if not hasattr(request.state, "is_accounted"):
-        logger.info("Request %s: %s", request_id(request.scope), outcome_of(error))
-    return error_response(error, _dialect(_route_path(request)))
+        logger.info("Request %s: %s", current_request_id(), outcome_of(error))
+    return error_response(error, _dialect(request))
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
@@ -242,6 +238,6 @@ async def _no_such_route(request: Request, error: HTTPException) -> Response:
         refusal = RequestError(f"This route takes {headers['Allow']}.", Fault.WRONG_METHOD)
     else:
         refusal = RequestError("There is no such route. /docs lists them.", Fault.NO_ROUTE)
-    response = error_response(refusal, _dialect(_route_path(request)))
+    response = error_response(refusal, _dialect(request))
     response.headers.update(headers)
     return response

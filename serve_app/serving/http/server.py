@@ -35,11 +35,6 @@ class Server(Protocol):
     async def ask(self, method: str, *arguments: object) -> Any: ...
 
 
-async def ask(server: Server, method: str, *arguments: object) -> Any:
-    async with deadline(server.settings.limits.deadline_s):
-        return await server.ask(method, *arguments)
-
-
 async def read_payload(request: Request, settings: Settings) -> dict[str, Any]:
     """FastAPI's `max_body_size` would replace the dialect's error with plain text."""
     limit = settings.limits.max_body_bytes

@@ -11,7 +11,7 @@ from serve_app.protocols.native import NATIVE
 from serve_app.protocols.openai import OPENAI
 from serve_app.serving.http.openapi import documented
 from serve_app.serving.http.responses import deadline, json_response
-from serve_app.serving.http.server import Server, ask, read_payload
+from serve_app.serving.http.server import Server, read_payload
 from serve_app.serving.pauses import Pauses
 
 
@@ -34,7 +34,7 @@ def trainer_routes(server: Server) -> APIRouter:
             body = training.LoadRequest.parse(await read_payload(request, settings), settings)
             replaces = replaces_by_default if body.load_inplace is None else body.load_inplace
             load = Load(body.lora_name, body.lora_path, replaces)
-            version = await ask(server, "load_adapter", load)
+            version = await server.ask("changes.load", load)
             message = f"Success: the adapter {load.name!r} is loaded."
             return json_response(message, headers={"x-adapter-version": version})
 
@@ -45,7 +45,7 @@ def trainer_routes(server: Server) -> APIRouter:
             """Stop serving that name. Its rows that are running finish."""
             if_turned_on()
             body = training.UnloadRequest.parse(await read_payload(request, settings), settings)
-            await ask(server, "unload_adapter", body.lora_name)
+            await server.ask("changes.unload", body.lora_name)
             return json_response(f"Success: the adapter {body.lora_name!r} is unloaded.")
 
     loading("/v1", replaces_by_default=False)
@@ -56,19 +56,19 @@ def trainer_routes(server: Server) -> APIRouter:
         """Once it returns, every replica splits that name's requests by these weights."""
         if_turned_on()
         body = training.AliasRequest.parse(await read_payload(request, settings), settings)
-        await ask(server, "set_alias", name, body.weights_for(name))
+        await server.ask("changes.set_alias", name, body.weights_for(name))
         return json_response(f"Success: the alias {name!r} is set.")
 
     @routes.delete("/v1/aliases/{name:path}", **documented(OPENAI, str))
     async def delete_alias(name: str) -> Response:
         """If the config has an alias of that name, it holds again."""
         if_turned_on()
-        await ask(server, "delete_alias", name)
+        await server.ask("changes.delete_alias", name)
         return json_response(f"Success: the alias {name!r} is deleted.")
 
     @routes.get("/server_info", **documented(NATIVE, dict[str, Any]))
     async def server_info() -> Response:
-        config = training.vllm_config(await ask(server, "info"), settings)
+        config = training.vllm_config(await server.ask("info"), settings)
         return json_response({"vllm_config": config})
 
     @routes.post("/pause", **documented(NATIVE, dict[str, str]))

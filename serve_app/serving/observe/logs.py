@@ -10,7 +10,7 @@ from serve_app.serving import ray_private
 from serve_app.serving.request_ids import safe_request_id
 
 
-def log_through_serve() -> None:
+def _log_through_serve() -> None:
     """In a replica, send this package's lines where Serve sends its own."""
     ours = logging.getLogger("serve_app")
     serves = logging.getLogger("ray.serve")
@@ -30,7 +30,10 @@ def _shorten_request_id(record: logging.LogRecord) -> bool:
 
 
 def current_request_id() -> str:
-    """A call through a handle has the id of the request that its caller is answering."""
+    """Serve takes it from the client or makes one, and returns it as `x-request-id`.
+
+    A call through a handle has the id of the request that its caller is answering.
+    """
     return safe_request_id(ray_private.request_id() or "-")
 
 
@@ -45,7 +48,7 @@ def outcome_of(error: RequestError) -> str:
 @contextmanager
 def starting_up() -> Iterator[None]:
     """Wraps a replica's loading."""
-    log_through_serve()
+    _log_through_serve()
     try:
         yield
     except PeftServeError as error:

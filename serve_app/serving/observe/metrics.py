@@ -1,6 +1,8 @@
 """What is measured. Each figure goes to `GET /metrics`, and to Ray's exporter with `ray_` added."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
 
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -36,14 +38,20 @@ class _Instrument:
     """One metric in both libraries, whose classes and methods have the same names."""
 
     def __init__(
-        self, kind: str, name: str, text: str, labels: tuple[str, ...], buckets: Sequence[float]
+        self,
+        registry: prometheus.CollectorRegistry | None,
+        kind: str,
+        name: str,
+        text: str,
+        labels: tuple[str, ...] = (),
+        buckets: Sequence[float] = (),
     ) -> None:
         self._method = _METHODS[kind]
         self._labels = labels
         name = _PREFIX + name
         ours = {"buckets": buckets} if buckets else {}
         rays = {"boundaries": buckets} if buckets else {}
-        self.exported = getattr(prometheus, kind)(name, text, labels, registry=None, **ours)
+        self.exported = getattr(prometheus, kind)(name, text, labels, registry=registry, **ours)
         self._rays = getattr(ray_metrics, kind)(name, text, tag_keys=labels, **rays)
 
     def record(self, value: float, *labels: str) -> None:
@@ -55,13 +63,14 @@ class RequestMetrics:
     """One ingress replica's. Only names that a replica has answered to become labels."""
 
     def __init__(self) -> None:
-        self._all: list[_Instrument] = []
+        self._registry = prometheus.CollectorRegistry()
+        add = partial(_Instrument, self._registry)
         # Aliases have a hundred of their own, so that no crowd of adapters hides a canary.
         self._labelled: dict[bool, set[tuple[str, str]]] = {False: set(), True: set()}
-        self._requests = self._add("Counter", "requests", "Requests.", (*_WHO, "outcome"))
-        self._tokens = self._add("Counter", "tokens", "Tokens.", (*_WHO, "kind"))
+        self._requests = add("Counter", "requests", "Requests.", (*_WHO, "outcome"))
+        self._tokens = add("Counter", "tokens", "Tokens.", (*_WHO, "kind"))
         self._first_token, self._per_token, self._whole = (
-            self._add("Histogram", name, text, _WHO, _SECONDS)
+            add("Histogram", name, text, _WHO, _SECONDS)
             for name, text in (
                 ("first_token_seconds", "Time to a request's first token."),
                 ("token_seconds", "A request's mean time for each later token."),
@@ -69,9 +78,9 @@ class RequestMetrics:
             )
         )
         sizes = [1, 2, 4, 8, 16, 32, 64]
-        self.group_rows = self._add("Histogram", "group_rows", "Rows in a group.", (), sizes)
-        self.pending_rows = self._add("Gauge", "pending_rows", "Rows that an ingress has admitted.")
-        self.paused = self._add("Gauge", "paused", "1 while a trainer has paused serving.")
+        self.group_rows = add("Histogram", "group_rows", "Rows in a group.", (), sizes)
+        self.pending_rows = add("Gauge", "pending_rows", "Rows that an ingress has admitted.")
+        self.paused = add("Gauge", "paused", "1 while a trainer has paused serving.")
 
     def record(
         self,
@@ -96,18 +105,7 @@ class RequestMetrics:
             self._per_token.record((all_s - first_s) / (max(lengths) - 1), *who)
 
     def collect(self) -> list[Metric]:
-        return [family for each in self._all for family in each.exported.collect()]
-
-    def _add(
-        self,
-        kind: str,
-        name: str,
-        text: str,
-        labels: tuple[str, ...] = (),
-        buckets: Sequence[float] = (),
-    ) -> _Instrument:
-        self._all.append(_Instrument(kind, name, text, labels, buckets))
-        return self._all[-1]
+        return list(self._registry.collect())
 
     def _label(self, start: Start) -> tuple[str, str]:
         who = (start.model, start.version)
@@ -122,7 +120,7 @@ class LoadMetrics:
 
     def __init__(self) -> None:
         self._instruments = {
-            name: _Instrument("Counter" if name in _TOTALS else "Gauge", name, text, (), ())
+            name: _Instrument(None, "Counter" if name in _TOTALS else "Gauge", name, text)
             for name, text in _LOAD.items()
         }
         self._last: Mapping[str, int] = {}
@@ -160,12 +158,4 @@ def exposition(deployments: Mapping[str, Sequence[Snapshot]]) -> bytes:
                     sample._replace(labels={**sample.labels, "replica": replica})
                     for sample in each.samples
                 )
-    return prometheus.generate_latest(_Collected(merged.values()))
-
-
-class _Collected:
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._families = families
-
-    def collect(self) -> Iterable[Metric]:
-        return self._families
+    return prometheus.generate_latest(SimpleNamespace(collect=merged.values))

@@ -32,9 +32,11 @@ class HandlerModel:
             self._handler = self._thread.submit(UserHandler, handler, model).result()
         start_watchdog(settings.limits.stuck_after_s)
 
-    async def handle(self, payload: dict[str, Any]) -> bytes | RequestError:
+    async def ask(self, method: str, payload: dict[str, Any]) -> object:
+        """As `Model.ask`, for a method of the UserHandler."""
+        call = self._thread.submit(getattr(self._handler, method), payload)
         try:
-            return await asyncio.wrap_future(self._thread.submit(self._handler, payload))
+            return await asyncio.wrap_future(call)
         except RequestError as error:
             return error
 

@@ -4,17 +4,16 @@ import asyncio
 import gc
 import logging
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from typing import TypeVar
+from operator import attrgetter
 
 from ray import serve
 
 from serve_app.errors import Fault, PassingError, PeftServeError, RequestError, without_paths
 from serve_app.files.resolve import Resolved
-from serve_app.messages import Load, ModelInfo, RowSpec, Tokenized, TokenizerInfo
-from serve_app.registry.table import Weights
+from serve_app.messages import ModelInfo
 from serve_app.serving.observe.logs import starting_up
 from serve_app.serving.observe.metrics import LoadMetrics, Snapshot
 from serve_app.serving.registry_actor import RegistryAddress, link_to_registry
@@ -26,8 +25,6 @@ from serve_app.serving.wire.streams import EventStreams
 from serve_app.settings import Settings
 
 logger = logging.getLogger(__name__)
-
-_Found = TypeVar("_Found")
 
 _AVOID_THIS_REPLICA = 10**9
 _PATIENCE_S = 45  # Serve gives up on a silent replica after 30 s
@@ -114,32 +111,17 @@ class Model:
     async def row_count(self) -> int:
         return self._host.rows
 
-    async def load_adapter(self, load: Load) -> str | RequestError:
-        return await _look_up(self._host.changes.load, load)
-
-    async def unload_adapter(self, name: str) -> RequestError | None:
-        return await _look_up(self._host.changes.unload, name)
-
-    async def set_alias(self, name: str, weights: Weights) -> RequestError | None:
-        return await _look_up(self._host.changes.set_alias, name, weights)
-
-    async def delete_alias(self, name: str) -> RequestError | None:
-        return await _look_up(self._host.changes.delete_alias, name)
-
-    async def tokenize(self, spec: RowSpec, add_special_tokens: bool) -> Tokenized | RequestError:
-        return await _look_up(self._host.tokenizers.tokenize, spec, add_special_tokens)
-
-    async def detokenize(self, ids: list[int], adapter: str | None) -> str | RequestError:
-        return await _look_up(self._host.tokenizers.detokenize, ids, adapter)
-
-    async def tokenizer_info(self, adapter: str | None) -> TokenizerInfo | RequestError:
-        return await _look_up(self._host.tokenizers.info, adapter)
+    async def ask(self, method: str, *arguments: object) -> object:
+        """Call a method of the host, such as `changes.load`. A RequestError is returned."""
+        try:
+            return await asyncio.to_thread(attrgetter(method)(self._host), *arguments)
+        except RequestError as error:
+            return error
+        except PassingError as error:
+            return RequestError(without_paths(str(error)), Fault.UNAVAILABLE)
 
     async def info(self) -> ModelInfo:
         return await asyncio.to_thread(self._host.info)
-
-    async def content_version(self, name: str) -> str | None:
-        return await asyncio.to_thread(self._host.catalog.content_version, name)
 
     async def metrics_snapshot(self) -> Snapshot:
         self._metrics.record(self._host.gauges())
@@ -165,12 +147,3 @@ class Model:
         rows = _AVOID_THIS_REPLICA if self._host.failure() else self._host.rows
         held = sorted(map(adapter_key, self._host.held_adapters()))
         return {ROWS: rows, ADAPTERS: held, "received": self._received}
-
-
-async def _look_up(find: Callable[..., _Found], *arguments: object) -> _Found | RequestError:
-    try:
-        return await asyncio.to_thread(find, *arguments)
-    except RequestError as error:
-        return error
-    except PassingError as error:
-        return RequestError(without_paths(str(error)), Fault.UNAVAILABLE)

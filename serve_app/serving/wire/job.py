@@ -20,10 +20,9 @@ from serve_app.messages import (
     Update,
     is_last,
 )
-from serve_app.serving.wire.link import Lost, ModelLink, replica_lost
+from serve_app.serving.wire.link import RETRY_AFTER_S, Lost, ModelLink, replica_lost
 from serve_app.settings.server import Limits
 
-RETRY_AFTER_S = 0.5
 _MOST_RESTARTS = 2  # in a redeploy, replicas may differ for minutes
 
 Enqueue = Callable[[RowSpec], Awaitable[int]]

@@ -22,6 +22,7 @@ from serve_app.serving.wire.messages import Accepted, Group
 logger = logging.getLogger(__name__)
 
 REPLICA_ERRORS = (RayError, RayServeException)
+RETRY_AFTER_S = 0.5
 _GATHER_CANCELS_S = 0.02
 _REMEMBERED_WITHDRAWALS = 10_000
 
@@ -30,7 +31,7 @@ def replica_lost() -> RequestError:
     return RequestError("The model replica that ran this request was lost.", Fault.UNAVAILABLE)
 
 
-def fault_in_replica(error: Exception) -> RequestError | None:
+def _fault_in_replica(error: Exception) -> RequestError | None:
     """The error for a call that raised in a replica that is still there, or else None."""
     gone = (*REPLICA_ERRORS, asyncio.CancelledError)
     if not isinstance(error, RayTaskError) or isinstance(error.cause, gone):
@@ -93,6 +94,26 @@ class ModelLink:
                 self._withdrawn.append(row.call)
                 self._start_a_new_stream()
 
+    async def ask(self, method: str, arguments: tuple[object, ...], retries: int) -> Any:
+        """Call `Model.ask` on any replica, and again if that one is lost."""
+        for _ in range(1 + retries):
+            try:
+                call: Any = self._model.options(method_name="ask").remote(method, *arguments)
+                answer = await call
+            except REPLICA_ERRORS as error:
+                fault = _fault_in_replica(error)
+                if fault:
+                    raise fault from None
+                await asyncio.sleep(RETRY_AFTER_S)
+                continue
+            except asyncio.CancelledError:
+                call.cancel()
+                raise
+            if isinstance(answer, RequestError):
+                raise answer
+            return answer
+        raise replica_lost()
+
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run `work` to its end, whatever becomes of the request that started it."""
         # Ray cancels the calls that are made in a cancelled request's context.
@@ -119,7 +140,7 @@ class ModelLink:
                     break
         except REPLICA_ERRORS as error:
             logger.warning("A call to the model ended with %s.", type(error).__name__)
-            end = fault_in_replica(error) or end
+            end = _fault_in_replica(error) or end
         except asyncio.CancelledError:
             replies.cancel()
             raise

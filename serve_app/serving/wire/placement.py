@@ -1,14 +1,15 @@
 """Choose each row's replica: one that holds its adapter, unless that one is much busier."""
 
+import math
 import random
 import threading
 import time
 import zlib
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
+
+from cachetools import TTLCache
 
 from serve_app.messages import RowSpec, plain_adapter_name
 from serve_app.serving.wire.messages import ADAPTERS, ROWS
@@ -22,26 +23,21 @@ def adapter_key(name: str | None) -> int:
     return zlib.crc32(plain_adapter_name(name).encode(errors="replace"))
 
 
-@dataclass
 class _Replica:
     """Its last report, and what has been sent to it since."""
 
-    report: Mapping[str, Any] = field(default_factory=dict)
-    rows: int = 0
-    adapters: frozenset[int] = frozenset()
-    sent_at: OrderedDict[int, float] = field(default_factory=OrderedDict)  # oldest first
+    def __init__(self) -> None:
+        self.report: Mapping[str, Any] = {}
+        self.rows = 0
+        self.adapters = frozenset[int]()
+        self._sent = TTLCache[int, None](math.inf, _UNTIL_REPORTED_S, time.monotonic)
 
     def holds(self, key: int) -> bool:
-        return key in self.adapters or key in self.sent_at
+        return key in self.adapters or key in self._sent
 
-    def add(self, key: int, now: float) -> None:
+    def add(self, key: int) -> None:
         self.rows += 1
-        self.sent_at[key] = now
-        self.sent_at.move_to_end(key)
-
-    def forget_before(self, moment: float) -> None:
-        while self.sent_at and next(iter(self.sent_at.values())) < moment:
-            self.sent_at.popitem(last=False)
+        self._sent[key] = None
 
 
 class Placement:
@@ -74,18 +70,14 @@ class Placement:
             ranked = self._emptiest_first()
             if not ranked:
                 return {None: specs}
-            now = time.monotonic()
-            rows = {name: r.rows for name, r in self._replicas.items()}
-            for replica in self._replicas.values():
-                replica.forget_before(now - _UNTIL_REPORTED_S)
+            replicas = self._replicas
             for spec in specs:
                 key = adapter_key(spec.adapter)
                 chosen = ranked[0]
-                holder = next((name for name in ranked if self._replicas[name].holds(key)), chosen)
-                if by_adapter and rows[holder] < 2 * rows[chosen] + _SLACK_ROWS:
+                holder = next((name for name in ranked if replicas[name].holds(key)), chosen)
+                if by_adapter and replicas[holder].rows < 2 * replicas[chosen].rows + _SLACK_ROWS:
                     chosen = holder
-                rows[chosen] += 1
-                self._replicas[chosen].add(key, now)
+                replicas[chosen].add(key)
                 parts.setdefault(chosen, []).append(spec)
         return parts
 
@@ -97,7 +89,7 @@ class Placement:
                 return sorted(ranked, key=lambda name: name != preferred)
             if ranked:
                 for spec in specs:
-                    self._replicas[ranked[0]].add(adapter_key(spec.adapter), time.monotonic())
+                    self._replicas[ranked[0]].add(adapter_key(spec.adapter))
         return ranked
 
     def _emptiest_first(self) -> list[str]:
