@@ -23,7 +23,7 @@ from serve_app.adapters.tensor_names import plain_name
 from serve_app.errors import LoadError, listed, summary
 from serve_app.files.damage import ZERO_3, check_weights
 from serve_app.files.locate import Artifact
-from serve_app.files.sources import parse_json
+from serve_app.files.sources import parse_json, read_json
 from serve_app.files.versions import combined_digest, side_digests_of, version_of
 from serve_app.files.weight_files import CONFIG_FILE, MLX_WEIGHTS, weights_by_kind
 
@@ -79,15 +79,12 @@ def read_adapter(
     config_file = artifact.folder / CONFIG_FILE["adapter"]
     [weight_file] = artifact.weight_files
     contents = {file.name: file.read_bytes() for file in (config_file, weight_file)}
-    # `locate` has reported its findings. This is for damage that has been done since.
-    check_weights(io.BytesIO(contents[weight_file.name]), weight_file, "adapter")
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
     side_digests = side_digests_of(artifact, files)
     expert_digests = {name: each for name, each in side_digests.items() if "/adapter_" in name}
 
     values = parse_json(contents[config_file.name], config_file)
-    tensors = _parse_tensors(contents[weight_file.name], weight_file)
-    largest_value = _largest_value(tensors, weight_file)
+    tensors, largest_value = _checked_tensors(contents[weight_file.name], weight_file)
     if weight_file.name == MLX_WEIGHTS:
         values, tensors = from_mlx(values, tensors, artifact.folder)
     task = _task(values, config_file, _OF_ENCODERS if of_an_encoder else _OF_DECODERS)
@@ -120,8 +117,10 @@ def _read_expert(folder: Path) -> tuple[PeftConfig, dict[str, torch.Tensor]]:
     names = weights_by_kind([file.name for file in folder.glob("*")]).get("adapter")
     if not names or not config_file.is_file():
         raise LoadError(f"{folder} should hold one of X-LoRA's experts. Copy the whole folder.")
-    config = _parse_config(parse_json(config_file.read_bytes(), config_file), config_file)
-    return config, _parse_tensors((folder / names[0]).read_bytes(), folder / names[0])
+    config = _parse_config(read_json(config_file), config_file)
+    weight_file = folder / names[0]
+    tensors, _ = _checked_tensors(weight_file.read_bytes(), weight_file)
+    return config, tensors
 
 
 def _task(values: dict[str, Any], file: Path, served: tuple[str | None, ...]) -> str | None:
@@ -204,6 +203,14 @@ def _unknown_switches(values: dict[str, Any], config_class: type[PeftConfig]) ->
     # PEFT always writes a feature's parameters, as it does qalora_group_size beside use_qalora.
     unused = tuple(f"{k[4:]}_" for k, v in unknown.items() if k.startswith("use_") and not v)
     return [k for k, v in unknown.items() if v and v != "none" and not k.startswith(unused)]
+
+
+def _checked_tensors(content: bytes, file: Path) -> tuple[dict[str, torch.Tensor], float]:
+    """The tensors, and their largest magnitude."""
+    # `locate` has reported its findings. This is for experts, and for damage done since.
+    check_weights(io.BytesIO(content), file, "adapter")
+    tensors = _parse_tensors(content, file)
+    return tensors, _largest_value(tensors, file)
 
 
 def _parse_tensors(content: bytes, file: Path) -> dict[str, torch.Tensor]:

@@ -5,6 +5,7 @@ import shutil
 
 import httpx2
 import huggingface_hub
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -141,6 +142,17 @@ def test_broken_adapters(folder, fault):
     damage(folder)
     with pytest.raises(LoadError, match=message):
         answer(folder)
+
+
+@pytest.mark.parametrize("fault", ["diverged", "half zeros", "cut file"])
+def test_a_broken_expert_of_an_x_lora(tmp_path, base, adapters, fault):
+    experts = {"0": str(adapters["one"]), "1": str(adapters["one"])}
+    mixture = peft.XLoraConfig(hidden_size=64, xlora_size=8, adapters=experts)
+    tiny.trained(tiny.load_model(base, use_cache=False), mixture).save_pretrained(tmp_path)
+    damage, message = BROKEN[fault]
+    damage(tmp_path / "1")
+    with pytest.raises(LoadError, match=f"1/{WEIGHTS}.*{message}"):
+        answer(tmp_path)
 
 
 @pytest.mark.parametrize(
