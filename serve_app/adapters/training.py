@@ -25,16 +25,14 @@ class BaseNames:
         """`setting` is `base_model`."""
         self._artifact = artifact = base.artifact
         is_from_the_hub = "/" in artifact.name
-        self._place = artifact.name if is_from_the_hub else str(artifact.folder.resolve())
-        self._accepted = {self._place, artifact.name, setting or self._place}
-        self._names = [self._place, setting or self._place]
+        place = artifact.name if is_from_the_hub else str(artifact.folder.resolve())
+        self._names = [place, setting or place]
         self._presumed: list[str] = []
         """Where the base's own names tell nothing, the first one that an adapter gave it."""
 
     def check(self, name: str, named: str, chose_the_base: bool) -> list[Finding]:
         """`named` is the adapter's base. The one in `model` chose the base, so its name holds."""
         if named and chose_the_base and any(map(names_a_model, self._names)):
-            self._accepted.add(named)
             self._names.append(named)
         return list(self._findings(name, named))
 
@@ -44,7 +42,7 @@ class BaseNames:
             self._presumed = [named]
 
     def _findings(self, name: str, named: str) -> Iterator[Finding]:
-        if not named or named in self._accepted:
+        if not named or named in (self._artifact.name, *self._names):
             return
         trained = f"The adapter {name!r} was trained on {without_paths(named)!r}"
         is_same = is_same_base(named, self._names, self._artifact.folder)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import httpx2
@@ -70,10 +71,7 @@ def download(repository: str, commit: str, files: Iterable[str], is_bounded: boo
         mark_as_used(cache)
     folder = _snapshot_folder(repository, commit, cache)
     missing = [file for file in files if not (folder / file).is_file()]
-
-    def download_one(file: str) -> None:
-        hf_hub_download(repository, file, revision=commit, cache_dir=cache)
-
+    download_one = partial(hf_hub_download, repository, revision=commit, cache_dir=cache)
     try:
         with ThreadPoolExecutor(_DOWNLOAD_THREADS, "download") as threads:
             list(threads.map(download_one, missing))

@@ -66,7 +66,7 @@ def evaluate(
     examples: Sequence[Example],
     exact_match: bool,
     batch_rows: int,
-    track: Callable[[Iterable[Any]], Iterable[Any]] = iter,
+    track: Callable[[Iterable[Any]], Iterable[Any]],
 ) -> list[Score]:
     """`models` gives each name's adapter. `track` sees one item for each model and example."""
     losses = {name: _Mean() for name in models}
