@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Literal
 
 from transformers import PreTrainedModel
 
@@ -14,7 +14,6 @@ from serve_app.base.encoders import is_encoder
 from serve_app.base.views import make_view
 from serve_app.engine.continuous.engine import ContinuousEngine
 from serve_app.engine.decoders.choice import cache_specs
-from serve_app.engine.encoder.checks import EncoderProbe
 from serve_app.engine.encoder.engine import EncoderEngine
 from serve_app.engine.encoder.model import BatchedEncoder
 from serve_app.engine.faults import is_out_of_memory
@@ -36,7 +35,7 @@ from serve_app.messages import BASE_NAME
 logger = logging.getLogger(__name__)
 
 MakeKernels = Callable[[PreTrainedModel], Kernels]
-Batched = TypeVar("Batched", BatchedModel, BatchedEncoder)
+BatchingEngine = ContinuousEngine | EncoderEngine
 Wanted = Literal["auto", "continuous", "padded"]
 
 
@@ -47,13 +46,12 @@ class Engines:
         hand_over_decoding(base)
         first_logits(base, sample_tokens(base))
         self._base = base
-        self._continuous: ContinuousEngine | EncoderEngine | None = None
+        self._continuous: BatchingEngine | None = None
         try:
             if wanted == "padded":
                 raise UnsupportedError("the settings ask for it")
             logger.info("Checking the kernels against PEFT. The first start also compiles them.")
-            make_engine = encoder_engine if is_encoder(base.config) else continuous_engine
-            self._continuous = make_engine(base, options)
+            self._continuous = continuous_engine(base, options)
             why_padded = "PEFT itself must run it"
         except UnsupportedError as error:
             if wanted == "continuous":
@@ -103,33 +101,28 @@ class Engines:
 
 def continuous_engine(
     base: PreTrainedModel, options: EngineOptions, candidates: Sequence[MakeKernels] = ()
-) -> ContinuousEngine:
-    """Raises UnsupportedError if no kernels match PEFT."""
+) -> BatchingEngine:
+    """On the first kernels that match PEFT. Raises UnsupportedError if none do."""
     try:
-        cache_specs(base)
-        has_room = options.context_length > LONG_CHUNK_ENDS[-1]
-        probe = StartupProbe(base, with_a_long_row=has_room and base.device.type == "cuda")
+        probe = _make_probe(base, options)
     except Exception as error:
         raise UnsupportedError(reason_for(error)) from None
-    model, error_size = _first_that_matches(
-        base, BatchedModel, probe.check, candidates or _candidates(base, options)
-    )
-    return ContinuousEngine(model, options, _reason(error_size, model.kernels))
-
-
-def encoder_engine(base: PreTrainedModel, options: EngineOptions) -> EncoderEngine:
-    """Raises UnsupportedError if no kernels match PEFT."""
-    try:
-        probe = EncoderProbe(base)
-    except Exception as error:
-        raise UnsupportedError(reason_for(error)) from None
-    candidates = _candidates(base, options, graphs=False)
-    model, error_size = _first_that_matches(base, BatchedEncoder, probe.check, candidates)
-    return EncoderEngine(model, options, _reason(error_size, model.kernels))
-
-
-def _reason(error_size: float, kernels: Kernels) -> str:
-    return f"its logits match transformers + PEFT to {error_size:.1g} ({kernels.name})"
+    reason = ""
+    for make_kernels in candidates or _candidates(base, options):
+        attempt = partial(_checked_engine, base, options, make_kernels, probe)
+        try:
+            return _try_twice_for_memory(base, attempt)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise LoadError(
+                    "The model leaves too little memory to run it. Set `quantization: 4bit`, or "
+                    "give it more memory."
+                ) from error
+            reason = reason_for(error)
+        name = "plain PyTorch" if make_kernels is plain_kernels else "its tuned kernels"
+        logger.warning("The continuous engine will not use %s, because %s.", name, reason)
+        release_freed_memory()  # the failed candidate's
+    raise UnsupportedError(reason)
 
 
 def plain_kernels(base: PreTrainedModel) -> Kernels:
@@ -149,50 +142,42 @@ def gpu_kernels(base: PreTrainedModel, graphs: bool = False) -> Kernels:
     return GpuKernels(base.dtype, base.device, graphs)
 
 
-def _candidates(
-    base: PreTrainedModel, options: EngineOptions, graphs: bool = True
-) -> list[MakeKernels]:
+def _candidates(base: PreTrainedModel, options: EngineOptions) -> list[MakeKernels]:
     """The fastest first."""
     if not options.tuning:
         return [plain_kernels]
     if base.device.type == "cpu":
         return [cpu_kernels, plain_kernels]
     # The 8-bit product waits for the card, which a graph cannot do.
-    if not graphs or getattr(base, "is_loaded_in_8bit", False):
+    if is_encoder(base.config) or getattr(base, "is_loaded_in_8bit", False):
         return [gpu_kernels, plain_kernels]
     return [partial(gpu_kernels, graphs=True), gpu_kernels, plain_kernels]
 
 
-def _first_that_matches(
-    base: PreTrainedModel,
-    make_model: Callable[[PreTrainedModel, Kernels], Batched],
-    check: Callable[[Batched], float],
-    candidates: Sequence[MakeKernels],
-) -> tuple[Batched, float]:
-    def attempt(make_kernels: MakeKernels) -> tuple[Batched, float]:
-        model = make_model(base, make_kernels(base))
-        return model, check(model)
+def _make_probe(base: PreTrainedModel, options: EngineOptions) -> StartupProbe:
+    if is_encoder(base.config):
+        return StartupProbe(base)
+    cache_specs(base)  # it raises if no decoder can run the model
+    has_room = options.context_length > LONG_CHUNK_ENDS[-1]
+    return StartupProbe(base, with_a_long_row=has_room and base.device.type == "cuda")
 
-    reason = ""
-    for make_kernels in candidates:
-        try:
-            return _try_twice_for_memory(base, partial(attempt, make_kernels))
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise LoadError(
-                    "The model leaves too little memory to run it. Set `quantization: 4bit`, or "
-                    "give it more memory."
-                ) from error
-            reason = reason_for(error)
-        name = "plain PyTorch" if make_kernels is plain_kernels else "its tuned kernels"
-        logger.warning("The continuous engine will not use %s, because %s.", name, reason)
-        release_freed_memory()  # the failed candidate's
-    raise UnsupportedError(reason)
+
+def _checked_engine(
+    base: PreTrainedModel, options: EngineOptions, make_kernels: MakeKernels, probe: StartupProbe
+) -> BatchingEngine:
+    kernels = make_kernels(base)
+    make_model = BatchedEncoder if is_encoder(base.config) else BatchedModel
+    model = make_model(base, kernels)
+    error = probe.check(model)
+    reason = f"its logits match transformers + PEFT to {error:.1g} ({kernels.name})"
+    if isinstance(model, BatchedEncoder):
+        return EncoderEngine(model, options, reason)
+    return ContinuousEngine(model, options, reason)
 
 
 def _try_twice_for_memory(
-    base: PreTrainedModel, attempt: Callable[[], tuple[Batched, float]]
-) -> tuple[Batched, float]:
+    base: PreTrainedModel, attempt: Callable[[], BatchingEngine]
+) -> BatchingEngine:
     if base.device.type == "cuda":
         release_freed_memory()  # old views of the base would keep weights that the kernels move
     try:

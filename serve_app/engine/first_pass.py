@@ -11,7 +11,7 @@ from serve_app.base.encoders import is_encoder
 from serve_app.base.views import make_view
 from serve_app.engine.faults import raise_if_fatal
 from serve_app.engine.padded.padding import next_logits
-from serve_app.engine.reference import encoder_states
+from serve_app.engine.reference import peft_logits
 from serve_app.errors import LoadError, summary
 
 _NO_EFFECT = 1e-5  # an adapter that moves no logit by this much changes nothing
@@ -49,7 +49,7 @@ def first_logits(
     runner = model if hasattr(model, "peft_config") else make_view(model)
     try:
         if is_encoder(model.config):
-            logits = encoder_states(runner, tokens, False, **inputs)[-1]
+            logits = peft_logits(runner, tokens, False, **inputs)[-1]
         else:
             logits = next_logits(runner, list(tokens), 0, **inputs)
     except Exception as error:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from serve_app.base.encoders import is_encoder
 from serve_app.base.towers import backbone_of
 from serve_app.base.views import CopyOnWrite
 from serve_app.private.torch import tree_map
@@ -21,13 +22,19 @@ _NARROW = (torch.float16, torch.bfloat16)
 
 @torch.no_grad()
 def peft_logits(
-    model: Any, tokens: list[int], in_float32: bool = False, **inputs: Tensor
+    model: Any, tokens: Sequence[int], in_float32: bool = False, **inputs: Tensor
 ) -> Tensor:
-    """[tokens, vocabulary]. With `in_float32`, a 16-bit model computes without its rounding."""
+    """[tokens, vocabulary]. An encoder has no logits, and gives its last hidden states.
+
+    With `in_float32`, a 16-bit model computes without its rounding.
+    """
     ids = torch.tensor([tokens], device=model.device)
-    # PaCA's layers write into the weights that the engine reads.
-    with CopyOnWrite(model), InFloat32() if in_float32 else nullcontext():
-        output = model(input_ids=ids, attention_mask=torch.ones_like(ids), **inputs)
+    inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    with CopyOnWrite(model):  # PaCA's layers write into the weights that the engine reads
+        if is_encoder(model.config):
+            return peft_states(model, in_float32, **inputs)
+        with InFloat32() if in_float32 else nullcontext():
+            output = model(**inputs)
     logits: Tensor = output.logits[0, -len(tokens) :].float()
     return logits
 
@@ -43,15 +50,6 @@ def peft_states(model: Any, in_float32: bool = False, **inputs: Tensor) -> Tenso
     # PEFT calls its model's `forward` itself, which passes the hook by if that is the backbone.
     last: Tensor = states[-1] if states else output[0]
     return last[0].float()
-
-
-def encoder_states(
-    model: Any, tokens: Sequence[int], in_float32: bool = False, **inputs: Tensor
-) -> Tensor:
-    ids = torch.tensor([tokens], device=model.device)
-    with CopyOnWrite(model):
-        mask = torch.ones_like(ids)
-        return peft_states(model, in_float32, input_ids=ids, attention_mask=mask, **inputs)
 
 
 def relative_error(ours: Tensor, theirs: Tensor, excused: int = 0) -> float:

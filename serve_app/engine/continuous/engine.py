@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import Adapter, PeftAdapter, as_lowered
 from serve_app.adapters.heads.kinds import Reads
+from serve_app.adapters.peft.lowering import PREFIX_METHODS
 from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
 from serve_app.engine.cache.manager import CacheManager
 from serve_app.engine.cache.storage import CacheSizes
@@ -25,7 +27,7 @@ from serve_app.engine.probe.checks import lower_and_check
 from serve_app.engine.probe.graphs import drop_graphs_unless_they_match
 from serve_app.engine.tasks.row import Row, Turn, advance
 from serve_app.engine.tasks.sampling import lines_of
-from serve_app.errors import Fault, RequestError
+from serve_app.errors import Fault, RequestError, UnsupportedError
 from serve_app.messages import Event
 
 logger = logging.getLogger(__name__)
@@ -50,6 +52,10 @@ class ContinuousEngine:
         self._refused: list[Event] = []
 
     def verify(self, adapter: PeftAdapter, base: PreTrainedModel) -> Admission:
+        reference: Any = adapter.model
+        is_a_prefix = reference.active_peft_config.peft_type in PREFIX_METHODS
+        if is_a_prefix and not self.model.cache_specs.is_keys_and_values_alone:
+            raise UnsupportedError("a trained prefix needs plain keys and values in every layer")
         return lower_and_check(adapter, base, self.model)
 
     def forget(self, adapter: Adapter) -> None:

@@ -1,19 +1,17 @@
 """Each step takes whole rows of any adapters, from each waiting request in turn."""
 
 from collections import deque
-from functools import partial
 
 import torch
 from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import Adapter, LoweredAdapter, PeftAdapter, as_lowered
-from serve_app.engine.encoder.checks import check_encoders_adapter
 from serve_app.engine.encoder.model import BatchedEncoder, Text
 from serve_app.engine.faults import raise_if_fatal
 from serve_app.engine.interface import Admission, EngineLimits, Stats
 from serve_app.engine.model.adapter_cache import AdapterCache
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.probe.checks import fastest_form
+from serve_app.engine.probe.checks import lower_and_check
 from serve_app.engine.tasks.row import Row, finish_at_once
 from serve_app.errors import UnsupportedError
 from serve_app.messages import Event
@@ -38,8 +36,7 @@ class EncoderEngine:
     def verify(self, adapter: PeftAdapter, base: PreTrainedModel) -> Admission:
         if adapter.virtual_tokens:
             raise UnsupportedError("its virtual tokens go in front of an encoder's own")
-        check = partial(check_encoders_adapter, self.model, adapter, base)
-        return fastest_form(adapter, base, self.model.modules, check)
+        return lower_and_check(adapter, base, self.model)
 
     def forget(self, adapter: Adapter) -> None:
         self._adapters.forget(adapter.digest)

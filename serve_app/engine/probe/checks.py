@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -15,21 +15,21 @@ from serve_app.adapters.adapter import (
     Tier,
     base_adapter,
 )
-from serve_app.adapters.peft.lowering import PREFIX_METHODS, lower, why_never_batched
+from serve_app.adapters.peft.lowering import lower, why_never_batched
+from serve_app.base.encoders import is_encoder
 from serve_app.base.experts import is_mixture
 from serve_app.base.views import make_view
 from serve_app.engine.faults import is_out_of_memory, raise_if_fatal
 from serve_app.engine.interface import Admission
-from serve_app.engine.model.modules import AdaptableModules
-from serve_app.engine.model.runner import BatchedModel
 from serve_app.engine.probe.loras import fill_lora, random_lora, with_empty_lora
-from serve_app.engine.probe.runs import Case, Run, run_side_by_side
+from serve_app.engine.probe.runs import Batched, Case, Run, run_side_by_side
 from serve_app.engine.reference import is_narrow, peft_logits, relative_error, tolerance
 from serve_app.errors import UnsupportedError, summary
 
 # For each row, where its chunk ends in each step. Together they cover a prefill in two chunks, a
 # block boundary, decoding beside a prefill, decoding alone, and a CUDA graph on new inputs.
 _CHUNK_ENDS = ((20, 37, 38, 39), (31, 32, 33, 34), (9, 10, 11, 12))
+_ENCODER_ENDS = ((21,), (1,), (13,))
 # Only a GPU computes a long row in other ways: its first chunks by PyTorch's attention, the next
 # in a graph, and its last token over a split context. It also passes the edge of small windows.
 LONG_CHUNK_ENDS = (300, 560, 600, 601)
@@ -38,10 +38,6 @@ _ROUNDING_MARGIN = 2
 MOST_ROUNDING = 0.5
 _TOKENS_PER_TIE = 16
 _EFFECT_TOLERANCE = 0.25
-
-
-Check = Callable[[LoweredAdapter, dict[str, Any]], float]
-"""Takes an adapter and more inputs for PEFT. Returns its error, or raises UnsupportedError."""
 
 
 class StartupProbe:
@@ -53,9 +49,10 @@ class StartupProbe:
         random = torch.Generator().manual_seed(0)
         bare = base_adapter(base)
         adapters = [random_lora(base, "first", random), bare, random_lora(base, "last", random)]
+        chunk_ends = _ENCODER_ENDS if is_encoder(base.config) else _CHUNK_ENDS
         self._cases = [
             Case(adapter, random_tokens(bare, ends[-1], random), ends)
-            for adapter, ends in zip(adapters, _CHUNK_ENDS, strict=True)
+            for adapter, ends in zip(adapters, chunk_ends, strict=True)
         ]
         self._short_cases = len(self._cases)
         if with_a_long_row:
@@ -63,7 +60,7 @@ class StartupProbe:
             self._cases.append(Case(adapters[0], tokens, LONG_CHUNK_ENDS))
         self._expected = self._reference(in_float32=False)
 
-    def check(self, model: BatchedModel) -> float:
+    def check(self, model: Batched) -> float:
         """The error that `model` makes. Raises UnsupportedError if it is too large."""
         runs = run_side_by_side(model, self._cases[: self._short_cases], graphs=True)
         for case in self._cases[self._short_cases :]:
@@ -87,31 +84,21 @@ class StartupProbe:
         return expected
 
 
-def lower_and_check(whole: PeftAdapter, base: PreTrainedModel, model: BatchedModel) -> Admission:
+def lower_and_check(whole: PeftAdapter, base: PreTrainedModel, model: Batched) -> Admission:
     """The fastest form of an adapter that matches PEFT. Raises UnsupportedError if none does.
 
     It may be called while the engine runs.
     """
     reference: Any = whole.model
-    is_a_prefix = reference.active_peft_config.peft_type in PREFIX_METHODS
-    if is_a_prefix and not model.cache_specs.is_keys_and_values_alone:
-        raise UnsupportedError("a trained prefix needs plain keys and values in every layer")
-    return fastest_form(whole, base, model.modules, partial(_check_adapter, model, whole, base))
-
-
-def fastest_form(
-    whole: PeftAdapter, base: PreTrainedModel, modules: AdaptableModules, check: Check
-) -> Admission:
-    reference: Any = whole.model
     reason = why_never_batched(vars(reference.active_peft_config))
     if reason:
         raise UnsupportedError(reason)
     try:
-        return _try_to_lower(whole, base, modules, check, formulas=True)
+        return _try_to_lower(whole, base, model, formulas=True)
     except Exception as error:
         problem = reason_for(error)
     try:
-        admission = _try_to_lower(whole, base, modules, check, formulas=False)
+        admission = _try_to_lower(whole, base, model, formulas=False)
     except Exception as error:
         raise UnsupportedError(reason_for(error)) from None
     return replace(admission, reason=f"{admission.reason}; once lowered, {problem}")
@@ -131,18 +118,14 @@ def reason_for(error: Exception) -> str:
 
 
 def _try_to_lower(
-    whole: PeftAdapter,
-    base: PreTrainedModel,
-    modules: AdaptableModules,
-    check: Check,
-    formulas: bool,
+    whole: PeftAdapter, base: PreTrainedModel, model: Batched, formulas: bool
 ) -> Admission:
     task_ids = range(whole.task_count) or [None]
-    variants = {each: modules.pack(lower(whole, base, each, formulas)) for each in task_ids}
+    variants = {each: model.modules.pack(lower(whole, base, each, formulas)) for each in task_ids}
     error = 0.0
     for task_id in {task_ids[0], task_ids[-1]}:
         inputs = {} if task_id is None else {"task_ids": torch.tensor([task_id]).to(base.device)}
-        error = max(error, check(variants[task_id], inputs))
+        error = max(error, _check_adapter(model, whole, base, variants[task_id], inputs))
     layers = len(variants[task_ids[0]].layers)
     tier = Tier.LOWERED
     how = "lowered into the batched kernels"
@@ -154,14 +137,15 @@ def _try_to_lower(
 
 
 def _check_adapter(
-    model: BatchedModel,
+    model: Batched,
     whole: PeftAdapter,
     base: PreTrainedModel,
     adapter: LoweredAdapter,
     inputs: dict[str, Any],
 ) -> float:
+    """Returns its error, or raises UnsupportedError. PEFT gets `inputs` besides the tokens."""
     bare = base_adapter(base)
-    tokens = tokens_for(adapter)
+    tokens = _tokens_for(adapter)
     base_tokens = [min(token, bare.vocabulary_size - 1) for token in tokens]
     ends = (len(tokens) - 1, len(tokens))
     cases = [Case(adapter, tokens, ends), Case(bare, base_tokens, ends)]
@@ -172,13 +156,15 @@ def _check_adapter(
 
     # An adapter's tokens may be chunked in another way, so only the last few are in both.
     shared = (slice(-2, None), slice(min(bare.vocabulary_size, adapter.vocabulary_size)))
+    if is_encoder(base.config):
+        shared = (slice(None), slice(None))
     their_plain = peft_logits(make_view(base), base_tokens)[shared]
     ours = (adapted.logits[shared], plain.logits[shared])
-    check_effect(ours, (theirs[shared], their_plain), lambda: exact()[shared], base)
+    _check_effect(ours, (theirs[shared], their_plain), lambda: exact()[shared], base)
     return error
 
 
-def check_effect(
+def _check_effect(
     ours: tuple[Tensor, Tensor],
     theirs: tuple[Tensor, Tensor],
     exact: Callable[[], Tensor],
@@ -225,7 +211,7 @@ def excused_rows(base: PreTrainedModel, rows: int) -> int:
     return min(rows - 1, max(1, rows // _TOKENS_PER_TIE))
 
 
-def tokens_for(adapter: LoweredAdapter) -> list[int]:
+def _tokens_for(adapter: LoweredAdapter) -> list[int]:
     """Random tokens, around some that only this adapter treats specially."""
     tokens = random_tokens(adapter, 10, torch.Generator().manual_seed(0))
     tokens[4:4] = adapter.invocation

@@ -12,7 +12,10 @@ from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
 from serve_app.engine.cache.storage import CacheSizes
 from serve_app.engine.continuous import sequence as scheduling
 from serve_app.engine.continuous.sequence import Chunk
+from serve_app.engine.encoder.model import BatchedEncoder, Text
 from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
+
+Batched = BatchedModel | BatchedEncoder
 
 _COMPARED_IN_A_CHUNK = 6
 _RECORDED_PROMPT_TOKENS = 64
@@ -26,6 +29,7 @@ class Case:
     adapter: LoweredAdapter
     tokens: list[int]
     chunk_ends: Sequence[int]
+    """An encoder ignores them, and reads the tokens at once."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,9 @@ class Run:
     logits: Tensor
 
 
-def run_side_by_side(model: BatchedModel, cases: Sequence[Case], graphs: bool) -> list[Run]:
+def run_side_by_side(model: Batched, cases: Sequence[Case], graphs: bool) -> list[Run]:
+    if isinstance(model, BatchedEncoder):
+        return _encode(model, cases)
     width = max(blocks_for(case.adapter.virtual_tokens + len(case.tokens)) for case in cases)
     blocks = list(reversed(range(width * len(cases))))
     sizes = CacheSizes(
@@ -72,6 +78,13 @@ def run_side_by_side(model: BatchedModel, cases: Sequence[Case], graphs: bool) -
             places[chunk.slot] += range(end - chunk.outputs, end)
             logits[chunk.slot] += lines[: chunk.outputs, : adapter.vocabulary_size]
     return [Run(where, torch.stack(what)) for where, what in zip(places, logits, strict=True)]
+
+
+def _encode(model: BatchedEncoder, cases: Sequence[Case]) -> list[Run]:
+    """Every token's hidden state stands for its logits."""
+    texts = [Text(case.adapter, case.tokens) for case in cases]
+    adapters = [model.modules.to_device(case.adapter) for case in cases]
+    return [Run(list(range(len(states))), states.float()) for states in model.run(texts, adapters)]
 
 
 def _chunks(case: Case, slot: int, blocks: list[int], long_after: int | None) -> Iterator[Chunk]:
