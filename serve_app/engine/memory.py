@@ -48,8 +48,6 @@ def free_bytes(device: torch.device, gpu_share: float) -> int:
 
 def stranded_bytes(device: torch.device) -> int:
     """What torch's allocator holds on a card, and neither uses nor can give back."""
-    if device.type == "cpu":
-        return 0
     return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 

@@ -1,7 +1,6 @@
 """Which parts of the cache each sequence owns, and how much of a prompt it can reuse."""
 
 from collections.abc import Iterable
-from typing import Protocol
 
 from serve_app.engine.cache.blocks import BLOCK_SIZE, BlockPool
 from serve_app.engine.cache.states import StateSlots
@@ -9,29 +8,8 @@ from serve_app.engine.cache.storage import CacheSizes
 from serve_app.engine.cache.windows import WindowBlocks
 from serve_app.engine.continuous.sequence import Sequence, Work
 
-
-class RecentCache(Protocol):
-    """Keeps only what a row needs to go on from where it is: a window, or a state."""
-
-    pool: BlockPool
-
-    def can_resume(self, sequence: Sequence, blocks: int) -> bool:
-        """Whether it has what a row needs to go on after this many of its blocks."""
-
-    def resume(self, sequence: Sequence, blocks: int) -> None: ...
-
-    def reserve(self, work: Work) -> None:
-        """Give each chunk the places that it writes to."""
-
-    def publish(self, sequence: Sequence, start: int) -> None:
-        """Offer for reuse what the sequence has computed since `start`."""
-
-    def advance(self, sequence: Sequence, start: int) -> None:
-        """Give back what it no longer needs, now that it has moved on from `start`."""
-
-    def release(self, sequence: Sequence) -> None: ...
-
-    def held_by(self, sequence: Sequence) -> list[int]: ...
+RecentCache = WindowBlocks | StateSlots
+"""Keeps only what a row needs to go on from where it is. Both have the same methods for that."""
 
 
 class CacheManager:
@@ -106,9 +84,12 @@ class CacheManager:
         sequence.blocks += [self.pool.allocate() for _ in range(self.missing_blocks(sequence))]
 
     def has_states_for_drafts(self, running: list[Sequence]) -> bool:
-        return self._states is None or self._states.has_room_for_drafts(running)
+        if self._states is None:
+            return True
+        return sum(1 + len(sequence.draft) for sequence in running) <= self._states.pool.available
 
     def reserve(self, work: Work) -> None:
+        """Give each chunk the places that it writes to."""
         for cache in self.recent:
             cache.reserve(work)
 

@@ -15,9 +15,6 @@ class StateSlots:
     def __init__(self, pool: BlockPool) -> None:
         self.pool = pool
 
-    def has_room_for_drafts(self, running: list[Sequence]) -> bool:
-        return sum(1 + len(sequence.draft) for sequence in running) <= self.pool.available
-
     def can_resume(self, sequence: Sequence, blocks: int) -> bool:
         return self.pool.holds(sequence.block_key(blocks - 1))
 

@@ -28,6 +28,7 @@ class WindowBlocks:
         return min(sequence.needed_blocks + spare, most)
 
     def can_resume(self, sequence: Sequence, blocks: int) -> bool:
+        """Whether it has what a row needs to go on after this many of its blocks."""
         visible = range(self._first_block(blocks * BLOCK_SIZE), blocks)
         return all(self.pool.holds(sequence.block_key(index)) for index in visible)
 
@@ -43,10 +44,12 @@ class WindowBlocks:
             chunk.window_blocks = sequence.window_blocks
 
     def publish(self, sequence: Sequence, start: int) -> None:
+        """Offer for reuse what the sequence has computed since `start`."""
         for index in range(start // BLOCK_SIZE, sequence.computed // BLOCK_SIZE):
             self.pool.publish(sequence.window_blocks[index], sequence.block_key(index))
 
     def advance(self, sequence: Sequence, start: int) -> None:
+        """Give back what it no longer needs, now that it has moved on from `start`."""
         blocks = sequence.window_blocks
         ahead = slice(blocks_for(sequence.computed), None)  # a refused draft's
         self.pool.release(blocks[ahead])

@@ -1,16 +1,10 @@
 """Which decoder runs a model, what its layers cache, or why none can."""
 
-from collections.abc import Sequence
-from typing import Protocol
-
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from serve_app.base.limits import attention_thresholds, rope_types
 from serve_app.engine.cache.specs import CacheSpecs
-from serve_app.engine.cache.storage import Cache
 from serve_app.engine.decoders import llama, transformers
-from serve_app.engine.model.batch import Batch, Segment
 from serve_app.engine.model.modules import AdaptableModules
 from serve_app.errors import UnsupportedError
 
@@ -22,12 +16,8 @@ _LAYER_KINDS = frozenset(
 )
 _THRESHOLDS = frozenset({"attention_chunk_size", "floor_scale"})
 
-
-class Decoder(Protocol):
-    def hidden_states(self, embeddings: Tensor, batch: Batch, cache: Cache) -> Tensor:
-        """Run every layer, and write the tokens' keys, values and states to `cache`."""
-
-    def logits(self, hidden: Tensor, segments: Sequence[Segment]) -> Tensor: ...
+Decoder = llama.LlamaDecoder | transformers.TransformersDecoder
+"""Its `hidden_states` runs every layer and writes to the cache, and its `logits` runs the head."""
 
 
 def make_decoder(modules: AdaptableModules, specs: CacheSpecs) -> Decoder:
