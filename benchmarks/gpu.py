@@ -25,6 +25,7 @@ from benchmarks.steps import Steps
 from benchmarks.workloads import SAMPLING
 from serve_app.base.experts import stacked_experts
 from serve_app.base.load import load_base
+from serve_app.base.quantized.parameter import weight_bytes
 from serve_app.base.views import CopyOnWrite, make_view
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.process import prepare_for_gpus, release_freed_memory
@@ -99,7 +100,7 @@ def dense(folder: Path, small: bool) -> Timings:
     model = _from_disk("mistral", folder, small)
     yield (
         "reading the weights once",
-        1000 * model.get_memory_footprint() / read_bytes_per_s(_DEVICE),
+        1000 * weight_bytes(model) / read_bytes_per_s(_DEVICE),
     )
     longest = 2048 if small else 32768
     engine, loras = _started(model, 2 * longest)
@@ -151,6 +152,9 @@ _PARTS = {
     "mixture": (_usual("qwen3_moe"), 70),
     "peft": (padded_peft, 50),
     "4-bit": (_usual("mistral", "4bit"), 60),
+    "int4": (_usual("mistral", "int4"), 70),
+    "int8": (_usual("mistral", "int8"), 70),
+    "int4 mixture": (_usual("qwen3_moe", "int4"), 70),
 }
 
 

@@ -26,7 +26,7 @@ from serve_app.engine.cache.blocks import blocks_for
 from serve_app.engine.cache.tables import BlockTables
 from serve_app.engine.continuous.engine import ContinuousEngine
 from serve_app.engine.continuous.sequence import Chunk
-from serve_app.engine.kernels.gpu import attention, experts, layers, recurrence, sampling
+from serve_app.engine.kernels.gpu import attention, experts, layers, quantized, recurrence, sampling
 from serve_app.engine.model.batch import Batch
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.tasks.sampling import choose
@@ -68,7 +68,7 @@ class _Counter(TorchDispatchMode):
 
 
 def triton_kernels() -> dict[str, Any]:
-    modules = (attention, experts, layers, recurrence, sampling)
+    modules = (attention, experts, layers, quantized, recurrence, sampling)
     found = {name: value for module in modules for name, value in vars(module).items()}
     return {name: kernel for name, kernel in found.items() if name.endswith("_kernel")}
 

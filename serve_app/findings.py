@@ -15,6 +15,7 @@ class Code(StrEnum):
 
     OTHER_BASE = auto()
     OTHER_CONFIG = auto()
+    RESCALED_BASE = auto()
     NO_EFFECT = auto()
     LOST_TENSORS = auto()
     UNKNOWN_TENSORS = auto()

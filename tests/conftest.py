@@ -13,6 +13,7 @@ from tests import support
 os.environ.update(support.LOOPBACK)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+torch.backends.cudnn.allow_tf32 = False  # or a tower's convolution is far from the CPU's
 # Tests run side by side, and idle OpenMP threads spin. The variable is for the servers.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"

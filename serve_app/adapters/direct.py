@@ -27,7 +27,7 @@ _LARGEST_VALUE = 100  # larger weights may overflow, which only a forward pass s
 _UNSCALED = 2**-7  # an untrained DoRA's scales are this close to 1, if they were saved in bfloat16
 # The other ways to start a LoRA read the base's weights, and rewrite them on every load.
 # An orthogonal start has no zeros, so only a forward pass shows that it was never trained.
-_PLAIN_STARTS = (True, False, "gaussian", "eva")
+PLAIN_STARTS = (True, False, "gaussian", "eva")
 _NOT_THE_ARITHMETIC = ("base_model_name_or_path", "revision", "auto_mapping", "lora_dropout")
 
 
@@ -93,7 +93,7 @@ def has_effect(adapter: LoweredAdapter) -> bool:
 def layout_of(saved: SavedAdapter) -> Hashable | None:
     """None if only PEFT can load it: it is no plain LoRA or DoRA, or has other tensors too."""
     config = saved.config
-    if saved.method not in ("LORA", "DORA") or config.init_lora_weights not in _PLAIN_STARTS:
+    if saved.method not in ("LORA", "DORA") or config.init_lora_weights not in PLAIN_STARTS:
         return None
     if saved.largest_value > _LARGEST_VALUE or not all(map(_LORA_TENSOR.fullmatch, saved.tensors)):
         return None

@@ -21,12 +21,12 @@ _NOT_THE_ARITHMETIC = re.compile(
 class BaseNames:
     """What the served base is called, and whether an adapter was trained on it."""
 
-    def __init__(self, base: Base, setting: str | None) -> None:
-        """`setting` is `base_model`."""
+    def __init__(self, base: Base, *settings: str | None) -> None:
+        """`settings` are `base_model` and `original_base`."""
         self._artifact = artifact = base.artifact
         is_from_the_hub = "/" in artifact.name
         place = artifact.name if is_from_the_hub else str(artifact.folder.resolve())
-        self._names = [place, setting or place]
+        self._names = [place, *filter(None, settings)]
         self._presumed: list[str] = []
         """Where the base's own names tell nothing, the first one that an adapter gave it."""
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from serve_app.base.quantized.parameter import QuantizedParameter
 from serve_app.private.torch import children_of, own_parameters
 
 _PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
@@ -13,11 +14,11 @@ _USUAL_PER_TOKEN = 8
 
 
 def is_stacked(module: nn.Module) -> bool:
-    """Whether it holds all of a layer's experts, unquantized, in a form that we can compute."""
+    """Whether it holds all of a layer's experts, in a form that we can compute."""
     if not (hasattr(module, "has_gate") or weights_its_inputs(module)):
         return False
     weights = expert_weights(module).values()
-    is_plain = all(type(each) is nn.Parameter and each.element_size() > 1 for each in weights)
+    is_plain = all(type(each) in (nn.Parameter, QuantizedParameter) for each in weights)
     return len(weights) == 2 and is_plain
 
 

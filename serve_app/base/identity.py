@@ -19,8 +19,10 @@ _SIZE = re.compile(r"[\d.]+[bm]")
 # What sets a copy apart from its original, and not one model from another.
 _COPY_MARK = re.compile(
     r"(?<![a-z0-9])(meta|hf|unsloth|bnb|mlx|awq|gptq|nf4|[48]-?bits?|(bf|fp|int|mxfp)\d+|sharded"
-    r"|safetensors)(?![a-z0-9])"
+    r"|safetensors|nvfp4(a16)?|w[48]a\d+|(?<=fp8[-_])(dynamic|static|block)|quantized|g\d{2,3}"
+    r"|smoothquant|autoround)(?![a-z0-9])"
 )
+_RESCALED_MARK = re.compile(r"awq|smooth|w[48]a\d+")
 _FOLDER_WORDS = frozenset(
     "model models weights pretrained llm local copy repository cache data input".split()
 )
@@ -54,6 +56,18 @@ def is_same_base(named: str, served_names: Sequence[str], served_folder: Path) -
     if not (telling and names_a_model(named)):
         return None
     return any(_names_agree(named, served) for served in telling)
+
+
+def is_this_very_copy(named: str, served_name: str, served_folder: Path) -> bool:
+    """Not its original, nor another copy of that."""
+    folder = local_path(named) if named else None
+    if folder and folder.is_dir():
+        return bool(_have_same_weights(folder.resolve(), served_folder.resolve()))
+    if not folder and "/" in served_name:  # both are on the hub
+        return named.partition("@")[0].lower() == served_name.lower()
+    last_part = named.rstrip("/").rpartition("/")[2].lower()
+    is_alike = last_part == served_name.rpartition("/")[2].lower()
+    return is_alike and bool(_RESCALED_MARK.search(last_part))
 
 
 def names_a_model(name: str) -> bool:

@@ -11,18 +11,19 @@ from typing import Any
 import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
-from serve_app.base import quantization as quantizing
 from serve_app.base.encoders import is_encoder
+from serve_app.base.quantized.format import FormatError
+from serve_app.base.quantized.loading import choose_format, load_model, unquantized_experts
+from serve_app.base.quantized.parameter import QuantizedParameter
 from serve_app.base.report import check_loading_report, refuse_misfits, tower_damage
 from serve_app.base.saved_heads import excuse_a_missing_head, take_saved_head
-from serve_app.base.towers import SpareTowers, auto_class, remove_towers
+from serve_app.base.towers import SpareTowers, remove_towers
 from serve_app.errors import LoadError, listed, summary
 from serve_app.files.locate import Artifact
 from serve_app.files.sources import read_json
 from serve_app.files.versions import digests_of, unchanged, version_of
 from serve_app.files.weight_files import WEIGHT_SUFFIXES
 from serve_app.findings import Finding
-from serve_app.private.bitsandbytes import settle_quantized_layers
 
 _CACHE_LINE = 64  # bytes
 _WRAPPER_PREFIXES = {r"^(module\.|_orig_mod\.)+": ""}
@@ -34,6 +35,8 @@ class Base:
     version: str
     model: PreTrainedModel
     """Only views of it ever run, so it is safe to copy at any time."""
+    quantization: str | None
+    """The name of its format."""
     findings: tuple[Finding, ...]
     generates: bool
     saved_head: Mapping[str, torch.Tensor]
@@ -50,9 +53,15 @@ def load_base(
 ) -> Base:
     """With `gpus` above 1, accelerate spreads the layers over the visible cards."""
     with unchanged(artifact) as files:
-        model, report, findings = _load_model(
-            artifact, gpus, dtype, quantization, trust_remote_code
-        )
+        with _without_other_weights(artifact) as folder, explaining_errors(artifact.folder):
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            form, findings = choose_format(config, artifact, quantization)
+            torch_dtype = choose_dtype(dtype, config.dtype, gpus > 0, is_encoder(config))
+            options = _loading_options(torch_dtype, gpus, trust_remote_code)
+            model, report = load_model(folder, artifact, config, form, **options)
+        refuse_misfits(report, artifact.folder)
+        _refuse_offloading(model, gpus)
+        findings += unquantized_experts(model, form)
         _copy_out_of_the_files(model)
         with explaining_errors(artifact.folder):
             towers = remove_towers(model)
@@ -68,7 +77,8 @@ def load_base(
     return Base(
         artifact=artifact,
         version=version,
-        model=model,
+        model=model.eval().requires_grad_(False),
+        quantization=form.name if form else None,
         findings=tuple(findings),
         generates=generates,
         saved_head=saved_head,
@@ -76,43 +86,23 @@ def load_base(
     )
 
 
-def _load_model(
-    artifact: Artifact, gpus: int, dtype: str, quantization: str | None, trust_remote_code: bool
-) -> tuple[PreTrainedModel, dict[str, Any], list[Finding]]:
-    """With transformers' report of the weights that were missing or unused."""
-    with _without_other_weights(artifact) as folder, explaining_errors(artifact.folder):
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        torch_dtype = choose_dtype(dtype, config.dtype, gpus > 0, is_encoder(config))
-        findings = list(quantizing.drop_a_stale_mark(config, artifact))
-        unpacks_experts = quantizing.unpacks_experts(config, gpus)
-        model, report = auto_class(config).from_pretrained(
-            folder,
-            config=config,
-            dtype=torch_dtype,
-            device_map="auto" if gpus > 1 else {"": "cuda:0" if gpus else "cpu"},
-            trust_remote_code=trust_remote_code,
-            weights_only=True,
-            use_kernels=False,  # on a GPU it would download code, and our hooks would not match
-            key_mapping=_WRAPPER_PREFIXES,
-            ignore_mismatched_sizes=True,  # so that the report names them
-            output_loading_info=True,
-            **quantizing.quantization_arguments(quantization, config, torch_dtype, gpus),
-        )
-        refuse_misfits(report, artifact.folder)
-        if gpus > 1:
-            _refuse_offloading(model)
-        settle_quantized_layers(model)
-        quantizing.set_compute_dtype(model, torch_dtype)
-    if quantization:
-        findings += quantizing.unquantized_experts(model)
-    if unpacks_experts:
-        model.to(torch_dtype)  # MXFP4 is unpacked to bfloat16, whichever dtype was asked for
-    return model.eval().requires_grad_(False), report, findings
+def _loading_options(dtype: torch.dtype, gpus: int, trust_remote_code: bool) -> dict[str, Any]:
+    return {
+        "dtype": dtype,
+        "device_map": "auto" if gpus > 1 else {"": "cuda:0" if gpus else "cpu"},
+        "trust_remote_code": trust_remote_code,
+        "weights_only": True,
+        "use_kernels": False,  # on a GPU it would download code, and our hooks would not match
+        "key_mapping": _WRAPPER_PREFIXES,
+        "ignore_mismatched_sizes": True,  # so that the report names them
+        "output_loading_info": True,
+    }
 
 
 def _copy_out_of_the_files(model: PreTrainedModel) -> None:
     """transformers leaves tensors mapped, and they would change when their file is overwritten."""
-    tensors = list(chain(model.parameters(), model.buffers()))
+    held = chain(model.parameters(), model.buffers())
+    tensors = [each for each in held if not isinstance(each, QuantizedParameter)]
     # bitsandbytes keeps scales on a weight, in its quant_state, and in its layer's state.
     holders: list[object] = [*tensors, *(vars(module).get("state") for module in model.modules())]
     while holders:
@@ -156,14 +146,14 @@ def choose_dtype(
     return torch.bfloat16 if saved != torch.float16 and native else torch.float16
 
 
-def _refuse_offloading(model: PreTrainedModel) -> None:
+def _refuse_offloading(model: PreTrainedModel, gpus: int) -> None:
     """PEFT leaves an adapter's tensors empty on an offloaded layer, which gives NaN."""
     places = getattr(model, "hf_device_map", None) or {}
     offloaded = [name or "all" for name, place in places.items() if place in ("cpu", "disk")]
-    if offloaded:
+    if offloaded and gpus > 1:
         raise LoadError(
             f"The model does not fit its GPUs: {listed(offloaded, 3)} would be offloaded. Set "
-            "`quantization: 4bit`, or raise `num_gpus`."
+            "`quantization: int4`, or raise `num_gpus`."
         )
 
 
@@ -192,12 +182,14 @@ def explaining_errors(folder: Path) -> Iterator[None]:
     """Turn what transformers raises while loading from `folder` into a LoadError."""
     try:
         yield
+    except FormatError as error:
+        raise LoadError(f"The model in {folder} {error}.") from None
     except LoadError:
         raise
     except torch.OutOfMemoryError:
         raise LoadError(
-            f"The model in {folder} does not fit in GPU memory. Set `quantization: 4bit`, or "
-            "raise `num_gpus`. Only the second helps a mixture of experts."
+            f"The model in {folder} does not fit in GPU memory. Set `quantization: int4`, or "
+            "raise `num_gpus`."
         ) from None
     except Exception as error:
         if "trust_remote_code" in str(error) and "custom code" in str(error):

@@ -28,7 +28,7 @@ def saved_tensor_names(artifact: Artifact) -> dict[str, Path]:
 
 def saved_tensors(artifact: Artifact, names: Iterable[str]) -> dict[str, torch.Tensor]:
     files = saved_tensor_names(artifact)
-    return {name: _read(files[name], name).clone() for name in names if name in files}
+    return {name: read_tensor(files[name], name).clone() for name in names if name in files}
 
 
 def tower_damage(report: dict[str, Any], model: PreTrainedModel) -> str | None:
@@ -94,7 +94,7 @@ def _refuse_dropped_weights(unused: list[str], model: PreTrainedModel, artifact:
         return
     remedy = "Use the config.json that was saved with them."
     if any("scale" in name for name in dropped):
-        remedy = "It is quantized in a way that transformers cannot read. Serve it unquantized."
+        remedy = "It is quantized in a way that is not supported. Serve it unquantized."
     raise LoadError(
         f"{artifact.folder} has {len(dropped)} weights that its config.json has no place for: "
         f"{listed(dropped, 3)}. {remedy}"
@@ -104,10 +104,10 @@ def _refuse_dropped_weights(unused: list[str], model: PreTrainedModel, artifact:
 def _is_zero_bias(name: str, file: Path | None) -> bool:
     if not name.endswith(".bias") or file is None:
         return False
-    return not _read(file, name).any()
+    return not read_tensor(file, name).any()
 
 
-def _read(file: Path, name: str) -> torch.Tensor:
+def read_tensor(file: Path, name: str) -> torch.Tensor:
     opened = _open(file)
     tensor: torch.Tensor = opened[name] if isinstance(opened, dict) else opened.get_tensor(name)
     return tensor

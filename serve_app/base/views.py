@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from serve_app.base.quantized.parameter import QuantizedParameter
 from serve_app.private.torch import TorchDispatchMode, written_arguments
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -24,12 +25,18 @@ _QUANTIZED_PARTS = frozenset(
 )
 
 
+def view_of(parameter: nn.Parameter) -> nn.Parameter:
+    """Another parameter on the same memory. bitsandbytes' own are shared as they are."""
+    if isinstance(parameter, QuantizedParameter):
+        return parameter.detach()
+    return nn.Parameter(parameter.data, False) if type(parameter) is nn.Parameter else parameter
+
+
 def make_view(model: Module) -> Module:
     """Copy the modules and configs of `model`, but none of its tensors' memory."""
     copies: dict[int, object] = {}
     for parameter in model.parameters():
-        plain = type(parameter) is nn.Parameter
-        copies[id(parameter)] = nn.Parameter(parameter.data, False) if plain else parameter
+        copies[id(parameter)] = view_of(parameter)
     for module in model.modules():
         # LongRoPE writes each call's frequencies into its small buffers.
         is_written = "longrope" in str(vars(module).get("rope_type"))

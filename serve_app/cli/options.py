@@ -20,7 +20,7 @@ Adapters = Annotated[
 ]
 BaseModel = Annotated[str | None, typer.Option(help="Overrides the base that the adapter names.")]
 Dtype = Annotated[str | None, typer.Option(help="auto, float32, float16 or bfloat16.")]
-Quantization = Annotated[str | None, typer.Option(help="8bit or 4bit.")]
+Quantization = Annotated[str | None, typer.Option(help="int4, int8, 4bit or 8bit.")]
 Settings = Annotated[
     list[str] | None,
     typer.Option(
@@ -39,7 +39,15 @@ Host = Annotated[
 ]
 Port = Annotated[int | None, typer.Option(min=1, max=65535, show_default="8000")]
 
-_PATHS = ("model", "base_model", "tokenizer", "adapter_dir", "handler", "chat_template")
+_PATHS = (
+    "model",
+    "base_model",
+    "original_base",
+    "tokenizer",
+    "adapter_dir",
+    "handler",
+    "chat_template",
+)
 _ESCAPE = re.compile(r"\\\\n|\\n")  # a line break, and the way to spell those two characters
 
 

@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 from serve_app.adapters.adapter import LoweredAdapter, PeftAdapter, Tier, base_adapter
 from serve_app.adapters.peft.lowering import whole_model
 from serve_app.base.encoders import is_encoder
+from serve_app.base.quantized.bitsandbytes import rounds_its_inputs
+from serve_app.base.quantized.parameter import packed_bytes, weight_bytes
 from serve_app.base.views import make_view
 from serve_app.engine.continuous.engine import ContinuousEngine
 from serve_app.engine.decoders.choice import cache_specs
@@ -115,7 +117,7 @@ def continuous_engine(
         except Exception as error:
             if is_out_of_memory(error):
                 raise LoadError(
-                    "The model leaves too little memory to run it. Set `quantization: 4bit`, or "
+                    "The model leaves too little memory to run it. Set `quantization: int4`, or "
                     "give it more memory."
                 ) from error
             reason = reason_for(error)
@@ -132,7 +134,8 @@ def plain_kernels(base: PreTrainedModel) -> Kernels:
 def cpu_kernels(base: PreTrainedModel) -> Kernels:
     from serve_app.engine.kernels.cpu.kernels import CpuKernels
 
-    has_room = available_bytes() > 2 * base.get_memory_footprint()
+    copied = weight_bytes(base) - packed_bytes(base)  # packed weights move one at a time
+    has_room = available_bytes() > 2 * copied
     return CpuKernels(base.dtype, packs=has_room)
 
 
@@ -149,7 +152,7 @@ def _candidates(base: PreTrainedModel, options: EngineOptions) -> list[MakeKerne
     if base.device.type == "cpu":
         return [cpu_kernels, plain_kernels]
     # The 8-bit product waits for the card, which a graph cannot do.
-    if is_encoder(base.config) or getattr(base, "is_loaded_in_8bit", False):
+    if is_encoder(base.config) or rounds_its_inputs(base):
         return [gpu_kernels, plain_kernels]
     return [partial(gpu_kernels, graphs=True), gpu_kernels, plain_kernels]
 

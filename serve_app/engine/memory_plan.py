@@ -1,10 +1,12 @@
 """One plan that divides a device's memory among weights, adapters, activations and the cache."""
 
 from dataclasses import dataclass, replace
+from math import prod
 
 from transformers import PreTrainedModel
 
 from serve_app.base.experts import expert_weights, experts_per_token, stacked_experts
+from serve_app.base.linears import inner_linears, linear_shape
 from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.cache.specs import CacheSpecs
 from serve_app.engine.cache.states import SLOTS_PER_ROW
@@ -42,7 +44,6 @@ class Demand:
     """The part of `kv_bytes_per_token` that no token needs once it is behind `window`."""
     state_bytes: int = 0
     """Those of one slot of recurrent state."""
-    has_experts: bool = False
 
     @property
     def has_cache(self) -> bool:
@@ -106,10 +107,13 @@ def demand_of(
     specs: CacheSpecs,
     options: EngineOptions,
     has_padded_rows: bool = False,
+    is_packed: bool = False,
 ) -> Demand:
-    """`model` may be on the meta device."""
+    """`model` may be on the meta device. `is_packed` is whether it has packed weights."""
     step_tokens = options.step_tokens_on(device_type)
     activation_bytes = _activation_bytes(model, step_tokens, options.max_rows)
+    if is_packed:
+        activation_bytes += _unpacking_bytes(model)
     return Demand(
         weights_bytes=weights_bytes,
         kv_bytes_per_token=specs.kv_bytes_per_token(model.dtype),
@@ -123,7 +127,6 @@ def demand_of(
         window=specs.widest_window,
         window_bytes_per_token=specs.window_bytes_per_token(model.dtype),
         state_bytes=specs.state_bytes,
-        has_experts=bool(stacked_experts(model)),
     )
 
 
@@ -154,13 +157,11 @@ def plan_memory(total_bytes: int, device_type: str, demand: Demand) -> MemoryPla
 def refuse_unless_it_fits(plan: MemoryPlan, demand: Demand) -> None:
     if plan.fits:
         return
-    remedy = "Set `quantization: 4bit`, lower `max_total_tokens`, or give it more memory."
+    remedy = "Set `quantization: int4`, lower `max_total_tokens`, or give it more memory."
     if demand.kv_tokens or demand.adapter_bytes:
         remedy = (
-            "Lower `kv_cache_tokens` or `batching.max_adapter_bytes`, or set `quantization: 4bit`."
+            "Lower `kv_cache_tokens` or `batching.max_adapter_bytes`, or set `quantization: int4`."
         )
-    if demand.has_experts:
-        remedy += " Quantization leaves a mixture's experts as they are."
     raise LoadError(
         f"The model does not fit with a KV cache of {plan.least_kv_tokens} tokens. Memory {plan}. "
         f"{remedy}"
@@ -235,6 +236,15 @@ def _activation_bytes(model: PreTrainedModel, tokens: int, rows: int) -> int:
         per_token = max(per_token, 8 * hidden + 2 * experts_per_token(text) * sum(widths))
     logits = 4 * rows * text.vocab_size * 4
     return int((tokens + rows) * per_token * model.dtype.itemsize + logits)
+
+
+def _unpacking_bytes(model: PreTrainedModel) -> int:
+    """PEFT unpacks a layer through float32, and adds a LoRA to a copy of a layer's experts."""
+    sizes = [8 * prod(linear_shape(each)) for each in inner_linears(model).values()]
+    for experts in stacked_experts(model).values():
+        values = sum(each.numel() for each in expert_weights(experts).values())
+        sizes.append(2 * values * model.dtype.itemsize)
+    return max(sizes, default=0)
 
 
 def _size(count: int) -> str:

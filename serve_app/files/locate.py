@@ -23,7 +23,9 @@ from serve_app.findings import Code, Finding
 
 Wanted = Literal["auto", "adapter", "full"]
 
-SIDE_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm")
+RECIPE_FILE = "recipe.yaml"
+"""llm-compressor's. Nothing else shows that it has rescaled a model."""
+SIDE_FILES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken", ".spm", RECIPE_FILE)
 NAMED_TEMPLATES = "additional_chat_templates"
 STAGE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
 """Those of sentence-transformers' stages, such as `1_Pooling`."""

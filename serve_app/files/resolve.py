@@ -33,6 +33,7 @@ class Resolved:
     """The same as `model`, if that is a full model."""
     adapters: Mapping[str, Pin] = field(default_factory=dict)
     tokenizer: Pin | None = None
+    original: Pin | None = None
 
 
 def resolve(settings: Settings) -> Resolved:
@@ -49,7 +50,8 @@ def resolve(settings: Settings) -> Resolved:
         unserved = _unserved_inner_adapters(source, model, settings)
         model = base = replace(model, findings=(*model.findings, *unserved))
     tokenizer = _pin_tokenizer(settings.tokenizer) if settings.tokenizer else None
-    return Resolved(model, base, adapters, tokenizer)
+    original = _pin_base(settings.original_base) if settings.original_base else None
+    return Resolved(model, base, adapters, tokenizer, original)
 
 
 def pin_adapter(spec: str) -> Pin:

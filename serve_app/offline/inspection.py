@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from serve_app.adapters.peft.lowering import whole_model
 from serve_app.adapters.peft.rewrites import unpark
 from serve_app.base.limits import latent_expansion
+from serve_app.base.quantized.parameter import weight_bytes
 from serve_app.engine.first_pass import first_logits
 from serve_app.engine.memory_plan import MemoryPlan
 from serve_app.files.locate import Artifact, fetch
@@ -79,7 +80,7 @@ def inspect(settings: Settings, resolved: Resolved, prompt: str, new_tokens: int
             checkpoint=model.artifact.checkpoint,
             model=info,
             findings=info.findings,
-            weights_bytes=model.base.model.get_memory_footprint(),
+            weights_bytes=weight_bytes(model.base.model),
             kv_bytes_per_token=plan.kv_bytes // plan.kv_tokens if plan else None,
             latent_expansion=latent_expansion(model.base.model.config) if plan else None,
             memory_plan=plan,

@@ -8,8 +8,10 @@ from transformers import AutoConfig
 
 from serve_app.base import limits
 from serve_app.base.encoders import is_encoder
-from serve_app.base.linears import inner_linears
 from serve_app.base.load import explaining_errors
+from serve_app.base.quantized.choice import planned_bytes, saved_format, wanted_format
+from serve_app.base.quantized.format import SavedFormat
+from serve_app.base.quantized.rounding import Rounding
 from serve_app.base.towers import auto_class, backbone_of, is_wrapper
 from serve_app.engine.cache.specs import CacheSpecs
 from serve_app.engine.decoders.choice import cache_specs
@@ -21,8 +23,6 @@ from serve_app.runtime.image_memory import keeps_room_for_images
 from serve_app.runtime.image_rows import REMEMBERED_BYTES
 from serve_app.runtime.served_model import engine_options
 from serve_app.settings import Settings
-
-_BYTES_PER_WEIGHT = {"8bit": 1.0, "4bit": 0.5 + 4 / 64}  # a float32 scale for each block of 64
 
 
 @dataclass(frozen=True)
@@ -39,18 +39,15 @@ def plan_for_card(settings: Settings, card_bytes: int) -> Sizing:
     trust = {"trust_remote_code": settings.trust_remote_code}
     with explaining_errors(folder), torch.device("meta"):
         config = AutoConfig.from_pretrained(folder, **trust)
+        form = saved_format(config) or wanted_format(settings.quantization)
         model = auto_class(config).from_config(config, dtype=dtype, **trust).eval()
 
-    saved = getattr(config, "quantization_config", None) or {}
-    bits = next((b for b in _BYTES_PER_WEIGHT if saved.get(f"load_in_{b}")), settings.quantization)
-    width = _BYTES_PER_WEIGHT[bits] if bits else saved.get("bits", 8 * dtype.itemsize) / 8
     reads_images = is_wrapper(config) and keeps_room_for_images(settings)
     kept = nn.ModuleList([backbone_of(model), model.get_output_embeddings()])
     parts = kept if is_wrapper(config) and not reads_images else model
-    linears = set(inner_linears(model).values()) & set(parts.modules())
-    in_linears = sum(linear.get_parameter("weight").numel() for linear in linears)
-    in_all = sum(parameter.numel() for parameter in parts.parameters())
-    weights = in_linears * width + (in_all - in_linears) * dtype.itemsize
+    sizes = planned_bytes(model, form)
+    held = set(parts.parameters())
+    weights = sum(sizes[name] for name, each in model.named_parameters() if each in held)
 
     specs = CacheSpecs({})
     why_padded = None
@@ -64,5 +61,6 @@ def plan_for_card(settings: Settings, card_bytes: int) -> Sizing:
     options = engine_options(settings, limits.context_length(config))
     if reads_images:  # a replica also measures what reading one takes
         options = replace(options, image_bytes=REMEMBERED_BYTES)
-    demand = demand_of(model, "cuda", int(weights), specs, options)
+    is_packed = isinstance(form, SavedFormat | Rounding)
+    demand = demand_of(model, "cuda", weights, specs, options, is_packed=is_packed)
     return Sizing(plan_memory(int(card_bytes * options.gpu_share), "cuda", demand), why_padded)

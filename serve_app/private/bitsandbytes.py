@@ -27,6 +27,7 @@ class FourBitWeight:
     """weight[i] = levels[codes[i]] * scales[i // block_size], over the flattened matrix."""
 
     codes: Tensor
+    """Two in a byte, the first in its high half."""
     levels: Tensor
     scales: Tensor
     block_size: int
@@ -41,8 +42,7 @@ def four_bit_weight(module: Any) -> FourBitWeight | None:
     if state.nested:  # the scales are themselves quantized, to 8 bits
         outer = state.state2.absmax.repeat_interleave(state.state2.blocksize)[: len(scales)]
         scales = state.state2.code[scales.long()] * outer + state.offset
-    pairs = module.weight.data.view(torch.uint8).flatten()
-    codes = torch.stack([pairs >> 4, pairs & 15], dim=1).flatten()
+    codes = module.weight.data.view(torch.uint8).flatten()
     return FourBitWeight(codes, state.code.float(), scales.float(), state.blocksize)
 
 

@@ -8,6 +8,7 @@ from serve_app.adapters.direct import layout_of
 from serve_app.adapters.heads.choice import HeadPlan, Heads
 from serve_app.adapters.peft.towers import tower_tensors
 from serve_app.adapters.read import SavedAdapter, read_adapter
+from serve_app.adapters.rescaled.policy import Rescaling
 from serve_app.adapters.training import other_config
 from serve_app.base.encoders import is_encoder
 from serve_app.base.load import Base
@@ -35,14 +36,18 @@ class Described:
 
 
 class Describer:
-    def __init__(self, base: Base, heads: Heads, text_configs: TextConfigs) -> None:
+    def __init__(
+        self, base: Base, heads: Heads, text_configs: TextConfigs, rescaling: Rescaling
+    ) -> None:
         self._base = base
         self._heads = heads
+        self._rescaling = rescaling
         self._text_configs = text_configs
 
     def describe(self, name: str, artifact: Artifact, files: Mapping[str, Path]) -> Described:
         """`files` are its deciding files."""
         saved = read_adapter(artifact, files, is_encoder(self._base.model.config))
+        saved, uncorrected = self._rescaling.for_this_base(name, saved)
         head = self._heads.plan(artifact, saved)
         return Described(
             name=name,
@@ -52,5 +57,5 @@ class Describer:
             text_config=self._text_configs.of_adapter(artifact, saved.side_digests),
             in_towers=tower_tensors(saved, self._base),
             layout=None if head.is_adapted else layout_of(saved),
-            findings=[*artifact.findings, *other_config(name, saved, self._base)],
+            findings=[*artifact.findings, *uncorrected, *other_config(name, saved, self._base)],
         )

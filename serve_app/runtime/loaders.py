@@ -18,6 +18,7 @@ from serve_app.adapters.heads.kinds import Classifier, Head
 from serve_app.adapters.heads.on_encoders import label_count
 from serve_app.adapters.peft.towers import adapt_towers
 from serve_app.adapters.read import SavedAdapter
+from serve_app.adapters.rescaled.policy import Rescaling
 from serve_app.adapters.training import BaseNames
 from serve_app.base.load import Base
 from serve_app.engine.assembly import Engines
@@ -42,15 +43,20 @@ class AdapterLoader:
     """Any thread may use it, while rows run."""
 
     def __init__(
-        self, settings: ModelSettings, base: Base, engines: Engines, text_configs: TextConfigs
+        self,
+        settings: ModelSettings,
+        base: Base,
+        engines: Engines,
+        text_configs: TextConfigs,
+        rescaling: Rescaling,
     ) -> None:
         self.heads = Heads(base)
-        self.describer = Describer(base, self.heads, text_configs)
+        self.describer = Describer(base, self.heads, text_configs, rescaling)
         self.peft_road = PeftRoad(base, engines, self.heads)
         self._allow = settings.allow
         self._base = base
         self._engines = engines
-        self._base_names = BaseNames(base, settings.base_model)
+        self._base_names = BaseNames(base, settings.base_model, settings.original_base)
 
     def load(
         self,

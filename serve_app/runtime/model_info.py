@@ -20,7 +20,6 @@ def model_info(
     engine = model.engines.default
     names, broken = catalog.survey()
     loaded = catalog.loaded()
-    bits = [each for each in ("8bit", "4bit") if getattr(base, f"is_loaded_in_{each}", False)]
     return ModelInfo(
         model_id=default.name,
         task=default.task,
@@ -30,7 +29,7 @@ def model_info(
         takes_tools=bool(default.text_config.turns.tools),
         architecture=type(base).__name__,
         dtype=str(base.dtype).removeprefix("torch."),
-        quantization=next(iter(bits), None),
+        quantization=model.base.quantization,
         device=str(base.device),
         engine=engine.name,
         engine_reason=engine.reason,

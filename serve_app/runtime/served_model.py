@@ -9,9 +9,11 @@ from pathlib import Path
 import torch
 
 from serve_app.adapters.peft.lowering import why_never_batched
+from serve_app.adapters.rescaled.policy import Rescaling
 from serve_app.base import limits
 from serve_app.base.encoders import first_position, is_encoder
 from serve_app.base.load import Base, load_base
+from serve_app.base.quantized.parameter import weight_bytes
 from serve_app.engine.assembly import Engines
 from serve_app.engine.first_pass import NotFiniteError, first_logits, sample_tokens
 from serve_app.engine.options import EngineOptions
@@ -50,6 +52,7 @@ class ServedModel:
         logger.info("Loading the weights of %s.", base_artifact.name)
         self.base = _load_base(base_artifact, gpus, settings)
         model = self.base.model
+        rescaling = Rescaling(self.base, fetch(resolved.original) if resolved.original else None)
         tokenizer_folder = _tokenizer_folder(resolved, base_artifact, self.artifact)
         self.text_configs = TextConfigs(settings, self.base, tokenizer_folder)
         generation_config = self.text_configs.base.generation_config
@@ -65,7 +68,7 @@ class ServedModel:
             image_bytes = bytes_for_images(self.base, processor, self._options.context_length)
             self._options = replace(self._options, image_bytes=image_bytes)
         self.engines = Engines(model, self._options, settings.engine)
-        self.loader = AdapterLoader(settings, self.base, self.engines, self.text_configs)
+        self.loader = AdapterLoader(settings, self.base, self.engines, self.text_configs, rescaling)
         head = self.loader.heads.of_base
         text_config = self.text_configs.base
         self.bare = LoadedAdapter(
@@ -91,7 +94,7 @@ class ServedModel:
     def adapter_bytes(self) -> int:
         """The budget for adapters that are loaded and idle."""
         plan = self.engines.default.limits.memory_plan
-        planned = plan.adapter_bytes if plan else self.base.model.get_memory_footprint()
+        planned = plan.adapter_bytes if plan else weight_bytes(self.base.model)
         return self._settings.batching.max_adapter_bytes or planned
 
     def start(self, loaded: Iterable[LoadedAdapter]) -> None:

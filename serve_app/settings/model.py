@@ -38,6 +38,9 @@ class ModelSettings(Section):
     """Which to serve when `model` holds both an adapter and a full model."""
     base_model: Source | None = None
     """Overrides the base that the adapter in `model` names. Adapters that name it are accepted."""
+    original_base: Source | None = None
+    """The model that an AWQ or SmoothQuant base was made from. Adapters that were trained on it
+    are corrected. Unset, it is the base that each adapter names, if that is on this machine."""
     tokenizer: Source | None = None
     """Overrides the tokenizer. Unset, it is the adapter's own, else the base's."""
     allow: Annotated[list[Code], BeforeValidator(c.as_list)] = []
@@ -48,8 +51,10 @@ class ModelSettings(Section):
     """On a CPU, `auto` is bfloat16 for weights saved in it, else float32. On a GPU it is
     bfloat16, unless the weights are saved in float16 or the card lacks bfloat16. An encoder
     that is not saved in bfloat16 gets float16 there, or float32 if that overflows."""
-    quantization: Literal["8bit", "4bit"] | None = None
-    """Quantizes the base with bitsandbytes while loading. 4-bit is NF4."""
+    quantization: Literal["int4", "int8", "4bit", "8bit"] | None = None
+    """Quantizes the base while loading. `int4` and `int8` round in groups, and are the fastest.
+    `4bit` (NF4) and `8bit` are bitsandbytes', which QLoRA trains on. A base that was saved
+    quantized keeps its own format."""
     trust_remote_code: bool = False
     """Allows Python code that comes with the model to run."""
 

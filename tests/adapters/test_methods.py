@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import peft
 import pytest
@@ -16,7 +17,7 @@ from serve_app.errors import RequestError
 from serve_app.findings import RefusedError
 from serve_app.messages import Grammar
 from tests.support import tiny
-from tests.support.hosting import KERNELS, hosting, request, tokens
+from tests.support.hosting import DEVICE, KERNELS, hosting, request, seeded, tokens
 from tests.support.methods import (
     LOWERED,
     METHODS,
@@ -44,8 +45,13 @@ def expected_tier(name):
 
 
 def plain_answers(base, folder, name):
-    reference = tiny.Reference(base, folder)
-    task = {"task_ids": torch.tensor([0])} if name in ("POLY", "MULTITASK_PROMPT_TUNING") else {}
+    """On the host's device, since PSOFT and AdaMSS depend on that device's SVD."""
+    reference = tiny.Reference(base, folder, device_map=DEVICE)
+    task = (
+        {"task_ids": torch.tensor([0]).to(DEVICE)}
+        if name in ("POLY", "MULTITASK_PROMPT_TUNING")
+        else {}
+    )
     return [reference.tokens(prompt, 8, **task) for prompt in PROMPTS]
 
 
@@ -55,7 +61,8 @@ def zoo(tmp_path_factory):
     base = tiny.save_model(root / "base", attention_bias=True)
     expected = {"base": plain_answers(base, None, "base")}
     for name, config in METHODS.items():
-        folder = tiny.save_adapter(root / "adapters" / name, base, config, strength=0.3)
+        folder = root / "adapters" / name
+        tiny.save_adapter(folder, base, config, strength=0.3, device_map=DEVICE)
         expected[name] = plain_answers(base, folder, name)
     batching = {"max_running_adapters": 100, "max_running_rows": 200}
     with hosting(
@@ -136,11 +143,12 @@ def test_seeds_grammars_and_prefix_reuse_work_in_every_tier(zoo):
     names = ["dora", "PROMPT_TUNING", "PREFIX_TUNING", "OFT", "modules_to_save"]
     references = [tiny.Reference(base, base.parent / "adapters" / name) for name in names]
     for seed in (1, 2):
-        reused, expected = host.gauges()["prefix_tokens_reused"], []
-        for reference in references:
-            torch.manual_seed(seed)
-            expected.append(reference.tokens([*opening, seed], do_sample=True, temperature=1.5))
         rows = [request([*opening, seed], name, seed=seed, temperature=1.5) for name in names]
+        expected = [
+            seeded(host, row, partial(each.tokens, row.prompt, do_sample=True, temperature=1.5))
+            for row, each in zip(rows, references, strict=True)
+        ]
+        reused = host.gauges()["prefix_tokens_reused"]
         assert tokens(host, *rows) == expected
     assert host.gauges()["prefix_tokens_reused"] - reused == 64 * len(names)
     digits = Grammar("regex", "[0-9]{4}")
@@ -198,7 +206,8 @@ def test_a_tensor_that_peft_drops_is_not_counted_as_applied(adapters, monkeypatc
 
 
 def test_rows_of_different_vocabularies_share_a_batch(tmp_path, base, references):
-    expected, adapters = {(5, "base"): references["base"].tokens([9, 5])}, {}
+    adapters = {}
+    cases = [(request([9, 5], "base"), partial(references["base"].tokens, [9, 5]))]
     for name, size, saving in [
         ("more", 352, {"modules_to_save": ["embed_tokens", "lm_head"]}),
         ("trained", 323, {"trainable_token_indices": [320, 322]}),
@@ -208,16 +217,17 @@ def test_rows_of_different_vocabularies_share_a_batch(tmp_path, base, references
         model.resize_token_embeddings(size, mean_resizing=False)
         model = tiny.trained(model, tiny.lora(**saving))
         model.save_pretrained(adapters.setdefault(name, tmp_path / name))
-        expected[size - 1, name] = tiny.generate(model, [9, size - 1])
-        torch.manual_seed(3)
-        expected[size - 2, name] = tiny.generate(model, [9, size - 2], do_sample=True, top_k=0)
-    sampled = {"seed": 3, "top_k": 0}
-    rows = [
-        request([9, last], name, **({} if i % 2 or not i else sampled))
-        for i, (last, name) in enumerate(expected)
-    ]
+        greedy = request([9, size - 1], name)
+        sampled = request([9, size - 2], name, seed=3, top_k=0)
+        cases.append((greedy, partial(tiny.generate, model, greedy.prompt)))
+        cases.append(
+            (sampled, partial(tiny.generate, model, sampled.prompt, do_sample=True, top_k=0))
+        )
     with hosting(base, adapters=adapters) as host:
-        assert tokens(host, *rows) == list(expected.values())
+        expected = [
+            seeded(host, row, plain) if row.options.seed else plain() for row, plain in cases
+        ]
+        assert tokens(host, *(row for row, _ in cases)) == expected
         assert {tier_of(host, name) for name in adapters} == {"lowered"}
 
 
@@ -270,7 +280,7 @@ def test_flan_t5(tmp_path):
 def quantized_reference(base, folder, bits):
     options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.float32}
     config = BitsAndBytesConfig(**{f"load_in_{bits}": True}, **options)
-    return tiny.Reference(base, folder, quantization_config=config, device_map="cpu")
+    return tiny.Reference(base, folder, quantization_config=config, device_map=DEVICE)
 
 
 @pytest.mark.parametrize("engine", ["continuous", "padded"])
@@ -291,7 +301,7 @@ def test_dora_on_4_bits_is_dora_on_the_dequantized_weights(base, adapters):
     """This reference never runs a layer of bitsandbytes, so it cannot share a fault with us."""
     model, quantized = tiny.load_model(base), quantized_reference(base, None, "4bit").model
     for name, module in inner_linears(quantized).items():
-        model.get_submodule(name).weight.data = weight_matrix(module)
+        model.get_submodule(name).weight.data = weight_matrix(module).cpu()
     expected = tiny.generate(peft.PeftModel.from_pretrained(model, adapters["dora"]), [5, 6, 7], 20)
     with hosting(adapters["dora"], quantization="4bit") as host:
         assert tokens(host, request([5, 6, 7], count=20)) == [expected]

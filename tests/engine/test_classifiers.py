@@ -269,7 +269,9 @@ def test_a_classifier_of_tokens_on_a_decoder(tmp_path, architecture):
     pipeline = hf.TokenClassificationPipeline(model=merged, tokenizer=tiny.make_tokenizer())
     expected = pipeline(tiny.PROMPTS[1], **options)
     for folder in ("mine", "full"):
-        with EndpointHandler(tmp_path / folder, batching={"max_step_tokens": 7}) as handler:
+        with EndpointHandler(
+            tmp_path / folder, dtype="float32", batching={"max_step_tokens": 7}
+        ) as handler:
             found = handler({"inputs": tiny.PROMPTS[1], **options})
         assert [each["entity"] for each in found] == [each["entity"] for each in expected]
         scores = [each["score"] for each in expected]

@@ -10,6 +10,7 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from serve_app.base.linears import inner_linears, weight_matrix
+from serve_app.base.quantized.weight import Coding
 from serve_app.engine.assembly import cpu_kernels
 from serve_app.engine.kernels.cpu import target
 from serve_app.engine.kernels.cpu.kernels import CpuKernels
@@ -17,7 +18,14 @@ from serve_app.engine.kernels.cpu.replay.recorder import CpuRecorder
 from serve_app.engine.kernels.weights import ExpertWeights
 from tests.support import tiny
 from tests.support.bare import adapter_of, finish, make_row, started, unchecked
-from tests.support.kernels import OPTIONS, compare_with_plain_kernels, tiers
+from tests.support.kernels import (
+    OPTIONS,
+    QUANTIZED,
+    compare_with_plain_kernels,
+    quantized_linear,
+    random_quantized,
+    tiers,
+)
 
 # No width is a multiple of a vector, and the vocabulary ends inside a panel.
 ODD = {"hidden_size": 60, "intermediate_size": 77, "head_dim": 10, "vocab_size": 321}
@@ -62,12 +70,45 @@ def test_4_bit_products_keep_no_wider_copy(base, dtype, kind, nested):
     model = tiny.load_model(base, quantization_config=config, device_map="cpu")
     for module in inner_linears(model).values():
         product, weight = CpuKernels(dtype, packs=True).product([module]), weight_matrix(module)
-        assert product.panels.weights.nbytes == weight.numel() // 2
+        assert product.panels.codes.nbytes == weight.numel() // 2
         x = torch.randn(30, weight.shape[1]).to(dtype).float()
-        if product.panels.kind in target.PAIRED:  # the dot instruction takes weights in bfloat16
-            weight = weight.to(dtype).float()
-        torch.testing.assert_close(product(x), x @ weight.T, atol=1e-5, rtol=0)
+        if product.panels.kind in target.IN_WORDS:  # whose levels have 12 bits
+            rounding = (product(x) - x @ weight.T).std()
+            assert rounding < (x @ (weight - weight.to(dtype)).T).std()
+        else:
+            torch.testing.assert_close(product(x), x @ weight.T, atol=1e-5, rtol=0)
         assert torch.equal(product(x[:5]), product(x)[:5])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_quantized_products(kind, dtype):
+    torch.manual_seed(0)
+    weight = random_quantized(**QUANTIZED[kind], scale_dtype=dtype)
+    module = quantized_linear(weight, dtype)
+    product = CpuKernels(dtype, packs=True).product([module])
+    x = torch.randn(61, 384)
+    x[:, 7] *= 300  # as real activations have
+    exact = x @ weight.unpack(torch.float32).T + module.bias
+    together = product(x)
+    assert (together - exact).norm() / exact.norm() < (1e-6 if dtype == torch.float32 else 2e-4)
+    for rows in range(1, 28):
+        assert torch.equal(product(x[:rows]), together[:rows])
+    for outputs in (slice(0, 70), slice(35, 69)):
+        given = weight.of_outputs(outputs).unpack(dtype)
+        assert torch.equal(product.quantized(outputs).unpack(dtype), given)
+
+
+@pytest.mark.parametrize("coding", [Coding.TABLE4, Coding.INT8])
+def test_the_largest_sums_do_not_overflow_and_nan_stays(coding):
+    extras = "levels" if coding is Coding.TABLE4 else ""
+    weight = random_quantized(coding, 128, extras)
+    weight.codes[:35], weight.codes[35:] = 0, 255
+    module = quantized_linear(weight, torch.bfloat16)
+    x = torch.tensor([1.0, -1e20, 0, torch.nan])[:, None].repeat(1, 384)
+    exact = x @ weight.unpack(torch.float32).T + module.bias
+    found = CpuKernels(torch.bfloat16, packs=True).product([module])(x)
+    torch.testing.assert_close(found, exact, atol=1e-4, rtol=1e-3, equal_nan=True)
 
 
 def test_8_bit_products_round_their_inputs_as_bitsandbytes_does(base):
@@ -75,7 +116,7 @@ def test_8_bit_products_round_their_inputs_as_bitsandbytes_does(base):
     model = tiny.load_model(base, quantization_config=config, device_map="cpu")
     module = model.model.layers[0].mlp.down_proj
     product = CpuKernels(torch.float32, packs=True).product([module])
-    assert product.panels.weights.nbytes == module.weight.numel()
+    assert product.panels.codes.nbytes == module.weight.numel()
     torch.manual_seed(0)
     for rows in (1, 9, 30):
         x = torch.randn(rows, 96)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from functools import partial
 
 import peft
 import pytest
@@ -17,7 +18,7 @@ from serve_app.engine.model.runner import Runner
 from serve_app.messages import Grammar, RowSpec
 from tests.support import tiny
 from tests.support.families import FAMILIES, LEFT_OUT
-from tests.support.hosting import KERNELS, hosting, request, tokens
+from tests.support.hosting import KERNELS, hosting, request, seeded, tokens
 from tests.support.kernels import compare_with_plain_kernels
 
 OPENING = list(range(10, 80))
@@ -170,9 +171,8 @@ def test_a_hybrid_scores_classifies_and_keeps_seeds_and_grammars(hybrid):
     assert [token.logprob for token in details] == pytest.approx(expected.tolist(), abs=2e-3)
     expected = tiny.class_logits(models["judge"], prompt)
     assert classified.classification.logits == pytest.approx(expected.tolist(), abs=2e-3)
-    torch.manual_seed(3)
-    expected = tiny.generate(models["lora"], prompt, do_sample=True, top_k=0)
-    assert [update.token.id for update in drawn.updates] == expected
+    draw = partial(tiny.generate, models["lora"], prompt, do_sample=True, top_k=0)
+    assert [update.token.id for update in drawn.updates] == seeded(host, rows[2], draw)
     assert re.fullmatch(r"the answer is \d\d, said the doctor", constrained.text)
     [alone] = host.complete([request(prompt, "lora", 40, grammar=rows[3].options.grammar)])
     assert alone.text == constrained.text

@@ -1,5 +1,6 @@
 import json
 import re
+from functools import partial
 from itertools import product
 
 import jsonschema
@@ -12,7 +13,7 @@ from serve_app.engine.tasks.sampling import Sampler, choose
 from serve_app.errors import RequestError
 from serve_app.messages import Grammar, Options
 from tests.support import tiny
-from tests.support.hosting import Watcher, request, tokens
+from tests.support.hosting import Watcher, request, seeded, tokens
 
 PROMPT = tiny.PROMPTS[2]
 SAMPLED = [
@@ -27,11 +28,9 @@ SAMPLED = [
 
 
 def test_seeded_rows_in_one_batch_draw_what_transformers_draws_alone(host, references):
-    expected = []
-    for seed, options in enumerate(SAMPLED):
-        torch.manual_seed(seed)
-        expected.append(references["one"].tokens(PROMPT, 20, do_sample=True, **options))
     rows = [request(PROMPT, "one", 20, seed=seed, **o) for seed, o in enumerate(SAMPLED)]
+    draw = partial(references["one"].tokens, PROMPT, 20, do_sample=True)
+    expected = [seeded(host, row, partial(draw, **o)) for row, o in zip(rows, SAMPLED, strict=True)]
     assert tokens(host, *rows) == expected
     assert tokens(host, rows[3]) == [expected[3]]
 

@@ -22,6 +22,7 @@ from serve_app.runtime import image_memory, served_model
 from serve_app.settings import parse_settings
 from serve_app.text.images import ImageProcessor
 from tests.support import sight, tiny
+from tests.support.hosting import GPUS
 from tests.support.sight import picture, question
 
 CHATS = [
@@ -32,7 +33,7 @@ CHATS = [
 
 
 def serving(folder, **settings):
-    return EndpointHandler(folder, **{"num_gpus": 0, "dtype": "float32", **settings})
+    return EndpointHandler(folder, **{"num_gpus": GPUS, "dtype": "float32", **settings})
 
 
 def ask(handler, asked, **parameters):
@@ -154,6 +155,7 @@ def test_eval_and_batch(tmp_path, gemma):
 
     def run(command, data, *more):
         arguments = [command, tmp_path / "mine", "--data", tmp_path / data, *more]
+        arguments += ["--dtype", "float32"]
         result = CliRunner().invoke(app, list(map(str, arguments)))
         assert result.exit_code == 0, result.output
         return result.stdout

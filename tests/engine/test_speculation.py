@@ -1,12 +1,13 @@
 """Drafts save steps, and change no token."""
 
+from functools import partial
+
 import pytest
-import torch
 
 from serve_app.engine.continuous.drafts import AnswerHistory, Drafter
 from serve_app.messages import Grammar
 from tests.support import tiny
-from tests.support.hosting import hosting, request, tokens
+from tests.support.hosting import GPUS, hosting, request, seeded, tokens
 
 PROMPT = tiny.PROMPTS[2]
 LONG = {"count": 60, "ignore_eos": True}
@@ -30,13 +31,11 @@ def test_an_earlier_answer_drafts_the_next_one(base, adapters, references, name)
 
 def test_a_seed_gives_the_same_text_with_right_and_wrong_drafts(base, references):
     options = {"temperature": 0.3, "top_p": 0.9, "repetition_penalty": 1.05}
-    with hosting(base) as host:
+    draw = partial(references["base"].tokens, PROMPT, 60, do_sample=True, eos_token_id=None)
+    with hosting(base) as host, hosting(base, speculation=False) as without_drafts:
         for seed in (1, 1, 2, 3, 2):
-            torch.manual_seed(seed)
-            expected = references["base"].tokens(
-                PROMPT, 60, do_sample=True, eos_token_id=None, **options
-            )
-            assert tokens(host, request(PROMPT, seed=seed, **LONG, **options)) == [expected]
+            row = request(PROMPT, seed=seed, **LONG, **options)
+            assert tokens(host, row) == [seeded(without_drafts, row, partial(draw, **options))]
         drafted, accepted = drafts(host)
     assert drafted > accepted > 30
 
@@ -77,7 +76,7 @@ def test_answers_are_shared_only_within_an_adapter_and_with_the_prefix_cache(bas
 def test_a_full_batch_gets_no_drafts(base):
     with hosting(base) as host:
         for _ in range(2):
-            tokens(host, *(request(PROMPT, **LONG) for _ in range(9)))
+            tokens(host, *(request(PROMPT, **LONG) for _ in range(33 if GPUS else 9)))
         assert drafts(host) == (0, 0)
 
 

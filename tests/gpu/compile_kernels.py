@@ -9,11 +9,16 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from benchmarks import launches
+from serve_app.base.quantized.choice import layouts_in
+from serve_app.base.quantized.parameter import QuantizedParameter
+from serve_app.base.quantized.rounding import Rounding
+from serve_app.base.quantized.weight import Coding
 from serve_app.engine.assembly import gpu_kernels
 from serve_app.engine.options import EngineOptions
 from tests.support.bare import unchecked
+from tests.support.kernels import random_quantized
 
-POINTERS = {torch.float32: "*fp32", torch.int64: "*i64"}
+POINTERS = {torch.float32: "*fp32", torch.int64: "*i64", torch.uint8: "*u8"}
 SHARED_MEMORY = {75: 64 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # a T4; an L4 or A10; an H100
 ALIGNED = [["tt.divisibility", 16]]
 READS_ADAPTERS = ("shrink_kernel", "expand_kernel", "shrink_experts_kernel")
@@ -33,6 +38,27 @@ MODELS = [
     ),
     ("gemma4_text", torch.bfloat16, WIDE_HEADS, "attention"),
 ]
+PACKED = ("quantized_product", "sum_splits", "unpack", "project_experts")
+
+
+def models():
+    """Each with the kernels to compile for it."""
+    for family, dtype, changes, kernels in MODELS:
+        yield make_model(family, dtype, changes), kernels
+    for coding in Coding:
+        base = make_model("qwen3_moe", torch.bfloat16, {"hidden_size": 512, "num_experts": 8})
+        extras = {Coding.INT4: "zeros order", Coding.TABLE4: "levels gains"}.get(coding, "")
+        for name in layouts_in(base, Rounding("int4")):
+            module, _, key = name.rpartition(".")
+            weight = random_quantized(coding, 32, extras, base.get_parameter(name).shape)
+            setattr(base.get_submodule(module), key, QuantizedParameter.of(weight, base.dtype))
+        yield base, PACKED
+
+
+def make_model(family, dtype, changes):
+    layers = len(changes.get("layer_types", [None]))
+    config = AutoConfig.for_model(family, num_hidden_layers=layers, vocab_size=320, **changes)
+    return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
 def launches_of(base, kernels, card):
@@ -48,6 +74,8 @@ def launches_of(base, kernels, card):
         unchecked(base, EngineOptions(context_length=512, max_rows=2), for_the_card)
     found = [(name, each[0]) for name, each in calls.items()]
     found.append(("attention_kernel", calls["attention_kernel"][-1]))
+    if "quantized_product_kernel" in calls:  # its second launch has the larger tiles of tokens
+        found.append(("quantized_product_kernel", calls["quantized_product_kernel"][1]))
     return [(name, arguments) for name, arguments in found if name.startswith(kernels)]
 
 
@@ -75,14 +103,11 @@ def compile_for(card, name, arguments):
 
 
 compiled = set()
-for family, dtype, changes, kernels in MODELS:
-    layers = len(changes.get("layer_types", [None]))
-    config = AutoConfig.for_model(family, num_hidden_layers=layers, vocab_size=320, **changes)
-    base = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+for base, kernels in models():
     for card, most_shared in SHARED_MEMORY.items():
         for name, arguments in launches_of(base, kernels, card):
             built = compile_for(card, name, arguments)
-            which = (card, family, dtype, name)
+            which = (card, base.config.model_type, base.dtype, name)
             assert f".target sm_{card}" in built.asm["ptx"]
             assert built.metadata.shared <= most_shared, (*which, built.metadata.shared)
             if name in READS_ADAPTERS:

@@ -21,6 +21,9 @@ import triton.language as tl
 from triton.runtime.interpreter import interpreter_builder
 
 from benchmarks import launches
+from serve_app.base.quantized.choice import layouts_in
+from serve_app.base.quantized.parameter import QuantizedParameter
+from serve_app.base.quantized.rounding import Rounding
 from serve_app.engine.assembly import gpu_kernels, plain_kernels
 from serve_app.engine.cache.storage import CacheSizes
 from serve_app.engine.kernels.contract import Draw
@@ -36,11 +39,20 @@ from serve_app.engine.tasks.row import Turn, advance
 from serve_app.errors import UnsupportedError
 from tests.support import tiny
 from tests.support.bare import adapter_of, finish, make_row, started, unchecked
-from tests.support.kernels import OPTIONS, PROMPTS, compare_with_plain_kernels, tiers
+from tests.support.kernels import (
+    OPTIONS,
+    PROMPTS,
+    QUANTIZED,
+    compare_with_plain_kernels,
+    quantized_linear,
+    random_quantized,
+    tiers,
+)
 
 pytestmark = pytest.mark.compiles
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_A_CARD = [torch.bfloat16] if DEVICE == "cuda" else []  # the interpreter lacks it
 
 
 @pytest.fixture(autouse=True)
@@ -348,6 +360,35 @@ def test_the_probe_falls_back_and_says_why(broken, cause, caplog):
     assert cause in caplog.text
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, *ON_A_CARD])
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_quantized_products(kind, dtype):
+    torch.manual_seed(0)
+    scale_dtype = torch.float16 if DEVICE == "cpu" else dtype
+    weight = random_quantized(**QUANTIZED[kind], scale_dtype=scale_dtype).to(torch.device(DEVICE))
+    module = quantized_linear(weight, dtype)
+    product = kernels.GpuKernels(dtype, torch.device(DEVICE), graphs=False).product([module])
+    for tokens in (3, 70, 300):  # each way of multiplying
+        x = torch.randn(tokens, 384, device=DEVICE).to(dtype)
+        exact = x.float() @ weight.unpack(dtype).float().T + module.bias
+        assert (product(x) - exact).norm() / exact.norm() < max(torch.finfo(dtype).eps, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind"),
+    [("llama", "int4"), *(("qwen3_moe", kind) for kind in list(QUANTIZED)[1:3])],
+)
+def test_packed_weights_in_a_recorded_step(architecture, kind, graph_kernels):
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 64, "moe_intermediate_size": 64}
+    base = tiny.make_model(architecture, **sizes).to(DEVICE)
+    for name in layouts_in(base, Rounding("int4")):
+        module, _, key = name.rpartition(".")
+        weight = random_quantized(**QUANTIZED[kind], shape=base.get_parameter(name).shape)
+        packed = QuantizedParameter.of(weight.to(base.device), base.dtype)
+        setattr(base.get_submodule(module), key, packed)
+    assert StartupProbe(base).check(BatchedModel(base, graph_kernels(base))) < 1e-3
+
+
 @pytest.mark.parametrize("bits", ["8bit", "4bit"])
 def test_the_kernels_on_a_quantized_base(base, adapters, bits):
     pytest.importorskip("bitsandbytes")
@@ -375,4 +416,4 @@ def test_the_kernels_compile_for_real_cards(tmp_path):
     command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert Counter(done.stdout.split()) == {"sm_75": 23, "sm_89": 23, "sm_90": 23}
+    assert Counter(done.stdout.split()) == {"sm_75": 43, "sm_89": 43, "sm_90": 43}

@@ -2,6 +2,7 @@
 
 import queue
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -11,12 +12,13 @@ from serve_app.protocols.openai import ChatExchange
 from serve_app.settings import parse_settings
 
 GPUS = int(torch.cuda.is_available())
+DEVICE = "cuda" if GPUS else "cpu"
 KERNELS = "Triton kernels" if GPUS else "CPU kernels"
 
 
 @contextmanager
 def hosting(model, **settings):
-    """On a card if there is one. PEFT's answers, which tests compare with, come from the CPU."""
+    """On a card if there is one."""
     with EndpointHandler(model, **{"dtype": "float32", "num_gpus": GPUS, **settings}) as handler:
         yield handler.host
 
@@ -28,6 +30,14 @@ def request(prompt, adapter=None, count=12, **options):
 def tokens(host, *requests):
     """Each request's token ids, when all are sent at once."""
     return [[update.token.id for update in result.updates] for result in host.complete(requests)]
+
+
+def seeded(host, row, generate):
+    """What a seeded row must draw. A card has its own noise, so there it is the row alone."""
+    if GPUS:
+        return tokens(host, replace(row, id=f"{row.id} alone"))[0]
+    torch.manual_seed(row.options.seed)
+    return generate()
 
 
 class Watcher:

@@ -4,6 +4,8 @@ import peft
 import torch
 
 from serve_app.base.experts import stacked_experts
+from serve_app.base.quantized.parameter import QuantizedParameter
+from serve_app.base.quantized.weight import Coding, QuantizedWeight
 from serve_app.engine.assembly import plain_kernels
 from serve_app.engine.options import EngineOptions
 from tests.support import tiny
@@ -74,3 +76,36 @@ def compare_with_plain_kernels(
     ]
     for ours, theirs in steps:
         torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+
+
+QUANTIZED = {
+    "int4": {"coding": Coding.INT4, "group": 32},
+    "int4, zero points, reordered": {"coding": Coding.INT4, "group": 64, "extras": "zeros order"},
+    "table": {"coding": Coding.TABLE4, "group": 16, "extras": "levels gains"},
+    "int8": {"coding": Coding.INT8, "group": 128, "extras": "zeros"},
+    "float8": {"coding": Coding.FLOAT8, "group": 128},
+}
+
+
+def random_quantized(coding, group, extras="", shape=(70, 384), scale_dtype=torch.float16):
+    """Every code occurs. The weights are of about the size 0.05."""
+    *experts, outputs, inputs = shape
+    codes = torch.randint(256, (*experts, outputs, inputs * coding.bits // 8), dtype=torch.uint8)
+    if coding is Coding.FLOAT8:
+        codes[codes & 127 == 127] = 1  # or they would be NaN
+    groups = (*experts, outputs, inputs // group)
+    optional = {
+        "zeros": torch.randint(2**coding.bits, groups, dtype=torch.uint8),
+        "gains": torch.rand(*experts, outputs, 1) + 0.5,
+        "levels": torch.arange(-8.0, 8) * 0.75,
+        "order": torch.rand(*experts, inputs).argsort(),
+    }
+    scales = (0.2 * torch.randn(groups) / 2**coding.bits).to(scale_dtype)
+    chosen = {name: optional[name] for name in extras.split()}
+    return QuantizedWeight(coding=coding, codes=codes, scales=scales, **chosen)
+
+
+def quantized_linear(weight, dtype):
+    module = torch.nn.Linear(*weight.shape[::-1], dtype=dtype, device=weight.codes.device)
+    module.weight = QuantizedParameter.of(weight, dtype)
+    return module.requires_grad_(False)

@@ -161,7 +161,8 @@ def _auto_class(config):
 
 def load_model(folder, **options):
     config = hf.AutoConfig.from_pretrained(folder)
-    model = _auto_class(config).from_pretrained(folder, attn_implementation="eager", **options)
+    plain = {"attn_implementation": "eager", "use_kernels": False}
+    model = _auto_class(config).from_pretrained(folder, **plain, **options)
     # Left alone, bitsandbytes repacks 4-bit weights on some CPUs and erases 8-bit scales on all.
     # Either way PEFT's DoRA would be no reference.
     settle_quantized_layers(model)
@@ -199,8 +200,8 @@ def trained(model, config, seed=1, strength=0.1, task=None):
     return adapted.eval()
 
 
-def save_adapter(folder, base, config=None, seed=1, strength=0.1):
-    trained(load_model(base), config or lora(), seed, strength).save_pretrained(folder)
+def save_adapter(folder, base, config=None, seed=1, strength=0.1, **loading):
+    trained(load_model(base, **loading), config or lora(), seed, strength).save_pretrained(folder)
     return folder
 
 

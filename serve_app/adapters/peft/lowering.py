@@ -255,7 +255,7 @@ def _linear_change(original: Any, adapted: Any) -> LinearChange | None:
     with unparked(adapted):
         change = linear_change(adapted) if is_peft_layer else LinearChange()
         if change and not _equal(original.weight, inner.weight):
-            if not is_unquantized(original):
+            if not is_unquantized(inner):
                 return None
             change = with_weight(change, weight_matrix(original), weight_matrix(inner))
     if change and is_router(original):  # its product is its own, so a term can only be added to it

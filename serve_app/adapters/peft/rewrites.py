@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
-from serve_app.base.linears import inner_linears, is_unquantized
+from serve_app.base.linears import inner_linears
+from serve_app.base.views import view_of
 
 _PARKED = "parked_weight"
 
@@ -21,9 +22,9 @@ class _ParkedWeight:
     """A rewritten weight on the host. Its layer has it only during a forward pass."""
 
     def __init__(self, layer: Any, original: Tensor) -> None:
-        self._weight = layer.get_base_layer().weight
+        self._linear = layer.get_base_layer()
         self._original = original
-        self._rewritten: Tensor = self._weight.data.cpu()
+        self._rewritten: Tensor = self._linear.weight.data.cpu()
         self._hooks = [
             layer.register_forward_pre_hook(self.bring),
             layer.register_forward_hook(self.put_away, always_call=True),
@@ -36,17 +37,17 @@ class _ParkedWeight:
         self.bring()
 
     def bring(self, *_: object) -> None:
-        self._weight.data = self._rewritten.to(self._original.device)
+        self._linear.weight = nn.Parameter(self._rewritten.to(self._original.device), False)
 
     def put_away(self, *_: object) -> None:
-        self._weight.data = self._original
+        self._linear.weight = self._original
 
 
 @contextmanager
 def parking_rewrites(view: PreTrainedModel) -> Iterator[None]:
     """While PEFT wraps `view`, park each rewritten weight as soon as its layer is in place."""
-    linears = filter(is_unquantized, inner_linears(view).values())
-    originals = {linear: linear.get_parameter("weight").data for linear in linears}
+    linears = inner_linears(view).values()
+    originals = {linear: view_of(linear.get_parameter("weight")) for linear in linears}
 
     def park(parent: nn.Module, name: str, layer: Any) -> None:
         if not isinstance(layer, LoraLayer) or layer.get_base_layer() not in originals:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from serve_app.adapters.adapter import Adapter, PeftAdapter, as_lowered
 from serve_app.adapters.heads.kinds import Reads
 from serve_app.adapters.peft.lowering import PREFIX_METHODS
+from serve_app.base.quantized.parameter import packed_bytes, weight_bytes
 from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
 from serve_app.engine.cache.manager import CacheManager
 from serve_app.engine.cache.storage import CacheSizes
@@ -143,9 +144,15 @@ class ContinuousEngine:
     def _plan(self, expects_padded_rows: bool) -> MemoryPlan:
         base = self.model.modules.model
         device = self.model.kernels.device
-        weights = base.get_memory_footprint()
+        weights = weight_bytes(base)
         demand = demand_of(
-            base, device.type, weights, self.model.cache_specs, self._options, expects_padded_rows
+            base,
+            device.type,
+            weights,
+            self.model.cache_specs,
+            self._options,
+            expects_padded_rows,
+            is_packed=packed_bytes(base) > 0,
         )
         total = weights + free_bytes(device, self._options.gpu_share)
         plan = plan_memory(total, device.type, demand)

@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import Adapter, LoweredAdapter, PeftAdapter, as_lowered
+from serve_app.base.quantized.parameter import weight_bytes
 from serve_app.engine.encoder.model import BatchedEncoder, Text
 from serve_app.engine.faults import raise_if_fatal
 from serve_app.engine.interface import Admission, EngineLimits, Stats
@@ -27,7 +28,7 @@ class EncoderEngine:
         self.reason = reason
         self.limits = EngineLimits(options.context_length)
         self._step_tokens = options.step_tokens or _STEP_TOKENS[model.kernels.device.type]
-        budget = options.adapter_bytes or model.modules.model.get_memory_footprint()
+        budget = options.adapter_bytes or weight_bytes(model.modules.model)
         self._adapters = AdapterCache(model.modules, options.max_adapters, budget)
         self._requests: dict[str, deque[Row]] = {}  # the next to have its turn comes first
         self._waiting = 0

@@ -18,9 +18,9 @@ from serve_app.engine.cache.storage import LayerCache
 from serve_app.engine.kernels.weights import (
     ExpertLinear,
     ExpertWeights,
+    HeldExperts,
     Linear,
     Norm,
-    PackedWeights,
     Product,
     Projection,
 )
@@ -118,7 +118,7 @@ class Kernels(Protocol):
     def apply_terms(self, x: Tensor, out: Tensor, linear: Projection, batch: Batch) -> None:
         """The second half of `project`, in place, where `out` is the base's product of `x`."""
 
-    def stack(self, weights: ExpertWeights) -> ExpertWeights | PackedWeights:
+    def stack(self, weights: ExpertWeights) -> HeldExperts:
         """Lay out the experts' weights as `project_experts` reads them."""
 
     def project_experts(

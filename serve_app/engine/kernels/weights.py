@@ -8,6 +8,7 @@ from typing import Protocol, runtime_checkable
 from torch import Tensor
 
 from serve_app.adapters.adapter import Layer, SegmentedAdapter, TokenChange
+from serve_app.base.quantized.weight import QuantizedWeight
 
 Product = Callable[[Tensor], Tensor]
 """[tokens, inputs] to [tokens, outputs], through a weight matrix and its bias."""
@@ -19,6 +20,14 @@ class PackedWeights(Protocol):
 
     def unpack(self, columns: slice) -> Tensor:
         """The weights of these outputs as they were given, [..., outputs, inputs]."""
+
+
+@runtime_checkable
+class QuantizedWeights(Protocol):
+    """The same for quantized ones, which lose nothing by it."""
+
+    def quantized(self, columns: slice) -> QuantizedWeight:
+        """The weights of these outputs as they were given."""
 
 
 MAX_PARTS = 3
@@ -58,11 +67,14 @@ class ExpertWeights:
     bias: Tensor | None  # [experts, outputs]
 
 
+HeldExperts = ExpertWeights | PackedWeights | QuantizedWeights
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ExpertLinear(Projection):
     """The same product in each of a layer's experts. It has one part."""
 
-    weights: ExpertWeights | PackedWeights
+    weights: HeldExperts
 
 
 @dataclass(frozen=True, eq=False)

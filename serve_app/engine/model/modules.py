@@ -14,8 +14,9 @@ from transformers.pytorch_utils import Conv1D
 
 from serve_app.adapters.adapter import Layer, LinearChange, LoweredAdapter, TokenChange
 from serve_app.base.experts import stores_inputs_first
-from serve_app.base.linears import is_unquantized, linear_shape
+from serve_app.base.linears import is_unquantized, joined_weight, linear_shape
 from serve_app.base.packed import drop_weight, hand_over_weight, with_weights
+from serve_app.base.quantized.parameter import QuantizedParameter, hand_over
 from serve_app.base.views import make_view
 from serve_app.engine.cache.tables import upload
 from serve_app.engine.kernels.contract import Kernels
@@ -30,6 +31,7 @@ from serve_app.engine.kernels.weights import (
     PackedWeights,
     Product,
     Projection,
+    QuantizedWeights,
 )
 from serve_app.engine.model.batch import Batch
 from serve_app.engine.model.terms import pack_terms
@@ -59,12 +61,16 @@ class AdaptableModules:
     def add_product(self, *names: str) -> Product:
         """Register modules that no term changes, such as the head."""
         modules = [self.model.get_submodule(name) for name in names]
+        if len(modules) > 1 and not _can_fuse(modules):
+            return partial(self._side_by_side, [self.add_product(name) for name in names])
         product = self.kernels.product(modules)
         first = 0
         for name, module in zip(names, modules, strict=True):
             columns = slice(first, first + linear_shape(module)[1])
             first = columns.stop
-            if isinstance(product, PackedWeights) and not self._is_tied(module):
+            if isinstance(product, QuantizedWeights):
+                hand_over(module.get_parameter("weight"), partial(product.quantized, columns))
+            elif isinstance(product, PackedWeights) and not self._is_tied(module):
                 is_transposed = isinstance(module, Conv1D)
                 self._unpackers[f"{name}.weight"] = partial(
                     _unpacked, product, columns, is_transposed
@@ -100,7 +106,9 @@ class AdaptableModules:
             weight = weight.mT
         bias = getattr(module, f"{weight_name}_bias", None)
         weights = self.kernels.stack(ExpertWeights(weight, bias))
-        if isinstance(weights, PackedWeights):
+        if isinstance(weights, QuantizedWeights):
+            hand_over(weight, partial(weights.quantized, slice(None)))
+        elif isinstance(weights, PackedWeights):
             self._unpackers[name] = partial(_unpacked, weights, slice(None), is_transposed)
         experts, outputs, inputs = weight.shape
         linear = ExpertLinear(
@@ -216,6 +224,11 @@ class AdaptableModules:
             prefix=None if packed.prefix is None else packed.prefix.to(device),
         )
 
+    def _side_by_side(self, products: list[Product], x: Tensor) -> Tensor:
+        outputs = [product(x) for product in products]
+        self.kernels.synchronize()
+        return torch.cat(outputs, dim=1)
+
     def _count(self) -> int:
         return len(self._linears) + len(self._norms)
 
@@ -250,6 +263,12 @@ class AdaptableModules:
         if head.bias is not None:
             module.bias = nn.Parameter(head.bias, requires_grad=False)
         return self.kernels.product([module.to(self.kernels.device)])
+
+
+def _can_fuse(modules: list[nn.Module]) -> bool:
+    """Quantized layers may differ in their bits, their groups or the order of their inputs."""
+    has_packed = any(isinstance(module.weight, QuantizedParameter) for module in modules)
+    return not has_packed or joined_weight(modules) is not None
 
 
 def _unpacked(weights: PackedWeights, columns: slice, is_transposed: bool) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import LoweredAdapter, base_adapter
+from serve_app.base.quantized.bitsandbytes import rounds_its_inputs
 from serve_app.base.towers import placeholders_read_as_padding
 from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
 from serve_app.engine.cache.storage import Cache, CacheSizes
@@ -45,7 +46,7 @@ class BatchedModel:
 
 
 def _free_tokens(base: PreTrainedModel, kernels: Kernels) -> int:
-    if getattr(base, "is_loaded_in_8bit", False):  # a draft's outliers would change the rounding
+    if rounds_its_inputs(base):  # a draft's outliers would change the rounding
         return 0
     if getattr(base, "is_loaded_in_4bit", False) and kernels.device.type == "cuda":
         return _FOUR_BIT_GPU_TOKENS

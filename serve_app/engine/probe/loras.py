@@ -27,11 +27,7 @@ _STRENGTH = 0.15
 def random_lora(base: PreTrainedModel, name: str, random: torch.Generator) -> LoweredAdapter:
     linears = {}
     for target, module in _linears(base).items():
-        change = _random_change(weight_matrix(module), random)
-        scales = getattr(module, "weight_scale_inv", None)  # FP8 weights are only codes
-        if scales is not None and change.b is not None:
-            change.b.mul_(float(scales.float().mean()))
-        linears[target] = change
+        linears[target] = _random_change(weight_matrix(module), random)
     for target, weight in _experts(base).items():
         linears[target] = _random_change(weight, random)
     return replace(base_adapter(base), digest=f"{name} probe", linears=linears)

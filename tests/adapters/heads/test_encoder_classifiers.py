@@ -240,7 +240,7 @@ def test_a_rerankers_instruction_and_its_limits_for_documents(tmp_path):
         return reply["results"][0]["relevance_score"]
 
     long = "the river " * 50
-    with EndpointHandler(tmp_path / "mine") as handler:
+    with EndpointHandler(tmp_path / "mine", dtype="float32") as handler:
         for key in ("instruction", "instruct"):
             assert score("one", "a stone", **{key: "the "}) == expected(
                 "one", "a stone", prompt="the "

@@ -14,8 +14,8 @@ from serve_app.engine.kernels.cpu.scalars import (
 )
 from serve_app.engine.kernels.cpu.threads import compiled, in_this_order
 
-LARGEST_CODE = 127
-_STEP = LARGEST_CODE * 6.200124e-05
+_LARGEST_CODE = 127
+_STEP = _LARGEST_CODE * 6.200124e-05
 """bitsandbytes' constant is a little above 1 / 127 squared, which changes later codes."""
 
 
@@ -33,7 +33,7 @@ def find_peaks(x: Pointer, stride: int, rows: int, inputs: int, peaks: Pointer) 
 @in_this_order
 def _code(value: float, largest: float) -> float:
     """Ties are common among 16-bit values, so the last bit decides a code."""
-    code: float = np.rint(value * (f32(LARGEST_CODE) * (f32(1) / largest)))
+    code: float = np.rint(value * (f32(_LARGEST_CODE) * (f32(1) / largest)))
     return code
 
 

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from serve_app.engine.kernels import weights
-from serve_app.engine.kernels.cpu.panels import Matrix, multiply_panel
-from serve_app.engine.kernels.cpu.product import expand, prepare, shrink
+from serve_app.engine.kernels.cpu.inputs import prepare, prepared_stride
+from serve_app.engine.kernels.cpu.panels import SCRATCH_PER_INPUT, Matrix, multiply_panel
+from serve_app.engine.kernels.cpu.product import expand, shrink
 from serve_app.engine.kernels.cpu.scalars import Pointer, address_of, floats, integers
-from serve_app.engine.kernels.cpu.target import LANES, PAIRED, PANEL
+from serve_app.engine.kernels.cpu.target import PANEL
 from serve_app.engine.kernels.cpu.threads import (
     HEADER,
     Argument,
@@ -20,7 +21,8 @@ from serve_app.engine.kernels.cpu.threads import (
 
 
 def scratch_floats(lines: int, inputs: int, largest_rank: int, experts: int, threads: int) -> int:
-    return lines * (inputs + largest_rank + 2 * PANEL) + threads * (inputs * PANEL + 2 * experts)
+    per_thread = inputs * SCRATCH_PER_INPUT + 2 * experts
+    return lines * (inputs + largest_rank + 2 * PANEL) + threads * per_thread
 
 
 @compiled
@@ -69,10 +71,9 @@ def project_experts(launch: Pointer) -> None:
     tables = integers(args.adapter_tables)
     term_offset = args.linear_index * weights.COLUMNS
     matrix = named(integers(args.matrix), Matrix)
-    depth = args.inputs // 2 if matrix.kind in PAIRED else args.inputs
-    expanded = floats(args.scratch) + thread_index() * args.inputs * PANEL
-    prepared = floats(args.scratch) + args.threads * args.inputs * PANEL
-    prepared_stride = depth + LANES
+    expanded = floats(args.scratch) + thread_index() * args.inputs * SCRATCH_PER_INPUT
+    prepared = floats(args.scratch) + args.threads * args.inputs * SCRATCH_PER_INPUT
+    stride = prepared_stride(matrix)
     shrunk = prepared + args.lines * (args.inputs + PANEL)
     shrunk_stride = args.largest_rank + PANEL
 
@@ -84,7 +85,7 @@ def project_experts(launch: Pointer) -> None:
         expert = busy[task]
         for line in range(starts[expert], starts[expert + 1]):
             source = floats(args.x) + line * args.inputs
-            prepare(source, 0, prepared + line * prepared_stride, args.inputs, matrix.kind)
+            prepare(matrix, expert, source, 0, prepared + line * stride, expanded)
         line = starts[expert]
         while line < starts[expert + 1]:
             end = _end_of_run(tables, line, starts[expert + 1])
@@ -107,7 +108,7 @@ def project_experts(launch: Pointer) -> None:
         bias = args.bias and address_of(floats(args.bias) + (expert * args.outputs + panel * PANEL))
         multiply_panel(
             matrix, expert * panel_count + panel, next_panel,
-            prepared + first * prepared_stride, prepared_stride, rows,
+            prepared + first * stride, stride, rows,
             to, args.outputs, count, bias, expanded,
         )  # fmt: skip
 

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from serve_app.base.linears import linear_shape
 from serve_app.engine.cache.storage import LayerCache
 from serve_app.engine.kernels.contract import (
     Activation,
@@ -26,8 +25,8 @@ from serve_app.engine.kernels.cpu import (
     target,
 )
 from serve_app.engine.kernels.cpu.launches import float_argument, new_activation, queue
-from serve_app.engine.kernels.cpu.packing import KINDS, ExpertPanels, Panels, joined_bias, pack
 from serve_app.engine.kernels.cpu.panels import Matrix
+from serve_app.engine.kernels.cpu.products import InPanels, PanelProduct, pack_experts, pack_product
 from serve_app.engine.kernels.cpu.replay.recorder import CpuRecorder
 from serve_app.engine.kernels.cpu.replay.tracing import NotReplayableError
 from serve_app.engine.kernels.plain.kernels import PlainKernels
@@ -35,9 +34,9 @@ from serve_app.engine.kernels.weights import (
     MAX_PARTS,
     ExpertLinear,
     ExpertWeights,
+    HeldExperts,
     Linear,
     Norm,
-    PackedWeights,
     Product,
     Projection,
     address,
@@ -45,56 +44,7 @@ from serve_app.engine.kernels.weights import (
 from serve_app.engine.model.batch import Batch, TileSizes
 from serve_app.engine.model.routing import Routing
 
-_WORTH_AMX = 192  # tokens, from which it should repay unpacking the weights for one product
 _NO_MATRIX = torch.zeros(len(Matrix._fields), dtype=torch.int64, device="cpu")
-
-
-class _PanelProduct:
-    def __init__(self, panels: Panels, modules: Sequence[nn.Module]) -> None:
-        self.panels = panels
-        self.matrix = panels.matrix()
-        self.bias = joined_bias(modules)
-        self._inputs = linear_shape(modules[0])[0]
-        self._outputs = sum(linear_shape(module)[1] for module in modules)
-
-    def runs_in_our_kernel(self, tokens: int) -> bool:
-        return True
-
-    def __call__(self, x: Tensor) -> Tensor:
-        tokens = x.shape[0]
-        floats = product.scratch_floats(tokens, self._inputs, 0, torch.get_num_threads())
-        arguments = product.ProjectArguments(
-            out=x.new_empty(tokens, self._outputs),
-            x=x.view(tokens, self._inputs).contiguous(),
-            tokens=tokens,
-            scratch=queue.scratch(floats),
-            inputs=self._inputs,
-            threads=torch.get_num_threads(),
-            matrix=self.matrix,
-            bias=self.bias,
-            first_width=self._outputs,
-        )
-        queue.launch(product.project, arguments)
-        out: Tensor = arguments.out
-        return out
-
-
-class _UnquantizedProduct(_PanelProduct):
-    """PackedWeights too: its panels hold the modules' weights exactly."""
-
-    def unpack(self, columns: slice) -> Tensor:
-        return self.panels.unpack(columns)
-
-    def runs_in_our_kernel(self, tokens: int) -> bool:
-        """oneDNN multiplies bfloat16 on the CPU's matrix unit, which vector code cannot match."""
-        return not (target.HAS_AMX and self.panels.kind in target.PAIRED and tokens >= _WORTH_AMX)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.runs_in_our_kernel(x.shape[0]):
-            return super().__call__(x)
-        weight = self.unpack(slice(0, self._outputs))
-        out = nn.functional.linear(x.to(weight.dtype), weight).float()
-        return out if self.bias is None else out + self.bias
 
 
 class CpuKernels(PlainKernels):
@@ -108,15 +58,11 @@ class CpuKernels(PlainKernels):
         self.free_tokens = 8 if target.LANES == 16 else 4
         self.chains_terms = packs
         self._packs = packs
-        self._kind = KINDS[dtype]
+        self._kind = target.KINDS_OF_DTYPES[dtype]
 
     def product(self, modules: Sequence[nn.Module]) -> Product:
-        panels = pack(modules, self.model_dtype) if self._packs else None
-        if panels is None:
-            return super().product(modules)
-        if panels.is_lossless:
-            return _UnquantizedProduct(panels, modules)
-        return _PanelProduct(panels, modules)
+        packed = pack_product(modules, self.model_dtype) if self._packs else None
+        return packed or super().product(modules)
 
     def recorder(self) -> Recorder:
         return CpuRecorder()
@@ -135,7 +81,7 @@ class CpuKernels(PlainKernels):
 
     def project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
         base = linear.product
-        if isinstance(base, _PanelProduct) and base.runs_in_our_kernel(batch.size):
+        if isinstance(base, PanelProduct) and base.runs_in_our_kernel(batch.size):
             out = new_activation(batch.size, sum(linear.widths))
             self._project(x, out, linear, batch, base.matrix, base.bias)
             return out
@@ -182,27 +128,29 @@ class CpuKernels(PlainKernels):
         )
         queue.launch(product.project, arguments)
 
-    def stack(self, weights: ExpertWeights) -> ExpertWeights | PackedWeights:
-        return ExpertPanels(weights, self.model_dtype) if self._packs else weights
+    def stack(self, weights: ExpertWeights) -> HeldExperts:
+        packed = pack_experts(weights, self.model_dtype) if self._packs else None
+        return packed or weights
 
     def project_experts(
         self, x: Tensor, linear: ExpertLinear, routing: Routing, batch: Batch
     ) -> Tensor:
         panels = linear.weights
-        if not isinstance(panels, ExpertPanels):
+        if not isinstance(panels, InPanels):
             return super().project_experts(x, linear, routing, batch)
         lines = x.shape[0]
         [count] = linear.stack
+        [outputs] = linear.widths
         threads = torch.get_num_threads()
         floats = experts.scratch_floats(lines, linear.inputs, batch.largest_rank, count, threads)
-        out = new_activation(lines, panels.outputs)
+        out = new_activation(lines, outputs)
         arguments = experts.ExpertArguments(
             out=out,
             x=x,
             lines=lines,
             scratch=queue.scratch(floats),
             inputs=linear.inputs,
-            outputs=panels.outputs,
+            outputs=outputs,
             experts=count,
             starts=routing.starts,
             adapter_tables=routing.adapter_tables,

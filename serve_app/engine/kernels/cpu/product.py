@@ -4,21 +4,17 @@ from typing import Any, NamedTuple
 
 from serve_app.engine.kernels import weights
 from serve_app.engine.kernels.cpu import eight_bits
-from serve_app.engine.kernels.cpu.panels import Matrix, multiply_panel
+from serve_app.engine.kernels.cpu.inputs import prepare, prepared_stride
+from serve_app.engine.kernels.cpu.panels import SCRATCH_PER_INPUT, Matrix, multiply_panel
 from serve_app.engine.kernels.cpu.scalars import (
     Pointer,
     address_of,
     floats,
     from_bits,
-    halves,
     integers,
-    to_bfloat16,
 )
 from serve_app.engine.kernels.cpu.target import (
-    EIGHT_BITS,
     ITEM_BYTES,
-    LANES,
-    PAIRED,
     PANEL,
     ROWS,
 )
@@ -33,18 +29,6 @@ from serve_app.engine.kernels.cpu.threads import (
     thread_index,
 )
 from serve_app.engine.kernels.cpu.tiles import multiply
-
-
-@compiled
-def prepare(x: Pointer, scale: int, prepared: Pointer, inputs: int, kind: int) -> None:
-    """Copy one token's input, scaled if `scale` is an address, in the format that `kind` takes."""
-    is_paired = kind in PAIRED
-    for i in range(inputs):
-        value = x[i] * floats(scale)[i] if scale else x[i]
-        if is_paired:
-            halves(address_of(prepared))[i] = to_bfloat16(value)
-        else:
-            prepared[i] = value
 
 
 @compiled
@@ -143,7 +127,7 @@ def term_of(tile: Pointer, index: int) -> Pointer:
 
 def scratch_floats(tokens: int, inputs: int, largest_rank: int, threads: int) -> int:
     """Each thread's expanded panel, the prepared and the shrunk inputs, and the runs' peaks."""
-    return threads * inputs * PANEL + tokens * (2 * inputs + largest_rank + 2 * PANEL)
+    return threads * inputs * SCRATCH_PER_INPUT + tokens * (2 * inputs + largest_rank + 2 * PANEL)
 
 
 class ProjectArguments(NamedTuple):
@@ -176,10 +160,9 @@ def project(launch: Pointer) -> None:
     matrix = named(integers(args.matrix), Matrix)
     widths = (args.first_width, args.second_width, args.third_width)
     outputs = args.first_width + args.second_width + args.third_width
-    expanded = floats(args.scratch) + thread_index() * args.inputs * PANEL
-    prepared = floats(args.scratch) + args.threads * args.inputs * PANEL
-    # Rows that lie a power of two apart would all fall into one set of the cache.
-    prepared_stride = (args.inputs // 2 if matrix.kind in PAIRED else args.inputs) + LANES
+    expanded = floats(args.scratch) + thread_index() * args.inputs * SCRATCH_PER_INPUT
+    prepared = floats(args.scratch) + args.threads * args.inputs * SCRATCH_PER_INPUT
+    stride = prepared_stride(matrix)
     shrunk = prepared + args.tokens * (args.inputs + PANEL)
     shrunk_stride = args.largest_rank + PANEL
     peaks = shrunk + args.tokens * shrunk_stride
@@ -196,19 +179,19 @@ def project(launch: Pointer) -> None:
             scale = term_of(tile, args.linear_index)[weights.SCALE_IN]
         for token in range(first, first + count):
             source = floats(args.x) + token * args.inputs
-            to = prepared + token * prepared_stride
-            prepare(source, scale, to, args.inputs, matrix.kind)
+            to = prepared + token * stride
+            prepare(matrix, 0, source, scale, to, expanded)
 
-    if matrix.kind == EIGHT_BITS:
+    if matrix.threshold:
         for run in tasks(launch, 1, args.run_count):
             first = integers(args.runs)[3 * run] if args.runs else 0
             count = integers(args.runs)[3 * run + 1] if args.runs else args.tokens
-            source = prepared + first * prepared_stride
+            source = prepared + first * stride
             to = peaks + run * args.inputs
-            eight_bits.find_peaks(source, prepared_stride, count, args.inputs, to)
+            eight_bits.find_peaks(source, stride, count, args.inputs, to)
         for token in tasks(launch, 2, args.tokens):
             run = integers(args.token_runs)[token] if args.runs else 0
-            to = prepared + token * prepared_stride
+            to = prepared + token * stride
             threshold = from_bits(matrix.threshold)
             eight_bits.round_inputs(to, args.inputs, peaks + run * args.inputs, threshold)
 
@@ -228,7 +211,7 @@ def project(launch: Pointer) -> None:
         count = min(PANEL, outputs - panel * PANEL)
         bias = args.bias and address_of(floats(args.bias) + panel * PANEL)
         multiply_panel(
-            matrix, panel, following - args.tile_count, prepared, prepared_stride, args.tokens,
+            matrix, panel, following - args.tile_count, prepared, stride, args.tokens,
             to, outputs, count, bias, expanded,
         )  # fmt: skip
 

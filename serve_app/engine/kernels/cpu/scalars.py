@@ -72,11 +72,16 @@ def _to_float16(_: Any, value: Any) -> Any:
 
 
 @intrinsic
-def rounded_to_float16(_: Any, value: Any) -> Any:
+def _from_float16(_: Any, bits: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        return builder.fpext(builder.fptrunc(values[0], ir.HalfType()), ir.FloatType())
+        return builder.fpext(builder.bitcast(values[0], ir.HalfType()), ir.FloatType())
 
-    return types.float32(types.float32), emit
+    return types.float32(types.uint16), emit
+
+
+@compiled
+def rounded_to_float16(value: Any) -> Any:
+    return _from_float16(_to_float16(value))
 
 
 @compiled
@@ -106,6 +111,20 @@ def store(kind: int, target: int, stride: int, source: Pointer, count: int) -> N
     else:
         for i in range(count):
             halves(target)[i * stride] = _to_float16(source[i])
+
+
+@compiled
+def load(kind: int, source: int, target: Pointer, count: int) -> None:
+    """Read `count` floats from the address `source`, where they are in the format `kind`."""
+    if kind == FLOAT32:
+        for i in range(count):
+            target[i] = floats(source)[i]
+    elif kind == BFLOAT16:
+        for i in range(count):
+            target[i] = from_bfloat16(halves(source)[i])
+    else:
+        for i in range(count):
+            target[i] = _from_float16(halves(source)[i])
 
 
 @compiled

@@ -4,6 +4,7 @@ import platform
 
 import llvmlite.binding
 import numba
+import torch
 
 from serve_app.errors import UnsupportedError
 
@@ -25,9 +26,13 @@ HAS_AMX = "+amx-bf16" in _FEATURES
 
 # How a matrix is stored. In PAIRS, two bfloat16 values of one column lie together, which is what
 # the dot instruction takes. The left matrix is then in bfloat16 too; otherwise it is in float32.
-FLOAT32, BFLOAT16, FLOAT16, PAIRS, EIGHT_BITS, TWELVE_BITS, FOUR_BITS, FOUR_BIT_PAIRS = range(8)
-ITEM_BYTES = (4, 2, 2, 4, 1)
-COMPRESSED = (EIGHT_BITS, TWELVE_BITS, FOUR_BITS, FOUR_BIT_PAIRS)
-PAIRED = (PAIRS, FOUR_BIT_PAIRS, TWELVE_BITS if HAS_BFLOAT16_DOT else PAIRS)
+FLOAT32, BFLOAT16, FLOAT16, PAIRS, TWELVE_BITS = range(5)
+ITEM_BYTES = (4, 2, 2, 4)
+KINDS_OF_DTYPES = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+PAIRED = (PAIRS, TWELVE_BITS if HAS_BFLOAT16_DOT else PAIRS)
 """The kinds that are multiplied as PAIRS."""
+# Quantized codes become floats, or pairs of 16-bit integers. The left matrix then has those too.
+FOUR_BITS, EIGHT_BITS, FLOAT8, FOUR_BIT_WORDS, EIGHT_BIT_WORDS, WORD_PAIRS = range(5, 11)
+IN_WORDS = (FOUR_BIT_WORDS, EIGHT_BIT_WORDS, WORD_PAIRS)
+COMPRESSED = (TWELVE_BITS, FOUR_BITS, EIGHT_BITS, FLOAT8, FOUR_BIT_WORDS, EIGHT_BIT_WORDS)
 VECTOR_BYTES = 4 * LANES

@@ -4,6 +4,9 @@ Its inner loop is LLVM IR, because the sums must stay in vector registers. Each 
 fixed order, so a row's result is the same bit for bit, whichever rows are beside it.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -11,18 +14,20 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from serve_app.engine.kernels.cpu.formats import Panel, for_each_step, step_bytes
+from serve_app.engine.kernels.cpu.formats import Panel, for_each_step, scales_of, step_bytes
 from serve_app.engine.kernels.cpu.scalars import Pointer
 from serve_app.engine.kernels.cpu.target import (
     BFLOAT16,
     COMPRESSED,
     EIGHT_BITS,
+    FLOAT8,
     FLOAT16,
     FLOAT32,
-    FOUR_BIT_PAIRS,
+    FOUR_BIT_WORDS,
     FOUR_BITS,
     HAS_BFLOAT16_DOT,
     HAS_BYTE_SHUFFLE,
+    IN_WORDS,
     LANES,
     PAIRED,
     PAIRS,
@@ -33,6 +38,7 @@ from serve_app.engine.kernels.cpu.target import (
 from serve_app.engine.kernels.cpu.threads import compiled, shared_routine
 from serve_app.engine.kernels.cpu.vectors import (
     FLOATS,
+    HALF_WORDS,
     I32,
     I64,
     POINTER,
@@ -45,9 +51,10 @@ from serve_app.engine.kernels.cpu.vectors import (
 
 COMPRESSED_ROWS = 2 * ROWS // 3
 """Expanding compressed weights takes registers, which leaves room for fewer rows at a time."""
-KINDS = [FLOAT32, BFLOAT16, FLOAT16, EIGHT_BITS, FOUR_BITS]
-KINDS += [TWELVE_BITS] if HAS_BYTE_SHUFFLE else []
-KINDS += [PAIRS, FOUR_BIT_PAIRS] if HAS_BFLOAT16_DOT else []
+KINDS = [FLOAT32, BFLOAT16, FLOAT16, FOUR_BITS, EIGHT_BITS, FLOAT8]
+KINDS += [TWELVE_BITS, *IN_WORDS] if HAS_BYTE_SHUFFLE else []
+KINDS += [PAIRS] if HAS_BFLOAT16_DOT else []
+_MULTIPLY_WORDS = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
 _CACHE_LINE = 64
 
 
@@ -116,9 +123,10 @@ def _emit_tile(b: Any, kind: int, rows: int, *values: Any) -> None:
             b.store(b.load(place, align=4), total)
     lines = [b.gep(x, [b.mul(x_stride, I64(row))]) for row in range(rows)]
 
-    def accumulate(step: Any, vectors: list[Any]) -> None:
-        for offset in range(0, step_bytes(kind), _CACHE_LINE):
-            _emit_prefetch(b, b.add(b.add(ahead, b.mul(step, pace)), I64(offset)))
+    def accumulate(sums: list[list[Any]], first_step: Any, offset: Any, vectors: list[Any]) -> None:
+        step = b.add(first_step, offset)
+        for line_start in range(0, step_bytes(kind), _CACHE_LINE):
+            _emit_prefetch(b, b.add(b.add(ahead, b.mul(step, pace)), I64(line_start)))
         inputs = len(vectors) // 2
         for index in range(inputs):
             at = b.add(b.mul(step, I64(inputs)), I64(index))
@@ -127,12 +135,44 @@ def _emit_tile(b: Any, kind: int, rows: int, *values: Any) -> None:
                 for weight, total in zip(vectors[2 * index :], totals, strict=False):
                     b.store(_multiply_add(b, kind, left, weight, b.load(total)), total)
 
-    for_each_step(b, kind, Panel(*panel), accumulate)
+    if kind in IN_WORDS:
+        _emit_groups(b, kind, Panel(*panel), lines, sums, accumulate)
+    else:
+        for_each_step(b, kind, Panel(*panel), partial(accumulate, sums, I64(0)))
     for place, total in pairs:
         b.store(b.load(total), place, align=4)
 
 
+def _emit_groups(
+    b: Any,
+    kind: int,
+    panel: Panel,
+    lines: list[Any],
+    sums: list[list[Any]],
+    accumulate: Callable[..., None],
+) -> None:
+    """Each group is summed in integers, and then scaled. `inputs.py` says what a line holds."""
+    pairs = b.mul(panel.steps, I64(2 if kind == FOUR_BIT_WORDS else 1))
+    with cgutils.for_range(b, b.sdiv(panel.steps, panel.group)) as groups:
+        first_step = b.mul(groups.index, panel.group)
+        start = b.add(panel.start, b.mul(first_step, panel.stride))
+        integers = [[cgutils.alloca_once_value(b, WORDS(None)) for _ in pair] for pair in sums]
+        one_group = replace(panel, start=start, steps=panel.group)
+        for_each_step(b, kind, one_group, partial(accumulate, integers, first_step))
+
+        halves = scales_of(b, panel, groups.index)
+        for line, totals, parts in zip(lines, sums, integers, strict=True):
+            factors = b.gep(line, [b.add(pairs, b.mul(groups.index, I64(2)))])
+            unit, inputs_total = (spread(b, b.load(b.gep(factors, [I64(at)]))) for at in (0, 1))
+            for total, part, (scale, offset) in zip(totals, parts, halves, strict=True):
+                shifted = fma(b, inputs_total, offset, b.load(total))
+                b.store(fma(b, b.sitofp(b.load(part), FLOATS), b.fmul(unit, scale), shifted), total)
+
+
 def _multiply_add(b: Any, kind: int, left: Any, right: Any, total: Any) -> Any:
+    if kind in IN_WORDS:  # LLVM joins the two instructions where the CPU has VNNI
+        words = (b.bitcast(vector, HALF_WORDS) for vector in (right, left))
+        return b.add(total, call(b, _MULTIPLY_WORDS, WORDS, *words))
     if kind not in PAIRED:
         return fma(b, left, right, total)
     pairs = (b.bitcast(vector, WORDS) for vector in (right, left))

@@ -12,6 +12,7 @@ I32 = ir.IntType(32)
 I64 = ir.IntType(64)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 WORDS = ir.VectorType(I32, LANES)
+HALF_WORDS = ir.VectorType(ir.IntType(16), 2 * LANES)
 POINTER = types.CPointer(types.float32)
 
 

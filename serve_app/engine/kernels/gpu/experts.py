@@ -9,6 +9,7 @@ import triton.language as tl
 
 from serve_app.engine.kernels import weights
 from serve_app.engine.kernels.gpu.layers import aligned
+from serve_app.engine.kernels.gpu.quantized import unpacked_tile
 
 _COLUMNS = tl.constexpr(weights.COLUMNS)
 _RANK = tl.constexpr(weights.RANK)
@@ -88,7 +89,12 @@ def shrink_experts_kernel(
 def project_experts_kernel(
     inputs: tl.tensor,
     outputs: tl.tensor,
-    weight: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    gains: tl.tensor,
+    levels: tl.tensor,
+    order: tl.tensor,
     bias: tl.tensor,
     shrunk: tl.tensor,
     starts: tl.tensor,
@@ -102,13 +108,22 @@ def project_experts_kernel(
     expert_stride: tl.constexpr,
     output_stride: tl.constexpr,
     input_stride: tl.constexpr,
+    coding: tl.constexpr,
+    group: tl.constexpr,
+    usual_zero: tl.constexpr,
+    has_zeros: tl.constexpr,
+    has_gains: tl.constexpr,
+    has_order: tl.constexpr,
     has_bias: tl.constexpr,
     line_tile: tl.constexpr,
     rank_tile: tl.constexpr,
     input_tile: tl.constexpr,
     column_tile: tl.constexpr,
 ) -> None:
-    """outputs = inputs @ weight + bias + shrunk @ b, for some columns of a tile."""
+    """outputs = inputs @ weight + bias + shrunk @ b, for some columns of a tile.
+
+    With no `coding`, `codes` are the weights themselves.
+    """
     expert, first, end = _open_tile(starts, experts, padded_experts, line_tile)
     if first < end:
         line = first + tl.arange(0, line_tile)
@@ -116,13 +131,23 @@ def project_experts_kernel(
         column = (tl.program_id(1) * column_tile + tl.arange(0, column_tile))[None, :]
         in_width = column < output_width
         total = tl.zeros((line_tile, column_tile), tl.float32)
-        matrix = weight + expert * expert_stride + column * output_stride
+        matrix = codes + expert * expert_stride + column * output_stride
+        output = expert * output_width + tl.minimum(column.T, output_width - 1)
         for start in range(0, width, input_tile):
             depth = start + tl.arange(0, input_tile)
-            left_at = inputs + line[:, None] * width + depth[None, :]
+            source = depth
+            if has_order:
+                source = tl.load(order + expert * width + depth, mask=depth < width, other=0)
+            left_at = inputs + line[:, None] * width + source[None, :]
             left = tl.load(left_at, mask=in_tile & (depth < width)[None, :], other=0.0)
-            right_mask = (depth < width)[:, None] & in_width
-            right = tl.load(matrix + depth[:, None] * input_stride, mask=right_mask, other=0.0)
+            if coding:
+                right = unpacked_tile(
+                    codes, scales, zeros, gains, levels, output, start,
+                    width, coding, group, usual_zero, has_zeros, has_gains, input_tile,
+                ).to(left.dtype).T  # fmt: skip
+            else:
+                right_mask = (depth < width)[:, None] & in_width
+                right = tl.load(matrix + depth[:, None] * input_stride, mask=right_mask, other=0.0)
             total += tl.dot(left, right, input_precision="ieee")
         if has_bias:
             total += tl.load(bias + expert * output_width + column, mask=in_width, other=0.0)

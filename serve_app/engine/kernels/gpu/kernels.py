@@ -5,13 +5,10 @@ Nothing that varies under traffic is a `constexpr`, so start-up compiles all tha
 
 from array import array
 from collections.abc import Sequence
-from itertools import pairwise
 from math import gcd
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear as matrix_product
 from triton import cdiv, next_power_of_2
 
 from serve_app.engine.cache.storage import LayerCache
@@ -24,14 +21,15 @@ from serve_app.engine.kernels.contract import (
     Recurrence,
     Rotary,
 )
-from serve_app.engine.kernels.gpu import experts, layers, recurrence, sampling
+from serve_app.engine.kernels.gpu import layers, recurrence, sampling
 from serve_app.engine.kernels.gpu.attention_launch import PROMPT_TILE, attend
+from serve_app.engine.kernels.gpu.experts_launch import project_experts
+from serve_app.engine.kernels.gpu.products import fused_product
 from serve_app.engine.kernels.gpu.recorder import CudaRecorder
 from serve_app.engine.kernels.plain.kernels import PlainKernels
 from serve_app.engine.kernels.weights import (
     MAX_PARTS,
     ExpertLinear,
-    ExpertWeights,
     Linear,
     Norm,
     Product,
@@ -46,8 +44,6 @@ _RANK_TILE = 16
 _RANK_PROGRAMS = 4
 _COLUMN_TILE = 128
 _ELEMENTWISE_TILE = 1024
-_EXPERT_LINES = 32
-_EXPERT_TILE = 64
 _STATE_COLUMN_TILE = 32
 _MAX_SPLITS = 8
 _VOCABULARY_TILE = 2048
@@ -72,13 +68,7 @@ class GpuKernels(PlainKernels):
         return CudaRecorder(records_prompts=self.has_tensor_cores) if self._has_graphs else None
 
     def product(self, modules: Sequence[nn.Module]) -> Product:
-        if len(modules) == 1 or any(type(module) is not nn.Linear for module in modules):
-            return super().product(modules)
-        if len({module.bias is None for module in modules}) > 1:
-            return super().product(modules)
-        weight = _join([module.weight for module in modules])
-        bias = None if modules[0].bias is None else _join([module.bias for module in modules])
-        return lambda x: matrix_product(x, weight, bias)
+        return fused_product(modules, self.model_dtype) or super().product(modules)
 
     def apply_terms(self, x: Tensor, out: Tensor, linear: Projection, batch: Batch) -> None:
         rank = batch.largest_rank
@@ -129,44 +119,7 @@ class GpuKernels(PlainKernels):
     def project_experts(
         self, x: Tensor, linear: ExpertLinear, routing: Routing, batch: Batch
     ) -> Tensor:
-        base = linear.weights
-        if not isinstance(base, ExpertWeights):
-            raise TypeError("only the kernels that packed these weights can read them")
-        count, outputs, inputs = base.weight.shape
-        rank = batch.largest_rank
-        # Each expert that has any lines may leave one tile partly filled.
-        tiles = len(x) // _EXPERT_LINES + min(count, len(x))
-        shared = {
-            "inputs": x,
-            "shrunk": x.new_empty(len(x), max(rank, 1)),
-            "starts": routing.starts,
-            "adapter_tables": routing.adapter_tables,
-            "index": linear.index,
-            "largest_rank": rank,
-            "experts": count,
-            "padded_experts": next_power_of_2(count),
-            "width": inputs,
-            "line_tile": _EXPERT_LINES,
-            "rank_tile": _RANK_TILE,
-            "input_tile": _EXPERT_TILE,
-        }
-        if rank:
-            grid = (tiles, min(_RANK_PROGRAMS, cdiv(rank, _RANK_TILE)))
-            experts.shrink_experts_kernel[grid](**shared)
-        out = x.new_empty(len(x), outputs)
-        experts.project_experts_kernel[tiles, cdiv(outputs, _EXPERT_TILE)](
-            outputs=out,
-            weight=base.weight,
-            bias=x if base.bias is None else base.bias,  # `x` is then not read
-            output_width=outputs,
-            expert_stride=base.weight.stride(0),
-            output_stride=base.weight.stride(1),
-            input_stride=base.weight.stride(2),
-            has_bias=base.bias is not None,
-            column_tile=_EXPERT_TILE,
-            **shared,
-        )
-        return out
+        return project_experts(x, linear, routing, batch)
 
     def norm(self, x: Tensor, norm: Norm, batch: Batch, add: Tensor | None = None) -> Tensor:
         out = torch.empty_like(x)
@@ -279,22 +232,3 @@ class GpuKernels(PlainKernels):
         sampling.race_kernel[rows, _VOCABULARY_SPLITS](**shared)
         sampling.sample_kernel[rows,](tokens=tokens, **shared)
         return [(token, None) for token in tokens.tolist()]
-
-
-@torch.inference_mode(False)
-def _join(parameters: Sequence[Any]) -> Tensor:
-    """One tensor of which the parameters become parts, so that the weights are not held twice."""
-    lengths = [len(parameter) for parameter in parameters]
-    first: Tensor = parameters[0].data
-    if _lie_side_by_side(parameters):  # as kernels that were tried earlier have left them
-        return first.as_strided((sum(lengths), *first.shape[1:]), first.stride())
-    joined = torch.cat([parameter.data for parameter in parameters])
-    for parameter, part in zip(parameters, joined.split(lengths), strict=True):
-        parameter.data = part
-    return joined
-
-
-def _lie_side_by_side(tensors: Sequence[Tensor]) -> bool:
-    storages = {tensor.untyped_storage().data_ptr() for tensor in tensors}
-    are_adjacent = all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(tensors))
-    return len(storages) == 1 and are_adjacent and all(t.is_contiguous() for t in tensors)

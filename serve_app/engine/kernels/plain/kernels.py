@@ -21,9 +21,9 @@ from serve_app.engine.kernels.plain.attention import attend_to_chunk, attend_to_
 from serve_app.engine.kernels.weights import (
     ExpertLinear,
     ExpertWeights,
+    HeldExperts,
     Linear,
     Norm,
-    PackedWeights,
     Product,
     Projection,
     Term,
@@ -80,7 +80,7 @@ class PlainKernels:
                 scaled[tokens] *= term.scale_in
         return scaled
 
-    def stack(self, weights: ExpertWeights) -> ExpertWeights | PackedWeights:
+    def stack(self, weights: ExpertWeights) -> HeldExperts:
         return weights
 
     def project_experts(

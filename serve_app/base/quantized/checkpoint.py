@@ -1,0 +1,92 @@
+"""Show a quantized checkpoint to transformers as a plain one, whose weights are packed."""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from serve_app.base.quantized.format import FormatError, SavedFormat, SavedLayer
+from serve_app.base.quantized.parameter import QuantizedParameter
+
+# The arithmetic is weight-only, so neither activations nor the KV cache are quantized.
+_OF_ACTIVATIONS = re.compile(
+    r"\.((input|output|activation|q|k|v|kv)(_global)?_scale|(input|output|k|v)_zero_point)$"
+)
+_CODES = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+@dataclass(frozen=True)
+class _Lazy:
+    """transformers reads each tensor as `tensor[...]`, when its turn comes."""
+
+    read: Callable[[], Tensor]
+
+    def __getitem__(self, _: object) -> Tensor:
+        return self.read()
+
+
+def state_dict_of(
+    files: Iterable[Path],
+    form: SavedFormat,
+    transposed: Collection[str],
+    device: str,
+    cleanup: ExitStack,
+) -> dict[str, Any]:
+    """`transposed` are the layers that keep their inputs first. `cleanup` closes the files."""
+    readers: dict[str, Callable[[], Tensor]] = {}
+    for file in files:
+        readers |= _readers(file, cleanup)
+    weights = {}
+    for name in _quantized_layers(readers, form):
+        saved = {end: readers.pop(name + end) for end in form.endings if name + end in readers}
+        layer = SavedLayer(
+            name, {end: partial(_moved, read, device) for end, read in saved.items()}
+        )
+        key = name if "" in saved else f"{name}.weight"
+        weights[key] = _Lazy(partial(_packed, layer, form, name in transposed))
+    for name, read in readers.items():
+        if name in weights:
+            raise FormatError(f"holds {name} twice: quantized, and as it was")
+        if not _OF_ACTIVATIONS.search(name):
+            weights[name] = _Lazy(partial(_plain, name, read))
+    return weights
+
+
+def _readers(file: Path, cleanup: ExitStack) -> dict[str, Callable[[], Tensor]]:
+    """No tensor stays mapped, since it would change when its file is overwritten."""
+    if file.suffix == ".safetensors":
+        opened = cleanup.enter_context(safe_open(file, "pt", backend="pread"))
+        return {name: partial(opened.get_tensor, name) for name in opened.keys()}  # noqa: SIM118
+    tensors = torch.load(file, "cpu", weights_only=True, mmap=True)
+    return {name: tensor.clone for name, tensor in tensors.items()}
+
+
+def _quantized_layers(names: Iterable[str], form: SavedFormat) -> list[str]:
+    mark = re.compile("|".join(f"{re.escape(each)}$" for each in form.marks))
+    return [mark.sub("", name) for name in names if mark.search(name)]
+
+
+def _moved(read: Callable[[], Tensor], device: str) -> Tensor:
+    return read().to(device)
+
+
+def _packed(layer: SavedLayer, form: SavedFormat, is_transposed: bool) -> Tensor:
+    layout = form.layout(layer.name)
+    if layout is None:
+        raise layer.damaged("", "is quantized, though the config leaves it out")
+    weight = QuantizedParameter.of(form.read(layer, layout), torch.float32)
+    return weight.transposed() if is_transposed else weight
+
+
+def _plain(name: str, read: Callable[[], Tensor]) -> Tensor:
+    tensor = read()
+    if tensor.dtype in _CODES and name.endswith(("weight", "_proj")):
+        raise FormatError(f"is damaged: {name} is {tensor.dtype}, and has no scales")
+    return tensor

@@ -1,0 +1,210 @@
+"""A quantized weight in the place of a model's parameter.
+
+To transformers and PEFT it is an ordinary tensor: each operation unpacks it, and nothing keeps the
+result. So they give the reference for any method, a layer at a time.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from serve_app.base.quantized.weight import QuantizedWeight, join, stack
+from serve_app.private.torch import tree_map
+
+Read = Callable[[], QuantizedWeight]
+
+# These need no values. Nor do properties, but for those that the class defines.
+_ABOUT_THE_TENSOR = frozenset(
+    """__get__ __set__ __len__ __hash__ size dim numel nelement element_size is_floating_point
+    is_complex data_ptr untyped_storage new_empty new_zeros new_ones new_full
+    _has_compatible_shallow_copy_type""".split()
+)
+
+
+@dataclass
+class _Store:
+    """All views of a weight share it, so kernels can take the weight over for all at once."""
+
+    read: Read
+    nbytes: int
+
+
+class QuantizedParameter(nn.Parameter):
+    """A write turns it into an ordinary parameter, and changes no other view of the weight."""
+
+    store: _Store
+    _placeholder: Tensor
+    """It has the shape, dtype and device. It is NaN, so no use of it goes unnoticed."""
+    _is_transposed: bool
+
+    @staticmethod
+    def of(weight: QuantizedWeight, dtype: torch.dtype) -> "QuantizedParameter":
+        placeholder = weight.codes.new_full([], torch.nan, dtype=dtype).expand(weight.shape)
+        return _parameter(_Store(lambda: weight, weight.nbytes), placeholder, is_transposed=False)
+
+    def packed(self) -> QuantizedWeight | None:
+        """None if its groups do not lie along its last axis."""
+        return None if self._is_transposed else self.store.read()
+
+    def unpack(self) -> Tensor:
+        unpacked = self.store.read().unpack(self.dtype)
+        return unpacked.mT.contiguous() if self._is_transposed else unpacked
+
+    def detach(self) -> "QuantizedParameter":
+        return _parameter(self.store, self._placeholder, self._is_transposed)
+
+    def __deepcopy__(self, copies: dict[int, object]) -> object:
+        return copies.setdefault(id(self), self.detach())
+
+    def requires_grad_(self, *_: Any, **__: Any) -> "QuantizedParameter":
+        return self
+
+    def contiguous(self, *_: Any, **__: Any) -> "QuantizedParameter":
+        return self
+
+    @property
+    def data(self) -> Tensor:
+        return self
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if isinstance(values, QuantizedParameter):
+            vars(self).update(vars(values))
+            return
+        vars(self).clear()
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
+        self.data = values
+
+    def set_(self, values: Any) -> Tensor:  # type: ignore[override]
+        """PEFT sets stacked experts to themselves, in each forward pass."""
+        self.data = values
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> "QuantizedParameter":
+        nan = self._placeholder.new_full([], torch.nan).to(*args, **kwargs)
+        if nan.device != self.device:
+            moved = QuantizedParameter.of(self.store.read().to(nan.device), nan.dtype)
+            return moved.transposed() if self._is_transposed else moved
+        if nan.dtype != self.dtype:
+            return _parameter(self.store, nan.expand(self.shape), self._is_transposed)
+        return self
+
+    def transposed(self) -> "QuantizedParameter":
+        return _parameter(self.store, self._placeholder.mT, not self._is_transposed)
+
+    mT = T = property(transposed)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if index is Ellipsis:
+            return self
+        is_one = isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0)
+        if is_one and self.ndim == 3:
+            expert = self.store.read().of_expert(int(index)).unpack(self.dtype)
+            return expert.T if self._is_transposed else expert
+        return self.unpack()[index]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = func.__name__
+        if name in _ABOUT_THE_TENSOR:
+            return func(*_each_parameter(lambda each: each._placeholder, args), **kwargs)
+        if name in _REARRANGEMENTS:
+            rearranged = _REARRANGEMENTS[name](*args, **kwargs)
+            if rearranged is not None:
+                return rearranged
+        if _writes(name) and isinstance(args[0], cls):
+            args[0].data = args[0].unpack()
+        args, kwargs = _each_parameter(cls.unpack, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def weight_bytes(model: nn.Module) -> int:
+    """The memory that its parameters and buffers take."""
+    tensors = chain(model.parameters(), model.buffers())
+    plain = sum(each.nbytes for each in tensors if not isinstance(each, QuantizedParameter))
+    return plain + packed_bytes(model)
+
+
+def packed_bytes(model: nn.Module) -> int:
+    parameters = model.parameters()
+    return sum(each.store.nbytes for each in parameters if isinstance(each, QuantizedParameter))
+
+
+def hand_over(weight: Tensor, read: Read) -> None:
+    """Free a packed weight, which kernels now hold. `read` must give back the same."""
+    if isinstance(weight, QuantizedParameter):
+        weight.store.read = read
+
+
+def packed_of(tensor: Tensor) -> QuantizedWeight | None:
+    return tensor.packed() if isinstance(tensor, QuantizedParameter) else None
+
+
+def _parameter(store: _Store, placeholder: Tensor, is_transposed: bool) -> QuantizedParameter:
+    parameter = QuantizedParameter(placeholder, requires_grad=False)
+    vars(parameter).update(
+        store=store, _placeholder=placeholder.detach(), _is_transposed=is_transposed
+    )
+    return parameter
+
+
+def _each_parameter(function: Callable[[QuantizedParameter], Tensor], values: Any) -> Any:
+    def convert(value: object) -> object:
+        return function(value) if isinstance(value, QuantizedParameter) else value
+
+    return tree_map(convert, values)
+
+
+def _writes(name: str) -> bool:
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    return is_in_place or name in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__")
+
+
+def _combined(
+    combine: Callable[[list[QuantizedWeight]], QuantizedWeight | None], tensors: Sequence[Tensor]
+) -> Tensor | None:
+    weights = [weight for weight in map(packed_of, tensors) if weight]
+    combined = combine(weights) if len(weights) == len(tensors) else None
+    return None if combined is None else QuantizedParameter.of(combined, tensors[0].dtype)
+
+
+def _is_output_axis(tensor: Tensor, dim: int) -> bool:
+    return dim % tensor.ndim == tensor.ndim - 2
+
+
+def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
+    return _combined(join, tensors) if _is_output_axis(tensors[0], dim) else None
+
+
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
+    return _combined(stack, tensors) if dim == 0 and tensors[0].ndim == 2 else None
+
+
+def _chunk(tensor: Tensor, chunks: int, dim: int = 0) -> list[Tensor] | None:
+    weight = packed_of(tensor)
+    if weight is None or not _is_output_axis(tensor, dim):
+        return None
+    sizes = [len(each) for each in torch.empty(tensor.shape[dim], 0).chunk(chunks)]
+    places = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+    return [QuantizedParameter.of(weight.of_outputs(place), tensor.dtype) for place in places]
+
+
+def _transpose(tensor: Tensor, dim0: int, dim1: int) -> Tensor | None:
+    axes = {dim0 % tensor.ndim, dim1 % tensor.ndim}
+    return tensor.mT if axes == {tensor.ndim - 2, tensor.ndim - 1} else None
+
+
+# With these transformers stacks, fuses and splits weights while it loads them. They stay packed.
+_REARRANGEMENTS: dict[str, Callable[..., object]] = {
+    "cat": _cat,
+    "stack": _stack,
+    "chunk": _chunk,
+    "transpose": _transpose,
+}
