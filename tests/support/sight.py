@@ -44,7 +44,7 @@ _QWEN_IMAGES = {"patch_size": 4, "size": {"shortest_edge": 256, "longest_edge": 
 _QWEN = {
     "tokens": _QWEN_TOKENS,
     "placeholder": "<|vision_start|><|image_pad|><|vision_end|>",
-    "images": ("Qwen2VLImageProcessorPil", _QWEN_IMAGES),
+    "images": ("Qwen2VLImageProcessor", _QWEN_IMAGES),
     "processor": ("qwen3_vl", "Qwen3VLProcessor", {"video_processor": None}),
 }
 _GEMMA_TOKENS = {"image_token": "<soft>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
@@ -62,7 +62,7 @@ SIGHTED = {
         "text": _WINDOWED,
         "vision": _VIT | {"image_size": 24},
         "config": {"mm_tokens_per_image": 36},
-        "images": ("Gemma3ImageProcessorPil", {"size": {"height": 24, "width": 24}}),
+        "images": ("Gemma3ImageProcessor", {"size": {"height": 24, "width": 24}}),
         "processor": ("gemma3", "Gemma3Processor", {"image_seq_length": 36}),
     },
     "gemma4": {
@@ -71,7 +71,7 @@ SIGHTED = {
         "text": FAMILIES["gemma4"][1]
         | {"use_bidirectional_attention": "vision", "vocab_size_per_layer_input": 340},
         "vision": _VIT | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 64},
-        "images": ("Gemma4ImageProcessorPil", {"patch_size": 4, "max_soft_tokens": 70}),
+        "images": ("Gemma4ImageProcessor", {"patch_size": 4, "max_soft_tokens": 70}),
         "processor": (
             "gemma4",
             "Gemma4Processor",
@@ -84,7 +84,7 @@ SIGHTED = {
         "text": {"model_type": "mistral"},
         "vision": _VIT | {"model_type": "pixtral", "image_size": 64},
         "images": (
-            "PixtralImageProcessorPil",
+            "PixtralImageProcessor",
             {"size": {"longest_edge": 48}, "patch_size": {"height": 4, "width": 4}},
         ),
         "processor": ("pixtral", "PixtralProcessor", {"patch_size": 4, "spatial_merge_size": 2}),
@@ -161,7 +161,8 @@ def _processor(spec, tokenizer, template):
     kind = getattr(
         importlib.import_module(f"transformers.models.{family}.processing_{family}"), name
     )
-    images = getattr(hf, spec["images"][0])(**spec["images"][1])
+    backend = "" if hf.utils.is_torchvision_available() else "Pil"  # as AutoImageProcessor chooses
+    images = getattr(hf, spec["images"][0] + backend)(**spec["images"][1])
     lenient = type(name, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     processor = lenient(
         image_processor=images, tokenizer=tokenizer, chat_template=template, **options
