@@ -67,6 +67,8 @@ def available_peers(llama_server: Path | None, checkout: Path | None) -> dict[st
     haproxy = {"variables": {"RAY_SERVE_ENABLE_HA_PROXY": "1"}}
     peers: dict[str, Peer] = {
         "peft-serve": PeftServe(workloads=list(WORKLOADS)),
+        "int4": PeftServe(workloads=("solo", "mixed"), settings={"quantization": "int4"}),
+        "int8": PeftServe(workloads=("solo", "mixed"), settings={"quantization": "int8"}),
         "4-bit": PeftServe(workloads=("solo", "mixed"), settings={"quantization": "4bit"}),
         "8-bit": PeftServe(workloads=("mixed",), settings={"quantization": "8bit"}),
         "padded": PeftServe(workloads=("mixed",), settings={"engine": "padded"}, most_requests=16),
@@ -75,7 +77,9 @@ def available_peers(llama_server: Path | None, checkout: Path | None) -> dict[st
     }
     if llama_server:
         peers["llama.cpp"] = LlamaCpp(binary=llama_server, weights="BF16", workloads=of_loras)
-        peers["llama.cpp Q4_0"] = LlamaCpp(binary=llama_server, weights="Q4_0", workloads=("solo",))
+        peers["llama.cpp Q4_0"] = LlamaCpp(
+            binary=llama_server, weights="Q4_0", workloads=("solo", "mixed")
+        )
     if checkout:
         peers["checkout"] = PeftServe(workloads=("solo", "mixed"), launch={"checkout": checkout})
     return peers
