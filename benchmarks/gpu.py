@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import peft
 import torch
@@ -23,6 +24,7 @@ from benchmarks.fixtures import OUTPUT, eight_methods
 from benchmarks.machine import best_seconds, read_bytes_per_s
 from benchmarks.steps import Steps
 from benchmarks.workloads import SAMPLING
+from serve_app.adapters.adapter import base_adapter
 from serve_app.base.experts import stacked_experts
 from serve_app.base.load import load_base
 from serve_app.base.quantized.parameter import weight_bytes
@@ -34,6 +36,7 @@ from tests.support import tiny
 from tests.support.bare import adapter_of, started
 
 _ROWS = 16
+_MANY_ROWS = 128
 _ADAPTERS = 8
 _STEPS = 32
 _ALL_SECONDS = 460
@@ -83,7 +86,8 @@ def _lowered(engine: Any, model: Any, config: Any, seed: int) -> Any:
 
 
 def _started(model: Any, context: int) -> tuple[Any, list[Any]]:
-    options = EngineOptions(context, max_rows=2 * _ROWS, kv_tokens=2 * context, speculation=False)
+    kv_tokens = max(2 * context, 256 * _MANY_ROWS)
+    options = EngineOptions(context, max_rows=_MANY_ROWS, kv_tokens=kv_tokens, speculation=False)
     engine = started(model, options)
     print(f"Continuous engine: {engine.reason}. Memory {engine.limits.memory_plan}.", flush=True)
     return engine, [_lowered(engine, model, _lora(model), seed) for seed in range(_ADAPTERS)]
@@ -92,6 +96,7 @@ def _started(model: Any, context: int) -> tuple[Any, list[Any]]:
 def _usual_steps(timer: Steps) -> Timings:
     yield "one row decoding", timer.decode_ms(1)
     yield "16 rows decoding", timer.decode_ms(_ROWS)
+    yield "128 rows decoding", timer.decode_ms(_MANY_ROWS)
     yield "a prompt of 200 tokens beside 16 rows", timer.prompt_ms(200, beside_rows=_ROWS)
     yield "a prompt of 2,000 tokens", timer.prompt_ms(2000)
 
@@ -106,6 +111,10 @@ def dense(folder: Path, small: bool) -> Timings:
     engine, loras = _started(model, 2 * longest)
     timer = Steps(engine, loras, _STEPS)
     yield from _usual_steps(timer)
+    yield "one row of the base decoding", Steps(engine, [base_adapter(model)], _STEPS).decode_ms(1)
+    yield "128 rows decoding, the card's own time", timer.card_ms(_MANY_ROWS)
+    with mock.patch.object(engine.model.kernels, "runs_late", False):
+        yield "128 rows decoding, without the overlap", timer.decode_ms(_MANY_ROWS)
     yield "16 rows sampling", timer.decode_ms(_ROWS, do_sample=True, **SAMPLING)
     for tokens in (longest // 4, longest):
         yield f"a prompt of {tokens:,} tokens", timer.prompt_ms(tokens, repeats=1)

@@ -33,6 +33,14 @@ class Steps:
         self._start(rows, context, **options)
         return self._end([self._step_ms() for _ in range(self._repeats)])
 
+    def card_ms(self, rows: int) -> float:
+        """How long a GPU's kernels take in a decode step, without the gaps between them."""
+        self._start(rows, _CONTEXT)
+        with torch.profiler.profile() as profile:
+            self._end([self._step_ms() for _ in range(self._repeats)])
+        events = (each for each in profile.events() if each.device_type.name == "CUDA")
+        return sum(each.device_time for each in events) / 1000 / self._repeats
+
     def prompt_ms(self, tokens: int, beside_rows: int = 0, repeats: int = 3) -> float:
         """From a prompt's arrival to its first token, while other rows decode."""
         self._start(beside_rows, _CONTEXT)

@@ -1,10 +1,12 @@
-"""Keep the work of loading an adapter on a GPU apart from the steps that run meanwhile."""
+"""What waits for what on a GPU: loading stays apart from the steps, and reading behind them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
+from torch import Tensor
 
 
 @contextmanager
@@ -26,6 +28,21 @@ def wait_for_this_stream(device: torch.device) -> None:
     """A step must end on the card too, or a load could reuse memory that it still reads."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
+
+
+def download(*tensors: Tensor) -> Callable[[], list[Any]]:
+    """Start to copy them to the host. The result gives their lists, and waits for no later work."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    copied = None
+    if tensors[0].is_cuda:
+        copied = torch.cuda.current_stream(tensors[0].device).record_event()
+
+    def read() -> list[Any]:
+        if copied:
+            copied.synchronize()
+        return [each.tolist() for each in copies]
+
+    return read
 
 
 @cache

@@ -156,7 +156,7 @@ def test_a_wide_batch_draws_what_transformers_filters_and_multinomial_draw(make_
         generators.append(torch.Generator().manual_seed(2**40 + row))
     for _ in range(8):
         logits = 2 * torch.randn(len(settings), 5003, generator=random)
-        for row, choice in enumerate(choose(samplers, logits, kernels)):
+        for row, choice in enumerate(choose(samplers, logits, kernels).read()):
             temperature, top_p, min_p, top_k = settings[row]
             scores = hf.TopKLogitsWarper(top_k or 5003)(None, logits[row, None] / temperature)
             scores = hf.MinPLogitsWarper(min_p)(None, hf.TopPLogitsWarper(top_p)(None, scores))

@@ -26,7 +26,7 @@ from serve_app.base.quantized.parameter import QuantizedParameter
 from serve_app.base.quantized.rounding import Rounding
 from serve_app.engine.assembly import gpu_kernels, plain_kernels
 from serve_app.engine.cache.storage import CacheSizes
-from serve_app.engine.kernels.contract import Draw
+from serve_app.engine.kernels.contract import Draw, Workload
 from serve_app.engine.kernels.gpu import attention_launch, kernels
 from serve_app.engine.kernels.gpu.recorder import CudaRecorder
 from serve_app.engine.kernels.gpu.sampling import exponential_noise
@@ -65,7 +65,7 @@ def no_unused_overflow_checks(monkeypatch):
 @pytest.fixture(autouse=True)
 def short_splits(monkeypatch):
     """So that these short contexts are split too, and the interpreter has few programs to run."""
-    monkeypatch.setattr(attention_launch, "CONTEXT_SPLITS", 2)
+    monkeypatch.setattr(attention_launch, "MOST_SPLITS", 2)
     monkeypatch.setattr(attention_launch, "LEAST_SPLIT_BLOCKS", 1)
     monkeypatch.setattr(kernels, "_VOCABULARY_SPLITS", 2)
 
@@ -93,13 +93,14 @@ def test_one_recorded_step_serves_every_lowered_adapter(graph_kernels):
     base = tiny.make_model().to(DEVICE)
     engine = started(base, replace(OPTIONS, speculation=False), graph_kernels)
     assert "graphs" in engine.reason
-    models, replayed, replay = tiers("llama", DEVICE), [], engine.runner.graphs.replay
-    engine.runner.graphs.replay = lambda *a: replayed.append(replay(*a)) or replayed[-1]
-    for names in (["lora", "dora", "base"], ["norms", "tokens", "prefix", "ia3"]):
+    models, replayed, find = tiers("llama", DEVICE), [], engine.runner.graphs.find
+    engine.runner.graphs.find = lambda *a: replayed.append(find(*a)) or replayed[-1]
+    for names in (["base"], ["lora", "dora", "base"], ["norms", "tokens", "prefix", "ia3"]):
         rows = [make_row(adapter_of(models[name], base), PROMPTS[1], 4) for name in names]
         expected = [tiny.generate(models[name], PROMPTS[1], 4, eos_token_id=None) for name in names]
         assert finish(engine, rows) == expected
     assert all(each is not None for each in replayed)
+    assert {each.workload for each in replayed} == set(Workload)
 
 
 def test_a_recorded_step_verifies_drafts(graph_kernels):
@@ -121,6 +122,20 @@ def test_recurrences_experts_and_unusual_attention(architecture, graph_kernels):
     compare_with_plain_kernels(
         architecture, graph_kernels, DEVICE, 3, unchecked, only=only, **changes
     )
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_5", "granite4"])
+def test_a_long_prompt_is_recurred_in_chunks_that_end_where_a_state_is_kept(architecture):
+    """The second row goes on from the state that the first one kept, in the middle of its run."""
+    base = tiny.make_model(architecture).to(DEVICE)
+    engine = unchecked(base, replace(OPTIONS, step_tokens=128, speculation=False), gpu_kernels)
+    for prompt in ([7] * 40 + list(range(10, 45)), [7] * 40 + list(range(10, 34)) + [5, 6]):
+        row = make_row(adapter_of(base, base), prompt, 1, top_logprobs=0)
+        engine.add(row)
+        [update] = [event for _ in range(3) for event in engine.step()]
+        expected = peft_logits(base, prompt)[-1].log_softmax(-1).max().item()
+        assert update.token.logprob == pytest.approx(expected, abs=1e-3)
+    assert engine.scheduler.reused_tokens == 64
 
 
 def test_a_recorded_step_saves_a_state_after_each_token_of_a_draft(graph_kernels):
@@ -203,23 +218,24 @@ def test_fused_weights_are_held_once():
 
 def test_sampling_keeps_the_distribution_and_each_rows_seed(monkeypatch):
     monkeypatch.setattr(kernels, "_VOCABULARY_TILE", 16)
-    sample = gpu_kernels(tiny.make_model().to(DEVICE)).sample
+    on_the_card = gpu_kernels(tiny.make_model().to(DEVICE))
+
+    def sample(scores, draws):
+        return on_the_card.sample(scores, draws).tokens.tolist()
+
     shares = torch.full([40], 0.1 / 36, device=DEVICE)
     shares[[3, 17, 30, 39]] = shares.new_tensor([0.4, 0.25, 0.15, 0.1])
     scores = 0.5 * shares.log().repeat(240, 1)
     draws = [
         Draw(40, 0.5, top_p=0.7, seed=2**64 - 1 - row // 8, step=row % 8) for row in range(240)
     ]
-    tokens = [token for token, _ in sample(scores, draws)]
+    tokens = sample(scores, draws)
     assert Counter(tokens) == pytest.approx({3: 120, 17: 75, 30: 45}, abs=22)
-    assert sample(scores[:1], draws[77:78])[0][0] == tokens[77]
-    assert {
-        token
-        for token, _ in sample(scores[:30], [replace(d, top_p=1, min_p=0.5) for d in draws[:30]])
-    } == {3, 17}
+    assert sample(scores[:1], draws[77:78])[0] == tokens[77]
+    assert set(sample(scores[:30], [replace(d, top_p=1, min_p=0.5) for d in draws[:30]])) == {3, 17}
     scores[1, 20], scores[2] = torch.nan, -torch.inf
     special = [Draw(40), Draw(40, 1), Draw(40), Draw(3), Draw(40, 9, top_p=0)]
-    assert [token for token, _ in sample(scores[:5], special)] == [3, -1, -1, 0, 3]
+    assert sample(scores[:5], special) == [3, -1, -1, 0, 3]
 
 
 @pytest.mark.parametrize("has_tensor_cores", [True, False])
@@ -416,4 +432,4 @@ def test_the_kernels_compile_for_real_cards(tmp_path):
     command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert Counter(done.stdout.split()) == {"sm_75": 43, "sm_89": 43, "sm_90": 43}
+    assert Counter(done.stdout.split()) == {"sm_75": 43, "sm_89": 44, "sm_90": 44}

@@ -1,7 +1,8 @@
 """The continuous engine: rows of any adapters join and leave one running batch at every step."""
 
 import logging
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.probe.checks import lower_and_check
 from serve_app.engine.probe.graphs import drop_graphs_unless_they_match
-from serve_app.engine.tasks.row import Row, Turn, advance
+from serve_app.engine.streams import wait_for_this_stream
+from serve_app.engine.tasks.row import Row, Task, Turn, advance
 from serve_app.engine.tasks.sampling import lines_of
 from serve_app.errors import Fault, RequestError, UnsupportedError
 from serve_app.messages import Event
@@ -36,6 +38,18 @@ logger = logging.getLogger(__name__)
 
 _Outputs = dict[Sequence, tuple[Tensor, range]]
 """For each row of a step, the hidden states or the logits, and its own lines of them."""
+_Turns = dict[Sequence, Turn[Task]]
+_PLACEHOLDER = 0
+
+
+@dataclass(frozen=True)
+class _LateStep:
+    """One whose tokens have not been read. The next step is launched before they are."""
+
+    work: Work
+    """It keeps the adapters alive while the device reads them."""
+    turns: _Turns
+    finish: Callable[[], list[Event]]
 
 
 class ContinuousEngine:
@@ -51,6 +65,7 @@ class ContinuousEngine:
         self._options = options
         self._rows: dict[Sequence, Row] = {}
         self._refused: list[Event] = []
+        self._late: _LateStep | None = None
 
     def verify(self, adapter: PeftAdapter, base: PreTrainedModel) -> Admission:
         reference: Any = adapter.model
@@ -120,11 +135,13 @@ class ContinuousEngine:
         self._refused = []
         rows = self._rows.values()
         events += [row.cancel() for row in rows if row.cancelled and not row.finished]
+        if not self._reads_late():
+            events += self._read_late_tokens()
         self._drop_finished()
-        self._speculation.propose(self._rows)
+        if self._late is None:
+            self._speculation.propose(self._rows)
         work = self.scheduler.schedule()
-        if work:
-            events += self._run(work)
+        events += self._run(work) if work else self._read_late_tokens()
         self._drop_finished()
         return events
 
@@ -139,7 +156,8 @@ class ContinuousEngine:
             draft_tokens=self._speculation.drafted,
             draft_tokens_accepted=self._speculation.accepted,
         )
-        return Stats(len(scheduler.running), len(scheduler.waiting), batch)
+        waiting = len(scheduler.waiting)
+        return Stats(len(self._rows) - waiting, waiting, batch)
 
     def _plan(self, expects_padded_rows: bool) -> MemoryPlan:
         base = self.model.modules.model
@@ -175,16 +193,21 @@ class ContinuousEngine:
             is_short_of_memory = is_out_of_memory(error)
             can_shrink = is_short_of_memory and len(work[first].tokens) > max(1, first.overshoot)
             if not others and not can_shrink:
-                return [self._rows[first].fail(error)]
+                return self._read_late_tokens() + self._fail(first, error)
         else:
-            return self._finish(work, outputs)
+            return self._read_late_tokens() + self._finish(work, outputs)
+        events = self._read_late_tokens()
         if is_short_of_memory:
             self.runner.adapters.drop_all_but({chunk.adapter for chunk in work.values()})
         if not others:
-            return self._run(self.scheduler.shorten(first, len(work[first].tokens) // 2))
-        items = list(work.items())
+            return events + self._run(self.scheduler.shorten(first, len(work[first].tokens) // 2))
+        items = [(each, each.with_its_token(chunk)) for each, chunk in work.items()]
         middle = len(items) // 2
-        return self._run(dict(items[:middle])) + self._run(dict(items[middle:]))
+        return events + self._run(dict(items[:middle])) + self._run(dict(items[middle:]))
+
+    def _fail(self, sequence: Sequence, error: Exception) -> list[Event]:
+        row = self._rows[sequence]
+        return [] if row.finished else [row.fail(error)]
 
     def _forward(self, work: Work) -> _Outputs:
         """Only the rows that need logits go through the language model's head."""
@@ -201,9 +224,11 @@ class ContinuousEngine:
         return outputs | _shared_out(logits, for_the_head)
 
     def _finish(self, work: Work, outputs: _Outputs) -> list[Event]:
+        # A row may have ended at the token that was read after this step's launch.
+        going_on = {each: chunk for each, chunk in work.items() if not self._rows[each].finished}
         events: list[Event] = []
         turns = {}
-        for sequence, chunk in work.items():
+        for sequence, chunk in going_on.items():
             row = self._rows[sequence]
             values, lines = outputs[sequence]
             if chunk.scores:
@@ -214,13 +239,52 @@ class ContinuousEngine:
                 cached = max(0, sequence.reused - sequence.adapter.virtual_tokens)
                 row.start = replace(row.start, cached_tokens=cached)
             turns[sequence] = Turn(row, row.task, values, lines[chunk.scores :], sequence.draft)
-        events += advance(turns.values(), self.model.kernels)
-        for sequence, chunk in work.items():
-            new_tokens = []
-            if sequence in turns:
-                self._speculation.record(turns[sequence])
-                new_tokens = turns[sequence].new_tokens
-            self.scheduler.commit(sequence, chunk, new_tokens)
+        late = self._advance_late(work, turns)
+        at_once = [turn for sequence, turn in turns.items() if sequence not in late]
+        events += advance(at_once, self.model.kernels)
+        for turn in at_once:
+            self._speculation.record(turn)
+        for sequence, chunk in going_on.items():
+            if sequence in late:
+                self.scheduler.commit(sequence, chunk, [_PLACEHOLDER])
+                if late[sequence].task.tokens_left == 1:  # so it needs no further step
+                    self.scheduler.remove(sequence)
+            else:
+                new_tokens = turns[sequence].new_tokens if sequence in turns else []
+                self.scheduler.commit(sequence, chunk, new_tokens)
+        if not turns:
+            wait_for_this_stream(self.model.kernels.device)  # otherwise, reading a token does
+        return events
+
+    def _reads_late(self) -> bool:
+        """A draft needs the last token, and gains more than the overlap does."""
+        return self.model.kernels.runs_late and not self._speculation.share_of(len(self._rows))
+
+    def _advance_late(self, work: Work, turns: _Turns) -> _Turns:
+        """Returns the turns whose tokens the device is now choosing."""
+        adding = {sequence: turn for sequence, turn in turns.items() if turn.task.tokens_left}
+        if not (adding and self._reads_late()):
+            return {}
+        [task_class] = {type(turn.task) for turn in adding.values()}
+        late = task_class.advance_late(list(adding.values()), self.model.kernels)
+        if late is None:
+            return {}
+        self.runner.late_tokens = late.tokens
+        for place, sequence in enumerate(adding):
+            sequence.late_token = place
+        self._late = _LateStep(work, adding, late.finish)
+        return adding
+
+    def _read_late_tokens(self) -> list[Event]:
+        if self._late is None:
+            return []
+        events = self._late.finish()
+        for sequence, turn in self._late.turns.items():
+            sequence.late_token = None
+            if turn.new_tokens:
+                [sequence.tokens[-1]] = turn.new_tokens
+                self._speculation.record(turn)
+        self._late = None
         return events
 
     def _drop_finished(self) -> None:

@@ -75,7 +75,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self._stop(sequence)
-        else:
+        elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def _make_room_to_decode(self) -> None:
@@ -261,7 +261,7 @@ class _Turns:
 def _coming_blocks(running: list[Sequence], index: int) -> dict[bytes, Sequence]:
     """The sequences that have the tokens of block `index` and have not computed it, by its key."""
     end = (index + 1) * BLOCK_SIZE
-    coming = (each for each in running if each.computed < end <= len(each.tokens))
+    coming = (each for each in running if each.computed < end <= each.known_tokens)
     return {sequence.block_key(index): sequence for sequence in coming}
 
 

@@ -1,6 +1,6 @@
 """A row as the scheduler sees it: its tokens, and how many of them are in the KV cache."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from serve_app.adapters.adapter import LoweredAdapter
 from serve_app.engine.cache.blocks import BLOCK_SIZE, Sharing, blocks_for, chain_key
@@ -20,6 +20,8 @@ class Chunk:
     adapter: str
     """The digest of the one that they run on."""
     tokens: list[int]
+    late_token: int | None = None
+    """If the device was still choosing the last of them: its place in `Runner.late_tokens`."""
     start: int
     """The position of the first token. Virtual tokens count."""
     slot: int
@@ -88,6 +90,8 @@ class Sequence:
         """The positions whose logits are still to score a token."""
         self.draft: list[int] = []
         """Guesses at the tokens after the last one. The next step verifies them."""
+        self.late_token: int | None = None
+        """As in its Chunk. While it is set, the last of `tokens` only holds a place."""
         self.slot = 0
         self.blocks: list[int] = []
         self.known_blocks = 0
@@ -108,6 +112,10 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def known_tokens(self) -> int:
+        return len(self.tokens) - (self.late_token is not None)
 
     @property
     def needed_blocks(self) -> int:
@@ -145,6 +153,7 @@ class Sequence:
         return Chunk(
             adapter=self.adapter_at(start).digest,
             tokens=tokens,
+            late_token=self.late_token if end == len(self.tokens) else None,
             start=start,
             slot=self.slot,
             blocks=self.blocks,
@@ -155,6 +164,12 @@ class Sequence:
             outputs=outputs,
             scores=scores,
         )
+
+    def with_its_token(self, chunk: Chunk) -> Chunk:
+        """The same chunk, now that its late token has been read."""
+        if chunk.late_token is None:
+            return chunk
+        return replace(chunk, tokens=[*chunk.tokens[:-1], self.tokens[-1]], late_token=None)
 
     def block_key(self, index: int) -> bytes:
         """The name under which the prefix cache knows this sequence's full block `index`."""

@@ -23,10 +23,14 @@ class Speculation:
         self._drafters: dict[Row, Drafter] = {}
         self._history_of = lru_cache(_REMEMBERED_HISTORIES)(lambda digest, scope: AnswerHistory())
 
+    def share_of(self, rows: int) -> int:
+        """How many tokens each row's draft may have."""
+        return max(0, self._free_tokens // max(rows, 1) - 1)
+
     def propose(self, rows: Mapping[Sequence, Row]) -> None:
         """Set the sequences' drafts. There are none while a prompt is waiting to be read."""
-        share = self._free_tokens // max(len(rows), 1) - 1
-        if share < 1:
+        share = self.share_of(len(rows))
+        if not share:
             return
         if any(sequence.pending > 1 or row not in self._drafters for sequence, row in rows.items()):
             return

@@ -13,7 +13,7 @@ from serve_app.engine.interface import Admission, EngineLimits, Stats
 from serve_app.engine.model.adapter_cache import AdapterCache
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.probe.checks import lower_and_check
-from serve_app.engine.tasks.row import Row, finish_at_once
+from serve_app.engine.tasks.row import Row, Turn, advance
 from serve_app.errors import UnsupportedError
 from serve_app.messages import Event
 
@@ -92,9 +92,8 @@ class EncoderEngine:
             if len(rows) == 1:
                 return [rows[0].fail(error)]
         else:
-            events = []
-            for row, its_states in zip(rows, states, strict=True):
-                events += finish_at_once(row, its_states, self.model.kernels)
-            return events
+            pairs = zip(rows, states, strict=True)
+            turns = [Turn(row, row.task, each, range(len(each))) for row, each in pairs]
+            return advance(turns, self.model.kernels)
         middle = len(rows) // 2
         return self._run(rows[:middle]) + self._run(rows[middle:])

@@ -1,19 +1,22 @@
 """transformers' own encoder, with our kernels hooked into it and the rows laid end to end."""
 
 import inspect
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from serve_app.adapters.adapter import LoweredAdapter
 from serve_app.base.encoders import POOLER, first_position
 from serve_app.engine.cache.blocks import blocks_for
-from serve_app.engine.cache.tables import BlockTables
+from serve_app.engine.cache.tables import BlockTables, upload
 from serve_app.engine.continuous.sequence import Chunk
 from serve_app.engine.decoders.hooks import leaves
 from serve_app.engine.decoders.hooks.step import Step
@@ -106,6 +109,12 @@ def _attend(
     if softcap:
         raise UnsupportedError("its attention has a soft cap")
     batch: Batch = vars(module)["step"].batch
+    longest = _longest(batch)
+    if _has_flash_attention(query, key, value) and _mask(attention_mask, longest, batch) is None:
+        queries, keys, values = (each[0].transpose(0, 1) for each in (query, key, value))
+        edges = _edges(batch)
+        together = varlen_attn(queries, keys, values, edges, edges, longest, longest, scale=scaling)
+        return cast(Tensor, together)[None], None
     out = value.new_empty(1, batch.size, query.shape[1], value.shape[3])
     for span in batch.spans:
         out[:, span] = scaled_dot_product_attention(
@@ -119,12 +128,30 @@ def _attend(
     return out, None
 
 
+def _has_flash_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """It takes all rows in one launch."""
+    if not query.is_cuda or not query.shape == key.shape == value.shape or query.shape[3] % 8:
+        return False
+    return can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, False))
+
+
+def _longest(batch: Batch) -> int:
+    return max(len(chunk.tokens) for chunk in batch.chunks)
+
+
+def _edges(batch: Batch) -> Tensor:
+    if "edges" not in batch.masks:
+        edges = array("q", [0, *(span.stop for span in batch.spans)])
+        batch.masks["edges"] = upload(edges, batch.tokens.device).int()
+    return batch.masks["edges"]
+
+
 def _mask(lazy: LazyMask | None, length: int, batch: Batch) -> Tensor | None:
     """None where every token sees all others. A window is the same wherever a row lies."""
     if lazy is None:
         return None
     if lazy not in batch.masks:
-        longest = range(max(span.stop - span.start for span in batch.spans))
+        longest = range(_longest(batch))
         mask = lazy.part(longest, longest)
         batch.masks[lazy] = mask[:0] if mask.all() else mask
     mask = batch.masks[lazy]

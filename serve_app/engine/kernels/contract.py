@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum, auto
 from typing import Protocol
 
 import torch
@@ -58,6 +58,13 @@ class Draw:
 
 
 @dataclass(frozen=True)
+class Drawn:
+    tokens: Tensor
+    """On the device. A row's is -1 if none of its scores is finite."""
+    random_states: Sequence[Tensor | None]
+
+
+@dataclass(frozen=True)
 class Convolution:
     weight: Tensor  # float32 [taps, channels]; the last tap takes the token itself
     bias: Tensor  # float32 [channels]
@@ -79,6 +86,14 @@ class Recurrence:
     strength: Tensor
 
 
+class Workload(IntEnum):
+    """What a step's adapters need. Each includes those before it."""
+
+    BASE = auto()
+    TERMS = auto()
+    SCALED_INPUTS = auto()
+
+
 class Recorder(Protocol):
     """Turns a forward pass into a replay on the same tensors, which needs no Python."""
 
@@ -87,6 +102,9 @@ class Recorder(Protocol):
 
     def mixed_sizes(self, most_tokens: int) -> list[int]:
         """The sizes to record of steps that also read prompts."""
+
+    def workloads(self) -> list[Workload]:
+        """Those that are worth recordings of their own, the least first."""
 
     def record(self, run: Pass) -> Pass | None:
         """None if this pass cannot be replayed."""
@@ -106,6 +124,8 @@ class Kernels(Protocol):
     """Whether they follow a table's NEXT. Otherwise a blend's terms are copied side by side."""
     has_stateless_noise: bool
     """Whether a draw depends only on its seed and its step, and so can be made ahead."""
+    runs_late: bool
+    """Whether a call returns before the device has done it, so that Python can work meanwhile."""
     free_tokens: int
     """A step with this many tokens takes hardly longer than a step with one."""
 
@@ -156,11 +176,11 @@ class Kernels(Protocol):
     def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """The activation of each line's first half, times its second half."""
 
-    def sample(self, scores: Tensor, draws: Sequence[Draw]) -> list[tuple[int, Tensor | None]]:
-        """Each row's token and new random state. The token is -1 if no score is finite.
+    def sample(self, scores: Tensor, draws: Sequence[Draw]) -> Drawn:
+        """`scores` is float32 [rows, vocabulary].
 
-        `scores` is float32 [rows, vocabulary]. A row draws the token with the largest probability
-        over exponential noise, as `torch.multinomial` does, and no other row can change it.
+        A row draws the token with the largest probability over exponential noise, as
+        `torch.multinomial` does, and no other row can change it.
         """
 
     def queued(self) -> AbstractContextManager[None]:

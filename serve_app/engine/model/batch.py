@@ -1,7 +1,6 @@
 """One step's chunks, laid end to end as flat tensors."""
 
 from array import array
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -130,6 +129,11 @@ class Batch:
         self.saves = views["saves"]
         """For each token, its run, and the line to save the state after it in. 0 saves nothing."""
 
+    @property
+    def has_prompts(self) -> bool:
+        """Whether any chunk has several tokens, or in a recorded step may have."""
+        return self.query_tile_count > self.decoding
+
     def terms(self, index: int) -> Iterator[tuple[slice, Term]]:
         """The runs of tokens whose adapter changes the Linear or Norm with this index."""
         for segment in self.segments:
@@ -138,6 +142,8 @@ class Batch:
 
     def _image_tokens(self) -> Iterator[ImageTokens]:
         for chunk, place in zip(self.chunks, self.spans, strict=True):
+            if not chunk.spans:
+                continue
             for span in overlapping(chunk.spans, chunk.start, chunk.end):
                 start = max(span.start, chunk.start)
                 end = min(span.end, chunk.end)
@@ -150,20 +156,29 @@ class Batch:
                 )
 
     def _token_columns(self) -> dict[str, list[int]]:
-        columns = defaultdict[str, list[int]](list)
-        for chunk, adapter in zip(self.chunks, self.adapters, strict=True):
-            positions = range(chunk.start, chunk.end)
-            columns["tokens"] += chunk.tokens
-            columns["positions"] += positions
-            if chunk.spans:
-                columns["rotary_positions"] += [rotary_position(chunk.spans, p) for p in positions]
-            else:
-                columns["rotary_positions"] += positions
-            columns["is_long"] += [chunk.is_long] * len(positions)
-            columns["adapter_tables"] += [adapter.table.data_ptr()] * len(positions)
-            columns["offsets"] += [at % BLOCK_SIZE for at in positions]
-            for table, blocks in enumerate(chunk.tables[: len(self.tables)]):
-                columns[f"blocks {table}"] += [blocks[at // BLOCK_SIZE] for at in positions]
+        tokens: list[int] = []
+        positions: list[int] = []
+        owners: list[int] = []  # each token's chunk
+        for index, chunk in enumerate(self.chunks):
+            tokens += chunk.tokens
+            positions += range(chunk.start, chunk.start + len(chunk.tokens))
+            owners += [index] * len(chunk.tokens)
+        places = [(self.chunks[owner], at) for owner, at in zip(owners, positions, strict=True)]
+        addresses = [adapter.table.data_ptr() for adapter in self.adapters]
+        columns = {
+            "tokens": tokens,
+            "positions": positions,
+            "rotary_positions": positions,
+            "is_long": [int(chunk.is_long) for chunk, _ in places],
+            "adapter_tables": [addresses[owner] for owner in owners],
+            "offsets": [at % BLOCK_SIZE for at in positions],
+        }
+        if any(chunk.spans for chunk in self.chunks):
+            columns["rotary_positions"] = [rotary_position(each.spans, at) for each, at in places]
+        for table in range(len(self.tables)):
+            columns[f"blocks {table}"] = [
+                each.tables[table][at // BLOCK_SIZE] for each, at in places
+            ]
         return columns
 
     def _tile_columns(self, sizes: TileSizes) -> dict[str, list[int]]:
@@ -206,6 +221,8 @@ class Batch:
 
 
 def _tiles(span: slice, size: int, owner: int) -> list[int]:
+    if span.stop - span.start <= size:
+        return [span.start, span.stop - span.start, owner]
     starts = range(span.start, span.stop, size)
     return [value for at in starts for value in (at, min(size, span.stop - at), owner)]
 

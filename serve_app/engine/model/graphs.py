@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from torch import Tensor
 from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
 from serve_app.engine.cache.tables import BlockTables
 from serve_app.engine.continuous.sequence import Chunk
-from serve_app.engine.kernels.contract import Kernels, Pass
+from serve_app.engine.images.spans import overlapping
+from serve_app.engine.kernels.contract import Kernels, Pass, Workload
 from serve_app.engine.kernels.weights import MAX_PARTS, DeviceAdapter
 from serve_app.engine.model.batch import CONTINUES, Batch, StepShape
 from serve_app.errors import summary
@@ -22,11 +24,18 @@ _LARGEST_RANK = MAX_PARTS * 512  # only scratch memory grows with it
 
 
 @dataclass(frozen=True)
-class _Graph:
+class Graph:
     shape: StepShape
+    workload: Workload
     embeddings: Tensor
     packed_batch: Tensor
-    replay: Pass
+    recorded: Pass
+
+    def replay(self, embeddings: Tensor, batch: Batch) -> Tensor:
+        """The hidden states of a batch that `lay_out` has made for this graph."""
+        self.embeddings.copy_(embeddings)
+        self.packed_batch.copy_(batch.packed)
+        return self.recorded()
 
 
 class StepGraphs:
@@ -37,11 +46,13 @@ class StepGraphs:
         self._kernels = kernels
         self._tables = tables
         self._padding = padding
-        self._graphs: list[_Graph] = []  # the smallest first
+        self._graphs: list[Graph] = []  # the smallest first
+        self.least_workload = Workload.BASE
+        """The probe raises it, to check the other graphs too."""
 
     @property
     def shapes(self) -> list[StepShape]:
-        return [graph.shape for graph in self._graphs]
+        return list(dict.fromkeys(graph.shape for graph in self._graphs))
 
     def record(
         self,
@@ -61,19 +72,20 @@ class StepGraphs:
             shapes.append(
                 StepShape(size, chunks=rows + padding_chunks, decoding=min(rows, size - 1))
             )
+        shapes.sort(key=lambda shape: shape.tokens)
         try:
             # The largest comes first, so that the smaller ones fit into its scratch memory.
-            for shape in sorted(shapes, key=lambda each: -each.tokens):
-                batch = self._lay_out([], [base], shape)
-                batch.largest_rank = _LARGEST_RANK
-                batch.scales_inputs = True
+            for shape, workload in reversed(list(product(shapes, recorder.workloads()))):
+                batch = self.lay_out([], [base], shape)
+                batch.largest_rank = _LARGEST_RANK if workload >= Workload.TERMS else 0
+                batch.scales_inputs = workload is Workload.SCALED_INPUTS
                 embeddings = embed(batch)
                 replay = recorder.record(partial(forward, embeddings, batch))
                 if replay is None:
                     logger.info("Steps are not replayed, because what they do varies.")
                     self.drop()
                     return
-                self._graphs.insert(0, _Graph(shape, embeddings, batch.packed, replay))
+                self._graphs.insert(0, Graph(shape, workload, embeddings, batch.packed, replay))
         except Exception as error:
             self.drop()  # a failed recording frees a workspace that the earlier ones point to
             # This raises in turn if the card no longer runs anything.
@@ -83,27 +95,31 @@ class StepGraphs:
     def drop(self) -> None:
         self._graphs = []
 
-    def replay(self, embeddings: Tensor, batch: Batch) -> Tensor | None:
-        """The tokens' hidden states, or None if this step is not one to replay."""
-        if batch.has_peft_layers or batch.images or batch.largest_rank > _LARGEST_RANK:
+    def find(self, chunks: list[Chunk], adapters: list[DeviceAdapter]) -> Graph | None:
+        """The smallest that can run this step."""
+        distinct = set(adapters)
+        if any(each.layers or each.largest_rank > _LARGEST_RANK for each in distinct):
             return None
-        graph = next((each for each in self._graphs if _takes(each.shape, batch)), None)
-        if graph is None:
+        with_images = (chunk for chunk in chunks if chunk.spans)
+        if any(list(overlapping(each.spans, each.start, each.end)) for each in with_images):
             return None
-        chunks = []
-        adapters = []
-        for chunk, adapter in zip(batch.chunks, batch.adapters, strict=True):
-            pieces = _single_tokens(chunk) if _only_decodes(graph.shape) else [chunk]
-            chunks += pieces
-            adapters += [adapter] * len(pieces)
-        graph.embeddings[: batch.size] = embeddings
-        graph.packed_batch.copy_(self._lay_out(chunks, adapters, graph.shape).packed)
-        return graph.replay()[: batch.size]
+        workload = max(self.least_workload, *map(_workload_of, distinct))
+        size = sum(len(chunk.tokens) for chunk in chunks)
+        reads_prompts = any(len(chunk.tokens) > (chunk.outputs or 1) for chunk in chunks)
+        for graph in self._graphs:
+            is_large_enough = graph.shape.tokens >= size and graph.workload >= workload
+            if is_large_enough and _only_decodes(graph.shape) != reads_prompts:
+                return graph
+        return None
 
-    def _lay_out(
+    def lay_out(
         self, chunks: list[Chunk], adapters: list[DeviceAdapter], shape: StepShape
     ) -> Batch:
         """Padding fills the step, and runs with the last adapter."""
+        if _only_decodes(shape) and any(len(chunk.tokens) > 1 for chunk in chunks):
+            pairs = zip(chunks, adapters, strict=True)
+            adapters = [adapter for chunk, adapter in pairs for _ in chunk.tokens]
+            chunks = [single for chunk in chunks for single in _single_tokens(chunk)]
         missing = shape.tokens - sum(len(chunk.tokens) for chunk in chunks)
         if _only_decodes(shape):
             padding = [self._padding] * missing
@@ -120,16 +136,13 @@ def _only_decodes(shape: StepShape) -> bool:
     return shape.decoding == shape.tokens
 
 
-def _takes(shape: StepShape, batch: Batch) -> bool:
-    reads_prompts = any(len(chunk.tokens) > max(chunk.outputs, 1) for chunk in batch.chunks)
-    if _only_decodes(shape):
-        return batch.size <= shape.tokens and not reads_prompts
-    return batch.size <= shape.tokens and reads_prompts
+def _workload_of(adapter: DeviceAdapter) -> Workload:
+    if adapter.scales_inputs:
+        return Workload.SCALED_INPUTS
+    return Workload.TERMS if adapter.terms or adapter.parts else Workload.BASE
 
 
 def _single_tokens(chunk: Chunk) -> list[Chunk]:
-    if len(chunk.tokens) == 1:
-        return [chunk]
     first, *others = chunk.tokens
     chunks = [replace(chunk, tokens=[first])]
     for position, token in enumerate(others, chunk.start + 1):

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -22,7 +23,6 @@ from serve_app.engine.model.batch import Batch, segments_of
 from serve_app.engine.model.ends import Embedding
 from serve_app.engine.model.graphs import StepGraphs
 from serve_app.engine.model.modules import AdaptableModules
-from serve_app.engine.streams import wait_for_this_stream
 
 Adapters = Mapping[str, LoweredAdapter]
 """By the digests that chunks name."""
@@ -84,6 +84,8 @@ class Runner:
             outputs=1,
         )
         self.graphs = StepGraphs(kernels, self._tables, self._padding)
+        self.late_tokens = torch.empty(0)
+        """Those that the last step chose, which the next one's chunks may refer to."""
 
     @torch.inference_mode()
     def warm_up(self, rows: int, prompt_tokens: int) -> None:
@@ -91,11 +93,13 @@ class Runner:
         kernels = self.model.kernels
         [base] = self.adapters.fetch([self.base])
         self.graphs.record(rows, prompt_tokens, base, self.model.embedding, self._hidden_states)
-        chunks = [self._padding, replace(self._padding, tokens=[0, 0])]
-        batch = Batch(chunks, [base] * 2, self._tables, kernels.tile_sizes)
-        batch.largest_rank = 1
-        batch.scales_inputs = True
-        hidden = self._hidden_states(self.model.embedding(batch), batch)
+        for tokens in ([0], [0, 0]):  # decoding and prompts have kernels of their own
+            batch = Batch(
+                [replace(self._padding, tokens=tokens)], [base], self._tables, kernels.tile_sizes
+            )
+            batch.largest_rank = 1
+            batch.scales_inputs = True
+            hidden = self._hidden_states(self.model.embedding(batch), batch)
         logits = self.logits(hidden[:1], [self._padding], {self.base.digest: self.base})
         kernels.sample(logits, [Draw(base.vocabulary_size, 1)])
 
@@ -115,27 +119,29 @@ class Runner:
             return torch.empty(0, 0)
         # Single tokens come first, then prompts. Within each, an adapter's chunks lie together.
         order.sort(key=lambda i: (len(chunks[i].tokens) > 1, chunks[i].adapter))
-        batch = Batch(
-            [self._as_the_model_reads_it(chunks[i]) for i in order],
-            [adapters[i] for i in order],
-            self._tables,
-            kernels.tile_sizes,
-        )
+        ordered = [self._as_the_model_reads_it(chunks[i]) for i in order]
+        adapters = [adapters[i] for i in order]
+        graph = self.graphs.find(ordered, adapters) if replay else None
+        if graph:
+            batch = self.graphs.lay_out(ordered, adapters, graph.shape)
+        else:
+            batch = Batch(ordered, adapters, self._tables, kernels.tile_sizes)
+        ends = list(accumulate(len(chunk.tokens) for chunk in ordered))
+        self._fill_in_late_tokens(batch, ordered, ends)
         embeddings = self.model.embedding(batch)
-        hidden = self.graphs.replay(embeddings, batch) if replay else None
-        if hidden is None:
-            hidden = self._hidden_states(embeddings, batch)
+        hidden = (
+            graph.replay(embeddings, batch) if graph else self._hidden_states(embeddings, batch)
+        )
 
         wanted = array("q")
-        for index, span in sorted(zip(order, batch.spans, strict=True)):
-            wanted.extend(range(span.stop - chunks[index].outputs, span.stop))
+        for index, end in sorted(zip(order, ends, strict=True)):
+            wanted.extend(range(end - chunks[index].outputs, end))
         return hidden[upload(wanted, kernels.device)] if wanted else hidden[:0]
 
     @torch.inference_mode()
     def logits(self, hidden: Tensor, chunks: Sequence[Chunk], named: Adapters) -> Tensor:
         """For the chunks' outputs: [outputs, largest vocabulary], -inf past a row's vocabulary."""
         if not len(hidden):
-            wait_for_this_stream(self.model.kernels.device)  # otherwise, reading a token does
             return torch.empty(0, 0)
         adapters = self.adapters.fetch([named[chunk.adapter] for chunk in chunks])
         segments = segments_of(adapters, [chunk.outputs for chunk in chunks])
@@ -145,9 +151,24 @@ class Runner:
                 logits[segment.tokens, segment.adapter.vocabulary_size :] = -torch.inf
         return logits
 
+    def _fill_in_late_tokens(self, batch: Batch, chunks: list[Chunk], ends: list[int]) -> None:
+        places = array("q")
+        sources = array("q")
+        for chunk, end in zip(chunks, ends, strict=True):
+            if chunk.late_token is not None:
+                places.append(end - 1)
+                sources.append(chunk.late_token)
+        if not places:
+            return
+        place, source = upload(places + sources, self.model.kernels.device).view(2, -1)
+        tokens = self.late_tokens[source]
+        for token, read_as in self.model.swapped_tokens.items():
+            tokens.masked_fill_(tokens == token, read_as)
+        batch.tokens.index_copy_(0, place, tokens)
+
     def _as_the_model_reads_it(self, chunk: Chunk) -> Chunk:
         swapped = self.model.swapped_tokens
-        if swapped.keys().isdisjoint(chunk.tokens):
+        if not swapped or swapped.keys().isdisjoint(chunk.tokens):
             return chunk
         return replace(chunk, tokens=[swapped.get(token, token) for token in chunk.tokens])
 

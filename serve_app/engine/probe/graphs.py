@@ -7,6 +7,7 @@ import torch
 
 from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.continuous.sequence import Chunk
+from serve_app.engine.kernels.contract import Workload
 from serve_app.engine.model.runner import Runner, RunnerLimits
 from serve_app.engine.probe.checks import MOST_ROUNDING, excused_rows, random_tokens
 from serve_app.engine.reference import is_narrow, relative_error, tolerance
@@ -23,13 +24,15 @@ def drop_graphs_unless_they_match(runner: Runner, limits: RunnerLimits) -> None:
     allowed = MOST_ROUNDING if is_narrow(base) else tolerance(base)
     adapters = {runner.base.digest: runner.base}
     for chunks in _steps(runner, limits):
-        replayed = runner.run(chunks, adapters).float()
         launched = runner.run(chunks, adapters, replay=False).float()
-        error = relative_error(replayed, launched, excused_rows(base, len(chunks)))
-        if not error <= allowed:
-            logger.warning("Steps are not replayed: a graph's results are off by %.2g.", error)
-            runner.graphs.drop()
-            return
+        for workload in reversed(Workload):  # the last is the one to serve with
+            runner.graphs.least_workload = workload
+            replayed = runner.run(chunks, adapters).float()
+            error = relative_error(replayed, launched, excused_rows(base, len(chunks)))
+            if not error <= allowed:
+                logger.warning("Steps are not replayed: a graph's results are off by %.2g.", error)
+                runner.graphs.drop()
+                return
 
 
 def _steps(runner: Runner, limits: RunnerLimits) -> list[list[Chunk]]:

@@ -28,12 +28,16 @@ class Vocabulary:
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._spelling = lru_cache(maxsize=2**16)(self._spell)
         self._size = len(tokenizer)
-        self._spaced = tokenizer.encode("a .", add_special_tokens=False)
+        spaced = tokenizer.encode("a .", add_special_tokens=False)
+        decode = partial(tokenizer.decode, spaced)
+        self._cleans_spaces = {
+            wanted: decode(clean_up_tokenization_spaces=wanted) != self._decode(spaced, False)
+            for wanted in (None, False, True)
+        }
 
     def cleans_spaces(self, wanted: bool | None) -> bool:
         """Whether `tokenizer.decode` would remove the spaces before punctuation."""
-        decoded = self.tokenizer.decode(self._spaced, clean_up_tokenization_spaces=wanted)
-        return bool(decoded != self._decode(self._spaced, False))
+        return bool(self._cleans_spaces[wanted])
 
     def decode(self, ids: Sequence[int], keep: Set[int] = frozenset()) -> str:
         """Special tokens are left out, except those in `keep`."""

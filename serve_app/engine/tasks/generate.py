@@ -11,7 +11,7 @@ from serve_app.adapters.heads.kinds import Reads
 from serve_app.engine.faults import raise_if_fatal
 from serve_app.engine.kernels.contract import Kernels
 from serve_app.engine.tasks.detokenize import Detokenizer, SpaceCleaner, StopScanner, Vocabulary
-from serve_app.engine.tasks.row import Row, Task, Turn
+from serve_app.engine.tasks.row import LateTokens, Row, Task, Turn
 from serve_app.engine.tasks.sampling import Choice, Sampler, choose, lines_of
 from serve_app.engine.tasks.score import PromptScores
 from serve_app.errors import Fault, RequestError
@@ -70,6 +70,24 @@ class Generate(Task):
             events += _choose_tokens(turns, kernels)
             turns = list(filter(_goes_on, turns))
         return events
+
+    @classmethod
+    def advance_late(cls, turns: "Sequence[Turn[Generate]]", kernels: Kernels) -> LateTokens | None:
+        lines = lines_of(turns[0].outputs, [turn.lines.start for turn in turns])
+        try:
+            choices = choose([turn.task.sampler for turn in turns], lines, kernels)
+        except Exception as error:
+            raise_if_fatal(error)
+            return None  # `advance` finds the row that is at fault
+
+        def finish() -> list[Event]:
+            events = []
+            for turn, choice in zip(turns, choices.read(), strict=True):
+                if not turn.row.finished:
+                    events += _append(turn, [choice])
+            return events
+
+        return LateTokens(choices.tokens, finish)
 
     def append(self, row: Row, choice: Choice) -> Update:
         if choice.token < 0 or math.isnan(choice.logprob or 0):
@@ -144,7 +162,7 @@ def _choose_tokens(turns: Sequence[Turn[Generate]], kernels: Kernels) -> list[Ev
         lines += turn.lines[len(turn.new_tokens) :][: len(ahead)]
     events: list[Event] = []
     try:
-        choices = choose(samplers, lines_of(turns[0].outputs, lines), kernels)
+        choices = choose(samplers, lines_of(turns[0].outputs, lines), kernels).read()
     except Exception as error:
         raise_if_fatal(error)
         if len(turns) == 1:

@@ -1,7 +1,8 @@
 """The tasks that read their prompt once, with a head of their own, and give one event."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -26,8 +27,12 @@ class Pooling(Task, Generic[_Head]):
     earlier: list[Tensor] = field(default_factory=list)
 
     @abstractmethod
-    def finish(self, row: Row, states: Tensor) -> Event:
+    def apply_head(self, row: Row, states: Tensor) -> Tensor:
         """`states` is [tokens, width], as `reads` says."""
+
+    @abstractmethod
+    def finish(self, row: Row, values: Tensor) -> Event:
+        """`values` are the head's, on the host."""
 
     @property
     def reads(self) -> Reads:
@@ -45,14 +50,17 @@ class Pooling(Task, Generic[_Head]):
     @classmethod
     def advance(cls, turns: Sequence[Turn[Any]], kernels: Kernels) -> list[Event]:
         events: list[Event] = []
+        outputs: dict[Turn[Pooling[Any]], Tensor] = {}
         turn: Turn[Pooling[Any]]
         for turn in turns:
-            last = turn.outputs[turn.lines.start : turn.lines.stop]
-            try:
-                events.append(turn.task.finish(turn.row, torch.cat([*turn.task.earlier, last])))
-            except Exception as error:
-                raise_if_fatal(error)
-                events.append(turn.row.fail(error))
+            states = turn.outputs[turn.lines.start : turn.lines.stop]
+            with _failing_alone(turn.row, events):
+                if turn.task.earlier:
+                    states = torch.cat([*turn.task.earlier, states])
+                outputs[turn] = turn.task.apply_head(turn.row, states)
+        for turn, values in zip(outputs, _on_the_host(list(outputs.values())), strict=True):
+            with _failing_alone(turn.row, events):
+                events.append(turn.task.finish(turn.row, _finite(values)))
             turn.row.finished = True
         return events
 
@@ -60,8 +68,11 @@ class Pooling(Task, Generic[_Head]):
 class Classify(Pooling[Classifier]):
     """Rerankers and reward models are classifiers too."""
 
-    def finish(self, row: Row, states: Tensor) -> Event:
-        logits = _finite(self.head(states)).tolist()
+    def apply_head(self, row: Row, states: Tensor) -> Tensor:
+        return self.head(states)
+
+    def finish(self, row: Row, values: Tensor) -> Event:
+        logits = values.tolist()
         return Classification(row.id, row.start, self.head.labels, logits, self.head.activation)
 
 
@@ -74,9 +85,11 @@ class Tag(Pooling[Classifier]):
     def reads(self) -> Reads:
         return Reads.ALL_STATES
 
-    def finish(self, row: Row, states: Tensor) -> Event:
-        logits = self.head(states)[-len(row.prompt) :]  # virtual tokens come first
-        return Tagged(row.id, row.start, self.find_entities(_finite(logits).cpu()))
+    def apply_head(self, row: Row, states: Tensor) -> Tensor:
+        return self.head(states)[-len(row.prompt) :]  # virtual tokens come first
+
+    def finish(self, row: Row, values: Tensor) -> Event:
+        return Tagged(row.id, row.start, self.find_entities(values))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -86,15 +99,35 @@ class Embed(Pooling[Embedder]):
     dimensions: int | None
     normalizes: bool
 
-    def finish(self, row: Row, states: Tensor) -> Event:
-        vector = _finite(self.head(states, self.prompt_tokens))
-        if self.dimensions and self.dimensions > len(vector):
-            message = f"dimensions: this model's vectors have {len(vector)}."
+    def apply_head(self, row: Row, states: Tensor) -> Tensor:
+        return self.head(states, self.prompt_tokens)
+
+    def finish(self, row: Row, values: Tensor) -> Event:
+        if self.dimensions and self.dimensions > len(values):
+            message = f"dimensions: this model's vectors have {len(values)}."
             raise RequestError(message, field="dimensions")
-        vector = vector[: self.dimensions or self.head.dimensions]
+        vector = values[: self.dimensions or self.head.dimensions]
         if self.normalizes:
             vector = normalize(vector, dim=0)
-        return Embedded(row.id, row.start, vector.cpu().numpy().tobytes(), self.head.similarity)
+        return Embedded(row.id, row.start, vector.numpy().tobytes(), self.head.similarity)
+
+
+@contextmanager
+def _failing_alone(row: Row, events: list[Event]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise_if_fatal(error)
+        events.append(row.fail(error))
+
+
+def _on_the_host(tensors: list[Tensor]) -> list[Tensor]:
+    """In one copy, since each would wait for the card."""
+    if not tensors:
+        return []
+    joined = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
+    parts = joined.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
 def _finite(values: Tensor) -> Tensor:

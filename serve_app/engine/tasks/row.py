@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -46,6 +46,11 @@ class Task(ABC):
     @abstractmethod
     def advance(cls, turns: "Sequence[Turn[Any]]", kernels: Kernels) -> list[Event]:
         """Take the last token's outputs, for all rows of this class in one step. Never raises."""
+
+    @classmethod
+    def advance_late(cls, turns: "Sequence[Turn[Any]]", kernels: Kernels) -> "LateTokens | None":
+        """Begin `advance` for turns without drafts, if each adds one token. None if it cannot."""
+        return None
 
     @property
     def tokens_left(self) -> int:
@@ -111,6 +116,14 @@ class Turn(Generic[_Task]):
     draft: Sequence[int] = ()
     new_tokens: list[int] = field(default_factory=list)
     """`advance` fills it."""
+
+
+@dataclass(frozen=True)
+class LateTokens:
+    tokens: Tensor
+    """One for each turn, on the device, which may still be choosing them."""
+    finish: Callable[[], list[Event]]
+    """Waits for them, and does the rest of `advance`."""
 
 
 def advance(turns: Iterable[Turn[Task]], kernels: Kernels) -> list[Event]:

@@ -1,9 +1,9 @@
 """Choose the next token of a batch of rows, as transformers' processors would for each alone."""
 
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -12,12 +12,16 @@ from torch import Tensor
 
 from serve_app.engine.cache.tables import upload
 from serve_app.engine.kernels.contract import Draw, Kernels
+from serve_app.engine.streams import download
 from serve_app.messages import Options
 
 GREEDY_BELOW = 1e-5
 """Lower temperatures would overflow, and choose the likeliest token anyway."""
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no -inf
+
+Scored = tuple[float, list[tuple[int, float]]]
+"""A token's log probability, and the likeliest tokens with theirs."""
 
 
 class Constraint(Protocol):
@@ -37,6 +41,15 @@ class Choice:
     random_state: Tensor | None
     logprob: float | None = None
     likeliest: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Those of several rows, which the device may still be making."""
+
+    tokens: Tensor
+    """On the device, with 0 in place of -1."""
+    read: Callable[[], list[Choice]]
 
 
 class Sampler:
@@ -137,8 +150,8 @@ class Sampler:
         return Draw(self._size, temperature, top_p, min_p, *random)
 
 
-def choose(samplers: Sequence[Sampler], logits: Tensor, kernels: Kernels) -> list[Choice]:
-    """A choice for each row of the float32 `logits`. It changes neither them nor the samplers."""
+def choose(samplers: Sequence[Sampler], logits: Tensor, kernels: Kernels) -> Choices:
+    """One for each row of the float32 `logits`. It changes neither them nor the samplers."""
     scores = logits
     if any(s.options.logit_bias or s.has_penalties or s.has_masks or s.top_k for s in samplers):
         scores = logits.clone(memory_format=torch.contiguous_format)
@@ -152,22 +165,32 @@ def choose(samplers: Sequence[Sampler], logits: Tensor, kernels: Kernels) -> lis
             sampler.apply_filters(scores[row])
         _keep_top_k(scores, samplers)
     drawn = kernels.sample(scores, [sampler.draw() for sampler in samplers])
-    choices = [Choice(token, state) for token, state in drawn]
+    read_tokens = download(drawn.tokens)
+    tokens = drawn.tokens.clamp(min=0)
 
     counts = {row: n for row, s in enumerate(samplers) if (n := s.options.top_logprobs) is not None}
+    read_logprobs: Callable[[], list[Scored]] = list
     if counts:
-        chosen = [max(choices[row].token, 0) for row in counts]
+        chosen = lines_of(tokens, counts)
         lines = lines_of(logits, counts)
         if any(samplers[row].options.logprobs_mode == "processed" for row in counts):
             draws = [samplers[row].draw() for row in counts]
             lines = _as_drawn_from(lines_of(scores, counts), draws, chosen)
-        scored = log_probabilities(lines, chosen, max(counts.values()))
-        for row, (logprob, likeliest) in zip(counts, scored, strict=True):
-            choices[row] = Choice(*drawn[row], logprob, likeliest[: counts[row]])
-    return choices
+        read_logprobs = log_probabilities(lines, chosen, max(counts.values()))
+
+    def read() -> list[Choice]:
+        [ids] = read_tokens()
+        choices = list(map(Choice, ids, drawn.random_states))
+        for row, (logprob, likeliest) in zip(counts, read_logprobs(), strict=True):
+            choices[row] = replace(
+                choices[row], logprob=logprob, likeliest=likeliest[: counts[row]]
+            )
+        return choices
+
+    return Choices(tokens, read)
 
 
-def _as_drawn_from(scores: Tensor, draws: Sequence[Draw], chosen: list[int]) -> Tensor:
+def _as_drawn_from(scores: Tensor, draws: Sequence[Draw], chosen: Tensor) -> Tensor:
     """After the temperature and the filters that `Kernels.sample` applies for itself."""
     settings = array("f", [v for d in draws for v in (d.temperature or 1, d.top_p, d.min_p)])
     temperature, top_p, min_p = upload(settings, scores.device).view(-1, 3).split(1, dim=1)
@@ -179,21 +202,21 @@ def _as_drawn_from(scores: Tensor, draws: Sequence[Draw], chosen: list[int]) -> 
     is_out = is_past_the_nucleus | (shares < min_p * shares[:, :1])
     is_out = torch.zeros_like(is_out).scatter_(1, order, is_out)
     # At the nucleus's edge, the kernel's sums may round the other way.
-    is_out.scatter_(1, upload(array("q", chosen), scores.device)[:, None], False)
+    is_out.scatter_(1, chosen[:, None], False)
     return scaled.masked_fill_(is_out, -torch.inf)
 
 
-def log_probabilities(
-    logits: Tensor, tokens: list[int], top: int
-) -> list[tuple[float, list[tuple[int, float]]]]:
-    """For each line, its token's log probability, and the `top` likeliest tokens with theirs."""
+def log_probabilities(logits: Tensor, tokens: Tensor, top: int) -> Callable[[], list[Scored]]:
+    """For each line and its token. Only the result waits for the device."""
     logprobs = logits.log_softmax(-1).clamp_(min=_LOWEST_LOGPROB)
-    chosen = logprobs.gather(1, upload(array("q", tokens), logits.device)[:, None])[:, 0].tolist()
     values, ids = logprobs.topk(min(top, logits.shape[1]))
-    best = (
-        list(zip(*line, strict=True)) for line in zip(ids.tolist(), values.tolist(), strict=True)
-    )
-    return list(zip(chosen, best, strict=True))
+    downloaded = download(logprobs.gather(1, tokens[:, None])[:, 0], ids, values)
+
+    def read() -> list[Scored]:
+        lines = zip(*downloaded(), strict=True)
+        return [(chosen, list(zip(*best, strict=True))) for chosen, *best in lines]
+
+    return read
 
 
 def lines_of(scores: Tensor, rows: Collection[int]) -> Tensor:

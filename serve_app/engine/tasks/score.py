@@ -1,7 +1,10 @@
 """The log probabilities of a prompt's own tokens, a slice at a time."""
 
+from array import array
+
 from torch import Tensor
 
+from serve_app.engine.cache.tables import upload
 from serve_app.engine.faults import NOT_FINITE
 from serve_app.engine.tasks.detokenize import Vocabulary
 from serve_app.engine.tasks.sampling import log_probabilities
@@ -30,6 +33,8 @@ class PromptScores:
             raise RequestError(NOT_FINITE, Fault.GENERATION)
         first = self.unscored.start
         ids = self._prompt[first : first + len(logits)]
-        scored = log_probabilities(logits, ids, self._alternatives)
+        scored = log_probabilities(
+            logits, upload(array("q", ids), logits.device), self._alternatives
+        )()
         for token_id, (logprob, likeliest) in zip(ids, scored, strict=True):
             self.tokens.append(self._vocabulary.token(token_id, logprob, likeliest))

@@ -11,6 +11,7 @@ from serve_app.engine.kernels.contract import (
     Activation,
     Convolution,
     Draw,
+    Drawn,
     Recorder,
     Recurrence,
     Rotary,
@@ -299,7 +300,7 @@ class CpuKernels(PlainKernels):
         queue.launch(elementwise.gate, arguments)
         return out
 
-    def sample(self, scores: Tensor, draws: Sequence[Draw]) -> list[tuple[int, Tensor | None]]:
+    def sample(self, scores: Tensor, draws: Sequence[Draw]) -> Drawn:
         rows, width = scores.shape
         states = [
             torch.empty(sampling.STATE_WORDS, dtype=torch.int32) if draw.temperature else None
@@ -317,7 +318,7 @@ class CpuKernels(PlainKernels):
             scratch_stride=floats,
         )
         queue.launch(sampling.sample, arguments)
-        return list(zip(arguments.tokens.tolist(), states, strict=True))
+        return Drawn(arguments.tokens, states)
 
 
 def _draw_settings(draw: Draw, new_state: Tensor | None, width: int) -> tuple[int, ...]:

@@ -70,7 +70,7 @@ def _first_visible(
     return first
 
 
-@triton.jit(do_not_specialize=["first_tile", "table_width"])
+@triton.jit(do_not_specialize=["first_tile", "table_width", "splits"])
 def attention_kernel(
     qkv: tl.tensor,
     keys: tl.tensor,
@@ -83,6 +83,7 @@ def attention_kernel(
     tables: tl.tensor,
     first_tile: tl.int32,
     table_width: tl.int32,
+    splits: tl.int32,
     scale: tl.float32,
     qkv_width: tl.constexpr,
     kv_heads: tl.constexpr,
@@ -100,7 +101,7 @@ def attention_kernel(
     is_chunked: tl.constexpr,
     has_sinks: tl.constexpr,
     softcap: tl.constexpr,
-    splits: tl.constexpr,
+    is_split: tl.constexpr,
     least_split: tl.constexpr,
 ) -> None:
     """Some of a tile's tokens, with query heads of one KV head, over one split of their context.
@@ -169,40 +170,41 @@ def attention_kernel(
         total = total * rescale + tl.sum(shares, 1)
         largest = new_largest
 
-    total = tl.maximum(total, 1e-30)  # a split past the context's end has seen nothing
+    has_seen = total != 0  # a split past the context's end has not
+    total = tl.maximum(total, 1e-30)
     at = (token * group * kv_heads + head) * splits + split
     result = (output / total[:, None]).to(outputs.dtype.element_ty)
-    is_result = exists[:, None] & (value_dim < value_size)
+    is_result = (exists & has_seen)[:, None] & (value_dim < value_size)
     tl.store(outputs + at[:, None] * value_size + value_dim, result, mask=is_result)
-    if splits > 1:
+    if is_split:
         tl.store(log_totals + at, largest + tl.log(total), mask=exists)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def merge_kernel(
     parts: tl.tensor,
     log_totals: tl.tensor,
     outputs: tl.tensor,
+    splits: tl.int32,
     heads: tl.constexpr,
     size: tl.constexpr,
     padded_size: tl.constexpr,
     head_tile: tl.constexpr,
-    splits: tl.constexpr,
+    most_splits: tl.constexpr,
 ) -> None:
     """Weigh each split's result by its share of the softmax, for some heads of one token."""
-    head = tl.program_id(1) * head_tile + tl.arange(0, head_tile)
-    dim = tl.arange(0, padded_size)[None, :]
-    line = (tl.program_id(0) * heads + head)[:, None]
-    exists = (head < heads)[:, None]
-    logs = tl.load(
-        log_totals + line * splits + tl.arange(0, splits)[None, :], mask=exists, other=0.0
+    head = tl.program_id(1) * head_tile + tl.arange(0, head_tile)[:, None]
+    line = tl.program_id(0) * heads + head
+    split = tl.arange(0, most_splits)[None, :]
+    exists = (head < heads) & (split < splits)
+    at = line * splits + split
+    logs = tl.load(log_totals + at, mask=exists, other=-1e30)
+    weights = tl.exp(logs - tl.max(logs, 1)[:, None])
+    dim = tl.arange(0, padded_size)
+    is_written = (exists & (weights != 0))[:, :, None] & (dim < size)[None, None, :]
+    results = tl.load(
+        parts + at[:, :, None] * size + dim[None, None, :], mask=is_written, other=0.0
     )
-    largest = tl.max(logs, 1)[:, None]
-    output = tl.zeros((head_tile, padded_size), tl.float32)
-    for split in tl.static_range(splits):
-        at = line * splits + split
-        weight = tl.exp(tl.load(log_totals + at, mask=exists, other=0.0) - largest)
-        output += weight * tl.load(parts + at * size + dim, mask=exists & (dim < size), other=0.0)
-    output /= tl.sum(tl.exp(logs - largest), 1)[:, None]
-    result = output.to(outputs.dtype.element_ty)
-    tl.store(outputs + line * size + dim, result, mask=exists & (dim < size))
+    output = tl.sum(weights[:, :, None] * results, 1) / tl.sum(weights, 1)[:, None]
+    is_result = (head < heads) & (dim < size)[None, :]
+    tl.store(outputs + line * size + dim[None, :], output.to(outputs.dtype.element_ty), is_result)

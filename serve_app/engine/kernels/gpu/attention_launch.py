@@ -15,9 +15,12 @@ from serve_app.engine.kernels.plain.attention import attend_to_chunk, is_plainly
 from serve_app.engine.model.batch import Batch
 
 PROMPT_TILE = 64
-CONTEXT_SPLITS = 8
-"""A decoding row's context is shared among this many programs."""
-LEAST_SPLIT_BLOCKS = 8
+MOST_SPLITS = 64
+"""A decoding row's context is shared among programs. The fewer the rows, the more each gets."""
+LEAST_SPLIT_BLOCKS = 4
+_LEAST_SPLITS = 4
+_WANTED_PROGRAMS = 1024
+_MERGED_VALUES = 8192  # by one program
 _SMALLEST_DOT = 16
 _HEAD_TILE = 16
 _USUAL_HEAD_BYTES = 256
@@ -49,14 +52,15 @@ def attend(
         _rotate_and_store(qkv, cache, batch, rotary)
     out = qkv.new_empty(batch.size, spec.heads * spec.value_size)
     if batch.decoding:
-        shape = (batch.decoding, spec.heads, CONTEXT_SPLITS)
+        wanted = max(_LEAST_SPLITS, _WANTED_PROGRAMS // (batch.decoding * spec.kv_heads))
+        shape = (batch.decoding, spec.heads, min(wanted, MOST_SPLITS))
         parts = qkv.new_empty(*shape, spec.value_size, dtype=torch.float32)
         log_totals = parts.new_empty(shape)
         tiling = _tiling(spec, qkv.dtype, 1, has_tensor_cores)
         _attend_tiles(qkv, cache, batch, sinks, tiling, parts, log_totals)
         # A graph's spare rows leave nonsense in `out`, which the prompts then overwrite.
         _merge(parts, log_totals, out)
-    if batch.query_tile_count == batch.decoding:
+    if not batch.has_prompts:
         return out
     if _prefers_sdpa(spec, batch, sinks is not None, has_tensor_cores):
         queries = qkv[:, : spec.heads * spec.head_size].unflatten(1, (spec.heads, -1))
@@ -117,7 +121,7 @@ def _attend_tiles(
         grid = (len(tiles), spec.kv_heads * head_parts * PROMPT_TILE // tiling.tokens, 1)
     else:
         tiles = range(batch.decoding)
-        grid = (len(tiles), spec.kv_heads * head_parts, CONTEXT_SPLITS)
+        grid = (len(tiles), spec.kv_heads * head_parts, log_totals.shape[2])
     attention.attention_kernel[grid](
         qkv=qkv,
         keys=cache.keys,
@@ -148,6 +152,7 @@ def _attend_tiles(
         has_sinks=sinks is not None,
         softcap=spec.softcap or 0.0,
         splits=grid[2],
+        is_split=log_totals is not None,
         least_split=LEAST_SPLIT_BLOCKS,
         num_stages=tiling.stages,
         num_warps=8 if tiling.tokens >= PROMPT_TILE else 4,
@@ -179,13 +184,15 @@ def _rotate_and_store(qkv: Tensor, cache: LayerCache, batch: Batch, rotary: Rota
 
 def _merge(parts: Tensor, log_totals: Tensor, out: Tensor) -> None:
     rows, heads, splits, size = parts.shape
-    attention.merge_kernel[rows, cdiv(heads, _HEAD_TILE)](
+    head_tile = min(max(1, _MERGED_VALUES // (MOST_SPLITS * next_power_of_2(size))), _HEAD_TILE)
+    attention.merge_kernel[rows, cdiv(heads, head_tile)](
         parts=parts,
         log_totals=log_totals,
         outputs=out,
         heads=heads,
         size=size,
         padded_size=next_power_of_2(size),
-        head_tile=_HEAD_TILE,
+        head_tile=head_tile,
         splits=splits,
+        most_splits=MOST_SPLITS,
     )

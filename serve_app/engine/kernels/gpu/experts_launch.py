@@ -13,8 +13,10 @@ from serve_app.engine.model.batch import Batch
 from serve_app.engine.model.routing import Routing
 from serve_app.errors import UnsupportedError
 
-_LINE_TILE = 32
-_TILE = 64
+_INPUT_TILE = 64
+# Lines and columns. An H100's fastest instructions need 64 lines, which only prompts fill.
+_DECODING_TILE = (16, 64)
+_PROMPT_TILE = (64, 128)
 _RANK_TILE = 16
 _RANK_PROGRAMS = 4
 
@@ -26,8 +28,10 @@ def project_experts(x: Tensor, linear: ExpertLinear, routing: Routing, batch: Ba
     [count] = linear.stack
     [outputs] = linear.widths
     rank = batch.largest_rank
+    is_large = batch.has_prompts and x.element_size() == 2
+    line_tile, column_tile = _PROMPT_TILE if is_large else _DECODING_TILE
     # Each expert that has any lines may leave one tile partly filled.
-    tiles = len(x) // _LINE_TILE + min(count, len(x))
+    tiles = len(x) // line_tile + min(count, len(x))
     shared = {
         "inputs": x,
         "shrunk": x.new_empty(len(x), max(rank, 1)),
@@ -38,20 +42,20 @@ def project_experts(x: Tensor, linear: ExpertLinear, routing: Routing, batch: Ba
         "experts": count,
         "padded_experts": next_power_of_2(count),
         "width": linear.inputs,
-        "line_tile": _LINE_TILE,
+        "line_tile": line_tile,
         "rank_tile": _RANK_TILE,
-        "input_tile": _TILE,
+        "input_tile": _INPUT_TILE,
     }
     if rank:
         grid = (tiles, min(_RANK_PROGRAMS, cdiv(rank, _RANK_TILE)))
         experts.shrink_experts_kernel[grid](**shared)
     out = x.new_empty(len(x), outputs)
-    experts.project_experts_kernel[tiles, cdiv(outputs, _TILE)](
+    experts.project_experts_kernel[tiles, cdiv(outputs, column_tile)](
         outputs=out,
         bias=x if base.bias is None else base.bias,  # `x` is then not read
         output_width=outputs,
         has_bias=base.bias is not None,
-        column_tile=_TILE,
+        column_tile=column_tile,
         **_weight_arguments(base.weight),
         **shared,
     )

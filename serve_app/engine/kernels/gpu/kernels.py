@@ -17,6 +17,7 @@ from serve_app.engine.kernels.contract import (
     Activation,
     Convolution,
     Draw,
+    Drawn,
     Recorder,
     Recurrence,
     Rotary,
@@ -55,6 +56,7 @@ class GpuKernels(PlainKernels):
     tile_sizes = TileSizes(of_an_adapter=_TOKEN_TILE, of_a_chunk=PROMPT_TILE)
     stores_inputs_last = True
     has_stateless_noise = True
+    runs_late = True
 
     def __init__(self, dtype: torch.dtype, device: torch.device, graphs: bool) -> None:
         super().__init__(dtype, device)
@@ -187,28 +189,33 @@ class GpuKernels(PlainKernels):
         spec = inputs.spec
         out = torch.empty_like(inputs.value)
         grid = (batch.run_count, spec.heads, cdiv(spec.value_size, _STATE_COLUMN_TILE))
-        recurrence.recur_kernel[grid](
-            queries=inputs.query,
-            keys=inputs.key,
-            values=inputs.value,
-            log_decays=inputs.log_decay,
-            strengths=inputs.strength,
-            outputs=out,
-            states=states,
-            runs=batch.runs,
-            saves=batch.saves,
-            heads=spec.heads,
-            key_heads=spec.key_heads,
-            key_size=spec.key_size,
-            padded_key_size=next_power_of_2(spec.key_size),
-            value_size=spec.value_size,
-            state_columns=states.shape[-1],
-            column_tile=_STATE_COLUMN_TILE,
-            is_delta_rule=spec.is_delta_rule,
-        )
+        arguments = {
+            "queries": inputs.query,
+            "keys": inputs.key,
+            "values": inputs.value,
+            "log_decays": inputs.log_decay,
+            "strengths": inputs.strength,
+            "outputs": out,
+            "states": states,
+            "runs": batch.runs,
+            "saves": batch.saves,
+            "heads": spec.heads,
+            "key_heads": spec.key_heads,
+            "key_size": spec.key_size,
+            "padded_key_size": max(next_power_of_2(spec.key_size), recurrence.CHUNK_TOKENS),
+            "value_size": spec.value_size,
+            "state_columns": states.shape[-1],
+            "column_tile": _STATE_COLUMN_TILE,
+            "is_delta_rule": spec.is_delta_rule,
+        }
+        longest_run = batch.size
+        if batch.has_prompts and self.has_tensor_cores:
+            recurrence.recur_in_chunks_kernel[grid](**arguments)
+            longest_run = recurrence.CHUNK_TOKENS
+        recurrence.recur_kernel[grid](longest_run=longest_run, **arguments)
         return out
 
-    def sample(self, scores: Tensor, draws: Sequence[Draw]) -> list[tuple[int, Tensor | None]]:
+    def sample(self, scores: Tensor, draws: Sequence[Draw]) -> Drawn:
         """The noise is not PyTorch's, which would take a launch for each row."""
         rows, width = scores.shape
         integers = array("q")
@@ -231,4 +238,4 @@ class GpuKernels(PlainKernels):
         }
         sampling.race_kernel[rows, _VOCABULARY_SPLITS](**shared)
         sampling.sample_kernel[rows,](tokens=tokens, **shared)
-        return [(token, None) for token in tokens.tolist()]
+        return Drawn(tokens, [None] * rows)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serve_app.engine.kernels.contract import Pass
+from serve_app.engine.kernels.contract import Pass, Workload
 from serve_app.engine.process import check_once_for_waits
 
 MIXED_SIZE_STEP = 64
@@ -32,6 +32,10 @@ class CudaRecorder:
     def mixed_sizes(self, most_tokens: int) -> list[int]:
         largest = min(most_tokens, LARGEST_MIXED_SIZE) if self._records_prompts else 0
         return list(range(MIXED_SIZE_STEP, largest + MIXED_SIZE_STEP, MIXED_SIZE_STEP))
+
+    def workloads(self) -> list[Workload]:
+        """A launch takes time even if it finds nothing to do."""
+        return list(Workload)
 
     def record(self, run: Pass) -> Pass:
         stream = self._stream

@@ -12,6 +12,7 @@ from serve_app.engine.kernels.contract import (
     Activation,
     Convolution,
     Draw,
+    Drawn,
     Recorder,
     Recurrence,
     Rotary,
@@ -38,6 +39,7 @@ class PlainKernels:
     stores_inputs_last = False
     chains_terms = False
     has_stateless_noise = False
+    runs_late = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.model_dtype = dtype
@@ -141,7 +143,7 @@ class PlainKernels:
         activated = silu(gate) if activation is Activation.SILU else gelu(gate, approximate="tanh")
         return activated.mul_(up)
 
-    def sample(self, scores: Tensor, draws: Sequence[Draw]) -> list[tuple[int, Tensor | None]]:
+    def sample(self, scores: Tensor, draws: Sequence[Draw]) -> Drawn:
         best, tokens = scores.max(dim=-1)
         states: list[Tensor | None] = [None] * len(draws)
         sampled = [row for row, draw in enumerate(draws) if draw.temperature]
@@ -150,7 +152,7 @@ class PlainKernels:
             for line, row in zip(noise, sampled, strict=True):
                 states[row] = _draw_noise(line, draws[row])
             tokens[sampled] = _race(scores[sampled], noise, [draws[row] for row in sampled])
-        return list(zip(tokens.where(best.isfinite(), -1).tolist(), states, strict=True))
+        return Drawn(tokens.where(best.isfinite(), -1), states)
 
 
 def _apply_term(term: Term, x: Tensor, out: Tensor, columns: list[slice]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serve_app.engine.kernels.contract import Pass
+from serve_app.engine.kernels.contract import Pass, Workload
 from serve_app.engine.kernels.cpu.launches import encode
 from serve_app.engine.kernels.cpu.replay.tracing import (
     Call,
@@ -43,6 +43,10 @@ class CpuRecorder:
     def mixed_sizes(self, most_tokens: int) -> list[int]:
         """None, since padding would cost more than Python does."""
         return []
+
+    def workloads(self) -> list[Workload]:
+        """One, since a kernel skips what no adapter needs."""
+        return [Workload.SCALED_INPUTS]
 
     def record(self, run: Pass) -> Pass | None:
         try:
