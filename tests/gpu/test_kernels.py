@@ -18,6 +18,7 @@ pytest.importorskip("triton")
 
 import triton
 import triton.language as tl
+from transformers import AutoModel
 from triton.runtime.interpreter import interpreter_builder
 
 from benchmarks import launches
@@ -26,6 +27,7 @@ from serve_app.base.quantized.parameter import QuantizedParameter
 from serve_app.base.quantized.rounding import Rounding
 from serve_app.engine.assembly import gpu_kernels, plain_kernels
 from serve_app.engine.cache.storage import CacheSizes
+from serve_app.engine.encoder.model import BatchedEncoder
 from serve_app.engine.kernels.contract import Draw, Workload
 from serve_app.engine.kernels.gpu import attention_launch, kernels
 from serve_app.engine.kernels.gpu.recorder import CudaRecorder
@@ -37,7 +39,7 @@ from serve_app.engine.probe.graphs import drop_graphs_unless_they_match
 from serve_app.engine.reference import peft_logits
 from serve_app.engine.tasks.row import Turn, advance
 from serve_app.errors import UnsupportedError
-from tests.support import tiny
+from tests.support import encoders, tiny
 from tests.support.bare import adapter_of, finish, make_row, started, unchecked
 from tests.support.kernels import (
     OPTIONS,
@@ -301,6 +303,14 @@ def test_the_kernels_in_16_bits():
     """In float16, since the interpreter has no bfloat16."""
     base = tiny.make_model("mistral").to(DEVICE, torch.float16)
     assert StartupProbe(base).check(BatchedModel(base, gpu_kernels(base))) < 0.02
+
+
+@pytest.mark.parametrize("kind", ["bert", "modernbert"])
+def test_an_encoder_in_16_bits(tmp_path, kind):
+    """A card attends to all texts in one launch, except in ModernBERT's layers with a window."""
+    encoders.save_encoder(tmp_path, kind)
+    base = AutoModel.from_pretrained(tmp_path, use_kernels=False).to(DEVICE, torch.float16)
+    assert StartupProbe(base).check(BatchedEncoder(base, gpu_kernels(base))) < 0.02
 
 
 def test_a_whole_draft_is_sampled_in_one_call():
