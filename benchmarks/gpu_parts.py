@@ -80,7 +80,7 @@ def _lowered(engine: Any, model: Any, config: Any, seed: int) -> Any:
 
 
 def _started(model: Any, context: int) -> tuple[Any, list[Any]]:
-    kv_tokens = max(2 * context, 256 * _MANY_ROWS)
+    kv_tokens = max(2 * context, 512 * _MANY_ROWS)
     options = EngineOptions(context, max_rows=_MANY_ROWS, kv_tokens=kv_tokens, speculation=False)
     engine = started(model, options)
     print(f"Continuous engine: {engine.reason}. Memory {engine.limits.memory_plan}.", flush=True)
