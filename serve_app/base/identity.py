@@ -22,7 +22,7 @@ _COPY_MARK = re.compile(
     r"|safetensors|nvfp4(a16)?|w[48]a\d+|(?<=fp8[-_])(dynamic|static|block)|quantized|g\d{2,3}"
     r"|smoothquant|autoround)(?![a-z0-9])"
 )
-_RESCALED_MARK = re.compile(r"awq|smooth|w[48]a\d+")
+_RESCALED_MARK = re.compile(r"(?<![a-z0-9])(awq|smoothquant|w[48]a\d+)(?![a-z0-9])")
 _FOLDER_WORDS = frozenset(
     "model models weights pretrained llm local copy repository cache data input".split()
 )
@@ -65,9 +65,15 @@ def is_this_very_copy(named: str, served_name: str, served_folder: Path) -> bool
         return bool(_have_same_weights(folder.resolve(), served_folder.resolve()))
     if not folder and "/" in served_name:  # both are on the hub
         return named.partition("@")[0].lower() == served_name.lower()
-    last_part = named.rstrip("/").rpartition("/")[2].lower()
-    is_alike = last_part == served_name.rpartition("/")[2].lower()
-    return is_alike and bool(_RESCALED_MARK.search(last_part))
+    return _last_part(named) == _last_part(served_name) and may_be_rescaled(named)
+
+
+def may_be_rescaled(name: str) -> bool:
+    return bool(_RESCALED_MARK.search(_last_part(name)))
+
+
+def _last_part(name: str) -> str:
+    return name.rstrip("/").rpartition("/")[2].lower()
 
 
 def names_a_model(name: str) -> bool:

@@ -52,7 +52,8 @@ class ServedModel:
         logger.info("Loading the weights of %s.", base_artifact.name)
         self.base = _load_base(base_artifact, gpus, settings)
         model = self.base.model
-        rescaling = Rescaling(self.base, fetch(resolved.original) if resolved.original else None)
+        original = fetch(resolved.original) if resolved.original else None
+        rescaling = Rescaling(self.base, resolved.base.location, original)
         tokenizer_folder = _tokenizer_folder(resolved, base_artifact, self.artifact)
         self.text_configs = TextConfigs(settings, self.base, tokenizer_folder)
         generation_config = self.text_configs.base.generation_config

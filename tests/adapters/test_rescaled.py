@@ -22,12 +22,15 @@ CORRECTED = {
     "lora": tiny.lora(lora_bias=True, bias="all"),
     "dora": tiny.lora(use_dora=True, use_rslora=True, alpha_pattern={"up_proj": 3}),
     "adalora": METHODS["ADALORA"],
+    "ia3_and_norms": peft.IA3Config(
+        target_modules=["v_proj"], feedforward_modules=[], modules_to_save=["input_layernorm"]
+    ),
     "norms": peft.LNTuningConfig(target_modules=["input_layernorm"]),
 }
 
 
 @torch.no_grad()
-def rescale(model, power=1):
+def rescale(model, power=1, first_pair=0):
     """As AWQ does. The model computes what it did before. A `power` of -1 undoes it."""
     random = torch.Generator().manual_seed(0)
     is_gemma = model.config.model_type == "gemma2"
@@ -39,7 +42,7 @@ def rescale(model, power=1):
             (attention.v_proj, [attention.o_proj]),
             (mlp_norm, [mlp.gate_proj, mlp.up_proj]),
             (mlp.up_proj, [mlp.down_proj]),
-        ]:
+        ][first_pair:]:
             scales = (0.4 * power * torch.randn(len(before.weight), generator=random)).exp()
             for tensor in before.parameters():
                 offset = is_gemma and "Norm" in type(before).__name__
@@ -130,6 +133,32 @@ def test_an_adapter_of_the_copy_or_a_copy_that_is_only_rounded(tmp_path, is_resc
     adapter = save_adapter(tmp_path, "mine", METHODS["OFT"], str(packed) if is_rescaled else None)
     with hosting(packed, adapters={"mine": adapter}, original_base=tmp_path / "original") as host:
         as_it_is = reference_scores(tmp_path / "twin", adapter)
+        torch.testing.assert_close(scores_of(host, "mine"), as_it_is, atol=1e-3, rtol=0)
+
+
+def test_a_copy_whose_norms_are_unchanged_is_corrected_too(tmp_path):
+    packed = lay_out(tmp_path, prepare=partial(rescale, first_pair=3))
+    right = tiny.load_model(tmp_path / "twin")
+    rescale(right, power=-1, first_pair=3)
+    right.save_pretrained(shutil.copytree(tmp_path / "twin", tmp_path / "right"))
+    adapter = save_adapter(tmp_path, "mine", tiny.lora())
+    wanted = reference_scores(tmp_path / "right", adapter)
+    uncorrected = (reference_scores(tmp_path / "twin", adapter) - wanted).abs().mean()
+    with hosting(packed, adapters={"mine": adapter}) as host:
+        assert (scores_of(host, "mine") - wanted).abs().mean() < 0.2 * uncorrected
+
+
+@pytest.mark.parametrize("served", ["quantized", "original"])
+def test_an_adapter_of_another_rescaled_copy_is_refused_and_never_corrected(tmp_path, served):
+    lay_out(tmp_path)
+    adapter = save_adapter(tmp_path, "mine", tiny.lora(), trained_on="acme/original-AWQ")
+    settings = {"adapters": {"mine": adapter}, "original_base": tmp_path / "original"}
+    serving = partial(hosting, tmp_path / served, **settings)
+    with pytest.raises(RefusedError, match="Serve it on that very copy"), serving():
+        pass
+    with serving(allow="rescaled_base") as host:
+        values = tmp_path / served.replace("quantized", "twin")
+        as_it_is = reference_scores(values, adapter)
         torch.testing.assert_close(scores_of(host, "mine"), as_it_is, atol=1e-3, rtol=0)
 
 

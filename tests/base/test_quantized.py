@@ -1,10 +1,12 @@
 """Quantized bases give what PEFT gives on their unpacked values, and stay packed."""
 
 import copy
+import json
 import weakref
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from serve_app.base.experts import expert_weights, stacked_experts
 from serve_app.base.linears import inner_linears, weight_matrix
@@ -215,6 +217,11 @@ def weights_of_the_group(**changes):
         ("gptq4_zero_points", without("qzeros"), "qzeros is missing"),
         ("gptq4", lambda _, config: config.update(intermediate_size=64), "do not fit its config"),
         ("gptq4", lambda _, config: config.pop("quantization_config"), "quantization_config"),
+        (
+            "awq",
+            lambda tensors, _: tensors.update({"model.layers.0.mlp.act.scales": torch.ones(192)}),
+            "AWQ's scaled activations",
+        ),
         ("awq", setting(version="gemv"), "AWQ in the version 'gemv'"),
         ("awq", tensor("qweight", lambda each: each.short()), "is torch.int16"),
         ("block_fp8", without("weight_scale_inv"), "has no scales"),
@@ -240,6 +247,95 @@ def test_what_is_unknown_or_damaged_is_refused(tmp_path, scheme, damage, message
         damage(tensors, config)
     with pytest.raises(LoadError, match=message):
         load_base(locate(str(packed)), 0)
+
+
+@pytest.mark.parametrize("is_stacked", [True, False])
+def test_llama_4s_experts_stacked_or_as_layers(tmp_path, is_stacked):
+    packed, twin = save_with_twin(tmp_path, "block_fp8", "llama4")
+    with editing(packed) as (tensors, _), editing(twin) as (values, _):
+        for name in [name for name, each in tensors.items() if each.ndim == 3]:
+            experts, key = name.rsplit(".", 1)
+            saved = tensors.pop(name)
+            found = [SCHEMES["block_fp8"](each if is_stacked else each.T) for each in saved]
+            values[name] = torch.stack([each if is_stacked else each.T for _, each, _ in found])
+            for ending in ("", "_scale_inv"):
+                of_each = torch.stack([parts[f"weight{ending}"] for parts, _, _ in found])
+                if is_stacked:
+                    tensors[name + ending] = of_each
+                    continue
+                layers = key.removesuffix("_proj").split("_")
+                for index, expert in enumerate(of_each):
+                    for layer, part in zip(layers, expert.chunk(len(layers)), strict=True):
+                        tensors[f"{experts}.{index}.{layer}_proj.weight{ending}"] = part.clone()
+    info, _ = assert_served_packed(tmp_path, packed, twin)
+    assert "replayed" in info.engine_reason
+
+
+def as_early_releases_saved_it(tensors, config):
+    config["compression_config"] = config.pop("quantization_config")
+    tensors[f"{UP}.weight_g_idx"] = torch.full([128], -1, dtype=torch.int32)
+
+
+def with_a_group_for_embeddings(_, config):
+    groups = config["quantization_config"]["config_groups"]
+    weights = groups["group_0"]["weights"] | {"num_bits": 8}
+    others = {"first": {"targets": ["Embedding"], "weights": weights}}
+    config["quantization_config"]["config_groups"] = others | groups
+
+
+@pytest.mark.parametrize("change", [as_early_releases_saved_it, with_a_group_for_embeddings])
+def test_other_configs_of_compressed_tensors(tmp_path, change):
+    packed, twin = save_with_twin(tmp_path, "w4a16")
+    with editing(packed) as (tensors, config):
+        change(tensors, config)
+    ours = load_base(locate(str(packed)), 0).model.get_parameter(f"{UP}.weight")
+    assert torch.equal(ours, tiny.load_model(twin).get_parameter(f"{UP}.weight"))
+
+
+def test_a_checkpoint_that_quantizes_only_its_kv_cache(tmp_path):
+    with editing(tiny.save_model(tmp_path)) as (tensors, config):
+        tensors["model.layers.0.self_attn.k_scale"] = torch.ones(1)
+        scheme = {"kv_cache_scheme": {"num_bits": 8, "type": "float"}, "config_groups": {}}
+        config["quantization_config"] = {"quant_method": "compressed-tensors", **scheme}
+    assert load_base(locate(str(tmp_path)), 0).findings == ()
+
+
+def test_experts_that_differ_are_unpacked_and_counted_so(tmp_path):
+    packed, twin = save_with_twin(tmp_path, "gptq4", "qwen3_moe")
+    with editing(packed) as (tensors, config), editing(twin) as (values, _):
+        for name in [name for name in tensors if ".experts.1." in name]:
+            del tensors[name]
+        tensors |= {name: each.clone() for name, each in values.items() if ".experts.1." in name}
+        config["quantization_config"]["dynamic"] = {r"-:.*experts\.1\.": {}}
+    base = load_base(locate(str(packed)), 0, "float32")
+    assert [finding.code for finding in base.findings] == ["unquantized_experts"]
+    sizing = plan_for_card(parse_settings({"model": str(packed), "dtype": "float32"}), 10**10)
+    assert sizing.plan.weights_bytes == pytest.approx(weight_bytes(base.model), rel=0.01)
+
+
+def test_a_short_last_group_in_sharded_files(tmp_path):
+    packed, twin = save_with_twin(tmp_path, "gptq4", intermediate_size=160)
+    with editing(packed) as (tensors, config), editing(twin) as (values, _):
+        config["quantization_config"]["group_size"] = 64
+        for name in [name.removesuffix("scales") for name in tensors if name.endswith("scales")]:
+            old = tensors[f"{name}scales"].float()
+            for key in ("scales", "qzeros"):
+                tensors[name + key] = tensors[name + key][::2]
+            tensors[f"{name}g_idx"] //= 2
+            factors = old[::2].repeat_interleave(2, dim=0)[: len(old)] / old
+            values[f"{name}weight"] *= factors.repeat_interleave(32, dim=0).T
+    (packed / "model.safetensors").unlink()
+    files = {
+        name: f"model-0000{1 + at % 2}-of-00002.safetensors" for at, name in enumerate(tensors)
+    }
+    for file in set(files.values()):
+        save_file(
+            {k: v.contiguous() for k, v in tensors.items() if files[k] == file}, packed / file
+        )
+    (packed / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": files})
+    )
+    assert_served_packed(tmp_path, packed, twin)
 
 
 def test_a_damaged_expert_is_named(tmp_path):

@@ -256,7 +256,7 @@ def with_free_memory(monkeypatch, kv_tokens, base):
 def test_a_replica_with_no_room_for_a_context_does_not_start(tmp_path, monkeypatch):
     base = tiny.save_model(tmp_path, max_position_embeddings=8192)
     with_free_memory(monkeypatch, 64, base)
-    with pytest.raises(LoadError, match="does not fit.*4bit"):
+    with pytest.raises(LoadError, match="does not fit.*int4"):
         ModelHost(parse_settings({"model": base}), 0)
 
 

@@ -280,7 +280,7 @@ def test_a_base_whose_path_names_no_model_takes_adapters_of_only_one(tmp_path, b
     shutil.copytree(base, tmp_path / "model")
     for name, trained_on in (
         ("a", "Qwen/Qwen3-8B"),
-        ("b", "Qwen/Qwen3-8B-AWQ"),
+        ("b", "Qwen/Qwen3-8B-GPTQ-Int4"),
         ("c", "org/Phi-4"),
     ):
         file = shutil.copytree(adapters["one"], tmp_path / name) / "adapter_config.json"

@@ -127,7 +127,8 @@ def test_bitsandbytes_weights(base):
 
     layer = first_layer(load_in_4bit=True, bnb_4bit_use_double_quant=True)
     parts = of_bitsandbytes.four_bit_weight(layer)
-    values = parts.levels[parts.codes.long()] * parts.scales.repeat_interleave(parts.block_size)
+    codes = torch.stack([parts.codes >> 4, parts.codes & 15], dim=1).flatten()
+    values = parts.levels[codes.long()] * parts.scales.repeat_interleave(parts.block_size)
     torch.testing.assert_close(values, weight_matrix(layer).flatten().float())
     layer = first_layer(load_in_8bit=True)
     parts = of_bitsandbytes.eight_bit_weight(layer)

@@ -17,16 +17,31 @@ from serve_app.base.packed import with_weights
 from serve_app.errors import UnsupportedError
 
 # These only scale a layer's inputs or outputs, or work on embeddings, which keep their coordinates.
-_UNAFFECTED = ("IA3", "PROMPT_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING", "CPT")
-_CORRECTABLE = ("LORA", "DORA", "ADALORA", "LN_TUNING")
+_UNAFFECTED = (
+    "IA3",
+    "PROMPT_TUNING",
+    "P_TUNING",
+    "MULTITASK_PROMPT_TUNING",
+    "CPT",
+    "TRAINABLE_TOKENS",
+)
+_CORRECTABLE = ("LORA", "DORA", "ADALORA", "LN_TUNING", "IA3", "TRAINABLE_TOKENS")
 _MAGNITUDES = "lora_magnitude_vector"
 
 Parts = dict[str, Tensor]
 """One module's tensors, by what follows its name in theirs."""
 
 
-def is_affected(saved: SavedAdapter) -> bool:
-    return saved.method not in (*_UNAFFECTED, "TRAINABLE_TOKENS")
+def is_affected(saved: SavedAdapter, base: PreTrainedModel) -> bool:
+    if saved.method not in _UNAFFECTED:
+        return True
+    inner = {name for name, module in base.named_modules() if "Norm" in type(module).__name__}
+    inner.update(inner_linears(base))
+    owners = (name.rpartition(".") for name in map_tensors(saved.tensors, base).names.values())
+    return any(
+        module.removesuffix(".base_layer") in inner and part in ("weight", "bias")
+        for module, _, part in owners
+    )
 
 
 def corrected(saved: SavedAdapter, base: PreTrainedModel, original: Original) -> SavedAdapter:
@@ -68,7 +83,7 @@ def _in_a_linear(part: str, tensor: Tensor, scales: Scales) -> Tensor:
         return tensor * scales.of_inputs.cpu()
     if part.startswith("lora_B"):
         return tensor * of_outputs[:, None]
-    if part.startswith(("lora_E", _MAGNITUDES)):
+    if part.startswith(("lora_E", "ia3_l", _MAGNITUDES)):
         return tensor
     raise UnsupportedError(f"it has a layer's own {part}")
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from serve_app.adapters.tensor_names import map_tensors
-from serve_app.base.linears import weight_matrix
+from serve_app.base.linears import inner_linears, weight_matrix
 from serve_app.base.packed import with_weights
 from serve_app.base.report import read_tensor, saved_tensor_names
 from serve_app.errors import UnsupportedError
@@ -20,6 +20,7 @@ from serve_app.files.locate import Artifact
 
 _ROUNDING = 2**-6  # of a copy in another 16-bit dtype
 _SAMPLE_TOKENS = 256
+_SPREAD_BY_ROUNDING = 0.05  # of estimated scales whose true values are all 1
 _FITTING_ROUNDS = 6
 _AS_GOOD = 1.05  # times the least squared error
 _MOST_ERROR = 0.4**2  # of the weight's squares. Rounding to 4 bits leaves about 0.1 ** 2.
@@ -74,6 +75,14 @@ class Original:
                 factors = _ratio(module.weight.float() + offset, theirs + offset)
                 changed[name] = NormChange(factors, offset)
         return changed
+
+    @cached_property
+    def has_changed_linears(self) -> bool:
+        """It may read the whole original, so it is asked only where no norm has changed."""
+        for scales in map(self.scales_of, inner_linears(self._base)):
+            if max(scales.of_inputs.std(), scales.of_outputs.std()) > _SPREAD_BY_ROUNDING:
+                return True
+        return False
 
     def scales_of(self, name: str) -> Scales:
         """Those of a linear layer. Raises UnsupportedError if scales do not explain its change."""

@@ -11,7 +11,7 @@ from huggingface_hub import try_to_load_from_cache
 from serve_app.adapters.read import SavedAdapter
 from serve_app.adapters.rescaled.correction import corrected, is_affected
 from serve_app.adapters.rescaled.original import Original
-from serve_app.base.identity import is_this_very_copy
+from serve_app.base.identity import is_this_very_copy, may_be_rescaled
 from serve_app.base.load import Base
 from serve_app.errors import LoadError, UnsupportedError, without_paths
 from serve_app.files.locate import RECIPE_FILE, Artifact, locate
@@ -23,15 +23,17 @@ logger = logging.getLogger(__name__)
 
 # A recipe may hold Python tags, so it is searched and never loaded.
 _RESCALING_STEP = re.compile(rb"(AWQ|SmoothQuant|LogarithmicEqualization)Modifier")
+_RESCALED_NAME = re.compile(r"(?<![a-z])(awq|smoothquant)(?![a-z])", re.IGNORECASE)
 _REMEMBERED_ORIGINALS = 4
 
 
 class Rescaling:
-    def __init__(self, base: Base, original: Artifact | None) -> None:
-        """`original` has the files of `original_base`."""
+    def __init__(self, base: Base, location: str, original: Artifact | None) -> None:
+        """`location` is where the base comes from. `original` has the files of `original_base`."""
         self._base = base
-        self._is_marked = base.quantization == "awq" or _has_a_rescaling_recipe(base.artifact)
-        self._is_suspect = self._is_marked or _is_quantized(base.artifact) or bool(original)
+        self._location = location
+        self._is_marked = _says_it_is_rescaled(base.artifact.folder)
+        self._is_suspect = self._is_marked or _is_quantized(base.artifact.folder) or bool(original)
         self._originals = LRUCache[Artifact, Original](_REMEMBERED_ORIGINALS)
         self._lock = threading.Lock()
         self._configured = Original(original, base.model) if original else None
@@ -43,10 +45,20 @@ class Rescaling:
 
     def for_this_base(self, name: str, saved: SavedAdapter) -> tuple[SavedAdapter, list[Finding]]:
         named = saved.named_base
-        if not (self._is_suspect and is_affected(saved)):
+        of_a_rescaled_copy = _names_a_rescaled_copy(named)
+        if not (self._is_suspect or of_a_rescaled_copy) or not is_affected(saved, self._base.model):
             return saved, []
-        if is_this_very_copy(named, self._base.artifact.name, self._base.artifact.folder):
+        artifact = self._base.artifact
+        if named == self._location or is_this_very_copy(named, artifact.name, artifact.folder):
             return saved, []
+        # Names such as W8A8 do not tell whether that copy is rescaled, as this one is.
+        if of_a_rescaled_copy or (self._is_marked and may_be_rescaled(named)):
+            message = (
+                f"The adapter {name!r} was trained on {without_paths(named)!r}, a copy that AWQ or "
+                f"SmoothQuant may have rescaled, and the base is {artifact.name!r}. Serve it on "
+                "that very copy."
+            )
+            return saved, [Finding(Code.RESCALED_BASE, message)]
         try:
             with self._lock:
                 return self._corrected_if_need_be(name, saved), []
@@ -64,7 +76,9 @@ class Rescaling:
         original = self._configured or self._on_this_machine(saved.named_base)
         if original is None and self._is_marked:
             raise UnsupportedError("the original is not at hand: set `original_base` to it")
-        if original is None or not original.changed_norms:
+        if original is None:
+            return saved
+        if not (original.changed_norms or (self._is_marked and original.has_changed_linears)):
             return saved
         saved = corrected(saved, self._base.model, original)
         logger.info("Adapter %r is corrected for the scales of the base.", name)
@@ -86,17 +100,32 @@ class Rescaling:
 
 
 def _can_stand_for(artifact: Artifact, original: Original) -> bool:
-    return not _is_quantized(artifact) and original.is_the_same_model
+    return not _is_quantized(artifact.folder) and original.is_the_same_model
 
 
-def _is_quantized(artifact: Artifact) -> bool:
-    config = optional_json(artifact.folder / "config.json")
-    return any(each.get("quantization_config") for each in (config, config.get("text_config", {})))
+def _saved_quantization(folder: Path) -> dict[str, object]:
+    config = optional_json(folder / "config.json")
+    holders = (config, config.get("text_config") or {})
+    return next(filter(None, (each.get("quantization_config") for each in holders)), {})
 
 
-def _has_a_rescaling_recipe(artifact: Artifact) -> bool:
-    recipe = artifact.folder / RECIPE_FILE
+def _is_quantized(folder: Path) -> bool:
+    return bool(_saved_quantization(folder))
+
+
+def _says_it_is_rescaled(folder: Path) -> bool:
+    if _saved_quantization(folder).get("quant_method") == "awq":
+        return True
+    recipe = folder / RECIPE_FILE
     return recipe.is_file() and bool(_RESCALING_STEP.search(recipe.read_bytes()))
+
+
+def _names_a_rescaled_copy(named: str) -> bool:
+    """Its files tell, if they are on this machine."""
+    folder = _folder_of(named)
+    if folder and folder.is_dir():
+        return _says_it_is_rescaled(folder)
+    return bool(_RESCALED_NAME.search(named.rstrip("/").rpartition("/")[2]))
 
 
 def _folder_of(named: str) -> Path | None:

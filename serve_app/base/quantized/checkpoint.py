@@ -1,6 +1,7 @@
 """Show a quantized checkpoint to transformers as a plain one, whose weights are packed."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,13 +13,15 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from serve_app.base.quantized.format import FormatError, SavedFormat, SavedLayer
+from serve_app.base.quantized.format import FormatError, SavedFormat, SavedLayer, unsupported
 from serve_app.base.quantized.parameter import QuantizedParameter
 
 # The arithmetic is weight-only, so neither activations nor the KV cache are quantized.
-_OF_ACTIVATIONS = re.compile(
+OF_ACTIVATIONS = re.compile(
     r"\.((input|output|activation|q|k|v|kv)(_global)?_scale|(input|output|k|v)_zero_point)$"
 )
+_SCALED_ACTIVATION = re.compile(r"\.(act|act_fn|activation_fn|gelu_impl)\.scales$")
+_OF_AN_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.down_proj\.weight")
 _CODES = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -54,9 +57,28 @@ def state_dict_of(
     for name, read in readers.items():
         if name in weights:
             raise FormatError(f"holds {name} twice: quantized, and as it was")
-        if not _OF_ACTIVATIONS.search(name):
+        if _SCALED_ACTIVATION.search(name):
+            raise unsupported(f"AWQ's scaled activations, as in {name}")
+        if not OF_ACTIVATIONS.search(name):
             weights[name] = _Lazy(partial(_plain, name, read))
     return weights
+
+
+def stack_llama4s_experts(weights: dict[str, Any]) -> None:
+    """Quantizers save a layer for each, which transformers stacks only in other families."""
+    experts = Counter(found[1] for found in map(_OF_AN_EXPERT.fullmatch, weights) if found)
+    for name, count in experts.items():
+        for stacked, parts in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
+            names = [
+                [f"{name}.{index}.{part}_proj.weight" for part in parts] for index in range(count)
+            ]
+            if all(each in weights for of_one in names for each in of_one):
+                lazy = [[weights.pop(each) for each in of_one] for of_one in names]
+                weights[f"{name}.{stacked}"] = _Lazy(partial(_stacked, lazy))
+
+
+def _stacked(experts: list[list[_Lazy]]) -> Tensor:
+    return torch.stack([torch.cat([part[...] for part in parts]) for parts in experts]).mT
 
 
 def _readers(file: Path, cleanup: ExitStack) -> dict[str, Callable[[], Tensor]]:

@@ -22,6 +22,7 @@ from serve_app.base.towers import backbone_of, is_wrapper
 from serve_app.errors import summary
 
 _LEAST_GROUP = 8
+_KEYS = ("quantization_config", "compression_config")  # early compressed-tensors used the second
 
 
 class Mxfp4(Format):
@@ -46,8 +47,8 @@ _SAVED: dict[str, Callable[[Mapping[str, Any]], Format]] = {
 
 def saved_format(config: PreTrainedConfig) -> Format | None:
     """Raises FormatError for a scheme that is not supported."""
-    holders = (config, config.get_text_config())
-    saved = next(filter(None, (vars(each).get("quantization_config") for each in holders)), None)
+    holders = (vars(config), vars(config.get_text_config()))
+    saved = next(filter(None, (each.get(key) for each in holders for key in _KEYS)), None)
     if not saved:
         return None
     method = str(saved.get("quant_method") or saved.get("quant_algo") or "no quant_method").lower()
@@ -63,7 +64,8 @@ def saved_format(config: PreTrainedConfig) -> Format | None:
 
 def forget_saved_format(config: PreTrainedConfig) -> None:
     for holder in (config, config.get_text_config()):
-        vars(holder).pop("quantization_config", None)
+        for key in _KEYS:
+            vars(holder).pop(key, None)
 
 
 def wanted_format(setting: str | None) -> Format | None:
@@ -76,13 +78,16 @@ def layouts_in(model: PreTrainedModel, form: Format) -> dict[str, Layout]:
     """Those of the quantized weights, by their names. `model` may be on the meta device."""
     inside = set((backbone_of(model) if is_wrapper(model.config) else model).modules())
     linears = [name for name, module in inner_linears(model).items() if module in inside]
-    layers = {f"{name}.weight": name for name in linears}
+    layouts = {f"{name}.weight": form.layout(name) for name in linears}
     if not isinstance(form, BitsAndBytes):
         for name, module in stacked_experts(model).items():
-            # A checkpoint's config names each expert's own layers.
-            for key in expert_weights(module):
-                layers[f"{name}.{key}"] = f"{name}.0.{key.removeprefix('gate_')}"
-    layouts = {name: form.layout(layer) for name, layer in layers.items()}
+            for key, weight in expert_weights(module).items():
+                # A checkpoint's config names each expert's own layers.
+                layers = (
+                    f"{name}.{index}.{key.removeprefix('gate_')}" for index in range(len(weight))
+                )
+                found = set(map(form.layout, layers))
+                layouts[f"{name}.{key}"] = found.pop() if len(found) == 1 else None
     return {
         name: layout
         for name, layout in layouts.items()

@@ -65,7 +65,7 @@ class CompressedTensors(SavedFormat):
         if _matches(layer, self._ignored):
             return None
         named = [layout for targets, layout in self._groups if _matches(layer, targets)]
-        of_a_class = [layout for targets, layout in self._groups if any(map(_is_class, targets))]
+        of_a_class = [layout for targets, layout in self._groups if _has_its_class(layer, targets)]
         return next(iter(named + of_a_class), None)
 
     def read(self, layer: SavedLayer, layout: Layout) -> QuantizedWeight:
@@ -143,5 +143,8 @@ def _matches(layer: str, targets: Iterable[str]) -> bool:
     return any(re.match(pattern, layer) for pattern in patterns)
 
 
-def _is_class(target: str) -> bool:
-    return target.isidentifier() and target[0].isupper()
+def _has_its_class(layer: str, targets: Iterable[str]) -> bool:
+    """Only its name tells whether a saved layer is an embedding."""
+    is_embedding = "embed" in layer.rpartition(".")[2]
+    classes = (each for each in targets if each.isidentifier() and each[0].isupper())
+    return any(("Embedding" in each) == is_embedding for each in classes)

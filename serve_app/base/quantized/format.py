@@ -105,7 +105,8 @@ class SavedLayer:
             return from_codes(layout.coding, codes, scales, group, zeros)
         groups, order = self.get(ending, (torch.int32, torch.int64), inputs).sort(stable=True)
         places = torch.arange(inputs, device=codes.device)
-        if not torch.equal(groups.long(), places // group):
+        is_unset = bool((groups == -1).all())  # as compressed-tensors leaves it if it is unused
+        if not (is_unset or torch.equal(groups.long(), places // group)):
             raise self.damaged(ending, f"does not make groups of {group}")
         if torch.equal(order, places):
             return from_codes(layout.coding, codes, scales, group, zeros)

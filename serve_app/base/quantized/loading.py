@@ -9,12 +9,13 @@ import torch
 from transformers import GenerationConfig, Mxfp4Config, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from serve_app.base.experts import weights_its_inputs
 from serve_app.base.quantized import bitsandbytes
 from serve_app.base.quantized.bitsandbytes import BitsAndBytes
-from serve_app.base.quantized.checkpoint import state_dict_of
+from serve_app.base.quantized.checkpoint import OF_ACTIVATIONS, stack_llama4s_experts, state_dict_of
 from serve_app.base.quantized.choice import Mxfp4, forget_saved_format, saved_format, wanted_format
 from serve_app.base.quantized.format import Format, FormatError, SavedFormat
-from serve_app.base.quantized.parameter import weight_bytes
+from serve_app.base.quantized.parameter import QuantizedParameter, weight_bytes
 from serve_app.base.quantized.quantizer import PackedConfig
 from serve_app.base.quantized.rounding import Rounding
 from serve_app.base.report import saved_tensor_names
@@ -36,13 +37,16 @@ def choose_format(
     saved = saved_format(config)
     names = saved_tensor_names(artifact)
     if saved is None:
-        if any(name.endswith(_SURE_MARKS) for name in names):
+        marked = [name for name in names if name.endswith(_SURE_MARKS)]
+        if marked:
             raise FormatError(
-                "has quantized weights, but its config.json has no quantization_config. If a "
-                "quantize_config.json lies beside it, copy that in, with its quant_method"
+                f"has {marked[0]}, so it is quantized, but its config.json has no "
+                "quantization_config. If a quantize_config.json lies beside it, copy that in, "
+                "with its quant_method"
             )
         return wanted_format(setting), []
-    if any(name.endswith((*saved.marks, *_SURE_MARKS)) for name in names):
+    marks = (*saved.marks, *_SURE_MARKS)
+    if any(name.endswith(marks) or OF_ACTIVATIONS.search(name) for name in names):
         return saved, []
     # Merging an adapter makes the weights whole again, and may leave the config as it was.
     forget_saved_format(config)
@@ -78,13 +82,15 @@ def load_model(
 
 def unquantized_experts(model: PreTrainedModel, form: Format | None) -> Iterator[Finding]:
     stacked = [p for name, p in model.named_parameters() if p.ndim == 3 and "experts" in name]
-    if stacked and isinstance(form, BitsAndBytes):
-        share = sum(parameter.nbytes for parameter in stacked) / weight_bytes(model)
-        yield Finding(
-            Code.UNQUANTIZED_EXPERTS,
-            f"bitsandbytes does not quantize stacked experts, so {share:.0%} of this model's "
-            "bytes stay as they are. `quantization: int4` takes them too.",
-        )
+    plain = [each for each in stacked if not isinstance(each, QuantizedParameter)]
+    if not plain or form is None or isinstance(form, Mxfp4):
+        return
+    cause = "Experts stay packed only if all of a layer's are quantized alike"
+    if isinstance(form, BitsAndBytes):
+        cause = "Unlike `quantization: int4`, bitsandbytes does not quantize stacked experts"
+    share = sum(parameter.nbytes for parameter in plain) / weight_bytes(model)
+    message = f"{cause}, so {share:.0%} of this model's bytes are unquantized experts."
+    yield Finding(Code.UNQUANTIZED_EXPERTS, message)
 
 
 def _load_packed(
@@ -97,10 +103,13 @@ def _load_packed(
     names = [name for name, module in empty.named_modules() if isinstance(module, Conv1D)]
     transposed = {*names, *(name.removeprefix(f"{empty.base_model_prefix}.") for name in names)}
     with ExitStack() as cleanup:
+        weights = state_dict_of(artifact.weight_files, form, transposed, device, cleanup)
+        if any(map(weights_its_inputs, empty.modules())):
+            stack_llama4s_experts(weights)
         model, report = type(empty).from_pretrained(
             None,
             config=empty.config,
-            state_dict=state_dict_of(artifact.weight_files, form, transposed, device, cleanup),
+            state_dict=weights,
             quantization_config=PackedConfig(form),
             **options,
         )

@@ -37,7 +37,7 @@ class QuantizedParameter(nn.Parameter):
     """A write turns it into an ordinary parameter, and changes no other view of the weight."""
 
     store: _Store
-    _placeholder: Tensor
+    placeholder: Tensor
     """It has the shape, dtype and device. It is NaN, so no use of it goes unnoticed."""
     _is_transposed: bool
 
@@ -55,7 +55,7 @@ class QuantizedParameter(nn.Parameter):
         return unpacked.mT.contiguous() if self._is_transposed else unpacked
 
     def detach(self) -> "QuantizedParameter":
-        return _parameter(self.store, self._placeholder, self._is_transposed)
+        return _parameter(self.store, self.placeholder, self._is_transposed)
 
     def __deepcopy__(self, copies: dict[int, object]) -> object:
         return copies.setdefault(id(self), self.detach())
@@ -85,7 +85,7 @@ class QuantizedParameter(nn.Parameter):
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> "QuantizedParameter":
-        nan = self._placeholder.new_full([], torch.nan).to(*args, **kwargs)
+        nan = self.placeholder.new_full([], torch.nan).to(*args, **kwargs)
         if nan.device != self.device:
             moved = QuantizedParameter.of(self.store.read().to(nan.device), nan.dtype)
             return moved.transposed() if self._is_transposed else moved
@@ -94,7 +94,7 @@ class QuantizedParameter(nn.Parameter):
         return self
 
     def transposed(self) -> "QuantizedParameter":
-        return _parameter(self.store, self._placeholder.mT, not self._is_transposed)
+        return _parameter(self.store, self.placeholder.mT, not self._is_transposed)
 
     mT = T = property(transposed)
 
@@ -114,7 +114,7 @@ class QuantizedParameter(nn.Parameter):
         kwargs = kwargs or {}
         name = func.__name__
         if name in _ABOUT_THE_TENSOR:
-            return func(*_each_parameter(lambda each: each._placeholder, args), **kwargs)
+            return func(*_each_parameter(lambda each: each.placeholder, args), **kwargs)
         if name in _REARRANGEMENTS:
             rearranged = _REARRANGEMENTS[name](*args, **kwargs)
             if rearranged is not None:
@@ -150,7 +150,7 @@ def packed_of(tensor: Tensor) -> QuantizedWeight | None:
 def _parameter(store: _Store, placeholder: Tensor, is_transposed: bool) -> QuantizedParameter:
     parameter = QuantizedParameter(placeholder, requires_grad=False)
     vars(parameter).update(
-        store=store, _placeholder=placeholder.detach(), _is_transposed=is_transposed
+        store=store, placeholder=placeholder.detach(), _is_transposed=is_transposed
     )
     return parameter
 

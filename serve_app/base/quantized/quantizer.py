@@ -8,12 +8,13 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from serve_app.base.experts import is_stacked
+from serve_app.base.experts import is_stacked, stores_inputs_first
 from serve_app.base.linears import is_linear
 from serve_app.base.quantized.choice import has_inputs_first, layouts_in, planned_bytes
 from serve_app.base.quantized.format import Format, Layout
 from serve_app.base.quantized.parameter import QuantizedParameter
 from serve_app.base.quantized.rounding import Rounding, rounded
+from serve_app.base.quantized.weight import transposed
 
 _METHOD = "peft-serve"
 
@@ -51,15 +52,25 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         """From here on it is a plain model to transformers and PEFT."""
         self.remove_quantization_config(model)
         for module in model.modules():
-            if is_linear(module) or is_stacked(module):
-                continue
-            # No kernel reads a packed embedding or router.
             for parameter in module.parameters(recurse=False):
-                if isinstance(parameter, QuantizedParameter):
+                if not isinstance(parameter, QuantizedParameter):
+                    continue
+                if is_stacked(module):
+                    _group_by_inputs(parameter, stores_inputs_first(module))
+                elif not is_linear(module):  # no kernel reads a packed embedding or router
                     parameter.data = parameter.unpack()
 
     def is_serializable(self) -> bool:
         return False
+
+
+def _group_by_inputs(experts: QuantizedParameter, has_inputs_first: bool) -> None:
+    """Experts that were saved stacked were read as if their inputs came last."""
+    by_outputs = (experts if has_inputs_first else experts.transposed()).packed()
+    by_inputs = transposed(by_outputs) if by_outputs else None
+    if by_inputs:
+        turned = QuantizedParameter.of(by_inputs, experts.dtype)
+        experts.data = turned.transposed() if has_inputs_first else turned
 
 
 class _Round(ConversionOps):  # type: ignore[misc]

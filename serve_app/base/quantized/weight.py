@@ -134,6 +134,20 @@ def in_even_groups(values: Tensor, group: int, inputs: int) -> Tensor:
     return values.repeat_interleave(group // smaller, dim=-1)[..., : inputs // smaller].contiguous()
 
 
+def transposed(weight: QuantizedWeight) -> QuantizedWeight | None:
+    """Its outputs become inputs. None unless it is FP8 with a scale for each block."""
+    if weight.coding is not Coding.FLOAT8:
+        return None
+    group = even_group(LARGEST_GROUP, weight.shape[-2])
+    while group > 1:
+        blocks = weight.scales[..., ::group, :]
+        if torch.equal(blocks.repeat_interleave(group, dim=-2), weight.scales):
+            scales = blocks.repeat_interleave(weight.group, dim=-1).mT
+            return from_codes(Coding.FLOAT8, weight.codes.mT, scales, group)
+        group //= 2
+    return None
+
+
 def join(parts: Sequence[QuantizedWeight]) -> QuantizedWeight | None:
     """Their outputs side by side. None if they differ in more than their values."""
     if not all(_equal(part.order, parts[0].order) for part in parts):

@@ -163,6 +163,7 @@ class ContinuousEngine:
         base = self.model.modules.model
         device = self.model.kernels.device
         weights = weight_bytes(base)
+        is_packed = packed_bytes(base) > 0
         demand = demand_of(
             base,
             device.type,
@@ -170,7 +171,7 @@ class ContinuousEngine:
             self.model.cache_specs,
             self._options,
             expects_padded_rows,
-            is_packed=packed_bytes(base) > 0,
+            is_packed,
         )
         total = weights + free_bytes(device, self._options.gpu_share)
         plan = plan_memory(total, device.type, demand)

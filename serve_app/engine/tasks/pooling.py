@@ -60,7 +60,7 @@ class Pooling(Task, Generic[_Head]):
                 outputs[turn] = turn.task.apply_head(turn.row, states)
         for turn, values in zip(outputs, _on_the_host(list(outputs.values())), strict=True):
             with _failing_alone(turn.row, events):
-                events.append(turn.task.finish(turn.row, _finite(values)))
+                events.append(turn.task.finish(turn.row, _finite(values.cpu())))
             turn.row.finished = True
         return events
 
@@ -125,7 +125,10 @@ def _on_the_host(tensors: list[Tensor]) -> list[Tensor]:
     """In one copy, since each would wait for the card."""
     if not tensors:
         return []
-    joined = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
+    try:
+        joined = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
+    except torch.OutOfMemoryError:
+        return tensors  # for each row to copy its own
     parts = joined.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 

@@ -35,7 +35,8 @@ class _Arrangement:
 
     def undo(self, panels: Tensor) -> Tensor:
         axes = [1 + self.order.index(axis) for axis in range(1, panels.ndim)]
-        return panels.permute(0, *axes).reshape(len(panels), PANEL, -1).view(torch.uint8)
+        items = panels.permute(0, *axes).contiguous()
+        return items.view(len(panels), PANEL, -1).view(torch.uint8)
 
 
 # The steps, -1, come first in each. `formats.py` says how a step is read.

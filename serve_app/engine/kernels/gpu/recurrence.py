@@ -115,12 +115,19 @@ def _dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _solve(lower: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """(1 + lower) ** -1 @ right, for a strictly lower triangle of 16, whose 16th power is 0."""
-    right -= _dot(lower, right)
-    for _ in tl.static_range(3):
-        lower = _dot(lower, lower)
-        right += _dot(lower, right)
-    return right
+    """(1 + lower) ** -1 @ right, for a strictly lower triangle of 16.
+
+    Its own power series would lose digits. So the blocks of 4 on its diagonal are inverted first.
+    In them, and then in the rest, the fourth power is 0.
+    """
+    step = tl.arange(0, _CHUNK)
+    blocks = tl.where(step[:, None] // 4 == step[None, :] // 4, lower, 0.0)
+    inverse = tl.where(step[:, None] == step[None, :], 1.0, -blocks)
+    inverse += _dot(inverse, _dot(blocks, blocks))
+    rest = _dot(inverse, lower - blocks)
+    right = _dot(inverse, right)
+    right -= _dot(rest, right)
+    return right + _dot(_dot(rest, rest), right)
 
 
 @triton.jit
