@@ -7,7 +7,7 @@ import re
 import subprocess
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from importlib.metadata import distributions
+from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ def append(benchmark: str, results: Iterable[Figures], file: Path = RECORD) -> N
         "commit": commit_of(Path(__file__).parent),
         "cpu": _cpu(),
         "versions": {
-            each.name: each.version for each in distributions() if each.name in _LIBRARIES
+            each.name: version(each.name) for each in distributions() if each.name in _LIBRARIES
         },
     }
     for figures in results:
