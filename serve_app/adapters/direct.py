@@ -21,8 +21,8 @@ from serve_app.adapters.read import SavedAdapter
 from serve_app.base.linears import is_linear
 from serve_app.base.packed import with_weights
 
-_MAGNITUDES = "lora_magnitude_vector"
-_LORA_TENSOR = re.compile(rf".+\.(lora_[AB]\.weight|lora_B\.bias|{_MAGNITUDES}(\.weight)?)")
+MAGNITUDES = "lora_magnitude_vector"
+_LORA_TENSOR = re.compile(rf".+\.(lora_[AB]\.weight|lora_B\.bias|{MAGNITUDES}(\.weight)?)")
 _LARGEST_VALUE = 100  # larger weights may overflow, which only a forward pass shows
 _UNSCALED = 2**-7  # an untrained DoRA's scales are this close to 1, if they were saved in bfloat16
 # The other ways to start a LoRA read the base's weights, and rewrite them on every load.
@@ -112,8 +112,8 @@ def recipe_from(saved: SavedAdapter, applied: AppliedAdapter) -> Recipe | None:
     terms = {}
     for module in _modules_of(saved_names):
         layer: Any = model.get_submodule(module)
-        magnitudes = saved_names.get(f"{module}.{_MAGNITUDES}")
-        magnitudes = saved_names.get(f"{module}.{_MAGNITUDES}.weight", magnitudes)
+        magnitudes = saved_names.get(f"{module}.{MAGNITUDES}")
+        magnitudes = saved_names.get(f"{module}.{MAGNITUDES}.weight", magnitudes)
         if not hasattr(layer, "lora_variant") or bool(layer.lora_variant) != bool(magnitudes):
             return None
         if magnitudes and not is_linear(layer.get_base_layer()):

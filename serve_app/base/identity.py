@@ -65,14 +65,14 @@ def is_this_very_copy(named: str, served_name: str, served_folder: Path) -> bool
         return bool(_have_same_weights(folder.resolve(), served_folder.resolve()))
     if not folder and "/" in served_name:  # both are on the hub
         return named.partition("@")[0].lower() == served_name.lower()
-    return _last_part(named) == _last_part(served_name) and may_be_rescaled(named)
+    return last_part(named) == last_part(served_name) and may_be_rescaled(named)
 
 
 def may_be_rescaled(name: str) -> bool:
-    return bool(_RESCALED_MARK.search(_last_part(name)))
+    return bool(_RESCALED_MARK.search(last_part(name)))
 
 
-def _last_part(name: str) -> str:
+def last_part(name: str) -> str:
     return name.rstrip("/").rpartition("/")[2].lower()
 
 

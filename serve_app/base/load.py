@@ -59,6 +59,7 @@ def load_base(
             torch_dtype = choose_dtype(dtype, config.dtype, gpus > 0, is_encoder(config))
             options = _loading_options(torch_dtype, gpus, trust_remote_code)
             model, report = load_model(folder, artifact, config, form, **options)
+        model.eval().requires_grad_(False)
         refuse_misfits(report, artifact.folder)
         _refuse_offloading(model, gpus)
         findings += unquantized_experts(model, form)
@@ -77,7 +78,7 @@ def load_base(
     return Base(
         artifact=artifact,
         version=version,
-        model=model.eval().requires_grad_(False),
+        model=model,
         quantization=form.name if form else None,
         findings=tuple(findings),
         generates=generates,

@@ -8,7 +8,7 @@ from peft.utils.other import get_pattern_key
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from serve_app.adapters.direct import PLAIN_STARTS
+from serve_app.adapters.direct import MAGNITUDES, PLAIN_STARTS
 from serve_app.adapters.read import SavedAdapter
 from serve_app.adapters.rescaled.original import NormChange, Original, Scales
 from serve_app.adapters.tensor_names import map_tensors
@@ -26,7 +26,6 @@ _UNAFFECTED = (
     "TRAINABLE_TOKENS",
 )
 _CORRECTABLE = ("LORA", "DORA", "ADALORA", "LN_TUNING", "IA3", "TRAINABLE_TOKENS")
-_MAGNITUDES = "lora_magnitude_vector"
 
 Parts = dict[str, Tensor]
 """One module's tensors, by what follows its name in theirs."""
@@ -83,14 +82,14 @@ def _in_a_linear(part: str, tensor: Tensor, scales: Scales) -> Tensor:
         return tensor * scales.of_inputs.cpu()
     if part.startswith("lora_B"):
         return tensor * of_outputs[:, None]
-    if part.startswith(("lora_E", "ia3_l", _MAGNITUDES)):
+    if part.startswith(("lora_E", "ia3_l", MAGNITUDES)):
         return tensor
     raise UnsupportedError(f"it has a layer's own {part}")
 
 
 def _magnitudes(parts: Parts, weight: Tensor, scales: Scales, config: Any, layer: str) -> Parts:
     """DoRA divides by the lengths of the merged weight's lines, which the scales have changed."""
-    names = [part for part in parts if part.startswith(_MAGNITUDES)]
+    names = [part for part in parts if part.startswith(MAGNITUDES)]
     if not names:
         return {}
     a = parts["lora_A.weight"]

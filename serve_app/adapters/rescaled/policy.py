@@ -11,7 +11,7 @@ from huggingface_hub import try_to_load_from_cache
 from serve_app.adapters.read import SavedAdapter
 from serve_app.adapters.rescaled.correction import corrected, is_affected
 from serve_app.adapters.rescaled.original import Original
-from serve_app.base.identity import is_this_very_copy, may_be_rescaled
+from serve_app.base.identity import is_this_very_copy, last_part, may_be_rescaled
 from serve_app.base.load import Base
 from serve_app.errors import LoadError, UnsupportedError, without_paths
 from serve_app.files.locate import RECIPE_FILE, Artifact, locate
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 # A recipe may hold Python tags, so it is searched and never loaded.
 _RESCALING_STEP = re.compile(rb"(AWQ|SmoothQuant|LogarithmicEqualization)Modifier")
-_RESCALED_NAME = re.compile(r"(?<![a-z])(awq|smoothquant)(?![a-z])", re.IGNORECASE)
+_RESCALED_NAME = re.compile(r"(?<![a-z])(awq|smoothquant)(?![a-z])")
 _REMEMBERED_ORIGINALS = 4
 
 
@@ -125,7 +125,7 @@ def _names_a_rescaled_copy(named: str) -> bool:
     folder = _folder_of(named)
     if folder and folder.is_dir():
         return _says_it_is_rescaled(folder)
-    return bool(_RESCALED_NAME.search(named.rstrip("/").rpartition("/")[2]))
+    return bool(_RESCALED_NAME.search(last_part(named)))
 
 
 def _folder_of(named: str) -> Path | None:

@@ -14,6 +14,7 @@ from serve_app.base.quantized.format import (
     SavedLayer,
     codes_in,
     group_size,
+    is_listed,
     unsupported,
 )
 from serve_app.base.quantized.weight import Coding, QuantizedWeight, from_codes
@@ -36,7 +37,7 @@ class Awq(SavedFormat):
         self._skipped = config.get("modules_to_not_convert") or ()
 
     def layout(self, layer: str) -> Layout | None:
-        return None if any(f".{name}." in f".{layer}." for name in self._skipped) else self._layout
+        return None if is_listed(layer, self._skipped) else self._layout
 
     def read(self, layer: SavedLayer, layout: Layout) -> QuantizedWeight:
         codes = _by_output(layer.get(".qweight", [torch.int32], None, None))

@@ -137,6 +137,11 @@ def group_size(config: Mapping[str, Any]) -> int | None:
     return size
 
 
+def is_listed(layer: str, names: Sequence[str]) -> bool:
+    """A name stands for a layer, or for any module that holds it."""
+    return any(f".{name}." in f".{layer}." for name in names)
+
+
 def unsupported(scheme: str) -> FormatError:
     return FormatError(
         f"is quantized with {scheme}, which is not supported. Serve a GPTQ, AWQ, FP8 or "

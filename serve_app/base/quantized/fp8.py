@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from serve_app.base.quantized.format import Layout, SavedFormat, SavedLayer, unsupported
+from serve_app.base.quantized.format import Layout, SavedFormat, SavedLayer, is_listed, unsupported
 from serve_app.base.quantized.weight import Coding, QuantizedWeight, from_codes
 
 
@@ -22,7 +22,7 @@ class Fp8(SavedFormat):
         self._skipped = config.get("modules_to_not_convert") or config.get("ignored_layers") or ()
 
     def layout(self, layer: str) -> Layout | None:
-        if any(f".{name}." in f".{layer}." for name in self._skipped):
+        if is_listed(layer, self._skipped):
             return None
         return Layout(Coding.FLOAT8, self._block[1] if self._block else None, scale_bytes=4)
 
