@@ -1,5 +1,6 @@
 """An adapter of the original keeps its effect on a rescaled copy, or is refused."""
 
+import json
 import shutil
 from functools import partial
 
@@ -134,6 +135,18 @@ def test_an_adapter_of_the_copy_or_a_copy_that_is_only_rounded(tmp_path, is_resc
     with hosting(packed, adapters={"mine": adapter}, original_base=tmp_path / "original") as host:
         as_it_is = reference_scores(tmp_path / "twin", adapter)
         torch.testing.assert_close(scores_of(host, "mine"), as_it_is, atol=1e-3, rtol=0)
+
+
+def test_a_copy_with_the_early_key_of_compressed_tensors_is_corrected_alike(tmp_path):
+    packed = lay_out(tmp_path, "w8a8")
+    adapters = {"mine": save_adapter(tmp_path, "mine", tiny.lora())}
+    with hosting(packed, adapters=adapters) as host:
+        wanted = scores_of(host, "mine")
+    config = json.loads((packed / "config.json").read_text())
+    config["compression_config"] = config.pop("quantization_config")
+    (packed / "config.json").write_text(json.dumps(config))
+    with hosting(packed, adapters=adapters) as host:
+        torch.testing.assert_close(scores_of(host, "mine"), wanted, atol=1e-3, rtol=0)
 
 
 def test_a_copy_whose_norms_are_unchanged_is_corrected_too(tmp_path):

@@ -3,6 +3,7 @@
 import logging
 import re
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 
 from cachetools import LRUCache
@@ -13,6 +14,7 @@ from serve_app.adapters.rescaled.correction import corrected, is_affected
 from serve_app.adapters.rescaled.original import Original
 from serve_app.base.identity import is_this_very_copy, last_part, may_be_rescaled
 from serve_app.base.load import Base
+from serve_app.base.quantized.choice import quantization_config_in
 from serve_app.errors import LoadError, UnsupportedError, without_paths
 from serve_app.files.locate import RECIPE_FILE, Artifact, locate
 from serve_app.files.sources import local_path, optional_json
@@ -103,10 +105,9 @@ def _can_stand_for(artifact: Artifact, original: Original) -> bool:
     return not _is_quantized(artifact.folder) and original.is_the_same_model
 
 
-def _saved_quantization(folder: Path) -> dict[str, object]:
+def _saved_quantization(folder: Path) -> Mapping[str, object]:
     config = optional_json(folder / "config.json")
-    holders = (config, config.get("text_config") or {})
-    return next(filter(None, (each.get("quantization_config") for each in holders)), {})
+    return quantization_config_in(config, config.get("text_config") or {})
 
 
 def _is_quantized(folder: Path) -> bool:

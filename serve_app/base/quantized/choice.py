@@ -45,10 +45,14 @@ _SAVED: dict[str, Callable[[Mapping[str, Any]], Format]] = {
 }
 
 
+def quantization_config_in(*configs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """That of the first config which has one. It is empty for an unquantized model."""
+    return next(filter(None, (config.get(key) for config in configs for key in _KEYS)), {})
+
+
 def saved_format(config: PreTrainedConfig) -> Format | None:
     """Raises FormatError for a scheme that is not supported."""
-    holders = (vars(config), vars(config.get_text_config()))
-    saved = next(filter(None, (each.get(key) for each in holders for key in _KEYS)), None)
+    saved = quantization_config_in(vars(config), vars(config.get_text_config()))
     if not saved:
         return None
     method = str(saved.get("quant_method") or saved.get("quant_algo") or "no quant_method").lower()
