@@ -28,6 +28,8 @@ _MODULES = {
     "load_memory": "loading",
     "scheduling": "scheduler",
     "launches": "launches",
+    "overlap": "overlap",
+    "ranks": "ranks",
     "overload": "stress",
     "soak": "stress",
     "many_adapters": "stress",

@@ -16,8 +16,8 @@ from benchmarks.workloads import SAMPLING
 from serve_app.adapters.adapter import base_adapter
 from serve_app.adapters.heads.kinds import Embedder
 from serve_app.base.experts import stacked_experts
+from serve_app.base.lazy import weight_bytes
 from serve_app.base.load import load_base
-from serve_app.base.quantized.parameter import weight_bytes
 from serve_app.base.towers import remove_towers
 from serve_app.base.views import CopyOnWrite, make_view
 from serve_app.engine.images.reader import ImageReader

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import peft
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -75,11 +76,14 @@ def triton_kernels() -> dict[str, Any]:
 
 @contextmanager
 def stubbed_kernels(on_launch: Callable[[str, dict[str, Any]], object]) -> Iterator[None]:
+    random = np.random.default_rng(0)
+
     def stub(name: str) -> Callable[..., None]:
         def run(grid: object, warmup: bool, **arguments: Any) -> None:
             on_launch(name, arguments)
             if name == "sample_kernel":
-                arguments["tokens"].numpy()[:] = 5
+                tokens = arguments["tokens"].numpy()
+                tokens[:] = random.integers(5, 300, len(tokens))
 
         return run
 

@@ -435,6 +435,12 @@ class AdapterInfo:
 
 
 @dataclass(frozen=True)
+class RankInfo:
+    pid: int
+    device: str
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     model_id: str
     """What a request gets when it names no adapter."""
@@ -448,6 +454,8 @@ class ModelInfo:
     dtype: str
     quantization: str | None
     device: str
+    ranks: Sequence[RankInfo]
+    """The processes of the replica that answered."""
     engine: str
     engine_reason: str
     max_total_tokens: int

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from serve_app.base.quantized.parameter import QuantizedParameter
+from serve_app.base.lazy import LazyParameter
 from serve_app.private.torch import children_of, own_parameters
 
 _PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
@@ -18,7 +18,9 @@ def is_stacked(module: nn.Module) -> bool:
     if not (hasattr(module, "has_gate") or weights_its_inputs(module)):
         return False
     weights = expert_weights(module).values()
-    is_plain = all(type(each) in (nn.Parameter, QuantizedParameter) for each in weights)
+    is_plain = all(
+        type(each) is nn.Parameter or isinstance(each, LazyParameter) for each in weights
+    )
     return len(weights) == 2 and is_plain
 
 

@@ -42,15 +42,6 @@ def attention_thresholds(config: PreTrainedConfig) -> dict[str, int]:
     return {key: count for key, count in items if _THRESHOLD.fullmatch(key) and type(count) is int}
 
 
-def latent_expansion(config: PreTrainedConfig) -> float | None:
-    """For latent attention, the size of a token's keys and values over that of their latent."""
-    text = config.get_text_config()
-    if not getattr(text, "kv_lora_rank", None):
-        return None
-    head = text.qk_nope_head_dim + text.qk_rope_head_dim + text.v_head_dim
-    return float(text.num_attention_heads * head / (text.kv_lora_rank + text.qk_rope_head_dim))
-
-
 def _ropes(config: PreTrainedConfig) -> list[dict[str, Any]]:
     parameters = getattr(config, "rope_parameters", None) or {}
     per_layer_type = [value for value in parameters.values() if isinstance(value, dict)]

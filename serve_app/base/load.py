@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -12,12 +12,14 @@ import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 
 from serve_app.base.encoders import is_encoder
-from serve_app.base.quantized.format import FormatError
+from serve_app.base.lazy import LazyParameter
+from serve_app.base.quantized.choice import saved_format, wanted_format
+from serve_app.base.quantized.format import Format, FormatError
 from serve_app.base.quantized.loading import choose_format, load_model, unquantized_experts
-from serve_app.base.quantized.parameter import QuantizedParameter
 from serve_app.base.report import check_loading_report, refuse_misfits, tower_damage
 from serve_app.base.saved_heads import excuse_a_missing_head, take_saved_head
-from serve_app.base.towers import SpareTowers, remove_towers
+from serve_app.base.split.loading import SplitPlan, keeping_shards, share_out_biases
+from serve_app.base.towers import SpareTowers, auto_class, remove_towers
 from serve_app.errors import LoadError, listed, summary
 from serve_app.files.locate import Artifact
 from serve_app.files.sources import read_json
@@ -50,20 +52,26 @@ def load_base(
     dtype: str = "auto",
     quantization: str | None = None,
     trust_remote_code: bool = False,
+    plan: SplitPlan | None = None,
 ) -> Base:
-    """With `gpus` above 1, accelerate spreads the layers over the visible cards."""
+    """With `gpus` above 1, accelerate spreads whole layers over the cards.
+
+    With a `plan`, every rank makes this call, and keeps its own shards.
+    """
     with unchanged(artifact) as files:
         with _without_other_weights(artifact) as folder, explaining_errors(artifact.folder):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
             form, findings = choose_format(config, artifact, quantization)
             torch_dtype = choose_dtype(dtype, config.dtype, gpus > 0, is_encoder(config))
             options = _loading_options(torch_dtype, gpus, trust_remote_code)
-            model, report = load_model(folder, artifact, config, form, **options)
+            with keeping_shards(plan) if plan else nullcontext():
+                model, report = load_model(folder, artifact, config, form, **options)
         model.eval().requires_grad_(False)
         refuse_misfits(report, artifact.folder)
         _refuse_offloading(model, gpus)
         findings += unquantized_experts(model, form)
         _copy_out_of_the_files(model)
+        share_out_biases(model)
         with explaining_errors(artifact.folder):
             towers = remove_towers(model)
         saved_head = take_saved_head(report, model, artifact)
@@ -87,6 +95,17 @@ def load_base(
     )
 
 
+def empty_model(
+    folder: Path, dtype: torch.dtype, quantization: str | None, trust_remote_code: bool
+) -> tuple[PreTrainedModel, Format | None]:
+    """On the meta device, from its config alone. And the format that it would be served in."""
+    trust = {"trust_remote_code": trust_remote_code}
+    with explaining_errors(folder), torch.device("meta"):
+        config = AutoConfig.from_pretrained(folder, **trust)
+        form = saved_format(config) or wanted_format(quantization)
+        return auto_class(config).from_config(config, dtype=dtype, **trust).eval(), form
+
+
 def _loading_options(dtype: torch.dtype, gpus: int, trust_remote_code: bool) -> dict[str, Any]:
     return {
         "dtype": dtype,
@@ -103,7 +122,7 @@ def _loading_options(dtype: torch.dtype, gpus: int, trust_remote_code: bool) -> 
 def _copy_out_of_the_files(model: PreTrainedModel) -> None:
     """transformers leaves tensors mapped, and they would change when their file is overwritten."""
     held = chain(model.parameters(), model.buffers())
-    tensors = [each for each in held if not isinstance(each, QuantizedParameter)]
+    tensors = [each for each in held if not isinstance(each, LazyParameter)]
     # bitsandbytes keeps scales on a weight, in its quant_state, and in its layer's state.
     holders: list[object] = [*tensors, *(vars(module).get("state") for module in model.modules())]
     while holders:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from serve_app.base.quantized.parameter import QuantizedParameter
+from serve_app.base.lazy import LazyParameter
 from serve_app.private.torch import TorchDispatchMode, written_arguments
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -27,7 +27,7 @@ _QUANTIZED_PARTS = frozenset(
 
 def view_of(parameter: nn.Parameter) -> nn.Parameter:
     """Another parameter on the same memory. bitsandbytes' own are shared as they are."""
-    if isinstance(parameter, QuantizedParameter):
+    if isinstance(parameter, LazyParameter):
         return parameter.detach()
     return nn.Parameter(parameter.data, False) if type(parameter) is nn.Parameter else parameter
 

@@ -42,12 +42,17 @@ def print_fit(args: dict[str, Any], card_gb: float, as_json: bool) -> bool:
     engine = "padded" if sizing.why_padded else "continuous"
     if as_json:
         report = {"ok": True, "fits": plan.fits, "engine": engine, "memory_plan": asdict(plan)}
-        print(json.dumps(report | {"why_padded": sizing.why_padded}, indent=2))
+        report |= {"why_padded": sizing.why_padded, "cards_needed": sizing.cards_needed}
+        print(json.dumps(report, indent=2))
     else:
         verdict = "It fits" if plan.fits else "It does not fit"
         reason = f", because {sizing.why_padded}" if sizing.why_padded else ""
-        fit = f"{verdict} a card of {card_gb:g} GB, in the {engine} engine{reason}."
+        cards = f"{sizing.cards} cards" if sizing.cards > 1 else "a card"
+        fit = f"{verdict} {cards} of {card_gb:g} GB, in the {engine} engine{reason}."
         out.print(plain(f"{fit} Memory {plan}."))
+        if sizing.cards_needed and not plan.fits:
+            count = sizing.cards_needed
+            out.print(plain(f"It needs {count} such cards: set `num_gpus: {count}`."))
     return plan.fits
 
 
@@ -59,10 +64,6 @@ def _facts(report: "Report") -> Table:
     memory = f"{decimal(report.weights_bytes)} of weights"
     if report.kv_bytes_per_token:
         memory += f", and {decimal(report.kv_bytes_per_token)} of KV cache for each token in flight"
-    if report.latent_expansion:
-        memory += (
-            f" ({report.latent_expansion:.0f} times what its latent attention compresses it to)"
-        )
     rows = [
         ("Holds", kind + where),
         ("Task", model.task + (", and it reads images" if model.reads_images else "")),

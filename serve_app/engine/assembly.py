@@ -11,14 +11,15 @@ from transformers import PreTrainedModel
 from serve_app.adapters.adapter import LoweredAdapter, PeftAdapter, Tier, base_adapter
 from serve_app.adapters.peft.lowering import whole_model
 from serve_app.base.encoders import is_encoder
+from serve_app.base.lazy import packed_bytes, weight_bytes
 from serve_app.base.quantized.bitsandbytes import rounds_its_inputs
-from serve_app.base.quantized.parameter import packed_bytes, weight_bytes
+from serve_app.base.split.parameter import ranks_of
 from serve_app.base.views import make_view
 from serve_app.engine.continuous.engine import ContinuousEngine
 from serve_app.engine.decoders.choice import cache_specs
 from serve_app.engine.encoder.engine import EncoderEngine
 from serve_app.engine.encoder.model import BatchedEncoder
-from serve_app.engine.faults import is_out_of_memory
+from serve_app.engine.faults import is_out_of_memory, reason_for
 from serve_app.engine.first_pass import first_logits, sample_tokens
 from serve_app.engine.interface import Admission, Engine
 from serve_app.engine.kernels.contract import Kernels
@@ -29,7 +30,8 @@ from serve_app.engine.options import EngineOptions
 from serve_app.engine.padded.call import hand_over_decoding
 from serve_app.engine.padded.engine import PaddedEngine
 from serve_app.engine.padded.padding import longest_padded_row
-from serve_app.engine.probe.checks import LONG_CHUNK_ENDS, StartupProbe, reason_for
+from serve_app.engine.probe.checks import LONG_CHUNK_ENDS, StartupProbe
+from serve_app.engine.probe.runs import Batched
 from serve_app.engine.process import release_freed_memory
 from serve_app.errors import LoadError, UnsupportedError
 from serve_app.messages import BASE_NAME
@@ -95,7 +97,7 @@ class Engines:
             modules = self._continuous.model.modules
             modules.take_over_weights()
             logger.info("The kernels run %s.", modules.summary)
-        release_freed_memory()
+        ranks_of(self._base).call(release_freed_memory)
         for engine in self.all:
             engine.start(expects_padded_rows)
         logger.info("Engine: %s, because %s.", self.default.name, self.default.reason)
@@ -135,8 +137,9 @@ def cpu_kernels(base: PreTrainedModel) -> Kernels:
     from serve_app.engine.kernels.cpu.kernels import CpuKernels
 
     copied = weight_bytes(base) - packed_bytes(base)  # packed weights move one at a time
-    has_room = available_bytes() > 2 * copied
-    return CpuKernels(base.dtype, packs=has_room)
+    ranks = ranks_of(base).size
+    has_room = available_bytes() > 2 * copied * ranks
+    return CpuKernels(base.dtype, packs=has_room, replays=ranks == 1)
 
 
 def gpu_kernels(base: PreTrainedModel, graphs: bool = False) -> Kernels:
@@ -168,14 +171,19 @@ def _make_probe(base: PreTrainedModel, options: EngineOptions) -> StartupProbe:
 def _checked_engine(
     base: PreTrainedModel, options: EngineOptions, make_kernels: MakeKernels, probe: StartupProbe
 ) -> BatchingEngine:
-    kernels = make_kernels(base)
-    make_model = BatchedEncoder if is_encoder(base.config) else BatchedModel
-    model = make_model(base, kernels)
+    ranks = ranks_of(base)
+    model = ranks.mirror(_batched_model, base, make_kernels)
+    ranks.mirror(getattr, model, "modules")
     error = probe.check(model)
-    reason = f"its logits match transformers + PEFT to {error:.1g} ({kernels.name})"
+    reason = f"its logits match transformers + PEFT to {error:.1g} ({model.kernels.name})"
     if isinstance(model, BatchedEncoder):
         return EncoderEngine(model, options, reason)
     return ContinuousEngine(model, options, reason)
+
+
+def _batched_model(base: PreTrainedModel, make_kernels: MakeKernels) -> Batched:
+    make_model = BatchedEncoder if is_encoder(base.config) else BatchedModel
+    return make_model(base, make_kernels(base))
 
 
 def _try_twice_for_memory(

@@ -7,6 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from serve_app.ranks.group import Ranks
+
 # For cgroups of version 2 and 1: the folder, the limit, the usage, and the usage's file cache.
 _CGROUP_FILES = {
     "": ("", "memory.max", "memory.current", "inactive_file"),
@@ -44,6 +46,12 @@ def free_bytes(device: torch.device, gpu_share: float) -> int:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     return min(free, int(total * gpu_share) - torch.cuda.memory_reserved(device))
+
+
+def least_free_bytes(ranks: Ranks, device: torch.device, gpu_share: float) -> int:
+    """What each of the ranks can take. On a CPU they draw on the same memory."""
+    least = ranks.least(free_bytes(device, gpu_share))
+    return least // ranks.size if device.type == "cpu" else least
 
 
 def stranded_bytes(device: torch.device) -> int:

@@ -44,6 +44,8 @@ class Demand:
     """The part of `kv_bytes_per_token` that no token needs once it is behind `window`."""
     state_bytes: int = 0
     """Those of one slot of recurrent state."""
+    unsplit_bytes: int = 0
+    """Under tensor parallelism, the part of `weights_bytes` that every rank holds."""
 
     @property
     def has_cache(self) -> bool:
@@ -68,6 +70,7 @@ class MemoryPlan:
     """The pool of the layers with a window, if they have their own. `kv_bytes` is the others'."""
     state_bytes: int = 0
     state_slots: int = 0
+    unsplit_bytes: int = 0
 
     @property
     def spare_bytes(self) -> int:
@@ -80,8 +83,11 @@ class MemoryPlan:
         return self.spare_bytes >= 0 and self.kv_tokens >= self.least_kv_tokens
 
     def __str__(self) -> str:
+        weights = f"weights {_size(self.weights_bytes)}"
+        if self.unsplit_bytes:
+            weights += f" ({_size(self.unsplit_bytes)} of them not split, and held by every rank)"
         parts = [
-            f"weights {_size(self.weights_bytes)}",
+            weights,
             f"activations {_size(self.activation_bytes)}",
             f"adapters {_size(self.adapter_bytes)}",
         ]
@@ -112,6 +118,7 @@ def demand_of(
     """`model` may be on the meta device. `is_packed` is whether it has packed weights."""
     step_tokens = options.step_tokens_on(device_type)
     activation_bytes = _activation_bytes(model, step_tokens, options.max_rows)
+    activation_bytes += (step_tokens + options.max_rows) * _latent_bytes(specs, model)
     if is_packed:
         activation_bytes += _unpacking_bytes(model)
     return Demand(
@@ -143,6 +150,7 @@ def plan_memory(total_bytes: int, device_type: str, demand: Demand) -> MemoryPla
         activation_bytes=activations,
         adapter_bytes=adapters,
         rows=demand.max_rows,
+        unsplit_bytes=demand.unsplit_bytes,
     )
     if not demand.has_cache:
         return plan
@@ -236,6 +244,12 @@ def _activation_bytes(model: PreTrainedModel, tokens: int, rows: int) -> int:
         per_token = max(per_token, 8 * hidden + 2 * experts_per_token(text) * sum(widths))
     logits = 4 * rows * text.vocab_size * 4
     return int((tokens + rows) * per_token * model.dtype.itemsize + logits)
+
+
+def _latent_bytes(specs: CacheSpecs, model: PreTrainedModel) -> int:
+    """For one token. Each head's query and result are as wide as the latent, and are copied."""
+    widths = (spec.heads * spec.head_size for spec in specs.attention.values() if spec.is_latent)
+    return 5 * max(widths, default=0) * int(model.dtype.itemsize)
 
 
 def _unpacking_bytes(model: PreTrainedModel) -> int:

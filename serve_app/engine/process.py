@@ -5,6 +5,8 @@ A few such effects must stand beside their cause:
 - `runtime/user_handler.py` puts a handler's folder on `sys.path`;
 - `kernels/cpu/threads.py` registers OpenMP's functions and ours with LLVM, under names of our own;
 - `serving/observe/metrics.py` turns off prometheus_client's `_created` series;
+- `ranks/leader.py` shares torch's threads out among the ranks;
+- `base/split/loading.py` hooks torch's modules and transformers' loader, while shards load;
 - `offline/data_files.py` raises the limit on a CSV field's size;
 - `adapters/peft` silences PEFT's warnings and hooks torch's modules, while an adapter loads.
 """

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from serve_app.adapters.peft.lowering import whole_model
 from serve_app.adapters.peft.rewrites import unpark
-from serve_app.base.limits import latent_expansion
-from serve_app.base.quantized.parameter import weight_bytes
+from serve_app.base.lazy import weight_bytes
 from serve_app.engine.first_pass import first_logits
 from serve_app.engine.memory_plan import MemoryPlan
 from serve_app.files.locate import Artifact, fetch
@@ -55,8 +54,6 @@ class Report:
     findings: Sequence[Finding]
     weights_bytes: int
     kv_bytes_per_token: int | None
-    latent_expansion: float | None
-    """Latent attention is cached as whole keys and values, which are so many times larger."""
     memory_plan: MemoryPlan | None
     prompt: str
     sent_as_chat: bool
@@ -82,7 +79,6 @@ def inspect(settings: Settings, resolved: Resolved, prompt: str, new_tokens: int
             findings=info.findings,
             weights_bytes=weight_bytes(model.base.model),
             kv_bytes_per_token=plan.kv_bytes // plan.kv_tokens if plan else None,
-            latent_expansion=latent_expansion(model.base.model.config) if plan else None,
             memory_plan=plan,
             prompt=prompt,
             sent_as_chat=settings.text_as_chat,

@@ -1,10 +1,11 @@
 """The private parts of torch."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
@@ -21,6 +22,11 @@ def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
 
 def own_parameters(module: nn.Module) -> Mapping[str, Tensor | None]:
     return module._parameters
+
+
+def replace_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    """No hook is called."""
+    module._parameters[name] = parameter
 
 
 def own_tensors(module: nn.Module) -> Mapping[str, Tensor | None]:
@@ -41,3 +47,19 @@ def function_named(name: str) -> Callable[..., object] | None:
 
 def set_allocator_settings(settings: str) -> None:
     torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def collective_backend(meeting_file: str, rank: int, size: int, device: torch.device) -> Any:
+    """NCCL for cards, and gloo for CPUs. They listen on loopback, on ports that the system picks.
+
+    `init_process_group` would allow one group in a process, and choose gloo's address by itself.
+    """
+    store = distributed.FileStore(meeting_file, size)
+    if device.type == "cuda":
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        return distributed.ProcessGroupNCCL(
+            store, rank, size, distributed.ProcessGroupNCCL.Options()
+        )
+    options = distributed.ProcessGroupGloo._Options()
+    options._devices = [distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    return distributed.ProcessGroupGloo(store, rank, size, options)

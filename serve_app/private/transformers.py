@@ -1,10 +1,15 @@
 """The private parts of transformers, and of its `kernels` package."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
+from safetensors import safe_open
 from torch import Tensor
+from transformers import modeling_utils
 
 
 def set_attention(config: Any, name: str) -> None:
@@ -55,3 +60,23 @@ def entity_grouper(tokenizer: Any, labels: Sequence[str]) -> Callable[..., list[
     return lambda outputs, strategy, ignored: pipeline.postprocess(
         outputs, library.AggregationStrategy(strategy), ignored
     )
+
+
+@contextmanager
+def one_tensor_at_a_time() -> Iterator[None]:
+    """`from_pretrained` then reads nothing ahead, maps no file, and reserves no room on a card."""
+
+    def unmapped(*args: Any, **kwargs: Any) -> Any:
+        return safe_open(*args, **kwargs | {"backend": "pread"})
+
+    with (
+        patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        patch.object(modeling_utils, "safe_open", unmapped),
+        patch.object(modeling_utils, "caching_allocator_warmup", lambda *_: None),
+    ):
+        yield
+
+
+def mark_as_loaded(parameter: Any) -> None:
+    """Or `from_pretrained` would fill it with random values."""
+    parameter._is_hf_initialized = True

@@ -16,7 +16,7 @@ def local_gpus(settings: EngineSettings) -> int:
     """How many of this machine's cards to use, where no Ray hands them out."""
     present = torch.cuda.device_count()
     if settings.num_gpus == "auto":
-        return min(present, 1)
+        return min(present, settings.tensor_parallel_size or 1)
     wanted = math.ceil(settings.num_gpus)
     if wanted > present:
         raise SettingsError(f"`num_gpus` is {wanted}, and torch sees {present} GPUs here.")

@@ -21,6 +21,7 @@ from serve_app.messages import (
     is_last,
     plain_adapter_name,
 )
+from serve_app.ranks.leader import Leader
 from serve_app.registry.link import RegistryLink
 from serve_app.runtime.catalog.catalog import Catalog
 from serve_app.runtime.catalog.changes import Changes, files_of_model
@@ -48,13 +49,25 @@ class ModelHost:
     ) -> None:
         """If it awaits one, it is ready only after `reconfigure`, which may replace adapters."""
         self._settings = settings
-        resolved = resolved or resolve(settings)
+        self._ranks = Leader(settings.limits.patience_s)
+        try:
+            self._load(granted_gpus, resolved or resolve(settings), link or RegistryLink.alone())
+            if not awaits_user_config:
+                self.reconfigure(None)
+        except BaseException:
+            self._ranks.close()
+            raise
+
+    def _load(self, granted_gpus: int, resolved: Resolved, link: RegistryLink) -> None:
+        settings = self._settings
         gpus = usable_gpus(granted_gpus, settings.require_gpu)
         self._gpus_missing = granted_gpus - gpus
-        self._link = link = link or RegistryLink.alone()
+        self._link = link
         link.wait_for_the_table()
         artifact = files_of_model(resolved.model, link)
-        self.model = on_a_passing_thread(ServedModel, settings, resolved, artifact, gpus)
+        self.model = on_a_passing_thread(
+            ServedModel, settings, resolved, artifact, gpus, self._ranks
+        )
         link.check_in(self.model.base.version, has_started=False)
         self.catalog = Catalog(settings, self.model, link)
         self.changes = Changes(settings, resolved.adapters, self.catalog, link)
@@ -68,8 +81,6 @@ class ModelHost:
         self._failure: str | None = None
         self.update_error: str | None = None
         self._workers: dict[Engine, Worker] = {}
-        if not awaits_user_config:
-            self.reconfigure(None)
 
     def submit(self, specs: Sequence[RowSpec], sink: Sink) -> None:
         """Start the rows and return. Each gets exactly one last event, whatever happens."""
@@ -161,7 +172,9 @@ class ModelHost:
     def failure(self) -> str | None:
         """Why this host must be replaced, if it must. Its rows are then failed, to be retried."""
         seconds = max((worker.seconds_in_step for worker in self._workers.values()), default=0)
-        if seconds > self._settings.limits.stuck_after_s:
+        if self._ranks.failure:
+            self._give_up(self._ranks.failure)
+        elif seconds > self._settings.limits.stuck_after_s:
             self._give_up(f"The engine has been stuck in one step for {seconds:.0f} s.")
         return self._failure
 
@@ -171,6 +184,7 @@ class ModelHost:
         self.catalog.close()
         for worker in self._workers.values():
             worker.stop()
+        self._ranks.close()
 
     def _run(self, engine: Engine, rows: list[Row]) -> None:
         self._workers[engine].add(rows)

@@ -2,7 +2,11 @@
 
 from collections.abc import Mapping
 
-from serve_app.messages import ModelInfo
+import torch
+
+from serve_app.base.split.parameter import ranks_of
+from serve_app.messages import ModelInfo, RankInfo
+from serve_app.ranks.group import Ranks
 from serve_app.runtime.catalog.catalog import Catalog
 from serve_app.runtime.served_model import ServedModel
 from serve_app.text.prompts import PromptEncoder
@@ -31,6 +35,7 @@ def model_info(
         dtype=str(base.dtype).removeprefix("torch."),
         quantization=model.base.quantization,
         device=str(base.device),
+        ranks=_ranks(ranks_of(base), base.device),
         engine=engine.name,
         engine_reason=engine.reason,
         max_total_tokens=default.context_length,
@@ -46,6 +51,14 @@ def model_info(
         update_error=update_error,
         findings=[*model.findings, *(found for each in loaded for found in each.findings)],
     )
+
+
+def _ranks(ranks: Ranks, device: torch.device) -> list[RankInfo]:
+    """Cards are numbered as rank 0 sees them."""
+    return [
+        RankInfo(pid, f"cuda:{rank}" if device.type == "cuda" else "cpu")
+        for rank, pid in enumerate(ranks.pids)
+    ]
 
 
 def _shares(weights: Mapping[str, float]) -> dict[str, float]:

@@ -12,8 +12,9 @@ from serve_app.adapters.peft.lowering import why_never_batched
 from serve_app.adapters.rescaled.policy import Rescaling
 from serve_app.base import limits
 from serve_app.base.encoders import first_position, is_encoder
+from serve_app.base.lazy import weight_bytes
 from serve_app.base.load import Base, load_base
-from serve_app.base.quantized.parameter import weight_bytes
+from serve_app.base.split.loading import SplitPlan
 from serve_app.engine.assembly import Engines
 from serve_app.engine.first_pass import NotFiniteError, first_logits, sample_tokens
 from serve_app.engine.options import EngineOptions
@@ -24,9 +25,11 @@ from serve_app.files.sources import read_json
 from serve_app.files.weight_files import CONFIG_FILE
 from serve_app.findings import Code, Finding, enforce, refuse_unless_allowed
 from serve_app.messages import BASE_NAME
+from serve_app.ranks.leader import Leader
 from serve_app.runtime.image_memory import bytes_for_images, keeps_room_for_images
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.loaders import AdapterLoader
+from serve_app.runtime.splitting import start_ranks
 from serve_app.settings import Settings
 from serve_app.settings.engine import EngineSettings
 from serve_app.text.config import TextConfigs
@@ -39,7 +42,7 @@ class ServedModel:
     """Adapters load at once. Rows run after `start`, which gives the KV cache what is left."""
 
     def __init__(
-        self, settings: Settings, resolved: Resolved, artifact: Artifact, gpus: int
+        self, settings: Settings, resolved: Resolved, artifact: Artifact, gpus: int, leader: Leader
     ) -> None:
         """`artifact` has the files of `model`."""
         self._settings = settings
@@ -50,7 +53,8 @@ class ServedModel:
             logger.info("Serving %s of %s.", self.artifact.checkpoint, self.artifact.name)
 
         logger.info("Loading the weights of %s.", base_artifact.name)
-        self.base = _load_base(base_artifact, gpus, settings)
+        plan = start_ranks(leader, settings, base_artifact, gpus)
+        self.base = _load_base(base_artifact, gpus, settings, plan)
         model = self.base.model
         original = fetch(resolved.original) if resolved.original else None
         rescaling = Rescaling(self.base, resolved.base.location, original)
@@ -127,9 +131,14 @@ def engine_options(settings: EngineSettings, context_length: int) -> EngineOptio
     )
 
 
-def _load_base(artifact: Artifact, gpus: int, settings: Settings) -> Base:
+def _load_base(artifact: Artifact, gpus: int, settings: Settings, plan: SplitPlan | None) -> Base:
     def load(dtype: str) -> Base:
-        return load_base(artifact, gpus, dtype, settings.quantization, settings.trust_remote_code)
+        how = (dtype, settings.quantization, settings.trust_remote_code)
+        if plan is None:
+            return load_base(artifact, gpus, *how)
+        base = plan.ranks.mirror(load_base, artifact, min(gpus, 1), *how, plan)
+        plan.ranks.mirror(getattr, base, "model")
+        return base
 
     base = load(settings.dtype)
     model = base.model

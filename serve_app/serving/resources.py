@@ -46,9 +46,11 @@ def replica_resources(
     gpus = settings.num_gpus
     if gpus == "auto":
         gpus = min(_share("GPU", nodes, applications), 1)
+        if gpus and (settings.tensor_parallel_size or 1) > 1:
+            gpus = settings.tensor_parallel_size or 1
     cpus = settings.num_cpus
     if cpus == "auto":
-        cpus = min(_share("CPU", nodes, applications), 1 if gpus else _MOST_AUTO_CPUS)
+        cpus = min(_share("CPU", nodes, applications), math.ceil(gpus) or _MOST_AUTO_CPUS)
         if not any(node.get("CPU") for node in nodes):  # its workers have not joined yet
             cpus = 1
     for kind, wanted in (("GPU", gpus), ("CPU", cpus)):

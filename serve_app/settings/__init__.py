@@ -46,7 +46,7 @@ class Settings(ServerSettings, TextSettings, EngineSettings, CatalogSettings, Mo
 
 _NOT_FOR_A_HANDLER = (
     {*ModelSettings.model_fields, *CatalogSettings.model_fields, *TextSettings.model_fields}
-    | {"max_total_tokens", "reply_format"}
+    | {"max_total_tokens", "reply_format", "tensor_parallel_size"}
 ) - {"model", "revision", "handler", "allow"}
 
 

@@ -1,10 +1,11 @@
 """How rows run."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
     field_validator,
+    model_validator,
 )
 
 from serve_app import constraints as c
@@ -50,7 +51,10 @@ class EngineSettings(Section):
     max_total_tokens: Annotated[c.Positive, Field(ge=2)] | None = None
     """Lowers the context length: prompt and answer together."""
     num_gpus: Resource | Literal["auto"] = "auto"
-    """GPUs per replica. `auto` is 1 if the cluster has a GPU, else 0."""
+    """GPUs per replica. `auto` is `tensor_parallel_size` or 1 if the cluster has a GPU, else 0."""
+    tensor_parallel_size: c.Positive | None = None
+    """Split each layer over this many processes, each with a GPU. Unset, it is `num_gpus` where
+    the model can be split. With `num_gpus: 0` the processes share the CPU."""
     preload_towers: bool = True
     """Put a vision tower on the GPU at start-up, and keep room there for reading images. With
     false the KV cache gets that room, and the first image may find none."""
@@ -64,3 +68,13 @@ class EngineSettings(Section):
         if isinstance(count, float) and count > 1 and not count.is_integer():
             raise ValueError("above 1 it must be a whole number")
         return count
+
+    @model_validator(mode="after")
+    def _a_card_for_each_rank(self) -> Self:
+        size = self.tensor_parallel_size or 1
+        if size > 1 and self.num_gpus not in ("auto", 0, size):
+            raise ValueError(
+                f"`tensor_parallel_size` is {size}, and each rank needs one whole GPU. Set "
+                f"`num_gpus: {size}`, or leave it out"
+            )
+        return self

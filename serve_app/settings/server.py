@@ -84,6 +84,11 @@ class Limits(Section):
     """A replica whose engine spends this long on one step is replaced."""
 
     @property
+    def patience_s(self) -> float:
+        """How long a process of a replica may be silent. Serve gives up on a replica after 30 s."""
+        return max(10, min(self.stuck_after_s, 45))
+
+    @property
     def rows_at_once(self) -> int:
         """The most of the queue that one request may hold."""
         return min(self.max_rows_per_request, self.max_pending_rows)

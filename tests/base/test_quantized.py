@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import save_file
 
 from serve_app.base.experts import expert_weights, stacked_experts
+from serve_app.base.lazy import weight_bytes
 from serve_app.base.linears import inner_linears, weight_matrix
 from serve_app.base.load import load_base
-from serve_app.base.quantized.parameter import QuantizedParameter, weight_bytes
+from serve_app.base.quantized.parameter import QuantizedParameter
 from serve_app.base.quantized.weight import QuantizedWeight
 from serve_app.errors import LoadError
 from serve_app.files.locate import locate
@@ -100,6 +101,31 @@ def test_each_format(tmp_path, scheme):
 )
 def test_experts_and_other_decoders(tmp_path, architecture, scheme):
     assert_served_packed(tmp_path, *save_with_twin(tmp_path, scheme, architecture))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "scheme"),
+    [
+        ("llama", "awq"),
+        ("llama", "gptq4_activation_order"),
+        ("qwen3_moe", "gptq4_activation_order"),
+        ("qwen3_moe", "block_fp8"),
+        ("mixtral", "nvfp4"),
+        ("gpt2", "gptq4"),
+    ],
+)
+def test_split_over_two_ranks(tmp_path, architecture, scheme):
+    packed, twin = save_with_twin(tmp_path, scheme, architecture)
+    adapters, models = save_adapters(tmp_path, twin, configs_for(tiny.load_model(twin)), packed)
+    with hosting(packed, adapters=adapters, tensor_parallel_size=2, num_gpus=0) as host:
+        assert {adapter.tier for adapter in host.info().adapters} == {"lowered"}
+        assert_pefts_tokens(host, models)
+        for ours, theirs in zip(
+            matrices(host.model.base.model), matrices(models["base"]), strict=True
+        ):
+            assert ours.is_packed
+            assert ours.shard.weight.numel() == theirs.numel() // 2
+            torch.testing.assert_close(ours.unpack(), theirs.data, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("scheme", ["awq", "w8a8", "block_fp8", "nvfp4"])

@@ -250,3 +250,24 @@ def test_a_gate_is_known_only_by_exactly_what_it_computes(function, activation):
         return function(gate) * up
 
     assert activation_of(gated) is activation
+
+
+def test_terms_on_the_latents_expansion(tmp_path):
+    """A shift and scales are exact too. PEFT's own layer needs whole keys and values."""
+    base = tiny.save_model(tmp_path / "base", "glm4_flash")
+    target = {"target_modules": ["kv_b_proj"]}
+    configs = {
+        "dora": tiny.lora(use_dora=True, **target),
+        "shifted": tiny.lora(lora_bias=True, **target),
+        "ia3": peft.IA3Config(feedforward_modules=[], **target),
+        "oft": peft.OFTConfig(oft_block_size=4, **target),
+    }
+    folders = {
+        n: tiny.save_adapter(tmp_path / n, base, each, strength=0.3) for n, each in configs.items()
+    }
+    prompt = list(range(10, 50))
+    with hosting(base, adapters=folders) as host:
+        found = tokens(host, *(request(prompt, name) for name in configs))
+        tiers = [each.tier for each in host.info().adapters]
+    assert found == [tiny.Reference(base, folder).tokens(prompt) for folder in folders.values()]
+    assert tiers == ["lowered", "lowered", "lowered", "padded"]

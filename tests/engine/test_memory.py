@@ -96,7 +96,7 @@ def test_check_prints_the_plan_that_a_replica_would_make(tmp_path, family, monke
     assert printed == pytest.approx(asdict(made), rel=0.002)
 
 
-def test_check_counts_shared_layers_once_and_says_what_latent_attention_costs(tmp_path):
+def test_check_counts_shared_layers_once_and_latent_attention_compressed(tmp_path):
     def check(family, *flags):
         folder = tiny.save_model(tmp_path / family, family)
         return CliRunner().invoke(app, ["check", str(folder), *flags]).stdout
@@ -106,7 +106,8 @@ def test_check_counts_shared_layers_once_and_says_what_latent_attention_costs(tm
     # Of its four layers, one keeps two heads of 24 for every token, and one two of 16 for a window.
     assert report["kv_bytes_per_token"] == 4 * 2 * (24 + 24)
     assert plan["window_bytes"] == plan["window_tokens"] * 4 * 2 * (16 + 16)
-    assert "6 times what its latent" in " ".join(check("deepseek_v3").split())
+    # Each of two layers keeps a latent of 12 and a rotary key of 8.
+    assert json.loads(check("deepseek_v3", "--json"))["kv_bytes_per_token"] == 4 * 2 * (12 + 8)
     assert "mamba_scan_forward" in check("jamba", "--gpu-memory=8")
 
 
@@ -250,7 +251,7 @@ def with_free_memory(monkeypatch, kv_tokens, base):
         plan = host.model.engines.default.limits.memory_plan
     kv_bytes = kv_tokens * plan.kv_bytes / plan.kv_tokens
     free = int(plan.activation_bytes + kv_bytes / 0.3 / 0.8)
-    monkeypatch.setattr(continuous, "free_bytes", lambda *_: free)
+    monkeypatch.setattr(continuous, "least_free_bytes", lambda *_: free)
 
 
 def test_a_replica_with_no_room_for_a_context_does_not_start(tmp_path, monkeypatch):
@@ -344,3 +345,19 @@ def test_the_plan_for_a_card_is_that_of_the_engine_that_would_run(tmp_path, arch
     )
     assert report["engine"] == engine
     assert bool(report["memory_plan"]["kv_tokens"]) == (engine == "continuous")
+
+
+def test_check_says_how_many_cards_a_70b_base_needs(tmp_path):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    hf.LlamaConfig(vocab_size=128256, **sizes, **heads).save_pretrained(tmp_path)
+
+    def check(*flags):
+        return CliRunner().invoke(app, ["check", str(tmp_path), *flags])
+
+    assert "It needs 8 such cards" in " ".join(check("--gpu-memory=24").stdout.split())
+    report = json.loads(check("--gpu-memory=80", "--set", "num_gpus=4", "--json").stdout)
+    assert (report["fits"], report["cards_needed"]) == (True, 2)
+    # The embedding and the head are whole on each card.
+    assert report["memory_plan"]["unsplit_bytes"] == pytest.approx(4.2e9, rel=0.01)
+    assert report["memory_plan"]["weights_bytes"] == pytest.approx(4.2e9 + 136.9e9 / 4, rel=0.01)

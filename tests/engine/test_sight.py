@@ -18,6 +18,7 @@ from serve_app.files.images import Picture
 from serve_app.files.locate import fetch
 from serve_app.files.resolve import resolve
 from serve_app.protocols.native import NativeExchange
+from serve_app.ranks.leader import Leader
 from serve_app.runtime import image_memory, served_model
 from serve_app.settings import parse_settings
 from serve_app.text.images import ImageProcessor
@@ -256,7 +257,9 @@ def test_a_card_keeps_room_for_images_unless_they_are_off(qwen, monkeypatch, mos
     def planned(gpus):
         settings = parse_settings({"model": qwen[0], "limits": {"max_images": most_images}})
         resolved = resolve(settings)
-        model = served_model.ServedModel(settings, resolved, fetch(resolved.model), gpus)
+        model = served_model.ServedModel(
+            settings, resolved, fetch(resolved.model), gpus, Leader(10)
+        )
         model.start([])
         return model.engines.default.limits.memory_plan.activation_bytes
 
@@ -264,3 +267,13 @@ def test_a_card_keeps_room_for_images_unless_they_are_off(qwen, monkeypatch, mos
     monkeypatch.setattr(served_model, "load_base", lambda files, _, *how: load_base(files, 0, *how))
     monkeypatch.setattr(image_memory, "peak_bytes", peak_bytes)
     assert planned(gpus=1) - planned(gpus=0) == (323_000_000 if most_images else 0)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
+def test_images_on_two_ranks(tmp_path, kind):
+    processor = sight.save_sighted(tmp_path / "base", kind)
+    mine = tiny.trained(sight.load(tmp_path / "base"), tiny.lora())
+    mine.save_pretrained(tmp_path / "mine")
+    with serving(tmp_path / "mine", num_gpus=0, tensor_parallel_size=2) as handler:
+        assert_answers(handler, {"mine": mine}, processor)
+        assert handler.host.info().adapters[0].engine == "continuous"

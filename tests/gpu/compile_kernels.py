@@ -37,6 +37,7 @@ MODELS = [
         ("attention", "shrink_experts", "project_experts"),
     ),
     ("gemma4_text", torch.bfloat16, WIDE_HEADS, "attention"),
+    ("deepseek_v3", torch.bfloat16, NARROW, ("attention", "rotate")),
 ]
 PACKED = ("quantized_product", "sum_splits", "unpack", "project_experts")
 
@@ -105,6 +106,8 @@ def compile_for(card, name, arguments):
 compiled = set()
 for base, kernels in models():
     for card, most_shared in SHARED_MEMORY.items():
+        if card == 75 and base.config.model_type == "deepseek_v3":
+            continue  # a latent of 512 does not fit a T4's shared memory, so PyTorch serves there
         for name, arguments in launches_of(base, kernels, card):
             built = compile_for(card, name, arguments)
             which = (card, base.config.model_type, base.dtype, name)

@@ -10,12 +10,12 @@ from transformers import GenerationConfig, Mxfp4Config, PreTrainedConfig, PreTra
 from transformers.pytorch_utils import Conv1D
 
 from serve_app.base.experts import weights_its_inputs
+from serve_app.base.lazy import held_bytes, is_packed, weight_bytes
 from serve_app.base.quantized import bitsandbytes
 from serve_app.base.quantized.bitsandbytes import BitsAndBytes
 from serve_app.base.quantized.checkpoint import OF_ACTIVATIONS, stack_llama4s_experts, state_dict_of
 from serve_app.base.quantized.choice import Mxfp4, forget_saved_format, saved_format, wanted_format
 from serve_app.base.quantized.format import Format, FormatError, SavedFormat
-from serve_app.base.quantized.parameter import QuantizedParameter, weight_bytes
 from serve_app.base.quantized.quantizer import PackedConfig
 from serve_app.base.quantized.rounding import Rounding
 from serve_app.base.report import saved_tensor_names
@@ -82,13 +82,13 @@ def load_model(
 
 def unquantized_experts(model: PreTrainedModel, form: Format | None) -> Iterator[Finding]:
     stacked = [p for name, p in model.named_parameters() if p.ndim == 3 and "experts" in name]
-    plain = [each for each in stacked if not isinstance(each, QuantizedParameter)]
+    plain = [each for each in stacked if not is_packed(each)]
     if not plain or form is None or isinstance(form, Mxfp4):
         return
     cause = "Experts stay packed only if all of a layer's are quantized alike"
     if isinstance(form, BitsAndBytes):
         cause = "Unlike `quantization: int4`, bitsandbytes does not quantize stacked experts"
-    share = sum(parameter.nbytes for parameter in plain) / weight_bytes(model)
+    share = sum(map(held_bytes, plain)) / weight_bytes(model)
     message = f"{cause}, so {share:.0%} of this model's bytes are unquantized experts."
     yield Finding(Code.UNQUANTIZED_EXPERTS, message)
 

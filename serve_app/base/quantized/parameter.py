@@ -1,28 +1,17 @@
-"""A quantized weight in the place of a model's parameter.
-
-To transformers and PEFT it is an ordinary tensor: each operation unpacks it, and nothing keeps the
-result. So they give the reference for any method, a layer at a time.
-"""
+"""A quantized weight in the place of a model's parameter."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from serve_app.base.lazy import LazyParameter
 from serve_app.base.quantized.weight import QuantizedWeight, join, stack
-from serve_app.private.torch import tree_map
 
 Read = Callable[[], QuantizedWeight]
-
-# These need no values. Nor do properties, but for those that the class defines.
-_ABOUT_THE_TENSOR = frozenset(
-    """__get__ __set__ __len__ __hash__ size dim numel nelement element_size is_floating_point
-    is_complex data_ptr untyped_storage new_empty new_zeros new_ones new_full
-    _has_compatible_shallow_copy_type""".split()
-)
 
 
 @dataclass
@@ -33,12 +22,8 @@ class _Store:
     nbytes: int
 
 
-class QuantizedParameter(nn.Parameter):
-    """A write turns it into an ordinary parameter, and changes no other view of the weight."""
-
+class QuantizedParameter(LazyParameter):
     store: _Store
-    placeholder: Tensor
-    """It has the shape, dtype and device. It is NaN, so no use of it goes unnoticed."""
     _is_transposed: bool
 
     @staticmethod
@@ -54,35 +39,13 @@ class QuantizedParameter(nn.Parameter):
         unpacked = self.store.read().unpack(self.dtype)
         return unpacked.mT.contiguous() if self._is_transposed else unpacked
 
-    def detach(self) -> "QuantizedParameter":
-        return _parameter(self.store, self.placeholder, self._is_transposed)
-
-    def __deepcopy__(self, copies: dict[int, object]) -> object:
-        return copies.setdefault(id(self), self.detach())
-
-    def requires_grad_(self, *_: Any, **__: Any) -> "QuantizedParameter":
-        return self
-
-    def contiguous(self, *_: Any, **__: Any) -> "QuantizedParameter":
-        return self
+    @property
+    def held_bytes(self) -> int:
+        return self.store.nbytes
 
     @property
-    def data(self) -> Tensor:
-        return self
-
-    @data.setter
-    def data(self, values: Tensor) -> None:
-        if isinstance(values, QuantizedParameter):
-            vars(self).update(vars(values))
-            return
-        vars(self).clear()
-        self.__class__ = nn.Parameter  # type: ignore[assignment]
-        self.data = values
-
-    def set_(self, values: Any) -> Tensor:  # type: ignore[override]
-        """PEFT sets stacked experts to themselves, in each forward pass."""
-        self.data = values
-        return self
+    def is_packed(self) -> bool:
+        return True
 
     def to(self, *args: Any, **kwargs: Any) -> "QuantizedParameter":
         nan = self.placeholder.new_full([], torch.nan).to(*args, **kwargs)
@@ -107,35 +70,6 @@ class QuantizedParameter(nn.Parameter):
             return expert.T if self._is_transposed else expert
         return self.unpack()[index]
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        name = func.__name__
-        if name in _ABOUT_THE_TENSOR:
-            return func(*_each_parameter(lambda each: each.placeholder, args), **kwargs)
-        if name in _REARRANGEMENTS:
-            rearranged = _REARRANGEMENTS[name](*args, **kwargs)
-            if rearranged is not None:
-                return rearranged
-        if _writes(name) and isinstance(args[0], cls):
-            args[0].data = args[0].unpack()
-        args, kwargs = _each_parameter(cls.unpack, (args, kwargs))
-        return func(*args, **kwargs)
-
-
-def weight_bytes(model: nn.Module) -> int:
-    """The memory that its parameters and buffers take."""
-    tensors = chain(model.parameters(), model.buffers())
-    plain = sum(each.nbytes for each in tensors if not isinstance(each, QuantizedParameter))
-    return plain + packed_bytes(model)
-
-
-def packed_bytes(model: nn.Module) -> int:
-    parameters = model.parameters()
-    return sum(each.store.nbytes for each in parameters if isinstance(each, QuantizedParameter))
-
 
 def hand_over(weight: Tensor, read: Read) -> None:
     """Free a packed weight, which kernels now hold. `read` must give back the same."""
@@ -153,18 +87,6 @@ def _parameter(store: _Store, placeholder: Tensor, is_transposed: bool) -> Quant
         store=store, placeholder=placeholder.detach(), _is_transposed=is_transposed
     )
     return parameter
-
-
-def _each_parameter(function: Callable[[QuantizedParameter], Tensor], values: Any) -> Any:
-    def convert(value: object) -> object:
-        return function(value) if isinstance(value, QuantizedParameter) else value
-
-    return tree_map(convert, values)
-
-
-def _writes(name: str) -> bool:
-    is_in_place = name.endswith("_") and not name.endswith("__")
-    return is_in_place or name in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__")
 
 
 def _combined(
@@ -202,7 +124,7 @@ def _transpose(tensor: Tensor, dim0: int, dim1: int) -> Tensor | None:
 
 
 # With these transformers stacks, fuses and splits weights while it loads them. They stay packed.
-_REARRANGEMENTS: dict[str, Callable[..., object]] = {
+QuantizedParameter.shortcuts = {
     "cat": _cat,
     "stack": _stack,
     "chunk": _chunk,

@@ -56,7 +56,7 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
                 if not isinstance(parameter, QuantizedParameter):
                     continue
                 if is_stacked(module):
-                    _group_by_inputs(parameter, stores_inputs_first(module))
+                    group_by_inputs(parameter, stores_inputs_first(module))
                 elif not is_linear(module):  # no kernel reads a packed embedding or router
                     parameter.data = parameter.unpack()
 
@@ -64,7 +64,7 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         return False
 
 
-def _group_by_inputs(experts: QuantizedParameter, has_inputs_first: bool) -> None:
+def group_by_inputs(experts: QuantizedParameter, has_inputs_first: bool) -> None:
     """Experts that were saved stacked were read as if their inputs came last."""
     by_outputs = (experts if has_inputs_first else experts.transposed()).packed()
     by_inputs = transposed(by_outputs) if by_outputs else None

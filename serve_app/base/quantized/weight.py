@@ -67,6 +67,15 @@ class QuantizedWeight:
     def of_outputs(self, outputs: slice) -> "QuantizedWeight":
         return self.map_outputs(lambda tensor: tensor[..., outputs, :])
 
+    def map_inputs(self, function: Callable[[Tensor], Tensor], group: int) -> "QuantizedWeight":
+        """Apply it to each tensor that runs along the inputs, in groups of this smaller size."""
+        grouped = {"scales": self.scales, "zeros": self.zeros}
+        tensors = {"codes": function(self.codes)}
+        for name, values in grouped.items():
+            if values is not None:
+                tensors[name] = function(values.repeat_interleave(self.group // group, dim=-1))
+        return self._with(tensors)
+
     def of_expert(self, expert: int) -> "QuantizedWeight":
         order = None if self.order is None else self.order[expert]
         return replace(self.map_outputs(lambda tensor: tensor[expert]), order=order)

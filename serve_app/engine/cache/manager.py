@@ -81,7 +81,8 @@ class CacheManager:
         return sum(self._windows.demand(each, spare) for each in sequences)
 
     def allocate(self, sequence: Sequence) -> None:
-        sequence.blocks += [self.pool.allocate() for _ in range(self.missing_blocks(sequence))]
+        while len(sequence.blocks) < sequence.needed_blocks:
+            sequence.blocks.append(self.pool.allocate())
 
     def has_states_for_drafts(self, running: list[Sequence]) -> bool:
         if self._states is None:

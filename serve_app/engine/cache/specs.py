@@ -1,7 +1,7 @@
 """What each layer keeps between steps."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 
 import torch
@@ -26,10 +26,21 @@ class AttentionSpec:
     softcap: float | None = None
     source: str | None = None
     """The earlier layer whose keys and values it reads, if it has none of its own."""
+    is_latent: bool = False
+    """Its values are the first part of its keys, and are not stored again."""
 
     @property
     def values_per_token(self) -> int:
-        return 0 if self.source else self.kv_heads * (self.head_size + self.value_size)
+        if self.source:
+            return 0
+        return self.kv_heads * (self.head_size + (0 if self.is_latent else self.value_size))
+
+    def can_split(self, ranks: int) -> bool:
+        shares_keys_evenly = self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0
+        return self.heads % ranks == 0 and shares_keys_evenly
+
+    def of_one_rank(self, ranks: int) -> "AttentionSpec":
+        return replace(self, heads=self.heads // ranks, kv_heads=max(1, self.kv_heads // ranks))
 
     def first_visible(self, position: int) -> int:
         if not self.window:
@@ -78,6 +89,11 @@ class CacheSpecs:
     states: Mapping[str, StateSpec] = field(default_factory=dict)
     long_after: int | None = None
     """With LongRoPE, all keys of a row change once it has more tokens than this."""
+
+    def of_one_rank(self, ranks: int) -> "CacheSpecs":
+        """Each rank attends with its own heads, and keeps every recurrent state."""
+        layers = {name: spec.of_one_rank(ranks) for name, spec in self.attention.items()}
+        return replace(self, attention=layers)
 
     @property
     def widest_window(self) -> int:

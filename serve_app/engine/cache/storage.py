@@ -54,7 +54,10 @@ class Cache:
             table = WINDOW_TABLE if spec.window and sizes.window_blocks else MAIN_TABLE
             shape = (sizes.pools[table] + 1, spec.kv_heads)
             keys = torch.empty(*shape, spec.head_size, BLOCK_SIZE, dtype=dtype, device=device)
-            values = keys.new_empty(*shape, BLOCK_SIZE, spec.value_size)
+            if spec.is_latent:
+                values = keys[:, :, : spec.value_size].mT
+            else:
+                values = keys.new_empty(*shape, BLOCK_SIZE, spec.value_size)
             self.layers[name] = LayerCache(spec, keys, values, table)
 
         self.states: dict[str, Tensor] = {}

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +13,8 @@ from transformers import PreTrainedModel
 from serve_app.adapters.adapter import Adapter, PeftAdapter, as_lowered
 from serve_app.adapters.heads.kinds import Reads
 from serve_app.adapters.peft.lowering import PREFIX_METHODS
-from serve_app.base.quantized.parameter import packed_bytes, weight_bytes
+from serve_app.base.lazy import packed_bytes, weight_bytes
+from serve_app.base.split.parameter import unsplit_bytes
 from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
 from serve_app.engine.cache.manager import CacheManager
 from serve_app.engine.cache.storage import CacheSizes
@@ -21,7 +23,7 @@ from serve_app.engine.continuous.sequence import Sequence, Work, adapters_of
 from serve_app.engine.continuous.speculation import Speculation
 from serve_app.engine.faults import is_out_of_memory, raise_if_fatal
 from serve_app.engine.interface import Admission, BatchStats, EngineLimits, Stats
-from serve_app.engine.memory import free_bytes, stranded_bytes
+from serve_app.engine.memory import least_free_bytes, stranded_bytes
 from serve_app.engine.memory_plan import MemoryPlan, demand_of, plan_memory, refuse_unless_it_fits
 from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
 from serve_app.engine.options import EngineOptions
@@ -32,6 +34,7 @@ from serve_app.engine.tasks.row import Row, Task, Turn, advance
 from serve_app.engine.tasks.sampling import lines_of
 from serve_app.errors import Fault, RequestError, UnsupportedError
 from serve_app.messages import Event
+from serve_app.ranks.group import RankError
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +79,8 @@ class ContinuousEngine:
 
     def forget(self, adapter: Adapter) -> None:
         if self.limits.memory_plan:
-            self.runner.adapters.forget(adapter.digest)
+            with suppress(RankError):  # the health check reports that
+                self.runner.forget(adapter.digest)
 
     def start(self, expects_padded_rows: bool = False) -> None:
         options = self._options
@@ -93,13 +97,13 @@ class ContinuousEngine:
             adapters=options.max_adapters,
             adapter_bytes=plan.adapter_bytes,
         )
-        self.runner = Runner(self.model, runner_limits)
+        self.runner = self.model.ranks.mirror(Runner, self.model, runner_limits)
         draft_tokens = self.model.free_tokens if options.speculation else 0
         device_type = self.model.kernels.device.type
         step_tokens = options.step_tokens_on(device_type)
         self.runner.warm_up(max(plan.rows, draft_tokens), step_tokens)
         if device_type == "cuda":
-            drop_graphs_unless_they_match(self.runner, runner_limits)
+            self.model.ranks.call(drop_graphs_unless_they_match, self.runner, runner_limits)
         if self.runner.graphs.shapes:
             self.reason += ", and its decode steps are replayed from graphs"
         window = self.model.cache_specs.widest_window
@@ -122,6 +126,8 @@ class ContinuousEngine:
             long_after=self.model.cache_specs.long_after,
             spans=tuple(row.images.spans) if row.images else (),
         )
+        for span in sequence.spans:
+            self.model.ranks.share(span)
         caches = self.scheduler.caches
         if sequence.overshoot and caches.window_demand([sequence]) > caches.window_capacity:
             message = "An image has more tokens than the KV cache has room for at once."
@@ -173,7 +179,10 @@ class ContinuousEngine:
             expects_padded_rows,
             is_packed,
         )
-        total = weights + free_bytes(device, self._options.gpu_share)
+        ranks = self.model.ranks
+        if ranks.size > 1:
+            demand = replace(demand, unsplit_bytes=unsplit_bytes(base))
+        total = weights + ranks.call(least_free_bytes, ranks, device, self._options.gpu_share)
         plan = plan_memory(total, device.type, demand)
         logger.info("Memory on %s, %s.", device, plan)
         if device.type == "cuda":
@@ -199,7 +208,7 @@ class ContinuousEngine:
             return self._read_late_tokens() + self._finish(work, outputs)
         events = self._read_late_tokens()
         if is_short_of_memory:
-            self.runner.adapters.drop_all_but({chunk.adapter for chunk in work.values()})
+            self.runner.drop_adapters_but({chunk.adapter for chunk in work.values()})
         if not others:
             return events + self._run(self.scheduler.shorten(first, len(work[first].tokens) // 2))
         items = [(each, each.with_its_token(chunk)) for each, chunk in work.items()]
@@ -270,7 +279,7 @@ class ContinuousEngine:
         late = task_class.advance_late(list(adding.values()), self.model.kernels)
         if late is None:
             return {}
-        self.runner.late_tokens = late.tokens
+        self.runner.take_late_tokens(late.tokens)
         for place, sequence in enumerate(adding):
             sequence.late_token = place
         self._late = _LateStep(work, adding, late.finish)

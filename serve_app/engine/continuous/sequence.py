@@ -21,7 +21,7 @@ class Chunk:
     """The digest of the one that they run on."""
     tokens: list[int]
     late_token: int | None = None
-    """If the device was still choosing the last of them: its place in `Runner.late_tokens`."""
+    """If the device was still choosing the last of them: its place among the late tokens."""
     start: int
     """The position of the first token. Virtual tokens count."""
     slot: int

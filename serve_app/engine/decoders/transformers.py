@@ -49,7 +49,7 @@ class TransformersDecoder:
         if specs.long_after:
             long_rope.install(self._model, specs.long_after, self._step)
         unhooked = leaves.fuse_gates(self._model, set(backbone.modules()), self._step)
-        attention.install(self._model, self._step)
+        unhooked -= attention.install(self._model, specs.attention, self._step)
         mixers.install(self._model, specs.states, self._step)
         experts.install(self._model, self._step)
         leaves.install(self._model, unhooked, self._step)

@@ -6,7 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import Adapter, LoweredAdapter, PeftAdapter, as_lowered
-from serve_app.base.quantized.parameter import weight_bytes
+from serve_app.base.lazy import weight_bytes
 from serve_app.engine.encoder.model import BatchedEncoder, Text
 from serve_app.engine.faults import raise_if_fatal
 from serve_app.engine.interface import Admission, EngineLimits, Stats

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from serve_app.adapters.adapter import Layer, SegmentedAdapter, TokenChange
 from serve_app.base.quantized.weight import QuantizedWeight
+from serve_app.base.split.shard import Shard
 
 Product = Callable[[Tensor], Tensor]
 """[tokens, inputs] to [tokens, outputs], through a weight matrix and its bias."""
@@ -50,6 +51,8 @@ class Projection:
     widths: Sequence[int]
     stack: tuple[int, ...] = ()
     """The axes that its matrices have in front: none, or one for the experts."""
+    shards: Sequence[Shard] = ()
+    """One for each part, if it is split over ranks. The sizes above are then this rank's."""
 
     def columns(self) -> list[slice]:
         """Each part's place in the output."""

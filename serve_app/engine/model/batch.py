@@ -3,7 +3,8 @@
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import groupby, takewhile
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -59,13 +60,11 @@ def segments_of(adapters: Sequence[DeviceAdapter], counts: Sequence[int]) -> lis
     """The segments of tokens that lie in this order, `counts[i]` of them with `adapters[i]`."""
     segments: list[Segment] = []
     end = 0
-    for adapter, count in zip(adapters, counts, strict=True):
+    with_tokens = filter(itemgetter(1), zip(adapters, counts, strict=True))
+    for adapter, run in groupby(with_tokens, key=itemgetter(0)):
         start = end
-        end += count
-        if segments and segments[-1].adapter is adapter:
-            start = segments.pop().tokens.start
-        if start < end:
-            segments.append(Segment(adapter, slice(start, end)))
+        end += sum(count for _, count in run)
+        segments.append(Segment(adapter, slice(start, end)))
     return segments
 
 

@@ -12,11 +12,19 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from serve_app.adapters.adapter import Layer, LinearChange, LoweredAdapter, TokenChange
+from serve_app.adapters.adapter import (
+    Layer,
+    LinearChange,
+    LoweredAdapter,
+    SegmentedAdapter,
+    TokenChange,
+)
 from serve_app.base.experts import stores_inputs_first
 from serve_app.base.linears import is_unquantized, joined_weight, linear_shape
 from serve_app.base.packed import drop_weight, hand_over_weight, with_weights
 from serve_app.base.quantized.parameter import QuantizedParameter, hand_over
+from serve_app.base.split.parameter import ranks_of, shard_of
+from serve_app.base.split.shard import Shard
 from serve_app.base.views import make_view
 from serve_app.engine.cache.tables import upload
 from serve_app.engine.kernels.contract import Kernels
@@ -34,8 +42,13 @@ from serve_app.engine.kernels.weights import (
     QuantizedWeights,
 )
 from serve_app.engine.model.batch import Batch
+from serve_app.engine.model.shards import own_change, own_layer
 from serve_app.engine.model.terms import pack_terms
 from serve_app.errors import UnsupportedError
+from serve_app.ranks.group import on_every_rank
+
+Rewrite = Callable[[LinearChange], Mapping[str, LinearChange]]
+"""From the change to one module, to the changes to the products that compute it."""
 
 _NO_TERM = [0] * COLUMNS
 
@@ -46,10 +59,13 @@ class AdaptableModules:
     def __init__(self, base: PreTrainedModel, kernels: Kernels) -> None:
         self.kernels = kernels
         self.model = make_view(base)
+        self.ranks = ranks_of(base)
         self._base = base
         self._views = [self.model]
         self._linears: list[Projection] = []
         self._norms: dict[str, Norm] = {}
+        self._shards: dict[str, Shard] = {}
+        self._rewrites: dict[str, Rewrite] = {}
         self._unpackers: dict[str, Callable[[], Tensor]] = {}
         """For each weight that the kernels hold, the way to get it back."""
 
@@ -58,9 +74,17 @@ class AdaptableModules:
         self._views.append(make_view(self.model))
         return self._views[-1]
 
+    def own_linear(self, name: str) -> nn.Module:
+        """The layer of this name, or this rank's shard of it."""
+        module = self.model.get_submodule(name)
+        shard = shard_of(module.get_parameter("weight"))
+        if shard:
+            self._shards[name] = shard
+        return shard or module
+
     def add_product(self, *names: str) -> Product:
         """Register modules that no term changes, such as the head."""
-        modules = [self.model.get_submodule(name) for name in names]
+        modules = list(map(self.own_linear, names))
         if len(modules) > 1 and not _can_fuse(modules):
             return partial(self._side_by_side, [self.add_product(name) for name in names])
         product = self.kernels.product(modules)
@@ -75,24 +99,29 @@ class AdaptableModules:
                 self._unpackers[f"{name}.weight"] = partial(
                     _unpacked, product, columns, is_transposed
                 )
-            elif is_unquantized(module):  # the kernels may have moved its weight beside the others
+            elif is_unquantized(module) and name not in self._shards:
+                # The kernels may have moved its weight beside the others.
                 for view in (self._base, *self._views):
                     view.get_submodule(name).weight.data = module.weight.data
         return product
 
     def add_linear(self, *names: str) -> Linear:
-        shapes = [linear_shape(self.model.get_submodule(name)) for name in names]
+        shapes = [linear_shape(self.own_linear(name)) for name in names]
         inputs, widths = zip(*shapes, strict=True)
         product = self.add_product(*names)
         linear = Linear(
-            index=self._count(), names=names, inputs=inputs[0], widths=widths, product=product
+            index=self._count(),
+            names=names,
+            inputs=inputs[0],
+            widths=widths,
+            product=product,
+            shards=[self._shards[name] for name in names if name in self._shards],
         )
         self._linears.append(linear)
         return linear
 
-    def add_router(self, name: str) -> Projection:
-        """A router multiplies by its weight itself, so the kernels only apply its terms."""
-        outputs, inputs = self.model.get_parameter(f"{name}.weight").shape
+    def add_terms(self, name: str, inputs: int, outputs: int) -> Projection:
+        """For a product that is computed elsewhere, as a router's. The kernels apply its terms."""
         linear = Projection(index=self._count(), names=[name], inputs=inputs, widths=[outputs])
         self._linears.append(linear)
         return linear
@@ -100,27 +129,39 @@ class AdaptableModules:
     def add_experts(self, module_name: str, weight_name: str) -> ExpertLinear:
         module = self.model.get_submodule(module_name)
         name = f"{module_name}.{weight_name}"
-        is_transposed = stores_inputs_first(module)
         weight = module.get_parameter(weight_name).data
+        bias = getattr(module, f"{weight_name}_bias", None)
+        is_transposed = stores_inputs_first(module)
+        shard = shard_of(weight)
+        if shard:
+            self._shards[name] = shard
+            weight, bias, is_transposed = shard.weight.data, shard.bias, False
         if is_transposed:
             weight = weight.mT
-        bias = getattr(module, f"{weight_name}_bias", None)
-        weights = self.kernels.stack(ExpertWeights(weight, bias))
-        if isinstance(weights, QuantizedWeights):
-            hand_over(weight, partial(weights.quantized, slice(None)))
-        elif isinstance(weights, PackedWeights):
-            self._unpackers[name] = partial(_unpacked, weights, slice(None), is_transposed)
-        experts, outputs, inputs = weight.shape
+        linear = self.add_stack(name, ExpertWeights(weight, bias))
+        if isinstance(linear.weights, QuantizedWeights):
+            hand_over(weight, partial(linear.weights.quantized, slice(None)))
+        elif isinstance(linear.weights, PackedWeights):
+            self._unpackers[name] = partial(_unpacked, linear.weights, slice(None), is_transposed)
+        return linear
+
+    def add_stack(self, name: str, stacked: ExpertWeights) -> ExpertLinear:
+        count, outputs, inputs = stacked.weight.shape
         linear = ExpertLinear(
             index=self._count(),
             names=[name],
             inputs=inputs,
             widths=[outputs],
-            stack=(experts,),
-            weights=weights,
+            stack=(count,),
+            shards=[self._shards[name]] if name in self._shards else [],
+            weights=self.kernels.stack(stacked),
         )
         self._linears.append(linear)
         return linear
+
+    def add_rewrite(self, name: str, rewrite: Rewrite) -> None:
+        """For a module that is never called, since other products stand for it."""
+        self._rewrites[name] = rewrite
 
     def add_norm(self, name: str, epsilon: float, offset: float = 0) -> Norm:
         """If the module has no weight, neither has the Norm."""
@@ -139,14 +180,29 @@ class AdaptableModules:
         """Free our own views' packed weights. The probe then shows that none is still read."""
         for view in self._views:
             for name in self._unpackers:
-                drop_weight(view, name)
+                if not shard_of(view.get_parameter(name)):
+                    drop_weight(view, name)
 
+    @on_every_rank
     def take_over_weights(self) -> None:
         """Free the base's packed weights, so that the kernels hold the only copy."""
         for name, unpack in self._unpackers.items():
-            hand_over_weight(self._base, name, unpack)
+            shard = shard_of(self._base.get_parameter(name))
+            if shard:
+                hand_over_weight(shard, "weight", unpack)
+            else:
+                hand_over_weight(self._base, name, unpack)
 
     def project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
+        if not linear.shards:
+            return self._project(x, linear, batch)
+        shard = linear.shards[0]
+        self.kernels.synchronize()
+        out = self._project(shard.inputs(x), linear, batch)
+        self.kernels.synchronize()
+        return shard.outputs(out)
+
+    def _project(self, x: Tensor, linear: Linear, batch: Batch) -> Tensor:
         out = self.kernels.project(x, linear, batch)
         if batch.has_peft_layers:
             for name, columns in zip(linear.names, linear.columns(), strict=True):
@@ -178,7 +234,10 @@ class AdaptableModules:
         """The slow part of bringing an adapter to the device. Any thread may do it."""
         if isinstance(adapter, PackedAdapter):
             return adapter
-        other_linears = dict(adapter.linears)
+        return self.ranks.mirror(self._pack, adapter)
+
+    def _pack(self, adapter: LoweredAdapter) -> PackedAdapter:
+        other_linears = self._own_changes(adapter)
         changes = {}
         for linear in self._linears:
             parts = [self._take_change(other_linears, name, linear) for name in linear.names]
@@ -209,6 +268,8 @@ class AdaptableModules:
         layers = dict(packed.layers)
         layers |= {name: self._scaling_layer(name, each) for name, each in packed.linears.items()}
         layers |= {name: self._norm_layer(name, each) for name, each in packed.norms.items()}
+        for name in layers.keys() & self._shards.keys():
+            layers[name] = own_layer(layers[name], self._shards[name])
         head = packed.head
         return DeviceAdapter(
             vocabulary_size=packed.vocabulary_size,
@@ -223,6 +284,20 @@ class AdaptableModules:
             prompt=None if packed.prompt is None else packed.prompt.to(device),
             prefix=None if packed.prefix is None else packed.prefix.to(device),
         )
+
+    def _own_changes(self, adapter: LoweredAdapter) -> dict[str, LinearChange]:
+        """As this rank's products take them."""
+        changes = dict(adapter.linears)
+        for name in changes.keys() & self._shards.keys():
+            changes[name] = own_change(changes[name], self._shards[name])
+        layers = adapter.layers if isinstance(adapter, SegmentedAdapter) else {}
+        for name, rewrite in self._rewrites.items():
+            # One adapter's terms are applied to all of a row's cached tokens, as they are read.
+            if name in layers or (name in changes and adapter.invocation):
+                raise UnsupportedError(f"it changes {name} by more than one term for all tokens")
+            if name in changes:
+                changes |= rewrite(changes.pop(name))
+        return changes
 
     def _side_by_side(self, products: list[Product], x: Tensor) -> Tensor:
         outputs = [product(x) for product in products]

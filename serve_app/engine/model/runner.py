@@ -1,7 +1,7 @@
 """Chunks in, hidden states out."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import LoweredAdapter, base_adapter
 from serve_app.base.quantized.bitsandbytes import rounds_its_inputs
+from serve_app.base.split.parameter import ranks_of
 from serve_app.base.towers import placeholders_read_as_padding
 from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
 from serve_app.engine.cache.storage import Cache, CacheSizes
@@ -23,6 +24,7 @@ from serve_app.engine.model.batch import Batch, segments_of
 from serve_app.engine.model.ends import Embedding
 from serve_app.engine.model.graphs import StepGraphs
 from serve_app.engine.model.modules import AdaptableModules
+from serve_app.ranks.group import on_every_rank
 
 Adapters = Mapping[str, LoweredAdapter]
 """By the digests that chunks name."""
@@ -36,7 +38,8 @@ class BatchedModel:
     @torch.inference_mode()
     def __init__(self, base: PreTrainedModel, kernels: Kernels) -> None:
         self.kernels = kernels
-        self.cache_specs = cache_specs(base)
+        self.ranks = ranks_of(base)
+        self.cache_specs = cache_specs(base).of_one_rank(self.ranks.size)
         self.swapped_tokens = placeholders_read_as_padding(base)
         self.modules = AdaptableModules(base, kernels)
         self.embedding = Embedding(self.modules)
@@ -68,6 +71,7 @@ class Runner:
     @torch.inference_mode()
     def __init__(self, model: BatchedModel, limits: RunnerLimits) -> None:
         self.model = model
+        self.ranks = model.ranks
         kernels = model.kernels
         self.cache = Cache(model.cache_specs, limits.cache, kernels.model_dtype, kernels.device)
         self.adapters = AdapterCache(model.modules, limits.adapters, limits.adapter_bytes)
@@ -84,9 +88,23 @@ class Runner:
             outputs=1,
         )
         self.graphs = StepGraphs(kernels, self._tables, self._padding)
-        self.late_tokens = torch.empty(0)
-        """Those that the last step chose, which the next one's chunks may refer to."""
+        self._late_tokens = torch.empty(0)
 
+    @on_every_rank
+    def take_late_tokens(self, tokens: Tensor) -> None:
+        """Those that the last step chose, which the next one's chunks may refer to."""
+        self._late_tokens = tokens
+
+    @on_every_rank
+    def forget(self, digest: str) -> None:
+        """Any thread may call it."""
+        self.adapters.forget(digest)
+
+    @on_every_rank
+    def drop_adapters_but(self, digests: Collection[str]) -> None:
+        self.adapters.drop_all_but(digests)
+
+    @on_every_rank
     @torch.inference_mode()
     def warm_up(self, rows: int, prompt_tokens: int) -> None:
         """Record the graphs and compile the kernels, so that no request has to wait for either."""
@@ -103,6 +121,7 @@ class Runner:
         logits = self.logits(hidden[:1], [self._padding], {self.base.digest: self.base})
         kernels.sample(logits, [Draw(base.vocabulary_size, 1)])
 
+    @on_every_rank
     @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk], named: Adapters, replay: bool = True) -> Tensor:
         """The hidden states of each chunk's outputs, in order. Running it again is harmless."""
@@ -140,7 +159,10 @@ class Runner:
 
     @torch.inference_mode()
     def logits(self, hidden: Tensor, chunks: Sequence[Chunk], named: Adapters) -> Tensor:
-        """For the chunks' outputs: [outputs, largest vocabulary], -inf past a row's vocabulary."""
+        """For the chunks' outputs: [outputs, largest vocabulary], -inf past a row's vocabulary.
+
+        Only rank 0 computes them.
+        """
         if not len(hidden):
             return torch.empty(0, 0)
         adapters = self.adapters.fetch([named[chunk.adapter] for chunk in chunks])
@@ -161,7 +183,7 @@ class Runner:
         if not places:
             return
         place, source = upload(places + sources, self.model.kernels.device).view(2, -1)
-        tokens = self.late_tokens[source]
+        tokens = self._late_tokens[source]
         for token, read_as in self.model.swapped_tokens.items():
             tokens.masked_fill_(tokens == token, read_as)
         batch.tokens.index_copy_(0, place, tokens)
@@ -181,6 +203,6 @@ class Runner:
         blocks = self._tables.tensor[:, chunk.slot, positions // BLOCK_SIZE]
         layers = self.cache.layers.values()
         for layer, trained in zip(layers, prefix[positions].unbind(1), strict=True):
-            heads = trained.unflatten(-1, (layer.spec.kv_heads, layer.spec.head_size))
-            keys, values = heads.unbind(1)
+            heads = trained.unflatten(-1, (-1, layer.spec.head_size))
+            keys, values = heads[:, :, self.ranks.own_heads(heads.shape[2])].unbind(1)
             layer.write(blocks[layer.table], positions % BLOCK_SIZE, keys, values)

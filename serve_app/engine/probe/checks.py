@@ -19,12 +19,12 @@ from serve_app.adapters.peft.lowering import lower, why_never_batched
 from serve_app.base.encoders import is_encoder
 from serve_app.base.experts import is_mixture
 from serve_app.base.views import make_view
-from serve_app.engine.faults import is_out_of_memory, raise_if_fatal
+from serve_app.engine.faults import reason_for
 from serve_app.engine.interface import Admission
 from serve_app.engine.probe.loras import fill_lora, random_lora, with_empty_lora
 from serve_app.engine.probe.runs import Batched, Case, Run, run_side_by_side
 from serve_app.engine.reference import is_narrow, peft_logits, relative_error, tolerance
-from serve_app.errors import UnsupportedError, summary
+from serve_app.errors import UnsupportedError
 
 # For each row, where its chunk ends in each step. Together they cover a prefill in two chunks, a
 # block boundary, decoding beside a prefill, decoding alone, and a CUDA graph on new inputs.
@@ -102,19 +102,6 @@ def lower_and_check(whole: PeftAdapter, base: PreTrainedModel, model: Batched) -
     except Exception as error:
         raise UnsupportedError(reason_for(error)) from None
     return replace(admission, reason=f"{admission.reason}; once lowered, {problem}")
-
-
-def reason_for(error: Exception) -> str:
-    """Why a probe failed, as a phrase that can follow 'because'.
-
-    Running out of memory says nothing of the kernels or the adapter, so it is raised again.
-    """
-    raise_if_fatal(error)
-    if is_out_of_memory(error):
-        raise error
-    if isinstance(error, UnsupportedError):
-        return str(error)
-    return f"the probe raised {summary(error, 200)}"
 
 
 def _try_to_lower(

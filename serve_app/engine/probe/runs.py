@@ -53,7 +53,7 @@ def run_side_by_side(model: Batched, cases: Sequence[Case], graphs: bool) -> lis
         context_length=width * BLOCK_SIZE,
         adapters=2 * len(cases),
     )
-    runner = Runner(model, limits)
+    runner = model.ranks.mirror(Runner, model, limits)
     if graphs:
         runner.warm_up(2 * len(cases), _RECORDED_PROMPT_TOKENS)
     rows = [

@@ -13,6 +13,7 @@ _INCOMPLETE = "\ufffd"
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 _MAX_CONTEXT_TOKENS = 8
 _MAX_HELD_TOKENS = 64
+_REMEMBERED_TOKENS = 2**16
 _SETTLED = re.compile(r".*[^ ]{3}", re.DOTALL)  # no rule reaches further past a space than " n't"
 
 
@@ -26,7 +27,8 @@ class Vocabulary:
         self.added_ids = {t.content: i for i, t in tokenizer.added_tokens_decoder.items()}
         """The tokens that were added to the vocabulary, special or not, by their text."""
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
-        self._spelling = lru_cache(maxsize=2**16)(self._spell)
+        self._plain_token = lru_cache(_REMEMBERED_TOKENS)(self._make_token)
+        self._decode_one = lru_cache(_REMEMBERED_TOKENS)(lambda i: self._decode([i], True))
         self._size = len(tokenizer)
         spaced = tokenizer.encode("a .", add_special_tokens=False)
         decode = partial(tokenizer.decode, spaced)
@@ -42,9 +44,9 @@ class Vocabulary:
     def decode(self, ids: Sequence[int], keep: Set[int] = frozenset()) -> str:
         """Special tokens are left out, except those in `keep`."""
         known = [i for i in ids if i < self._size]  # embeddings are often padded past the tokens
-        if not any(i in keep for i in known):
-            return self._decode(known, True)
-        return self._decode([i for i in known if i in keep or i not in self.special_ids], False)
+        if not keep.isdisjoint(known):
+            return self._decode([i for i in known if i in keep or i not in self.special_ids], False)
+        return self._decode_one(known[0]) if len(known) == 1 else self._decode(known, True)
 
     def _decode(self, ids: list[int], skip_special: bool) -> str:
         return str(
@@ -59,11 +61,16 @@ class Vocabulary:
         logprob: float | None = None,
         likeliest: Sequence[tuple[int, float]] = (),
     ) -> Token:
+        token = self._plain_token(token_id)
+        if logprob is None:
+            return token
         alternatives = [self.token(*pair) for pair in likeliest]
-        special = token_id in self.special_ids
-        text = self._spelling(token_id)
+        return Token(token_id, token.text, token.special, logprob, alternatives, token.fragment)
+
+    def _make_token(self, token_id: int) -> Token:
+        text = self._spell(token_id)
         fragment = self._bytes(token_id) if _INCOMPLETE in text else None
-        return Token(token_id, text, special, logprob, alternatives, fragment)
+        return Token(token_id, text, token_id in self.special_ids, fragment=fragment)
 
     def _bytes(self, token_id: int) -> bytes | None:
         """SentencePiece names a byte <0xE4>, and a byte-level vocabulary gives each a letter."""

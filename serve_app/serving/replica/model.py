@@ -19,7 +19,7 @@ from serve_app.serving.observe.metrics import LoadMetrics, Snapshot
 from serve_app.serving.registry_actor import RegistryAddress, link_to_registry
 from serve_app.serving.replica.overrides import lost_options
 from serve_app.serving.replica.watchdog import start_watchdog
-from serve_app.serving.wire.messages import ADAPTERS, MODEL, ROWS, Group, Reply
+from serve_app.serving.wire.messages import ADAPTERS, MODEL, ROWS, Declined, Group, Reply
 from serve_app.serving.wire.placement import adapter_key
 from serve_app.serving.wire.streams import EventStreams
 from serve_app.settings import Settings
@@ -27,7 +27,6 @@ from serve_app.settings import Settings
 logger = logging.getLogger(__name__)
 
 _AVOID_THIS_REPLICA = 10**9
-_PATIENCE_S = 45  # Serve gives up on a silent replica after 30 s
 _UPDATE_WAIT_S = 1
 
 
@@ -60,7 +59,7 @@ class Model:
         self._streams = EventStreams(
             self._host, batching.stream_interval_s, batching.max_stream_slowdown
         )
-        start_watchdog(min(settings.limits.stuck_after_s, _PATIENCE_S))
+        start_watchdog(settings.limits.patience_s)
         self._metrics = LoadMetrics()
         self._received = self._received_when_sampled = 0
         self._updates = ThreadPoolExecutor(1, "update")
@@ -100,6 +99,9 @@ class Model:
         return await asyncio.wrap_future(self._updates.submit(lambda: self._host.update_error))
 
     async def generate(self, group: Group) -> AsyncIterator[Reply]:
+        if self._host.failure():
+            yield Declined()
+            return
         self._received += len(group.rows)
         async with aclosing(self._streams.run(group)) as replies:
             async for reply in replies:

@@ -126,6 +126,8 @@ class Job:
             row.has_compiled = True
         elif event is Lost.WITH_A_WITHDRAWN_CALL:
             self._send(row)
+        elif event is Lost.DECLINED:  # it was not tried, so it keeps its retries
+            self._send(row, RETRY_AFTER_S)
         elif event is Lost.WHILE_IT_RAN and row.may_be_compiling:
             message = (
                 "The replica was lost while it read this request's grammar, so it is not retried."

@@ -17,7 +17,7 @@ from ray.serve.handle import DeploymentHandle
 
 from serve_app.errors import Fault, RequestError, for_the_log
 from serve_app.messages import Event, Failure, RowSpec, is_last
-from serve_app.serving.wire.messages import Accepted, Group
+from serve_app.serving.wire.messages import Accepted, Declined, Group
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +48,7 @@ class Lost(Enum):
     WHILE_IT_RAN = auto()
     WITH_A_WITHDRAWN_CALL = auto()
     """It had joined a call that this ingress was cancelling. Nothing is wrong with the replica."""
+    DECLINED = auto()
 
 
 @dataclass
@@ -130,6 +131,9 @@ class ModelLink:
             async for reply in replies:
                 if isinstance(reply, Accepted):
                     end = self._accept(group, reply.stream_id)
+                    continue
+                if isinstance(reply, Declined):
+                    end = Lost.DECLINED
                     continue
                 has_strays = self._deliver(reply)
                 is_awaited = self._unanswered or self._rows_of(group.id)

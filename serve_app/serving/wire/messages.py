@@ -35,4 +35,9 @@ class Accepted:
     """The group whose call brings this group's events."""
 
 
-Reply = Accepted | list[Event]
+@dataclass(frozen=True)
+class Declined:
+    """The only message of a replica that has failed, and that Serve has yet to replace."""
+
+
+Reply = Accepted | Declined | list[Event]

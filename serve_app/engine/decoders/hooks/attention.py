@@ -1,6 +1,7 @@
 """transformers' attention interface becomes `Kernels.attend`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from serve_app.base.towers import backbone_of
 from serve_app.engine.cache.specs import AttentionSpec
-from serve_app.engine.decoders.hooks import images
+from serve_app.engine.cache.storage import LayerCache
+from serve_app.engine.decoders.hooks import images, latent
 from serve_app.engine.decoders.hooks.step import Step
 from serve_app.engine.process import register_attention
 from serve_app.errors import UnsupportedError
@@ -39,27 +41,42 @@ def survey(view: PreTrainedModel) -> dict[str, AttentionSpec]:
         source = next((other for other, seen in keys_seen.items() if seen is key), None)
         keys_seen[name] = key
         specs[name] = _spec(module, query, key, value, source, *args, **kwargs)
+        value_size = value.shape[3]
+        if latent.is_latent(module):
+            specs[name] = replace(specs[name], is_latent=True)
+            value_size = module.v_head_dim
         if source and specs[source].window != specs[name].window:
             raise UnsupportedError("layers with different windows share a cache")
-        return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
+        return value.new_zeros(1, query.shape[2], query.shape[1], value_size), None
 
     _redirect(view, note)
     return specs
 
 
-def install(view: PreTrainedModel, step: Step) -> None:
+def install(
+    view: PreTrainedModel, specs: Mapping[str, AttentionSpec], step: Step
+) -> set[nn.Module]:
+    """Returns the linear layers that it has taken over."""
+    modules = {name: view.get_submodule(name) for name, spec in specs.items() if spec.is_latent}
+    expansions = {
+        name: latent.Expansion(name, module, specs[name].heads, step)
+        for name, module in modules.items()
+    }
     # Llama 4 scales some layers' queries by position, which it would count from the batch's start.
     tuning: list[Any] = [
         each for each in view.modules() if getattr(each, "attn_temperature_tuning", False)
     ]
     for module in tuning:
         module.attn_temperature_tuning = False
-    _redirect(view, partial(_attend, step, {module for module in tuning if not module.use_rope}))
+    scaled_by_position = {module for module in tuning if not module.use_rope}
+    _redirect(view, partial(_attend, step, scaled_by_position, expansions))
+    return {module.get_submodule(latent.EXPANSION) for module in modules.values()}
 
 
 def _attend(
     step: Step,
     scaled_by_position: set[nn.Module],
+    expansions: Mapping[str, latent.Expansion],
     name: str,
     module: Any,
     query: Tensor,
@@ -74,13 +91,38 @@ def _attend(
     if module in scaled_by_position:
         steps = ((batch.positions.float() + 1) / module.floor_scale).floor()
         query = (query * (steps.log1p() * module.attn_scale + 1)[:, None]).to(query.dtype)
+    # Under tensor parallelism, a module whose projections are gathered brings every rank's heads.
+    ranks = step.modules.ranks
+    has_all_heads = query.shape[1] > cache.spec.heads
+    if has_all_heads:
+        query, key, value = (
+            each[:, ranks.own_heads(each.shape[1])] for each in (query, key, value)
+        )
+    sinks = None if s_aux is None else s_aux[ranks.own_heads(len(s_aux))].float()
+    if name in expansions:
+        routing = expansions[name].routing()
+        query = expansions[name].into_the_latent(query, routing)
+        attended = _attend_to_the_cache(step, cache, query, key, value, sinks)
+        out = expansions[name].out_of_the_latent(attended, routing)
+    else:
+        out = _attend_to_the_cache(step, cache, query, key, value, sinks)
+    heads = cache.spec.heads
+    if has_all_heads:
+        out = ranks.gather_columns(out)
+        heads *= ranks.size
+    return step.returned(out, value).view(1, batch.size, heads, -1), None
+
+
+def _attend_to_the_cache(
+    step: Step, cache: LayerCache, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+) -> Tensor:
+    batch = step.batch
     parts = (query,) if cache.spec.source else (query, key, value)
     qkv = torch.cat([part.transpose(1, 2).reshape(batch.size, -1) for part in parts], dim=1)
-    sinks = None if s_aux is None else s_aux.float()
     out = step.kernels.attend(step.lines(qkv), cache, batch, sinks=sinks)
     if batch.images:
         images.attend_ahead(query[0].transpose(0, 1), out, cache, batch)
-    return step.returned(out, value).view(1, batch.size, cache.spec.heads, -1), None
+    return out
 
 
 def _redirect(view: PreTrainedModel, attend: Attend) -> None:
@@ -92,6 +134,8 @@ def _redirect(view: PreTrainedModel, attend: Attend) -> None:
             set_attention(config, _IMPLEMENTATION)
             # GPT-2 searches its input for this token, which makes the host wait for a GPU.
             config.pad_token_id = None
+        if module in inside and latent.is_latent(module):
+            latent.keep_compressed(module)
         if module in inside:
             vars(module)["paged_attention"] = partial(attend, name)
 
@@ -124,7 +168,7 @@ def _spec(
         kv_heads=key.shape[1],
         head_size=key.shape[3],
         value_size=value.shape[3],
-        scale=key.shape[3] ** -0.5 if scaling is None else scaling,
+        scale=query.shape[3] ** -0.5 if scaling is None else scaling,
         window=window,
         is_chunked=is_chunked,
         softcap=softcap,

@@ -34,7 +34,9 @@ def install(view: nn.Module, step: Step) -> None:
 
 
 def install_router(name: str, router: Any, step: Step) -> None:
-    router.forward = partial(_route, step, step.modules.add_router(name), router.forward)
+    outputs, inputs = router.weight.shape
+    linear = step.modules.add_terms(name, inputs, outputs)
+    router.forward = partial(_route, step, linear, router.forward)
 
 
 class _Experts:
@@ -59,14 +61,20 @@ class _Experts:
             inner = step.kernels.gate(inner, self._activation)
         else:
             inner = self._own_activation(inner).to(x.dtype).contiguous()
-        out = project(inner, self._down)
+        shard = next(iter(self._down.shards), None)
+        out = project(shard.inputs(inner) if shard else inner, self._down)
         if getattr(self._module, "has_post_expert_norm", False):
+            if shard:
+                out = shard.outputs(out)
+                shard = None
             experts = top_k_index.flatten()[routing.choices]
             out = norm_after_experts(self._module, out, experts)
         if not weights_its_inputs(self._module):
             out *= weights
         by_token = out.index_select(0, routing.lines).view(*top_k_index.shape, -1)
-        return step.returned(by_token.sum(1), hidden_states)
+        out = by_token.sum(1)
+        # Ranks join their results last, when each token has a single line.
+        return step.returned(shard.outputs(out) if shard else out, hidden_states)
 
     def _own_activation(self, x: Tensor) -> Tensor:
         module = self._module

@@ -23,18 +23,23 @@ _TRIAL_WIDTH = 32
 
 def install(name: str, module: Any, step: Step) -> list[nn.Module]:
     """Returns the linear layers that it has taken over: none, unless `module` is such an MLP."""
-    parts: list[Any] = [children_of(module).get(part) for part in _PARTS]
-    if not all(map(is_linear, parts)):
-        return []
-    if set(module.parameters()) != {weight for part in parts for weight in part.parameters()}:
-        return []
-    activation = activation_of(partial(_between_the_products, module))
+    activation = activation_in(module)
     if activation is None:
         return []
     gate_up = step.modules.add_linear(f"{name}.gate_proj", f"{name}.up_proj")
     down = step.modules.add_linear(f"{name}.down_proj")
     module.forward = partial(_run, step, gate_up, activation, down)
-    return parts
+    return [module.get_submodule(part) for part in _PARTS]
+
+
+def activation_in(module: Any) -> Activation | None:
+    """None unless `module` is such an MLP."""
+    parts: list[Any] = [children_of(module).get(part) for part in _PARTS]
+    if not all(map(is_linear, parts)):
+        return None
+    if set(module.parameters()) != {weight for part in parts for weight in part.parameters()}:
+        return None
+    return activation_of(partial(_between_the_products, module))
 
 
 def activation_of(function: Callable[[Tensor], Tensor]) -> Activation | None:

@@ -15,7 +15,7 @@ def install(name: str, module: Any, step: Step) -> None:
 
 def _project(step: Step, linear: Linear, x: Tensor) -> Tensor:
     lines = step.lines(x)
-    if lines.shape[1] != linear.inputs:
+    if not linear.shards and lines.shape[1] != linear.inputs:
         raise ValueError(f"{linear.names[0]} does not get one line for each token")
     out = step.modules.project(lines, linear, step.batch)
     return step.returned(out, x).view(*x.shape[:-1], -1)

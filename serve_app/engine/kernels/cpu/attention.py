@@ -12,10 +12,11 @@ from serve_app.engine.kernels.cpu.scalars import (
     from_bits,
     integers,
     largest,
+    load,
     maximum,
     store,
 )
-from serve_app.engine.kernels.cpu.target import ITEM_BYTES, LANES, PANEL
+from serve_app.engine.kernels.cpu.target import FLOAT32, ITEM_BYTES, LANES, PANEL
 from serve_app.engine.kernels.cpu.threads import (
     HEADER,
     Argument,
@@ -88,6 +89,59 @@ def scratch_floats(rows: int, head_size: int, table_width: int) -> int:
     return rows * (2 * (head_size + PANEL) + table_width * BLOCK_SIZE + 2 * LANES)
 
 
+@compiled
+def _weigh_values(
+    kind: int, stream: Any, tokens: int, shares: Any, results: Any, size: int
+) -> None:
+    """Add up the values of so many `tokens`, for each row by its shares."""
+    scores, score_stride, rows = shares
+    out, stride = results
+    item = ITEM_BYTES[kind]
+    blocks = -(-tokens // BLOCK_SIZE)
+    for block in range(blocks):
+        here = _head_in(stream, blocks + block)
+        upcoming = _head_in(stream, blocks + block + _BLOCKS_AHEAD)
+        written = min(BLOCK_SIZE, tokens - block * BLOCK_SIZE)  # later slots may hold NaN
+        for i in range(0, size, PANEL):
+            multiply(
+                kind, scores + block * BLOCK_SIZE, score_stride, rows, here + i * item,
+                size * item, written, out + i, stride, PANEL, block > 0, upcoming + i * item,
+            )  # fmt: skip
+
+
+def latent_scratch_floats(rows: int, value_size: int) -> int:
+    """What `_weigh_latents` needs besides."""
+    return value_size * BLOCK_SIZE + (value_size + BLOCK_SIZE) * (rows + PANEL)
+
+
+@compiled
+def _weigh_latents(
+    kind: int, stream: Any, tokens: int, shares: Any, results: Any, size: int, scratch: int
+) -> None:
+    """A latent's values lie in its keys, with their tokens last. So the product is transposed."""
+    scores, score_stride, rows = shares
+    columns = -(-rows // PANEL) * PANEL
+    turned = floats(scratch)
+    latents = turned + BLOCK_SIZE * columns
+    sums = latents + size * BLOCK_SIZE
+    for block in range(-(-tokens // BLOCK_SIZE)):
+        written = min(BLOCK_SIZE, tokens - block * BLOCK_SIZE)  # later slots may hold NaN
+        load(kind, _head_in(stream, block), latents, size * BLOCK_SIZE)
+        for token in range(written):
+            for row in range(columns):
+                at = min(row, rows - 1) * score_stride + block * BLOCK_SIZE + token
+                turned[token * columns + row] = scores[at]
+        for i in range(0, columns, PANEL):
+            multiply(
+                FLOAT32, latents, BLOCK_SIZE, size, scratch + 4 * i, 4 * columns, written,
+                sums + i, columns, PANEL, block > 0, scratch,
+            )  # fmt: skip
+    out, stride = results
+    for row in range(rows):
+        for i in range(size):
+            out[row * stride + i] = sums[i * columns + row]
+
+
 class AttendArguments(NamedTuple):
     out: Argument
     qkv: Argument
@@ -109,6 +163,7 @@ class AttendArguments(NamedTuple):
     size: Argument
     value_size: Argument
     writes: Argument
+    is_latent: Argument
     scale: Argument
     sinks: Argument
     window: Argument
@@ -140,6 +195,8 @@ def attend(launch: Pointer) -> None:
             at = integers(args.kv_blocks)[token] * args.kv_heads + kv_head
             offset = integers(args.positions)[token] % BLOCK_SIZE
             store(args.kind, args.keys + at * key_bytes + offset * item, BLOCK_SIZE, key, args.size)
+            if args.is_latent:
+                continue
             value = token_qkv + (width - (args.kv_heads - kv_head) * args.value_size)
             place = args.values + at * value_bytes + offset * args.value_size * item
             store(args.kind, place, 1, value, args.value_size)
@@ -198,16 +255,17 @@ def attend(launch: Pointer) -> None:
                 sink = floats(args.sinks)[kv_head * group + row % group]
             row_scores = scores + row * score_stride
             totals[row] = _softmax(row_scores, count, start, seen, from_bits(args.softcap), sink)
-        for block in range(first, last + 1):
-            here = _head_in(stream, blocks + block - first)
-            upcoming = _head_in(stream, blocks + block - first + _BLOCKS_AHEAD)
-            written = min(BLOCK_SIZE, end - block * BLOCK_SIZE)  # later slots may hold NaN
-            for i in range(0, args.value_size, PANEL):
-                multiply(
-                    args.kind, scores + (block - first) * BLOCK_SIZE, score_stride, rows,
-                    here + i * item, args.value_size * item, written, results + i, stride, PANEL,
-                    block > first, upcoming + i * item,
-                )  # fmt: skip
+        tokens = end - first * BLOCK_SIZE
+        shares = (scores, score_stride, rows)
+        if args.is_latent:
+            used = thread_index() * args.scratch_stride + rows * (2 * stride + score_stride + 1)
+            spare = args.scratch + 4 * used
+            _weigh_latents(
+                args.kind, stream, tokens, shares, (results, stride), args.value_size, spare
+            )
+        else:
+            _weigh_values(args.kind, stream, tokens, shares, (results, stride), args.value_size)
+
         for row in range(rows):
             token = tile[0] + row // group
             head = kv_head * group + row % group

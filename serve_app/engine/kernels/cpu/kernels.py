@@ -51,22 +51,26 @@ _NO_MATRIX = torch.zeros(len(Matrix._fields), dtype=torch.int64, device="cpu")
 class CpuKernels(PlainKernels):
     tile_sizes = TileSizes(of_an_adapter=target.ROWS, of_a_chunk=target.ROWS)
 
-    def __init__(self, dtype: torch.dtype, packs: bool) -> None:
-        """Packing needs room for a second copy of the weights, until the first is freed."""
+    def __init__(self, dtype: torch.dtype, packs: bool, replays: bool = True) -> None:
+        """Packing needs room for a second copy of the weights, until the first is freed.
+
+        A replay cannot hold the collectives of several ranks.
+        """
         super().__init__(dtype, torch.device("cpu"))
         self.name = "CPU kernels" if packs else "CPU kernels on unpacked weights"
         self.dtype = torch.float32
         self.free_tokens = 8 if target.LANES == 16 else 4
         self.chains_terms = packs
         self._packs = packs
+        self._replays = replays
         self._kind = target.KINDS_OF_DTYPES[dtype]
 
     def product(self, modules: Sequence[nn.Module]) -> Product:
         packed = pack_product(modules, self.model_dtype) if self._packs else None
         return packed or super().product(modules)
 
-    def recorder(self) -> Recorder:
-        return CpuRecorder()
+    def recorder(self) -> Recorder | None:
+        return CpuRecorder() if self._replays else None
 
     @contextmanager
     def queued(self) -> Iterator[None]:
@@ -211,6 +215,8 @@ class CpuKernels(PlainKernels):
         rows = self.tile_sizes.of_a_chunk * spec.heads // spec.kv_heads
         widest = max(spec.head_size, spec.value_size)
         floats = attention.scratch_floats(rows, widest, batch.table_width)
+        if spec.is_latent:
+            floats += attention.latent_scratch_floats(rows, spec.value_size)
         arguments = attention.AttendArguments(
             out=out,
             qkv=qkv,
@@ -232,6 +238,7 @@ class CpuKernels(PlainKernels):
             size=spec.head_size,
             value_size=spec.value_size,
             writes=int(not spec.source),
+            is_latent=int(spec.is_latent),
             scale=float_argument(spec.scale),
             sinks=sinks,
             window=spec.window or 0,

@@ -25,6 +25,7 @@ def rotate_and_store_kernel(
     head_tile: tl.constexpr,
     block_size: tl.constexpr,
     rotates: tl.constexpr,
+    is_latent: tl.constexpr,
 ) -> None:
     """For some heads of one token: queries turn in place, and keys and values go to the cache."""
     token = tl.program_id(0)
@@ -51,11 +52,12 @@ def rotate_and_store_kernel(
     key_at = keys + (kv_head * size + dim) * block_size + offset
     tl.store(key_at, first, mask=is_key)
     tl.store(key_at + size // 2 * block_size, second, mask=is_key)
-    column = tl.arange(0, padded_value_size)[None, :]
-    is_value = (head >= heads) & (head < heads + kv_heads) & (column < value_size)
-    value_at = line + (heads + kv_heads) * size + (head - heads) * value_size + column
-    place = values + (kv_head * block_size + offset) * value_size + column
-    tl.store(place, tl.load(value_at, mask=is_value), mask=is_value)
+    if not is_latent:
+        column = tl.arange(0, padded_value_size)[None, :]
+        is_value = (head >= heads) & (head < heads + kv_heads) & (column < value_size)
+        value_at = line + (heads + kv_heads) * size + (head - heads) * value_size + column
+        place = values + (kv_head * block_size + offset) * value_size + column
+        tl.store(place, tl.load(value_at, mask=is_value), mask=is_value)
 
 
 @triton.jit
@@ -92,6 +94,7 @@ def attention_kernel(
     padded_size: tl.constexpr,
     value_size: tl.constexpr,
     padded_value_size: tl.constexpr,
+    padded_rotary_size: tl.constexpr,
     token_tile: tl.constexpr,
     head_tile: tl.constexpr,
     head_parts: tl.constexpr,
@@ -107,6 +110,8 @@ def attention_kernel(
     """Some of a tile's tokens, with query heads of one KV head, over one split of their context.
 
     `outputs` is [tokens, heads, splits, value size]. `merge_kernel` joins several splits.
+    `padded_rotary_size` is 0 unless the attention is latent. A key's first part is then the value
+    too, and `padded_size` covers only that part.
     """
     tile = tiles + 3 * (first_tile + tl.program_id(0))
     split = tl.program_id(2)
@@ -124,10 +129,16 @@ def attention_kernel(
     exists = (line // head_tile < count) & (member < group)
     token = first_token + line // head_tile
     head = kv_head * group + member
-    mask = exists[:, None] & (dim < size)[None, :]
+    is_dim = dim < (value_size if padded_rotary_size else size)
+    mask = exists[:, None] & is_dim[None, :]
     query_at = (token * qkv_width + head * size)[:, None] + dim[None, :]
     query = tl.load(qkv + query_at, mask=mask, other=0.0)
 
+    if padded_rotary_size:
+        rotary_dim = value_size + tl.arange(0, padded_rotary_size)
+        rotary_at = (token * qkv_width + head * size)[:, None] + rotary_dim[None, :]
+        is_rotary = exists[:, None] & (rotary_dim < size)[None, :]
+        rotary_query = tl.load(qkv + rotary_at, mask=is_rotary, other=0.0)
     start = tl.load(positions + first_token).to(tl.int32)
     query_position = start + line // head_tile
     end = start + count.to(tl.int32)
@@ -150,8 +161,13 @@ def attention_kernel(
         position = column * key_tile + tl.arange(0, key_tile)
         offset = column * key_tile % block_size + tl.arange(0, key_tile)
         key_at = (block * size + dim[:, None]) * block_size + offset[None, :]
-        key = tl.load(keys + key_at, mask=(dim < size)[:, None], other=0.0)
-        scores = tl.dot(query, key, input_precision="ieee") * scale
+        key = tl.load(keys + key_at, mask=is_dim[:, None], other=0.0)
+        scores = tl.dot(query, key, input_precision="ieee")
+        if padded_rotary_size:
+            rest_at = (block * size + rotary_dim[:, None]) * block_size + offset[None, :]
+            rest = tl.load(keys + rest_at, mask=(rotary_dim < size)[:, None], other=0.0)
+            scores += tl.dot(rotary_query, rest, input_precision="ieee")
+        scores *= scale
         if softcap > 0:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
         visible = (position[None, :] >= first_visible) & (position < end)[None, :]
@@ -162,9 +178,12 @@ def attention_kernel(
         new_largest = tl.maximum(largest, tl.max(scores, 1))
         shares = tl.exp(scores - new_largest[:, None])
         rescale = tl.exp(largest - new_largest)
-        value_at = (block * block_size + offset[:, None]) * value_size + value_dim
-        is_written = (position < end)[:, None] & (value_dim < value_size)
-        value = tl.load(values + value_at, mask=is_written, other=0.0)
+        if padded_rotary_size:
+            value = tl.where((position < end)[:, None], tl.trans(key), 0.0).to(key.dtype)
+        else:
+            value_at = (block * block_size + offset[:, None]) * value_size + value_dim
+            is_written = (position < end)[:, None] & (value_dim < value_size)
+            value = tl.load(values + value_at, mask=is_written, other=0.0)
         update = tl.dot(shares.to(value.dtype), value, input_precision="ieee")
         output = output * rescale[:, None] + update
         total = total * rescale + tl.sum(shares, 1)

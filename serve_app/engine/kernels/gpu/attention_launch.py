@@ -87,10 +87,19 @@ def _prefers_sdpa(
     return mean_tokens >= _WORTH_SDPA and is_plainly_causal(spec, longest, has_sinks)
 
 
+def _main_size(spec: AttentionSpec) -> int:
+    """A latent's rotary part is multiplied apart. With it, padding would double the size."""
+    return spec.value_size if spec.is_latent else spec.head_size
+
+
+def _padded(size: int) -> int:
+    return max(_SMALLEST_DOT, int(next_power_of_2(size)))
+
+
 def _tiling(
     spec: AttentionSpec, dtype: torch.dtype, tokens: int, has_tensor_cores: bool
 ) -> _Tiling:
-    wideness = cdiv(next_power_of_2(spec.head_size) * dtype.itemsize, _USUAL_HEAD_BYTES)
+    wideness = cdiv(_padded(_main_size(spec)) * dtype.itemsize, _USUAL_HEAD_BYTES)
     is_very_wide = wideness > 2
     queries = _MOST_QUERIES // wideness if has_tensor_cores and not is_very_wide else _SMALLEST_DOT
     tokens = min(tokens, queries)
@@ -139,9 +148,10 @@ def _attend_tiles(
         kv_heads=spec.kv_heads,
         group=group,
         size=spec.head_size,
-        padded_size=max(_SMALLEST_DOT, next_power_of_2(spec.head_size)),
+        padded_size=_padded(_main_size(spec)),
+        padded_rotary_size=_padded(spec.head_size - spec.value_size) if spec.is_latent else 0,
         value_size=spec.value_size,
-        padded_value_size=max(_SMALLEST_DOT, next_power_of_2(spec.value_size)),
+        padded_value_size=_padded(spec.value_size),
         token_tile=tiling.tokens,
         head_tile=tiling.heads,
         head_parts=head_parts,
@@ -179,6 +189,7 @@ def _rotate_and_store(qkv: Tensor, cache: LayerCache, batch: Batch, rotary: Rota
         head_tile=_HEAD_TILE,
         block_size=BLOCK_SIZE,
         rotates=rotary is not None,
+        is_latent=spec.is_latent,
     )
 
 

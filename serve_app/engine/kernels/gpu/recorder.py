@@ -9,6 +9,7 @@ from torch import Tensor
 from serve_app.engine.kernels.contract import Pass, Workload
 from serve_app.engine.process import check_once_for_waits
 
+_SMALL_SIZES = (5, 6, 7)  # from 8 tokens on, bitsandbytes unpacks whole weights
 MIXED_SIZE_STEP = 64
 LARGEST_MIXED_SIZE = 512
 """A larger step keeps the card busy for longer than Python takes to launch it."""
@@ -27,7 +28,8 @@ class CudaRecorder:
         return torch.cuda.Stream()
 
     def sizes(self, most_tokens: int) -> list[int]:
-        return [2**power for power in range((most_tokens - 1).bit_length() + 1)]
+        powers = [2**power for power in range((most_tokens - 1).bit_length() + 1)]
+        return sorted(powers + [size for size in _SMALL_SIZES if size < powers[-1]])
 
     def mixed_sizes(self, most_tokens: int) -> list[int]:
         largest = min(most_tokens, LARGEST_MIXED_SIZE) if self._records_prompts else 0

@@ -1,0 +1,1 @@
+"""Tensor parallelism: weights of which each rank holds a shard."""
