@@ -1,7 +1,7 @@
 """Value ranges and validation messages that settings and requests share."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
@@ -33,6 +33,11 @@ RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100, allow_inf_nan=False)
 Penalty = Annotated[float, Field(ge=-2, le=2, allow_inf_nan=False), NUMBER]
 Seed = Annotated[int, Field(ge=-(2**63), le=2**64 - 1), NUMBER]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False), NUMBER]
+MAX_BEAMS = 32
+Beams = Annotated[int, Field(ge=1, le=MAX_BEAMS), NUMBER]
+LengthPenalty = Annotated[float, Field(ge=-10, le=10, allow_inf_nan=False), NUMBER]
+EarlyStopping = bool | Literal["never"]
+
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _StopList = Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)]
 Stops = Annotated[

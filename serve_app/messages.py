@@ -4,8 +4,9 @@ import hashlib
 import time
 import uuid
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import chain
 from typing import Any, Literal, Self
 
 from serve_app.errors import RequestError
@@ -52,6 +53,17 @@ class Options:
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     no_repeat_ngram_size: int | None = None
+    num_beams: int | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    num_return_sequences: int | None = None
+    renormalize_logits: bool | None = None
+    min_length: int | None = None
+    bad_words_ids: Sequence[Sequence[int]] | None = None
+    suppress_tokens: Sequence[int] | None = None
+    eos_token_id: Sequence[int] | None = None
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: int | None = None
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     stop: Sequence[str] | None = None
@@ -96,6 +108,14 @@ class Options:
     def pick(cls, values: Mapping[str, Any]) -> Self:
         """The options among `values`; other keys are passed over."""
         return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+
+    @property
+    def asks_to_sample(self) -> bool:
+        """A parameter of sampling implies `do_sample`."""
+        sampling = (self.temperature, self.top_k, self.top_p, self.typical_p, self.min_p)
+        if self.do_sample is None:
+            return any(value is not None for value in sampling)
+        return self.do_sample
 
     def over(self, defaults: Self) -> Self:
         """These options, with each gap filled from `defaults`."""
@@ -334,6 +354,10 @@ class Update:
     is_reasoning: bool = False
     stop: str | None = None
     """The stop string that ended the row."""
+    score: float | None = None
+    """With the last token of a beam, what the search ranked it by."""
+    has_next: bool = False
+    """Whether another answer of the same row follows this one, as the next best beam does."""
 
 
 @dataclass(frozen=True)
@@ -359,7 +383,7 @@ Event = Output | Failure | Compiled
 
 def is_last(event: Event) -> bool:
     if isinstance(event, Update):
-        return event.finish is not None
+        return event.finish is not None and not event.has_next
     return not isinstance(event, Compiled)
 
 
@@ -379,6 +403,16 @@ class Result:
         if first.start is None:
             raise ValueError("a result must begin with its row's first update")
         return cls(first.start, [each for each in outputs if isinstance(each, Update)])
+
+    @classmethod
+    def of_rows(cls, rows: Iterable[Sequence[Output]]) -> list[Self]:
+        """One for each answer. A row has several if it was asked for several beams."""
+        answers: list[list[Output]] = []
+        for output in chain.from_iterable(rows):
+            if output.start:
+                answers.append([])
+            answers[-1].append(output)
+        return list(map(cls.of, answers))
 
     @property
     def classification(self) -> Classification | None:

@@ -1,5 +1,6 @@
 """Encoders: models whose tokens all see each other, and which generate nothing."""
 
+from itertools import product
 from typing import Any
 
 from transformers import (
@@ -14,6 +15,8 @@ POOLER = "pooler"
 
 
 def is_encoder(config: PreTrainedConfig) -> bool:
+    if is_half_of_a_t5(config):
+        return True
     if config.is_encoder_decoder or getattr(config, "is_decoder", False):
         return False
     if getattr(config, "use_bidirectional_attention", None) is True:  # as EmbeddingGemma
@@ -23,6 +26,38 @@ def is_encoder(config: PreTrainedConfig) -> bool:
     classes = getattr(config, "auto_map", None) or {}  # those of code that comes with the model
     generates = "AutoModelForCausalLM" in classes or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     return "AutoModelForMaskedLM" in classes and not generates
+
+
+def is_half_of_a_t5(config: PreTrainedConfig) -> bool:
+    """An encoder that was saved without its decoder, as Sentence-T5 and GTR are."""
+    return any(name.endswith("T5EncoderModel") for name in config.architectures or ())
+
+
+def hears_speech(config: PreTrainedConfig) -> bool:
+    return bool(config.model_type == "whisper")
+
+
+def alignment_heads(model: Any) -> dict[int, list[int]]:
+    """By layer, the heads of Whisper's cross-attention that follow the speech.
+
+    Where the generation config names none, they are all heads of the later half of the layers.
+    """
+    named = getattr(model.generation_config, "alignment_heads", None)
+    layers = model.config.decoder_layers
+    later_half = product(range(layers // 2, layers), range(model.config.decoder_attention_heads))
+    heads: dict[int, list[int]] = {}
+    for layer, head in named or later_half:
+        heads.setdefault(layer, []).append(head)
+    return dict(sorted(heads.items()))
+
+
+def token_embedding(model: PreTrainedModel) -> Any:
+    """The one that its decoder calls, or a lone encoder. T5 never calls the one that it names."""
+    if is_half_of_a_t5(model.config):
+        return model.encoder.embed_tokens
+    if model.config.is_encoder_decoder:
+        return model.get_decoder().embed_tokens
+    return model.get_input_embeddings()
 
 
 def encoder_of(model: Any) -> Any:

@@ -14,7 +14,7 @@ _THRESHOLD = re.compile(
 
 def context_length(config: PreTrainedConfig) -> int:
     text = config.get_text_config()
-    for name in ("max_position_embeddings", "max_seq_len", "seq_length"):
+    for name in ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions"):
         length = getattr(text, name, None)
         if length:
             stretch = [rope["factor"] for rope in _ropes(text) if rope["rope_type"] == "dynamic"]
@@ -25,6 +25,13 @@ def context_length(config: PreTrainedConfig) -> int:
             ]
             return int(max([length * max(stretch, default=1), *yarn]))
     return _UNSTATED_CONTEXT
+
+
+def source_length(config: PreTrainedConfig, context: int) -> int:
+    """The most tokens that an encoder-decoder's encoder gives its decoder. 0 for other models."""
+    if not config.is_encoder_decoder:
+        return 0
+    return int(getattr(config, "max_source_positions", context))
 
 
 def rope_types(config: PreTrainedConfig) -> set[str]:

@@ -14,11 +14,19 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+    AutoModelForTextEncoding,
     PreTrainedConfig,
     PreTrainedModel,
 )
 
-from serve_app.base.encoders import encoder_of, is_encoder, without_peft
+from serve_app.base.encoders import (
+    encoder_of,
+    hears_speech,
+    is_encoder,
+    is_half_of_a_t5,
+    without_peft,
+)
 from serve_app.base.views import make_view
 
 Towers = Mapping[str, nn.Module]
@@ -76,6 +84,10 @@ def is_wrapper(config: PreTrainedConfig) -> bool:
 
 
 def auto_class(config: PreTrainedConfig) -> Any:
+    if is_half_of_a_t5(config):
+        return AutoModelForTextEncoding
+    if hears_speech(config):
+        return AutoModelForSpeechSeq2Seq
     if config.is_encoder_decoder:
         return AutoModelForSeq2SeqLM
     if is_encoder(config):

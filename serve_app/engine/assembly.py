@@ -17,8 +17,6 @@ from serve_app.base.split.parameter import ranks_of
 from serve_app.base.views import make_view
 from serve_app.engine.continuous.engine import ContinuousEngine
 from serve_app.engine.decoders.choice import cache_specs
-from serve_app.engine.encoder.engine import EncoderEngine
-from serve_app.engine.encoder.model import BatchedEncoder
 from serve_app.engine.faults import is_out_of_memory, reason_for
 from serve_app.engine.first_pass import first_logits, sample_tokens
 from serve_app.engine.interface import Admission, Engine
@@ -31,7 +29,6 @@ from serve_app.engine.padded.call import hand_over_decoding
 from serve_app.engine.padded.engine import PaddedEngine
 from serve_app.engine.padded.padding import longest_padded_row
 from serve_app.engine.probe.checks import LONG_CHUNK_ENDS, StartupProbe
-from serve_app.engine.probe.runs import Batched
 from serve_app.engine.process import release_freed_memory
 from serve_app.errors import LoadError, UnsupportedError
 from serve_app.messages import BASE_NAME
@@ -39,7 +36,6 @@ from serve_app.messages import BASE_NAME
 logger = logging.getLogger(__name__)
 
 MakeKernels = Callable[[PreTrainedModel], Kernels]
-BatchingEngine = ContinuousEngine | EncoderEngine
 Wanted = Literal["auto", "continuous", "padded"]
 
 
@@ -50,7 +46,7 @@ class Engines:
         hand_over_decoding(base)
         first_logits(base, sample_tokens(base))
         self._base = base
-        self._continuous: BatchingEngine | None = None
+        self._continuous: ContinuousEngine | None = None
         try:
             if wanted == "padded":
                 raise UnsupportedError("the settings ask for it")
@@ -105,7 +101,7 @@ class Engines:
 
 def continuous_engine(
     base: PreTrainedModel, options: EngineOptions, candidates: Sequence[MakeKernels] = ()
-) -> BatchingEngine:
+) -> ContinuousEngine:
     """On the first kernels that match PEFT. Raises UnsupportedError if none do."""
     try:
         probe = _make_probe(base, options)
@@ -161,34 +157,30 @@ def _candidates(base: PreTrainedModel, options: EngineOptions) -> list[MakeKerne
 
 
 def _make_probe(base: PreTrainedModel, options: EngineOptions) -> StartupProbe:
-    if is_encoder(base.config):
-        return StartupProbe(base)
-    cache_specs(base)  # it raises if no decoder can run the model
-    has_room = options.context_length > LONG_CHUNK_ENDS[-1]
+    specs = cache_specs(base)  # it raises if no decoder can run the model
+    is_a_decoder = not (is_encoder(base.config) or specs.has_cross_attention)
+    has_room = is_a_decoder and options.context_length > LONG_CHUNK_ENDS[-1]
     return StartupProbe(base, with_a_long_row=has_room and base.device.type == "cuda")
 
 
 def _checked_engine(
     base: PreTrainedModel, options: EngineOptions, make_kernels: MakeKernels, probe: StartupProbe
-) -> BatchingEngine:
+) -> ContinuousEngine:
     ranks = ranks_of(base)
     model = ranks.mirror(_batched_model, base, make_kernels)
     ranks.mirror(getattr, model, "modules")
     error = probe.check(model)
     reason = f"its logits match transformers + PEFT to {error:.1g} ({model.kernels.name})"
-    if isinstance(model, BatchedEncoder):
-        return EncoderEngine(model, options, reason)
     return ContinuousEngine(model, options, reason)
 
 
-def _batched_model(base: PreTrainedModel, make_kernels: MakeKernels) -> Batched:
-    make_model = BatchedEncoder if is_encoder(base.config) else BatchedModel
-    return make_model(base, make_kernels(base))
+def _batched_model(base: PreTrainedModel, make_kernels: MakeKernels) -> BatchedModel:
+    return BatchedModel(base, make_kernels(base))
 
 
 def _try_twice_for_memory(
-    base: PreTrainedModel, attempt: Callable[[], BatchingEngine]
-) -> BatchingEngine:
+    base: PreTrainedModel, attempt: Callable[[], ContinuousEngine]
+) -> ContinuousEngine:
     if base.device.type == "cuda":
         release_freed_memory()  # old views of the base would keep weights that the kernels move
     try:

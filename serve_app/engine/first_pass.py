@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import PeftAdapter
-from serve_app.base.encoders import is_encoder
+from serve_app.base.encoders import hears_speech, is_encoder
 from serve_app.base.views import make_view
 from serve_app.engine.faults import raise_if_fatal
 from serve_app.engine.padded.padding import next_logits
@@ -48,7 +48,7 @@ def first_logits(
     # The base is copied by other threads, so it must never run itself.
     runner = model if hasattr(model, "peft_config") else make_view(model)
     try:
-        if is_encoder(model.config):
+        if is_encoder(model.config) or hears_speech(model.config):
             logits = peft_logits(runner, tokens, False, **inputs)[-1]
         else:
             logits = next_logits(runner, list(tokens), 0, **inputs)

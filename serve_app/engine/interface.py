@@ -75,4 +75,7 @@ class Engine(Protocol):
     def step(self) -> list[Event]:
         """Advance the running rows."""
 
+    @property
+    def has_rows(self) -> bool: ...
+
     def stats(self) -> Stats: ...

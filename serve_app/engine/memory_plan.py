@@ -5,7 +5,9 @@ from math import prod
 
 from transformers import PreTrainedModel
 
+from serve_app.base.encoders import is_encoder
 from serve_app.base.experts import expert_weights, experts_per_token, stacked_experts
+from serve_app.base.limits import source_length
 from serve_app.base.linears import inner_linears, linear_shape
 from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.cache.specs import CacheSpecs
@@ -16,6 +18,7 @@ from serve_app.errors import LoadError
 
 _ADAPTER_SHARE = 0.2
 _CPU_KV_TOKENS = 8192
+_CPU_SOURCES = 16
 _LEAST_CONTEXT = 1024
 # Of what is left for it. A CPU's memory is also the rest of the machine's.
 _KV_SHARE = {"cpu": 0.3, "cuda": 0.9}
@@ -44,12 +47,14 @@ class Demand:
     """The part of `kv_bytes_per_token` that no token needs once it is behind `window`."""
     state_bytes: int = 0
     """Those of one slot of recurrent state."""
+    source_length: int = 0
+    """The most tokens of an encoder that a row keeps in the KV cache, beside its own."""
     unsplit_bytes: int = 0
     """Under tensor parallelism, the part of `weights_bytes` that every rank holds."""
 
     @property
     def has_cache(self) -> bool:
-        """False for the padded engine, whose calls each make a cache as they need one."""
+        """False for an encoder, and for the padded engine, whose calls each make their own."""
         return bool(self.kv_bytes_per_token or self.state_bytes)
 
 
@@ -117,7 +122,13 @@ def demand_of(
 ) -> Demand:
     """`model` may be on the meta device. `is_packed` is whether it has packed weights."""
     step_tokens = options.step_tokens_on(device_type)
-    activation_bytes = _activation_bytes(model, step_tokens, options.max_rows)
+    source_tokens = source_length(model.config, options.context_length)
+    largest_pass = step_tokens
+    if source_tokens or is_encoder(model.config):
+        largest_pass = options.source_tokens_on(device_type) + (
+            source_tokens or options.context_length
+        )
+    activation_bytes = _activation_bytes(model, largest_pass, options.max_rows)
     activation_bytes += (step_tokens + options.max_rows) * _latent_bytes(specs, model)
     if is_packed:
         activation_bytes += _unpacking_bytes(model)
@@ -134,6 +145,7 @@ def demand_of(
         window=specs.widest_window,
         window_bytes_per_token=specs.window_bytes_per_token(model.dtype),
         state_bytes=specs.state_bytes,
+        source_length=source_tokens,
     )
 
 
@@ -189,9 +201,9 @@ def _with_states(plan: MemoryPlan, budget: int, demand: Demand) -> MemoryPlan:
 
 def _with_blocks(plan: MemoryPlan, budget: int, device_type: str, demand: Demand) -> MemoryPlan:
     """Layers with a window get a pool of their own, if the others' can then be the larger."""
-    wanted = demand.context_length * plan.rows
+    wanted = (demand.context_length + demand.source_length) * plan.rows
     if device_type == "cpu" and demand.kv_bytes_per_token:
-        wanted = max(demand.context_length, _CPU_KV_TOKENS)
+        wanted = max(demand.context_length, _CPU_KV_TOKENS) + _CPU_SOURCES * demand.source_length
 
     def tokens_in(room: int, bytes_per_token: int) -> int:
         affordable = room // bytes_per_token if bytes_per_token else wanted

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 _STEP_TOKENS = {"cpu": 256, "cuda": 2048}
+_SOURCE_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
 @dataclass(frozen=True)
@@ -24,3 +25,7 @@ class EngineOptions:
 
     def step_tokens_on(self, device_type: str) -> int:
         return self.step_tokens or _STEP_TOKENS[device_type]
+
+    def source_tokens_on(self, device_type: str) -> int:
+        """The same for an encoder. It reads whole inputs, so its steps are larger."""
+        return self.step_tokens or _SOURCE_TOKENS[device_type]

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from serve_app.base.encoders import is_encoder
+from serve_app.adapters.peft.lowering import PREFIX_METHODS
+from serve_app.base.encoders import hears_speech, is_encoder
 from serve_app.base.towers import backbone_of
 from serve_app.base.views import CopyOnWrite
+from serve_app.engine.encoder.source import Source
 from serve_app.private.torch import tree_map
 
 # The error allowed, as a share of the logits' spread. A wrong mask or adapter gives about 1.
@@ -30,6 +32,10 @@ def peft_logits(
     """
     ids = torch.tensor([tokens], device=model.device)
     inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if model.config.is_encoder_decoder:
+        source = probe_source(model.config, tokens)
+        inputs |= source_inputs(model, source) | {"decoder_input_ids": ids}
+        model, inputs = as_generate_calls_it(model, inputs)
     with CopyOnWrite(model):  # PaCA's layers write into the weights that the engine reads
         if is_encoder(model.config):
             return peft_states(model, in_float32, **inputs)
@@ -37,6 +43,40 @@ def peft_logits(
             output = model(**inputs)
     logits: Tensor = output.logits[0, -len(tokens) :].float()
     return logits
+
+
+def probe_source(config: PreTrainedConfig, tokens: Sequence[int]) -> Source:
+    """What an encoder reads, in a probe whose decoder reads `tokens`."""
+    if not hears_speech(config):
+        return Source(list(tokens[:1:-1]) or list(tokens))
+    random = torch.Generator().manual_seed(len(tokens))
+    places = config.max_source_positions
+    features = torch.rand(config.num_mel_bins, 2 * places, generator=random, device="cpu") - 0.5
+    return Source([0] * places, features=features)
+
+
+def source_inputs(model: Any, source: Source) -> dict[str, Any]:
+    """None stands for a key that the model must not be given."""
+    if source.features is not None:
+        features = source.features[None].to(model.device, model.dtype)
+        return {"input_features": features, "input_ids": None, "attention_mask": None}
+    ids = torch.tensor([source.tokens], device=model.device)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def as_generate_calls_it(model: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """For an encoder-decoder. PEFT's `forward` would put virtual tokens into the decoder too."""
+    inputs = {key: value for key, value in inputs.items() if value is not None}
+    config = getattr(model, "active_peft_config", None)
+    if config is None or not config.is_prompt_learning or config.peft_type in PREFIX_METHODS:
+        return model, inputs
+    virtual = model.get_prompt(1, inputs.get("task_ids"))[:, : config.num_virtual_tokens]
+    embeddings = model.word_embeddings(inputs["input_ids"])
+    joined = torch.cat([virtual.to(embeddings.dtype), embeddings], dim=1)
+    return model.base_model, {
+        "inputs_embeds": joined,
+        "decoder_input_ids": inputs["decoder_input_ids"],
+    }
 
 
 @torch.no_grad()

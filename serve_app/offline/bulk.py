@@ -52,7 +52,7 @@ def complete_in_order(
                 return
             if running.keys().isdisjoint(held[0].outputs):
                 job = held.popleft()
-                yield job.tag, job.error or [Result.of(each) for each in job.outputs.values()]
+                yield job.tag, job.error or Result.of_rows(job.outputs.values())
                 continue
             for event in inbox.get():
                 job = running[event.row_id]

@@ -78,7 +78,7 @@ def inspect(settings: Settings, resolved: Resolved, prompt: str, new_tokens: int
             model=info,
             findings=info.findings,
             weights_bytes=weight_bytes(model.base.model),
-            kv_bytes_per_token=plan.kv_bytes // plan.kv_tokens if plan else None,
+            kv_bytes_per_token=plan.kv_bytes // plan.kv_tokens if plan and plan.kv_tokens else None,
             memory_plan=plan,
             prompt=prompt,
             sent_as_chat=settings.text_as_chat,

@@ -10,7 +10,6 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from serve_app.base import limits
-from serve_app.base.encoders import is_encoder
 from serve_app.base.load import empty_model
 from serve_app.base.quantized.choice import planned_bytes
 from serve_app.base.quantized.format import Format, SavedFormat
@@ -52,8 +51,7 @@ def plan_for_card(settings: Settings, card_bytes: int) -> Sizing:
     try:
         if settings.engine == "padded":
             raise UnsupportedError("the settings ask for it")
-        if not is_encoder(model.config):
-            specs = cache_specs(model)
+        specs = cache_specs(model)
         with suppress(UnsupportedError):
             sizes = possible_sizes(model, form)
     except Exception as error:  # whatever stops this also sends a replica to the padded engine

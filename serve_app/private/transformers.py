@@ -18,7 +18,8 @@ def set_attention(config: Any, name: str) -> None:
 
 
 def uses_the_attention_interface(model: Any) -> bool:
-    return bool(model._supports_attention_backend)
+    """Whether its class can be given another attention function."""
+    return bool(model._supports_attention_backend or model._can_set_attn_implementation())
 
 
 def takes_logits_to_keep(model: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 from typing_extensions import TypedDict
 
+from serve_app import constraints as c
 from serve_app.errors import Fault, RequestError
 from serve_app.known_keys import always
 from serve_app.messages import (
@@ -24,7 +25,14 @@ from serve_app.protocols.chats import Message, Messages
 from serve_app.protocols.classify import entities_of, ranked_labels
 from serve_app.protocols.dialect import Dialect, Exchange
 from serve_app.protocols.limits import check_prompts
-from serve_app.protocols.parameters import ANY_CASE, Pooling, ProcessorArguments, Sampling, TopCount
+from serve_app.protocols.parameters import (
+    ANY_CASE,
+    Pooling,
+    ProcessorArguments,
+    Sampling,
+    TopCount,
+    answers_to_one_prompt,
+)
 from serve_app.protocols.payload import Payload, Some, Text, flattened
 from serve_app.settings import Settings
 
@@ -75,6 +83,8 @@ class Parameters(Pooling, Sampling):
     decoder_input_details: bool | None = None
     """Add `details`, with the prompt's tokens and their log probabilities."""
     top_n_tokens: TopCount | None = None
+    num_return_sequences: c.Beams | None = None
+    """So many replies for each input: the best beams first, or as many samples."""
     function_to_apply: Annotated[Activation, ANY_CASE] | None = None
     """What turns a classifier's logits into scores."""
     src_lang: str | None = None
@@ -118,6 +128,8 @@ class Details(TypedDict):
     prompt_tokens: int
     input_length: int
     seed: int | None
+    score: NotRequired[float]
+    """Of a beam: transformers' `sequences_scores`."""
     prefill: NotRequired[list[NativeToken]]
     tokens: NotRequired[list[NativeToken]]
     top_tokens: NotRequired[list[list[NativeToken]]]
@@ -176,7 +188,15 @@ class NativeExchange(Exchange):
         else:
             task = "either" if len(prompts) <= limits.rows_at_once else "pool"
             check_prompts(prompts, "inputs", settings, limits.texts)
-        self.requests = [parameters.row(prompt, options, task=task) for prompt in prompts]
+        copies = [options]
+        count = parameters.num_return_sequences or 1
+        if count > 1:
+            if self.stream or route != "/":
+                message = "num_return_sequences: send it to POST /, without stream."
+                raise RequestError(message, field="num_return_sequences")
+            copies = answers_to_one_prompt(options, count, is_sampled=options.asks_to_sample)
+            check_prompts(prompts, "num_return_sequences", settings, limits.rows_at_once, count)
+        self.requests = [parameters.row(one, each, task=task) for one in prompts for each in copies]
 
     def reply(self, results: Sequence[Result]) -> object:
         if results[0].pooled:
@@ -242,13 +262,17 @@ def as_prompt(
 
 
 def _details(result: Result) -> Details:
-    return Details(
+    details = Details(
         finish_reason=result.finish,
         generated_tokens=len(result.updates),
         prompt_tokens=result.start.prompt_tokens,
         input_length=result.start.prompt_tokens,
         seed=result.start.seed,
     )
+    score = result.updates[-1].score
+    if score is not None:
+        details["score"] = score
+    return details
 
 
 def _token(token: Token) -> NativeToken:

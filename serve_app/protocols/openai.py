@@ -17,7 +17,7 @@ from serve_app.protocols.chats import check_template_arguments
 from serve_app.protocols.dialect import Dialect, Exchange
 from serve_app.protocols.limits import check_prompts
 from serve_app.protocols.native import error_type
-from serve_app.protocols.parameters import ProcessorArguments
+from serve_app.protocols.parameters import ProcessorArguments, answers_to_one_prompt
 from serve_app.protocols.payload import without_nulls
 from serve_app.settings import Settings
 
@@ -47,12 +47,13 @@ class _OpenAiExchange(Exchange):
         self._scores_the_prompt = body.prompt_logprobs is not None
         if self._scores_the_prompt:
             options = replace(options, score_from=1)
-        seeds = [None if body.seed is None else body.seed + i for i in range(self._copies)]
+        copies = answers_to_one_prompt(options, self._copies, is_sampled=True)
+        if body.stream and len(copies) < self._copies:
+            raise RequestError("n: several beams cannot be streamed.", field="n")
         self.requests = [
-            body.row(prompt, replace(options, seed=seed), fallback=fallback)
-            for prompt in prompts
-            for seed in seeds
+            body.row(one, each, fallback=fallback) for one in prompts for each in copies
         ]
+        self._answers = len(prompts) * self._copies
         self.stream = bool(body.stream)
         self._stream_options = body.stream_options or shapes.StreamOptions()
         self._wants_ids = bool(body.return_token_ids)
@@ -153,7 +154,7 @@ class CompletionExchange(_OpenAiExchange):
         if self._is_echo_only:  # a row's first token carries its prompt's scores
             options = replace(options, max_new_tokens=1)
         super().__init__(body, shapes.as_prompts(body.prompt), options, fallback, settings)
-        self._offsets = [0] * len(self.requests)
+        self._offsets = [0] * self._answers
 
     def _kind(self) -> tuple[str, Any]:
         return "cmpl", "text_completion"
@@ -204,7 +205,7 @@ class ChatExchange(_OpenAiExchange):
         top = body.top_logprobs or (0 if body.logprobs else None)
         options = body.options(top_logprobs=top, return_full_text=False)
         super().__init__(body, [chat], options, TO_THE_END, settings)
-        self._call_counts = [0] * len(self.requests)
+        self._call_counts = [0] * self._answers
 
     def _kind(self) -> tuple[str, Any]:
         return "chatcmpl", "chat.completion.chunk" if self.stream else "chat.completion"

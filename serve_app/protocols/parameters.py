@@ -29,6 +29,11 @@ _USER_CHARACTERS = 1000
 TopCount = Annotated[int, Field(ge=0, le=20), c.NUMBER]
 _Bias = Annotated[float, Field(ge=-100, le=100, allow_inf_nan=False), c.NUMBER]
 _Weight = _Bias
+_TokenIds = Annotated[list[c.Count], Field(max_length=4096)]
+_ONE_OR_MORE = BeforeValidator(
+    lambda value: [value] if isinstance(value, int) else value,
+    json_schema_input_type=c.Count | _TokenIds,
+)
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$", coerce_numbers_to_str=True)]
 
 
@@ -195,17 +200,17 @@ class Pooling(Addressed):
 
 class Sampling(Addressed):
     harmless: ClassVar[Harmless] = {
-        **always("use_cache pad_token_id early_stopping renormalize_logits remove_invalid_values"),
+        **always("use_cache pad_token_id remove_invalid_values"),
         # Features that are not served, at the values that turn them off.
         **when(
             [1],
-            """num_beams num_beam_groups best_of n num_return_sequences length_penalty
+            """num_beam_groups best_of n num_return_sequences
             guidance_scale encoder_repetition_penalty repeat_penalty tfs tfs_z""",
         ),
         **when(
             OFF,
             """use_beam_search watermark penalty_alpha epsilon_cutoff eta_cutoff diversity_penalty
-            encoder_no_repeat_ngram_size top_a min_length bad_words bad_words_ids suppress_tokens
+            encoder_no_repeat_ngram_size top_a bad_words
             allowed_token_ids tools functions documents suffix echo mirostat
             spaces_between_special_tokens merged_adapters return_k_alternatives""",
         ),
@@ -225,6 +230,19 @@ class Sampling(Addressed):
     frequency_penalty: c.Penalty | None = None
     presence_penalty: c.Penalty | None = None
     no_repeat_ngram_size: c.Count | None = None
+    num_beams: c.Beams | None = None
+    length_penalty: c.LengthPenalty | None = None
+    early_stopping: c.EarlyStopping | None = None
+    renormalize_logits: bool | None = None
+    min_length: c.Count | None = None
+    bad_words_ids: (
+        Annotated[list[Annotated[_TokenIds, Field(min_length=1)]], Field(max_length=1024)] | None
+    ) = None
+    suppress_tokens: _TokenIds | None = None
+    eos_token_id: Annotated[_TokenIds, _ONE_OR_MORE] | None = None
+    """In place of the model's own."""
+    forced_bos_token_id: c.Count | None = None
+    forced_eos_token_id: c.Count | None = None
     logit_bias: Annotated[dict[_TokenKey, _Bias], Field(max_length=4096)] | None = None
     """Added to the logits, by token id."""
     seed: c.Seed | None = None
@@ -249,6 +267,14 @@ class Sampling(Addressed):
             logit_bias={int(key): bias for key, bias in (self.logit_bias or {}).items()} or None,
             **added,
         )
+
+
+def answers_to_one_prompt(options: Options, count: int, is_sampled: bool) -> list[Options]:
+    """A row for each sample, or one row that gives its best beams."""
+    if count > 1 and ((options.num_beams or 1) > 1 or not is_sampled):
+        return [replace(options, num_return_sequences=count)]
+    seeds = (None if options.seed is None else options.seed + i for i in range(count))
+    return [replace(options, seed=seed, num_return_sequences=None) for seed in seeds]
 
 
 class _PixelRange(Payload):

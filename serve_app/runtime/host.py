@@ -91,7 +91,7 @@ class ModelHost:
         outputs: dict[str, list[Output]] = {spec.id: [] for spec in specs}
         for output in self.stream(specs):
             outputs[output.row_id].append(output)
-        return [Result.of(each) for each in outputs.values()]
+        return Result.of_rows(outputs.values())
 
     def stream(self, specs: Sequence[RowSpec]) -> Generator[Output, None, None]:
         """The rows' outputs as they come. Closing it, or an error, frees the rows."""

@@ -6,8 +6,10 @@ from serve_app.adapters.adapter import Adapter
 from serve_app.adapters.heads.kinds import Head
 from serve_app.adapters.peft.towers import AdaptedTowers
 from serve_app.engine.interface import Admission, Engine
+from serve_app.engine.tasks.row import Row
+from serve_app.engine.tasks.row import Task as RowTask
 from serve_app.findings import Finding
-from serve_app.messages import AdapterInfo, Task
+from serve_app.messages import AdapterInfo, RowSpec, Start, Task
 from serve_app.text.config import TextConfig
 
 
@@ -48,3 +50,18 @@ class LoadedAdapter:
         """Free what its engine keeps for it."""
         for variant in self.admission.variants:
             self.engine.forget(variant)
+
+
+def new_row(
+    spec: RowSpec, loaded: LoadedAdapter, prompt: list[int], task: RowTask, start: Start
+) -> Row:
+    task_id = spec.options.task_id or 0
+    return Row(
+        id=spec.id,
+        adapter=loaded.admission.variants[task_id],
+        prompt=prompt,
+        task=task,
+        start=start,
+        request_id=spec.request_id or spec.id,
+        peft_task_id=task_id,
+    )

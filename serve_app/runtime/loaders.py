@@ -20,6 +20,7 @@ from serve_app.adapters.peft.towers import adapt_towers
 from serve_app.adapters.read import SavedAdapter
 from serve_app.adapters.rescaled.policy import Rescaling
 from serve_app.adapters.training import BaseNames
+from serve_app.base.encoders import hears_speech
 from serve_app.base.load import Base
 from serve_app.engine.assembly import Engines
 from serve_app.engine.process import on_a_passing_thread, release_freed_memory
@@ -118,7 +119,8 @@ class AdapterLoader:
         if head:
             text_config = replace(text_config, appends_eos=False)  # its inputs had it
         else:
-            findings += unapplied_settings(name, saved_generation_config(artifact))
+            is_speech = hears_speech(self._base.model.config)
+            findings += unapplied_settings(name, saved_generation_config(artifact), is_speech)
         if head and head.rules and not chose_the_base:  # the setting is meant for `model`
             text_config = replace(text_config, chat_template=text_config.saved_template)
 

@@ -11,7 +11,7 @@ import torch
 from serve_app.adapters.peft.lowering import why_never_batched
 from serve_app.adapters.rescaled.policy import Rescaling
 from serve_app.base import limits
-from serve_app.base.encoders import first_position, is_encoder
+from serve_app.base.encoders import first_position, hears_speech, is_encoder
 from serve_app.base.lazy import weight_bytes
 from serve_app.base.load import Base, load_base
 from serve_app.base.split.loading import SplitPlan
@@ -63,7 +63,11 @@ class ServedModel:
         generation_config = self.text_configs.base.generation_config
         findings = (*base_artifact.findings, *self.base.findings)
         if self.base.generates:
-            findings += tuple(unapplied_settings(base_artifact.name, generation_config))
+            findings += tuple(
+                unapplied_settings(
+                    base_artifact.name, generation_config, hears_speech(model.config)
+                )
+            )
         enforce(findings, settings.allow)
 
         context_length = limits.context_length(model.config) - first_position(model)

@@ -52,8 +52,7 @@ class Worker:
             self._on_crash("The engine thread has died.")
 
     def _is_busy(self) -> bool:
-        stats = self._engine.stats()
-        return bool(stats.running or stats.waiting)
+        return self._engine.has_rows
 
     def _take_arrivals(self) -> bool:
         """Wait for one arrival and take all that are there. True if told to stop."""

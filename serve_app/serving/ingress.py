@@ -84,7 +84,8 @@ class Ingress:
     async def start(self, account: Account, rows: list[RowSpec]) -> Job:
         """Hand a request's rows to `send_group`. Those left when the account ends are freed."""
         limits = self.settings.limits
-        account.held.enter_context(self._admitted(min(len(rows), limits.rows_at_once)))
+        sequences = sum(row.options.num_beams or 1 for row in rows)
+        account.held.enter_context(self._admitted(min(sequences, limits.rows_at_once)))
         if self.pauses:
             await self.pauses.wait_while_paused()
         rows = await with_images_fetched(rows, self.settings)

@@ -41,6 +41,12 @@ class GenerationDefaults(Section):
     """As in OpenAI's API: covers the answer."""
     no_repeat_ngram_size: c.Count | None = None
     """No run of this many tokens occurs twice."""
+    num_beams: c.Beams | None = None
+    """Above 1, answers are found by beam search."""
+    length_penalty: c.LengthPenalty | None = None
+    """A beam's score is its log probability over its length to this power. Unset, it is 1."""
+    early_stopping: c.EarlyStopping | None = None
+    """True ends the search once `num_beams` answers have ended."""
     stop: c.Stops | None = None
     """Strings that end the answer."""
     seed: c.Seed | None = None

@@ -17,16 +17,21 @@ from serve_app.settings.text import GenerationDefaults
 
 _DEFAULTS = """max_new_tokens min_new_tokens do_sample temperature top_k top_p typical_p min_p
     repetition_penalty frequency_penalty presence_penalty no_repeat_ngram_size stop_strings
-    skip_special_tokens""".split()
+    skip_special_tokens num_beams length_penalty early_stopping""".split()
 _TOKEN_RULES = """bos_token_id eos_token_id decoder_start_token_id forced_bos_token_id
-    forced_eos_token_id bad_words_ids min_length suppress_tokens begin_suppress_tokens""".split()
+    forced_eos_token_id bad_words_ids min_length suppress_tokens begin_suppress_tokens
+    renormalize_logits""".split()
+_OF_SPEECH = """alignment_heads forced_decoder_ids is_multilingual lang_to_id task_to_id language
+    task max_initial_timestamp_index no_timestamps_token_id prev_sot_token_id
+    return_timestamps""".split()
+_IN_A_REQUEST = "min_length bad_words_ids suppress_tokens forced_bos_token_id forced_eos_token_id"
 _HARMLESS = {
     # Notes, and what steers only how `generate` computes or reports.
     **always(
         """transformers_version unsloth_version trust_remote_code attn_implementation chat_format
         max_window_size pad_token_id use_cache cache_config max_cache_len compile_config
         disable_compile continuous_batching_config prefill_chunk_size low_memory output_attentions
-        output_hidden_states output_scores output_logits return_dict_in_generate renormalize_logits
+        output_hidden_states output_scores output_logits return_dict_in_generate
         remove_invalid_values"""
     ),
     # Guessing ahead, which leaves the answer as it is.
@@ -35,9 +40,9 @@ _HARMLESS = {
         assistant_confidence_threshold assistant_early_exit assistant_lookbehind target_lookbehind
         prompt_lookup_num_tokens max_matching_ngram_size"""
     ),
-    **always("length_penalty early_stopping"),  # they act only on beams
-    **always("max_length seed"),  # these are the trainer's own, and rarely a choice
-    **when([1], "num_beams num_beam_groups num_return_sequences guidance_scale"),
+    # These are the trainer's own, and rarely a choice. An encoder-decoder's length is applied.
+    **always("max_length seed"),
+    **when([1], "num_beam_groups num_return_sequences guidance_scale"),
     **when([1], "encoder_repetition_penalty"),
     **when(
         OFF,
@@ -56,15 +61,20 @@ def saved_generation_config(artifact: Artifact) -> dict[str, Any]:
     return optional_json(artifact.folder / "generation_config.json")
 
 
-def defaults_of(config: Mapping[str, Any]) -> Options:
-    usable = _usable_defaults(config)
+def defaults_of(config: Mapping[str, Any], is_encoder_decoder: bool) -> Options:
+    usable = _usable_defaults(config) | {"renormalize_logits": config.get("renormalize_logits")}
+    if is_encoder_decoder and isinstance(config.get("max_length"), int):
+        usable["max_length"] = config["max_length"]
     return Options.pick(usable | {"stop": usable.get("stop_strings")})
 
 
-def unapplied_settings(name: str, config: Mapping[str, Any]) -> Iterator[Finding]:
+def unapplied_settings(
+    name: str, config: Mapping[str, Any], hears_speech: bool = False
+) -> Iterator[Finding]:
     """Report the keys with which `generate` could give other answers than we do."""
     public = {key: value for key, value in config.items() if not key.startswith("_")}
-    keys = unapplied(public, [*_usable_defaults(config), *_TOKEN_RULES], _HARMLESS)
+    of_speech = _OF_SPEECH if hears_speech else ()
+    keys = unapplied(public, [*_usable_defaults(config), *_TOKEN_RULES, *of_speech], _HARMLESS)
     if keys:
         yield Finding(
             Code.GENERATION_CONFIG,
@@ -76,7 +86,9 @@ def unapplied_settings(name: str, config: Mapping[str, Any]) -> Iterator[Finding
 def token_rules(
     config: Mapping[str, Any], history: int, options: Options, eos_ids: frozenset[int], device: str
 ) -> list[hf.LogitsProcessor]:
-    """The processors that the config asks for. `history` counts the tokens before the answer."""
+    """The processors that the config or the request asks for. `history` counts the tokens before the answer."""
+    asked = {key: getattr(options, key) for key in _IN_A_REQUEST.split()}
+    config = {**config, **{key: value for key, value in asked.items() if value is not None}}
     rules: list[hf.LogitsProcessor] = []
     eos = sorted(eos_ids)
     first = config.get("forced_bos_token_id")

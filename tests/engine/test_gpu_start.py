@@ -11,7 +11,6 @@ from transformers.integrations import hub_kernels
 
 from serve_app.base.load import choose_dtype, explaining_errors, load_base
 from serve_app.engine import process
-from serve_app.engine.encoder.model import BatchedEncoder
 from serve_app.engine.kernels.gpu.kernels import GpuKernels
 from serve_app.engine.model.runner import BatchedModel
 from serve_app.errors import LoadError, UnsupportedError
@@ -61,7 +60,7 @@ def test_fusing_holds_no_weight_twice(family):
 def test_nor_in_an_encoder(tmp_path):
     base = load_base(locate(str(encoders.save_encoder(tmp_path, "gemma3_text"))), 0).model
     before = bytes_held(base)
-    model = BatchedEncoder(base, GpuKernels(base.dtype, CPU, False))
+    model = BatchedModel(base, GpuKernels(base.dtype, CPU, False))
     assert "0 of them fused" not in model.modules.summary
     assert bytes_held(base, *model.modules._views) == before
 

@@ -27,7 +27,6 @@ from serve_app.base.quantized.parameter import QuantizedParameter
 from serve_app.base.quantized.rounding import Rounding
 from serve_app.engine.assembly import gpu_kernels, plain_kernels
 from serve_app.engine.cache.storage import CacheSizes
-from serve_app.engine.encoder.model import BatchedEncoder
 from serve_app.engine.kernels.contract import Draw, Workload
 from serve_app.engine.kernels.gpu import attention_launch, kernels
 from serve_app.engine.kernels.gpu.recorder import CudaRecorder
@@ -310,7 +309,7 @@ def test_an_encoder_in_16_bits(tmp_path, kind):
     """A card attends to all texts in one launch, except in ModernBERT's layers with a window."""
     encoders.save_encoder(tmp_path, kind)
     base = AutoModel.from_pretrained(tmp_path, use_kernels=False).to(DEVICE, torch.float16)
-    assert StartupProbe(base).check(BatchedEncoder(base, gpu_kernels(base))) < 0.02
+    assert StartupProbe(base).check(BatchedModel(base, gpu_kernels(base))) < 0.02
 
 
 def test_a_whole_draft_is_sampled_in_one_call():

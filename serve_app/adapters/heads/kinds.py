@@ -19,6 +19,8 @@ class Reads(Enum):
     LAST_STATE = auto()
     ALL_STATES = auto()
     LAST_LOGITS = auto()
+    ALIGNMENTS = auto()
+    """For each token, the weights of some heads of cross-attention."""
 
 
 @dataclass(frozen=True, kw_only=True)

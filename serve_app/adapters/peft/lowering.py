@@ -34,7 +34,7 @@ from serve_app.adapters.peft.formulas import (
     with_weight,
 )
 from serve_app.adapters.peft.rewrites import unpark, unparked
-from serve_app.base.encoders import POOLER, encoder_of, is_encoder
+from serve_app.base.encoders import POOLER, encoder_of, is_encoder, token_embedding
 from serve_app.base.experts import is_router, is_stacked
 from serve_app.base.linears import is_linear, is_unquantized, weight_matrix
 from serve_app.base.views import private_bytes
@@ -96,7 +96,7 @@ class _Lowering:
             self._digest = f"{whole.digest}/task {task_id}"
             self._task_ids = torch.tensor([task_id], device=base.device)
         self._ends = {
-            base.get_input_embeddings(): "embedding",
+            token_embedding(base): "embedding",
             base.get_output_embeddings(): "head",
         }
         self._linears: dict[str, LinearChange] = {}
@@ -150,7 +150,7 @@ class _Lowering:
             saved = self._model.prompt_encoder[NAME].embedding.weight
             prefix = saved.view(count, config.num_layers, 2, -1)
             return {"virtual_tokens": count, "prefix": self._on_the_host(prefix)}
-        prompt = self._model.get_prompt(1, self._task_ids)[0]
+        prompt = self._model.get_prompt(1, self._task_ids)[0, :count]  # as `generate` takes it
         return {"virtual_tokens": count, "prompt": self._on_the_host(prompt)}
 
     def _on_the_host(self, tensor: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from serve_app.adapters.heads.on_encoders import label_count
 from serve_app.adapters.peft import experts
 from serve_app.adapters.read import SavedAdapter
 from serve_app.adapters.tensor_names import TensorMap
-from serve_app.base.encoders import is_encoder
+from serve_app.base.encoders import hears_speech, is_encoder
 from serve_app.base.experts import is_mixture, is_router, is_stacked
 from serve_app.base.linears import inner_linears
 from serve_app.errors import LoadError
@@ -47,16 +47,18 @@ def wrap(adapter: SavedAdapter, view: PreTrainedModel, tensor_map: TensorMap) ->
             config.adapters = {
                 n: _saved_copy(*each, scratch / n) for n, each in adapter.experts.items()
             }
-        model: PeftModel = MODEL_TYPE_TO_PEFT_MODEL_MAPPING[task](view, config)
+        model: PeftModel = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(task, PeftModel)(view, config)
     return model
 
 
-def _wrapper_task(adapter: SavedAdapter, view: PreTrainedModel) -> str:
+def _wrapper_task(adapter: SavedAdapter, view: PreTrainedModel) -> str | None:
     named: str | None = adapter.config.task_type
     if is_encoder(view.config):
         # Under these two PEFT saves the head. Without it, the head is the base's.
         has_head = named in ("SEQ_CLS", "TOKEN_CLS") and label_count(adapter.tensors)
         return str(named) if has_head else "FEATURE_EXTRACTION"
+    if hears_speech(view.config) and named in (None, "SEQ_2_SEQ_LM"):
+        return None  # PEFT's class for that task would give Whisper `input_ids`
     task = "SEQ_2_SEQ_LM" if view.config.is_encoder_decoder else "CAUSAL_LM"
     if named not in (None, task):
         raise LoadError(

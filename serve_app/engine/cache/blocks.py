@@ -38,6 +38,8 @@ class BlockPool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.copies: dict[int, int] = {}
+        """For each new block, the one to copy into it before the next step."""
         self._empty = list(reversed(range(size)))
         self._reusable: OrderedDict[int, None] = OrderedDict()  # unowned; least recent first
         self._owners = [0] * size
@@ -69,6 +71,22 @@ class BlockPool:
         self._owners[block] += 1
         self._reusable.pop(block, None)
         return block
+
+    def add_owner(self, blocks: Iterable[int]) -> None:
+        """For blocks that are owned already."""
+        for block in blocks:
+            self._owners[block] += 1
+
+    def has_to_copy(self, blocks: list[int], position: int) -> bool:
+        """Whether a token at this position would go into a block that other beams own too."""
+        return position % BLOCK_SIZE > 0 and self._owners[blocks[position // BLOCK_SIZE]] > 1
+
+    def unshare(self, blocks: list[int], position: int) -> None:
+        """Swap that block for one of its own, which `copies` then says how to fill."""
+        shared = blocks[position // BLOCK_SIZE]
+        own = blocks[position // BLOCK_SIZE] = self.allocate()
+        self.release([shared])
+        self.copies[own] = shared
 
     def publish(self, block: int, key: bytes) -> None:
         if key not in self._block_of:

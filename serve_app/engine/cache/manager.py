@@ -72,7 +72,10 @@ class CacheManager:
         sequence.checkpoints = {edge * BLOCK_SIZE for edge in edges if edge}
 
     def missing_blocks(self, sequence: Sequence) -> int:
-        return max(0, sequence.needed_blocks - len(sequence.blocks))
+        missing = max(0, sequence.needed_blocks - len(sequence.blocks))
+        if sequence.source_is_pending:
+            missing += sequence.needed_source_blocks - len(sequence.source_blocks)
+        return missing + self._has_to_copy(sequence)
 
     def window_demand(self, sequences: Iterable[Sequence], spare: int = 0) -> int:
         """What they may hold of the windows' pool, once each has grown by `spare` blocks."""
@@ -81,8 +84,29 @@ class CacheManager:
         return sum(self._windows.demand(each, spare) for each in sequences)
 
     def allocate(self, sequence: Sequence) -> None:
+        if self._has_to_copy(sequence):
+            self.pool.unshare(sequence.blocks, sequence.computed)
+            sequence.known_blocks = min(sequence.known_blocks, sequence.computed // BLOCK_SIZE)
+        while len(sequence.source_blocks) < sequence.needed_source_blocks:
+            sequence.source_blocks.append(self.pool.allocate())
         while len(sequence.blocks) < sequence.needed_blocks:
             sequence.blocks.append(self.pool.allocate())
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """Give a beam all that its parent has computed. A block is copied once it is written to."""
+        child.continue_from(parent)
+        self.pool.add_owner(parent.blocks)
+        child.blocks = list(parent.blocks)
+        for cache in self.recent:
+            cache.fork(parent, child)
+
+    def take_copies(self) -> list[dict[int, int]]:
+        """For each block table, the blocks to fill before the next step, with their originals."""
+        pools = [self.pool, self._windows.pool] if self._windows else [self.pool]
+        copies = [pool.copies for pool in pools]
+        for pool in pools:
+            pool.copies = {}
+        return copies
 
     def has_states_for_drafts(self, running: list[Sequence]) -> bool:
         if self._states is None:
@@ -105,6 +129,13 @@ class CacheManager:
             cache.advance(sequence, start)
 
     def release(self, sequence: Sequence) -> None:
+        self.release_tokens(sequence)
+        self.pool.release(sequence.source_blocks)
+        sequence.source_blocks = []
+        sequence.source_is_pending = sequence.source is not None
+
+    def release_tokens(self, sequence: Sequence) -> None:
+        """All but what the encoder has given."""
         for cache in self.recent:
             cache.release(sequence)
         self.pool.release(sequence.blocks)
@@ -114,6 +145,11 @@ class CacheManager:
 
     def is_consistent(self, running: list[Sequence]) -> bool:
         """Whether these sequences account for all that is owned, in every pool."""
-        return self.pool.is_consistent(sequence.blocks for sequence in running) and all(
+        tables = (sequence.blocks + sequence.source_blocks for sequence in running)
+        return self.pool.is_consistent(tables) and all(
             cache.pool.is_consistent(map(cache.held_by, running)) for cache in self.recent
         )
+
+    def _has_to_copy(self, sequence: Sequence) -> bool:
+        is_a_beam = len(sequence.lead.beams) > 1 and sequence.pending > 0
+        return is_a_beam and self.pool.has_to_copy(sequence.blocks, sequence.computed)

@@ -26,6 +26,8 @@ class AttentionSpec:
     softcap: float | None = None
     source: str | None = None
     """The earlier layer whose keys and values it reads, if it has none of its own."""
+    is_cross: bool = False
+    """It reads all of the encoder's tokens, whose blocks lie in the tensors of `source`."""
     is_latent: bool = False
     """Its values are the first part of its keys, and are not stored again."""
 
@@ -96,6 +98,10 @@ class CacheSpecs:
         return replace(self, attention=layers)
 
     @property
+    def has_cross_attention(self) -> bool:
+        return any(spec.is_cross for spec in self.attention.values())
+
+    @property
     def widest_window(self) -> int:
         return max((spec.window or 0 for spec in self.attention.values()), default=0)
 
@@ -107,7 +113,7 @@ class CacheSpecs:
     @property
     def is_keys_and_values_alone(self) -> bool:
         """Whether every layer has keys and values of its own, and of one size, and no more."""
-        layers = self.attention.values()
+        layers = (spec for spec in self.attention.values() if not spec.is_cross)
         is_odd = any(spec.source or spec.value_size != spec.head_size for spec in layers)
         return not (self.states or is_odd)
 

@@ -21,6 +21,10 @@ class StateSlots:
     def resume(self, sequence: Sequence, blocks: int) -> None:
         sequence.state = self.pool.share(sequence.block_key(blocks - 1))
 
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        self.pool.add_owner([parent.state])
+        child.state = parent.state
+
     def reserve(self, work: Work) -> None:
         for sequence, chunk in work.items():
             self.pool.release(list(sequence.saves.values()))  # those of a step that failed

@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.cache.specs import AttentionSpec, CacheSpecs
 
 MAIN_TABLE, WINDOW_TABLE = range(2)
+SOURCE_TABLE = WINDOW_TABLE  # no model has both a window and an encoder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,16 @@ class LayerCache:
         self.keys[blocks, :, :, offsets] = keys
         self.values[blocks, :, offsets] = values
 
+    def fill(self, blocks: Tensor, keys: Tensor, values: Tensor) -> None:
+        """As `write`, for tokens that fill `blocks` in order."""
+        padding = (0, 0, 0, 0, 0, -len(keys) % BLOCK_SIZE)
+        keys, values = (
+            pad(each.to(self.keys.dtype), padding).unflatten(0, (-1, BLOCK_SIZE))
+            for each in (keys, values)
+        )
+        self.keys.index_copy_(0, blocks, keys.permute(0, 2, 3, 1))
+        self.values.index_copy_(0, blocks, values.transpose(1, 2))
+
 
 class Cache:
     """Each pool has a spare block past its last. Padding writes to it, and kernels read ahead."""
@@ -48,6 +60,9 @@ class Cache:
     ) -> None:
         self.layers: dict[str, LayerCache] = {}
         for name, spec in specs.attention.items():
+            if spec.source and spec.is_cross:
+                self.layers[name] = replace(self.layers[spec.source], spec=spec, table=SOURCE_TABLE)
+                continue
             if spec.source:
                 self.layers[name] = replace(self.layers[spec.source], spec=spec)
                 continue
@@ -66,3 +81,9 @@ class Cache:
             lines = sizes.state_slots + 1
             self.states[name] = torch.empty(lines, *state.shape, dtype=torch.float32, device=device)
             self.states[name][0] = 0
+
+    def copy_blocks(self, table: int, originals: Tensor, copies: Tensor) -> None:
+        for layer in self.layers.values():
+            if layer.table == table and not layer.spec.source:
+                for tensor in (layer.keys, layer.values):
+                    tensor.index_copy_(0, copies, tensor.index_select(0, originals))

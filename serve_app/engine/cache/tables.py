@@ -23,8 +23,21 @@ def upload(values: "array[int] | array[float]", device: torch.device) -> Tensor:
 class BlockTables:
     """For each pool, a line of blocks for each slot. The scheduler gives a sequence its slot."""
 
-    def __init__(self, slots: int, width: int, pools: Sequence[int], device: torch.device) -> None:
-        """`pools` has each pool's size, which is also the number of its spare block."""
+    def __init__(
+        self,
+        slots: int,
+        width: int,
+        pools: Sequence[int],
+        device: torch.device,
+        has_sources: bool = False,
+    ) -> None:
+        """`pools` has each pool's size, which is also the number of its spare block.
+
+        With `has_sources`, one more table has the blocks of each sequence's encoder.
+        """
+        self.has_sources = has_sources
+        self.pool_count = len(pools)
+        pools = [*pools, pools[0]] if has_sources else pools
         self.spare_slot = slots
         """One slot past the scheduler's, which holds the spare blocks. Padding uses it."""
         self.tensor = torch.zeros(len(pools), slots + 1, width, dtype=torch.int64, device=device)
@@ -41,6 +54,8 @@ class BlockTables:
                 raise ValueError("a sequence is longer than the block tables")
             # The window's blocks are taken anew for each chunk, from its first token on.
             known = (chunk.known_blocks, min(chunk.known_blocks, chunk.start // BLOCK_SIZE))
+            if self.has_sources:
+                known = (chunk.known_blocks, len(chunk.source_blocks) if chunk.known_blocks else 0)
             for table in range(tables):
                 line = (table * lines + chunk.slot) * width
                 places.extend(range(line + known[table], line + len(chunk.tables[table])))

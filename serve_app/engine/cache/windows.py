@@ -37,8 +37,14 @@ class WindowBlocks:
         visible = [self.pool.share(sequence.block_key(index)) for index in range(first, blocks)]
         sequence.window_blocks = [_GIVEN_BACK] * first + visible
 
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        self.pool.add_owner(self.held_by(parent))
+        child.window_blocks = list(parent.window_blocks)
+
     def reserve(self, work: Work) -> None:
         for sequence, chunk in work.items():
+            if self.pool.has_to_copy(sequence.window_blocks, chunk.start):
+                self.pool.unshare(sequence.window_blocks, chunk.start)
             missing = blocks_for(chunk.end) - len(sequence.window_blocks)
             sequence.window_blocks += [self.pool.allocate() for _ in range(missing)]
             chunk.window_blocks = sequence.window_blocks

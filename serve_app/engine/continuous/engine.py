@@ -14,6 +14,7 @@ from serve_app.adapters.adapter import Adapter, PeftAdapter, as_lowered
 from serve_app.adapters.heads.kinds import Reads
 from serve_app.adapters.peft.lowering import PREFIX_METHODS
 from serve_app.base.lazy import packed_bytes, weight_bytes
+from serve_app.base.limits import source_length
 from serve_app.base.split.parameter import unsplit_bytes
 from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
 from serve_app.engine.cache.manager import CacheManager
@@ -25,7 +26,7 @@ from serve_app.engine.faults import is_out_of_memory, raise_if_fatal
 from serve_app.engine.interface import Admission, BatchStats, EngineLimits, Stats
 from serve_app.engine.memory import least_free_bytes, stranded_bytes
 from serve_app.engine.memory_plan import MemoryPlan, demand_of, plan_memory, refuse_unless_it_fits
-from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
+from serve_app.engine.model.runner import Adapters, BatchedModel, Runner, RunnerLimits
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.probe.checks import lower_and_check
 from serve_app.engine.probe.graphs import drop_graphs_unless_they_match
@@ -42,7 +43,12 @@ logger = logging.getLogger(__name__)
 _Outputs = dict[Sequence, tuple[Tensor, range]]
 """For each row of a step, the hidden states or the logits, and its own lines of them."""
 _Turns = dict[Sequence, Turn[Task]]
+_OUTGROWN = (
+    "This request needs more of the KV cache than the server has. Shorten the prompt, or lower "
+    "`num_beams` or `max_new_tokens`."
+)
 _PLACEHOLDER = 0
+_ENCODER_ROWS = 1024  # they need no cache, so in practice only their tokens limit a step
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,8 @@ class ContinuousEngine:
 
     def verify(self, adapter: PeftAdapter, base: PreTrainedModel) -> Admission:
         reference: Any = adapter.model
+        if adapter.virtual_tokens and not self.model.has_decoder:
+            raise UnsupportedError("its virtual tokens go in front of an encoder's own")
         is_a_prefix = reference.active_peft_config.peft_type in PREFIX_METHODS
         if is_a_prefix and not self.model.cache_specs.is_keys_and_values_alone:
             raise UnsupportedError("a trained prefix needs plain keys and values in every layer")
@@ -85,20 +93,23 @@ class ContinuousEngine:
     def start(self, expects_padded_rows: bool = False) -> None:
         options = self._options
         plan = self._plan(expects_padded_rows)
+        has_decoder = self.model.has_decoder
+        rows = self._most_rows = plan.rows if has_decoder else _ENCODER_ROWS
         sizes = CacheSizes(
-            blocks=blocks_for(plan.kv_tokens),
+            blocks=blocks_for(plan.kv_tokens) if has_decoder else rows,  # which then hold nothing
             window_blocks=blocks_for(plan.window_tokens),
             state_slots=plan.state_slots,
         )
         runner_limits = RunnerLimits(
             cache=sizes,
-            slots=plan.rows,
+            slots=rows,
+            source_length=source_length(self.model.modules.model.config, options.context_length),
             context_length=options.context_length,
             adapters=options.max_adapters,
             adapter_bytes=plan.adapter_bytes,
         )
         self.runner = self.model.ranks.mirror(Runner, self.model, runner_limits)
-        draft_tokens = self.model.free_tokens if options.speculation else 0
+        draft_tokens = self.model.free_tokens if options.speculation and has_decoder else 0
         device_type = self.model.kernels.device.type
         step_tokens = options.step_tokens_on(device_type)
         self.runner.warm_up(max(plan.rows, draft_tokens), step_tokens)
@@ -107,9 +118,12 @@ class ContinuousEngine:
         if self.runner.graphs.shapes:
             self.reason += ", and its decode steps are replayed from graphs"
         window = self.model.cache_specs.widest_window
+        # A decoder's keys depend on all that its encoder has read, so rows would rarely share any.
+        reuses_prefixes = options.prefix_cache and not self.model.encoder
         self.scheduler = Scheduler(
-            CacheManager(sizes, options.prefix_cache, window, step_tokens),
-            max_rows=plan.rows,
+            CacheManager(sizes, reuses_prefixes, window, step_tokens),
+            max_rows=rows,
+            source_tokens=options.source_tokens_on(device_type),
             step_tokens=step_tokens,
             adapters_fit=self.runner.adapters.fit,
         )
@@ -119,20 +133,26 @@ class ContinuousEngine:
     def add(self, row: Row) -> None:
         sequence = Sequence(
             as_lowered(row.adapter),
-            row.prompt,
+            row.opening if self.model.encoder else row.prompt,
             request_id=row.request_id,
-            scored=row.task.earlier_outputs(row),
+            scored=row.task.earlier_outputs(row) if self.model.has_decoder else 0,
             sharing=row.sharing,
             long_after=self.model.cache_specs.long_after,
             spans=tuple(row.images.spans) if row.images else (),
+            source=row.source if self.model.encoder else None,
         )
+        sequence.aligns = row.task.reads is Reads.ALIGNMENTS
+        sequence.add_beams(row.task.beam_count - 1)
         for span in sequence.spans:
             self.model.ranks.share(span)
         caches = self.scheduler.caches
         if sequence.overshoot and caches.window_demand([sequence]) > caches.window_capacity:
             message = "An image has more tokens than the KV cache has room for at once."
             self._refused.append(row.fail(RequestError(message, Fault.GENERATION)))
-        self._rows[sequence] = row
+        if row.task.beam_count > self._most_rows:
+            message = f"num_beams: this server runs at most {self._most_rows} rows at once."
+            self._refused.append(row.fail(RequestError(message, field="num_beams")))
+        self._rows |= dict.fromkeys(sequence.beams, row)
         self.scheduler.waiting.append(sequence)
 
     @torch.inference_mode()
@@ -147,9 +167,18 @@ class ContinuousEngine:
         if self._late is None:
             self._speculation.propose(self._rows)
         work = self.scheduler.schedule()
+        copies = self.scheduler.caches.take_copies()
+        if any(copies):
+            self.runner.copy_blocks(copies)
         events += self._run(work) if work else self._read_late_tokens()
+        while self.scheduler.outgrown:
+            events += self._fail(self.scheduler.outgrown.pop(), RequestError(_OUTGROWN))
         self._drop_finished()
         return events
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._rows)
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
@@ -162,8 +191,8 @@ class ContinuousEngine:
             draft_tokens=self._speculation.drafted,
             draft_tokens_accepted=self._speculation.accepted,
         )
-        waiting = len(scheduler.waiting)
-        return Stats(len(self._rows) - waiting, waiting, batch)
+        waiting = sum(len(lead.beams) for lead in list(scheduler.waiting))
+        return Stats(len(self._rows) - waiting, waiting, batch if self.model.has_decoder else None)
 
     def _plan(self, expects_padded_rows: bool) -> MemoryPlan:
         base = self.model.modules.model
@@ -201,7 +230,10 @@ class ContinuousEngine:
         except Exception as error:
             raise_if_fatal(error)
             is_short_of_memory = is_out_of_memory(error)
-            can_shrink = is_short_of_memory and len(work[first].tokens) > max(1, first.overshoot)
+            is_divisible = (
+                len(work[first].tokens) > max(1, first.overshoot) and not work[first].source
+            )
+            can_shrink = is_short_of_memory and is_divisible
             if not others and not can_shrink:
                 return self._read_late_tokens() + self._fail(first, error)
         else:
@@ -220,8 +252,19 @@ class ContinuousEngine:
         return [] if row.finished else [row.fail(error)]
 
     def _forward(self, work: Work) -> _Outputs:
-        """Only the rows that need logits go through the language model's head."""
         adapters = adapters_of(work)
+        outputs: _Outputs = {}
+        encoded = {sequence: chunk for sequence, chunk in work.items() if chunk.source}
+        if encoded:
+            outputs |= _shared_out(self.runner.encode(list(encoded.values()), adapters), encoded)
+        for sequence, chunk in work.items():
+            if chunk.aligns:
+                outputs |= _shared_out(self.runner.align(chunk, adapters), {sequence: chunk})
+        others = {sequence: chunk for sequence, chunk in work.items() if sequence not in outputs}
+        return outputs | self._decode(others, adapters) if others else outputs
+
+    def _decode(self, work: Work, adapters: Adapters) -> _Outputs:
+        """Only the rows that need logits go through the language model's head."""
         hidden = self.runner.run(list(work.values()), adapters)
         outputs = _shared_out(hidden, work)
         for_the_head = {
@@ -248,7 +291,9 @@ class ContinuousEngine:
             if sequence.reused and not row.start.cached_tokens:
                 cached = max(0, sequence.reused - sequence.adapter.virtual_tokens)
                 row.start = replace(row.start, cached_tokens=cached)
-            turns[sequence] = Turn(row, row.task, values, lines[chunk.scores :], sequence.draft)
+            beam = sequence.lead.beams.index(sequence) if sequence.lead.has_branched else None
+            own_lines = lines[chunk.scores :]
+            turns[sequence] = Turn(row, row.task, values, own_lines, sequence.draft, beam)
         late = self._advance_late(work, turns)
         at_once = [turn for sequence, turn in turns.items() if sequence not in late]
         events += advance(at_once, self.model.kernels)
@@ -262,9 +307,19 @@ class ContinuousEngine:
             else:
                 new_tokens = turns[sequence].new_tokens if sequence in turns else []
                 self.scheduler.commit(sequence, chunk, new_tokens)
+        for sequence, turn in turns.items():
+            self._follow_the_task(sequence.lead, turn)
         if not turns:
             wait_for_this_stream(self.model.kernels.device)  # otherwise, reading a token does
         return events
+
+    def _follow_the_task(self, lead: Sequence, turn: Turn[Task]) -> None:
+        if turn.row.finished:
+            return
+        if turn.row.task is not turn.task:
+            self.scheduler.begin_again(lead, turn.row.opening)
+        elif branches := turn.task.take_branches():
+            self.scheduler.branch(lead, branches)
 
     def _reads_late(self) -> bool:
         """A draft needs the last token, and gains more than the overlap does."""
@@ -272,7 +327,7 @@ class ContinuousEngine:
 
     def _advance_late(self, work: Work, turns: _Turns) -> _Turns:
         """Returns the turns whose tokens the device is now choosing."""
-        adding = {sequence: turn for sequence, turn in turns.items() if turn.task.tokens_left}
+        adding = {sequence: turn for sequence, turn in turns.items() if turn.task.can_run_late}
         if not (adding and self._reads_late()):
             return {}
         [task_class] = {type(turn.task) for turn in adding.values()}

@@ -1,23 +1,23 @@
 """Decide which tokens of which sequences run in each step."""
 
-import heapq
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import cache
+from itertools import count
 
 from serve_app.adapters.adapter import LoweredAdapter
 from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.cache.manager import CacheManager
 from serve_app.engine.continuous.sequence import Chunk, Sequence, Work
-
-_MOST_OVERTAKEN = 64
-"""A sequence that does not fit lets this many others pass. Then they wait, so that room appears."""
+from serve_app.engine.continuous.turns import MOST_OVERTAKEN, Turns, by_who_gives_way
+from serve_app.engine.tasks.row import Branch
 
 
 class Scheduler:
     """Requests share the batch evenly, and each request's rows go in order.
 
     When blocks or slots run out, the newest sequence of the largest request gives its own back.
+    A row's beams start, and give way, together. Only their lead waits.
     """
 
     def __init__(
@@ -26,13 +26,22 @@ class Scheduler:
         max_rows: int,
         step_tokens: int,
         adapters_fit: Callable[[Collection[LoweredAdapter]], bool],
+        source_tokens: int = 1,
     ) -> None:
-        """`step_tokens` bounds a step's prompt tokens. Decoding is never held back by them."""
+        """`step_tokens` bounds a step's prompt tokens. Decoding is never held back by them.
+
+        A step takes whole inputs for its encoder until they have `source_tokens`.
+        """
         self.caches = caches
         self.pool = caches.pool
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self.outgrown: list[Sequence] = []
+        """Those that the cache cannot hold even alone. They neither run nor wait."""
         self.reused_tokens = 0
+        self._source_tokens = source_tokens
+        self._last_turns: dict[str, int] = {}
+        self._turn_numbers = count(1)
         self._free_slots = list(range(max_rows))
         self._step_tokens = step_tokens
         self._adapters_fit = adapters_fit
@@ -46,10 +55,11 @@ class Scheduler:
             self._admit()
         if not self.caches.has_states_for_drafts(self.running):
             self._drop_drafts()
-        work = {each: each.next_chunk(1) for each in self.running if each.pending == 1}
-        work |= self._share_out([each for each in self.running if each.pending > 1])
+        ready = [each for each in self.running if not each.source_is_pending]
+        work = {each: each.next_chunk(1) for each in ready if each.pending == 1}
+        work |= self._share_out([each for each in ready if each.pending > 1])
         self.caches.reserve(work)
-        return work
+        return work | {each: each.next_chunk(1) for each in self.running if each.source_is_pending}
 
     def shorten(self, sequence: Sequence, most_tokens: int) -> Work:
         """Schedule a shorter chunk in place of one that has failed."""
@@ -60,6 +70,9 @@ class Scheduler:
 
     def commit(self, sequence: Sequence, chunk: Chunk, new_tokens: list[int]) -> None:
         """Record that `chunk` has run and gave `new_tokens`, and offer its blocks for reuse."""
+        if chunk.source:
+            sequence.source_is_pending = False
+            return
         # Of a draft, only the tokens that came before the newest one count.
         known = len(sequence.tokens) + max(len(new_tokens) - 1, 0)
         sequence.computed = min(chunk.end, known)
@@ -68,23 +81,52 @@ class Scheduler:
         sequence.draft = []
         sequence.known_blocks = len(chunk.blocks)
         self.caches.commit(sequence, chunk.start)
-        if sequence.has_outgrown_its_keys:
-            self._preempt(sequence)
-            sequence.become_long()
+        self._lengthen_keys_if_due(sequence)
+
+    def branch(self, lead: Sequence, branches: list[Branch]) -> None:
+        """Replace a row's beams. A beam's first child takes its place, and the others fork."""
+        parents = [lead.beams[branch.parent] for branch in branches]
+        idle = [beam for beam in lead.beams if beam not in parents]
+        for beam in idle:
+            self.caches.release_tokens(beam)
+            beam.become_idle()
+        children: list[Sequence] = []
+        for parent in parents:
+            child = idle.pop() if parent in children else parent
+            if child is not parent:
+                self.caches.fork(parent, child)
+            children.append(child)
+        for child, branch in zip(children, branches, strict=True):
+            child.tokens += branch.tokens
+        lead.beams = children + idle
+        lead.has_branched = True
+        self._lengthen_keys_if_due(children[0])
+
+    def begin_again(self, lead: Sequence, prompt: list[int]) -> None:
+        """Give the decoder another prompt. What the encoder has given stays."""
+        self.caches.release_tokens(lead)
+        lead.begin_again(prompt)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self._stop(sequence)
-        elif sequence in self.waiting:
+        elif sequence.lead is sequence and sequence in self.waiting:
             self.waiting.remove(sequence)
+
+    def _lengthen_keys_if_due(self, sequence: Sequence) -> None:
+        if sequence.has_outgrown_its_keys:
+            self._preempt(sequence.lead)
+            sequence.lead.become_long()
 
     def _make_room_to_decode(self) -> None:
         while not self._running_rows_fit():
             if any(sequence.draft for sequence in self.running):
                 self._drop_drafts()
-            else:
-                newest, _ = next(_by_who_gives_way(self.running))
-                self._preempt(newest)
+                continue
+            newest, _ = next(by_who_gives_way(self.running))
+            self._preempt(newest)
+            if not self.running:
+                self.outgrown.append(self.waiting.popleft())
         for sequence in self.running:
             self.caches.allocate(sequence)
 
@@ -106,7 +148,7 @@ class Scheduler:
             extra = min(budget, sequence.pending - counts[sequence])
             counts[sequence] += extra
             budget -= extra
-        return {sequence: sequence.next_chunk(count) for sequence, count in counts.items() if count}
+        return {sequence: sequence.next_chunk(most) for sequence, most in counts.items() if most}
 
     def _admit(self) -> None:
         """Each turn goes to the request with the fewest running rows.
@@ -114,9 +156,10 @@ class Scheduler:
         A request that cannot start a row gets no further turn, so the work is linear in them.
         """
         batch = _RunningBatch(self.running, self.caches, self._adapters_fit)
-        turns = _Turns(self.waiting, batch.rows)
+        turns = Turns(self.waiting, batch.rows, self._last_turns)
+        self._last_turns = {each: turn for each, turn in self._last_turns.items() if each in turns}
         blocked: list[Sequence] = []
-        while turns:
+        while turns and batch.source_tokens < self._source_tokens:
             sequence = turns.next()
             computing, edge = self._who_computes_its_prefix(sequence, batch)
             if computing:  # waiting saves that work, if the state after those blocks is kept too
@@ -125,13 +168,13 @@ class Scheduler:
             if batch.unread[sequence.request_id] >= self._step_tokens:
                 continue
             if self._try_to_start(sequence, batch):
-                batch = _RunningBatch(self.running, self.caches, self._adapters_fit)
-                turns.again(sequence.request_id, batch.rows)
+                self._last_turns[sequence.request_id] = next(self._turn_numbers)
+                turns.again(sequence.request_id)
                 for other in blocked:
                     other.overtaken += 1
-                if any(other.overtaken >= _MOST_OVERTAKEN for other in blocked):
+                if any(other.overtaken >= MOST_OVERTAKEN for other in blocked):
                     return
-            elif not self._free_slots or sequence.overtaken >= _MOST_OVERTAKEN:
+            elif not self._free_slots or sequence.overtaken >= MOST_OVERTAKEN:
                 return
             else:
                 blocked.append(sequence)
@@ -143,6 +186,9 @@ class Scheduler:
         giving_way = self._who_gives_way(sequence, batch)
         if giving_way is None:
             self.caches.release(sequence)
+            if not self.running:
+                self.waiting.remove(sequence)
+                self.outgrown.append(sequence)
             return False
         for other in giving_way:
             self._preempt(other)
@@ -151,21 +197,26 @@ class Scheduler:
             sequence.reused = sequence.computed
         sequence.has_run = True
         sequence.overtaken = 0
-        sequence.slot = self._free_slots.pop()
+        for beam in sequence.beams:
+            beam.slot = self._free_slots.pop()
         self.caches.allocate(sequence)
         self.waiting.remove(sequence)
-        self.running.append(sequence)
+        self.running += sequence.beams
+        if giving_way:
+            batch.count_anew()
+        else:
+            batch.add(sequence.beams)
         return True
 
     def _who_gives_way(self, sequence: Sequence, batch: "_RunningBatch") -> list[Sequence] | None:
         """Those whose blocks and slots it needs, or None if there is no fair way to make room."""
-        # Taking a row from a request that has only one more would just swap their places.
-        least_size = batch.rows[sequence.request_id] + 2
-        candidates = _by_who_gives_way(self.running if batch.largest_request >= least_size else [])
+        # Leaving a request with fewer than this one would then have just swaps their places.
+        least_left = batch.rows[sequence.request_id] + len(sequence.beams)
+        candidates = by_who_gives_way(self.running if batch.largest_request > least_left else [])
         giving_way: list[Sequence] = []
         while not self._has_room(sequence, giving_way, batch):
-            other, size = next(candidates, (None, 0))
-            if other is None or size < least_size:
+            other, left = next(candidates, (None, 0))
+            if other is None or left < least_left:
                 return None
             giving_way.append(other)
         return giving_way
@@ -174,18 +225,32 @@ class Scheduler:
         self, sequence: Sequence, giving_way: list[Sequence], batch: "_RunningBatch"
     ) -> bool:
         """A spare block for each running sequence keeps the new one from being preempted."""
-        freed = sum(self.pool.count_unshared(other.blocks) for other in giving_way)
-        spare = len(self.running) - len(giving_way)
-        has_blocks = self.caches.missing_blocks(sequence) + spare <= self.pool.available + freed
-        windows = batch.window_demand - self.caches.window_demand(giving_way, spare=1)
-        has_window = windows + self.caches.window_demand([sequence]) <= self.caches.window_capacity
-        return has_blocks and has_window and bool(self._free_slots or giving_way)
+        leaving = [beam for other in giving_way for beam in other.beams]
+        freed = sum(self.pool.count_unshared(each.blocks + each.source_blocks) for each in leaving)
+        spare = len(self.running) - len(leaving)
+        wanted = self.caches.missing_blocks(sequence) + sequence.room_to_resume + spare
+        beams = len(sequence.beams)
+        windows = batch.window_demand - self.caches.window_demand(leaving, spare=1)
+        windows += beams * self.caches.window_demand([sequence])
+        return (
+            wanted <= self.pool.available + freed
+            and windows <= self.caches.window_capacity
+            and beams <= len(self._free_slots) + len(leaving)
+        )
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, lead: Sequence) -> None:
         """Make it wait again. Its keys are computed anew when it returns."""
-        self._stop(sequence)
-        sequence.draft = []
-        self.waiting.appendleft(sequence)
+        longest = max(beam.needed_blocks for beam in lead.beams)
+        for beam in lead.beams:
+            self._stop(beam)
+        lead.draft = []
+        if lead.has_branched:
+            for beam in lead.beams:
+                beam.become_idle()
+            lead.begin_again()
+            lead.beams.sort(key=lambda beam: beam is not lead)
+            lead.room_to_resume = len(lead.beams) * (longest - lead.needed_blocks + 1)
+        self.waiting.appendleft(lead)
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -219,43 +284,35 @@ class _RunningBatch:
         caches: CacheManager,
         adapters_fit: Callable[[Collection[LoweredAdapter]], bool],
     ) -> None:
-        self.rows = Counter(sequence.request_id for sequence in running)
-        self.largest_request = max(self.rows.values(), default=0)
+        self.rows = Counter[str]()
         self.unread = Counter[str]()
         """For each request, the prompt tokens that its running rows have yet to compute."""
-        for sequence in running:
-            self.unread[sequence.request_id] += sequence.pending - 1
-        self.window_demand = caches.window_demand(running, spare=1)
-        adapters = {sequence.adapter for sequence in running}
-        self.has_room_for = cache(lambda adapter: adapters_fit(adapters | {adapter}))
+        self._running = running
+        self._caches = caches
+        self._adapters: set[LoweredAdapter] = set()
+        self.has_room_for = cache(lambda adapter: adapters_fit(self._adapters | {adapter}))
         self.coming_blocks = cache(lambda index: _coming_blocks(running, index))
+        self.count_anew()
 
+    def count_anew(self) -> None:
+        for facts in (self.rows, self.unread, self._adapters):
+            facts.clear()
+        self.largest_request = self.window_demand = self.source_tokens = 0
+        self.has_room_for.cache_clear()
+        self.add(self._running)
 
-class _Turns:
-    """The waiting requests. A starved one comes first, then the smallest, then the oldest."""
-
-    def __init__(self, waiting: deque[Sequence], rows: Counter[str]) -> None:
-        self._queues: dict[str, deque[Sequence]] = {}
-        for sequence in waiting:
-            self._queues.setdefault(sequence.request_id, deque()).append(sequence)
-        self._ages = {request_id: age for age, request_id in enumerate(self._queues)}
-        self._heap = [self._entry(request_id, rows) for request_id in self._queues]
-        heapq.heapify(self._heap)
-
-    def __bool__(self) -> bool:
-        return bool(self._heap)
-
-    def next(self) -> Sequence:
-        *_, request_id = heapq.heappop(self._heap)
-        return self._queues[request_id].popleft()
-
-    def again(self, request_id: str, rows: Counter[str]) -> None:
-        if self._queues[request_id]:
-            heapq.heappush(self._heap, self._entry(request_id, rows))
-
-    def _entry(self, request_id: str, rows: Counter[str]) -> tuple[bool, int, int, str]:
-        can_wait = self._queues[request_id][0].overtaken < _MOST_OVERTAKEN
-        return can_wait, rows[request_id], self._ages[request_id], request_id
+    def add(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self.rows[sequence.request_id] += 1
+            self.largest_request = max(self.largest_request, self.rows[sequence.request_id])
+            self.unread[sequence.request_id] += max(0, sequence.pending - 1)
+            if sequence.source_is_pending:
+                self.source_tokens += len(sequence.source_tokens)
+            if sequence.adapter not in self._adapters:
+                self._adapters.add(sequence.adapter)
+                self.has_room_for.cache_clear()
+        self.window_demand += self._caches.window_demand(sequences, spare=1)
+        self.coming_blocks.cache_clear()
 
 
 def _coming_blocks(running: list[Sequence], index: int) -> dict[bytes, Sequence]:
@@ -263,14 +320,3 @@ def _coming_blocks(running: list[Sequence], index: int) -> dict[bytes, Sequence]
     end = (index + 1) * BLOCK_SIZE
     coming = (each for each in running if each.computed < end <= each.known_tokens)
     return {sequence.block_key(index): sequence for sequence in coming}
-
-
-def _by_who_gives_way(running: list[Sequence]) -> Iterator[tuple[Sequence, int]]:
-    """Again and again, the newest sequence of what is then the largest request, and that size."""
-    left = running[::-1]
-    sizes = Counter(each.request_id for each in left)
-    while left:
-        sequence = max(left, key=lambda each: sizes[each.request_id])
-        yield sequence, sizes[sequence.request_id]
-        left.remove(sequence)
-        sizes[sequence.request_id] -= 1

@@ -1,9 +1,11 @@
 """A row as the scheduler sees it: its tokens, and how many of them are in the KV cache."""
 
+from copy import copy
 from dataclasses import dataclass, field, replace
 
 from serve_app.adapters.adapter import LoweredAdapter
 from serve_app.engine.cache.blocks import BLOCK_SIZE, Sharing, blocks_for, chain_key
+from serve_app.engine.encoder.source import Source
 from serve_app.engine.images.spans import Span, overlapping
 
 MOST_SCORED = 256
@@ -39,6 +41,13 @@ class Chunk:
     """Whether LongRoPE gives it the long factors."""
     spans: tuple[Span, ...] = ()
     """Those of its whole sequence."""
+    source: Source | None = None
+    """If it is set, the chunk is the encoder's pass over it."""
+    source_blocks: list[int] = field(default_factory=list)
+    source_length: int = 0
+    """Where cross-attention's keys and values are, and of how many tokens."""
+    aligns: bool = False
+    """Whether its outputs are the weights of cross-attention, in place of hidden states."""
     outputs: int
     """How many of its tokens, counted from the last, need their hidden states."""
     scores: int = 0
@@ -54,7 +63,7 @@ class Chunk:
 
     @property
     def tables(self) -> tuple[list[int], list[int]]:
-        return self.blocks, self.window_blocks
+        return self.blocks, self.source_blocks or self.window_blocks
 
 
 Work = dict["Sequence", Chunk]
@@ -71,9 +80,29 @@ class Sequence:
         sharing: Sharing | None = None,
         long_after: int | None = None,
         spans: tuple[Span, ...] = (),
+        source: Source | None = None,
     ) -> None:
-        """The last `scored` tokens of the prompt need their log probabilities."""
+        """The last `scored` tokens of the prompt need their log probabilities.
+
+        With a `source`, `prompt` is the decoder's, and is empty if there is no decoder.
+        """
         self.adapter = adapter
+        self.lead = self
+        self.beams = [self]
+        """A row's first sequence leads. It has them all, in the order of its task's beams."""
+        self.has_branched = False
+        self.room_to_resume = 0
+        """The blocks that its beams had of their own when they were preempted."""
+        self.source = source
+        self.source_is_pending = source is not None
+        self.source_blocks: list[int] = []
+        self.aligns = False
+        # Trained embeddings go before the encoder's tokens, and a trained prefix never does.
+        before_the_source = adapter.virtual_tokens if source and adapter.prefix is None else 0
+        self.source_tokens = [0] * before_the_source + source.tokens if source else []
+        self.needed_source_blocks = blocks_for(len(self.source_tokens)) if prompt else 0
+        self._virtual = [0] * (adapter.virtual_tokens - before_the_source)
+        self._prompt = prompt
         self.request_id = request_id
         self.spans = spans
         self._whole_spans = [span for span in spans if span.sees_ahead]
@@ -84,7 +113,7 @@ class Sequence:
         self.has_run = False
         self.reused = 0
         """How many of its tokens it found in the cache."""
-        self.tokens = [0] * adapter.virtual_tokens + prompt
+        self.tokens = self._virtual + prompt
         """Virtual tokens take positions and cache slots like any other. Their ids are not read."""
         self.scoring = range(len(self.tokens) - 1 - scored, len(self.tokens) - 1)
         """The positions whose logits are still to score a token."""
@@ -125,8 +154,41 @@ class Sequence:
     def has_outgrown_its_keys(self) -> bool:
         return not self.is_long and len(self.tokens) > self._long_after
 
+    def add_beams(self, count: int) -> None:
+        """They are idle until the lead branches."""
+        for _ in range(count):
+            beam = copy(self)
+            beam.source = None
+            beam.source_is_pending = False
+            beam.needed_source_blocks = 0
+            beam.source_blocks = []
+            beam.blocks = []
+            beam.window_blocks = []
+            beam.saves = {}
+            beam.scoring = range(0)
+            beam.become_idle()
+            self.beams.append(beam)
+
+    def become_idle(self) -> None:
+        """Call it while it has no blocks, as each of the next three."""
+        self.tokens = []
+        self.checkpoints = set()
+        self._block_keys = []
+
+    def continue_from(self, parent: "Sequence") -> None:
+        self.tokens = list(parent.tokens)
+        self.computed = parent.computed
+        self.is_long = parent.is_long
+        self._block_keys = list(parent._block_keys)
+
+    def begin_again(self, prompt: list[int] | None = None) -> None:
+        """With its prompt alone, or with another one."""
+        self._prompt = prompt or self._prompt
+        self.tokens = self._virtual + self._prompt
+        self.has_branched = False
+        self._block_keys = []
+
     def become_long(self) -> None:
-        """Call it while it has no blocks."""
         self.is_long = True
         self._block_keys = []
 
@@ -137,6 +199,8 @@ class Sequence:
 
     def next_chunk(self, most_tokens: int) -> Chunk:
         """The next tokens to compute. The chunk that reaches the last token carries the draft."""
+        if self.source_is_pending:
+            return self._source_chunk()
         start = self.computed
         end = min(start + most_tokens, len(self.tokens), self._next_edge(start))
         if self.scoring:
@@ -161,6 +225,9 @@ class Sequence:
             state=self.state,
             is_long=self.is_long,
             spans=self.spans,
+            source_blocks=self.lead.source_blocks,
+            source_length=len(self.source_tokens),
+            aligns=self.aligns,
             outputs=outputs,
             scores=scores,
         )
@@ -184,6 +251,20 @@ class Sequence:
             previous = self._block_keys[-1] if self._block_keys else b""
             self._block_keys.append(chain_key(previous, owner, self.tokens[start:end]))
         return self._block_keys[index]
+
+    def _source_chunk(self) -> Chunk:
+        """It is never cut, since each of its tokens sees all the others."""
+        tokens = self.source_tokens
+        return Chunk(
+            adapter=self.adapter.digest,
+            tokens=tokens,
+            start=0,
+            slot=self.slot,
+            blocks=[0] * blocks_for(len(tokens)),
+            source=self.source,
+            source_blocks=self.source_blocks,
+            outputs=0 if self.tokens else len(tokens),
+        )
 
     def _next_edge(self, position: int) -> int:
         """A chunk is computed in one way, so it ends where a prefix ends or an aLoRA starts."""

@@ -2,6 +2,7 @@
 
 from transformers import PreTrainedModel
 
+from serve_app.base.encoders import is_encoder
 from serve_app.base.limits import attention_thresholds, rope_types
 from serve_app.engine.cache.specs import CacheSpecs
 from serve_app.engine.decoders import llama, transformers
@@ -28,6 +29,8 @@ def make_decoder(modules: AdaptableModules, specs: CacheSpecs) -> Decoder:
 
 def cache_specs(model: PreTrainedModel) -> CacheSpecs:
     """Raises UnsupportedError if no decoder can run it. The model may be on the meta device."""
+    if is_encoder(model.config):
+        return CacheSpecs({})
     _refuse_by_config(model)
     if llama.is_llama_family(model):
         return llama.cache_specs(model)
@@ -37,8 +40,6 @@ def cache_specs(model: PreTrainedModel) -> CacheSpecs:
 def _refuse_by_config(model: PreTrainedModel) -> None:
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _LAYER_KINDS
     thresholds = attention_thresholds(model.config).keys() - _THRESHOLDS
-    if model.config.is_encoder_decoder:
-        raise UnsupportedError("it is an encoder-decoder model")
     if "dynamic" in rope_types(model.config):
         raise UnsupportedError("its rotary scaling depends on the longest row of a batch")
     if kinds:

@@ -1,1 +1,1 @@
-"""The continuous engine of an encoder. A row takes one step, and needs no cache."""
+"""The encoder's pass, which is a row's first phase. For BERT and its kin it is the only one."""

@@ -159,12 +159,14 @@ class Kernels(Protocol):
         batch: Batch,
         rotary: Rotary | None = None,
         sinks: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """Rotate the queries and keys, write keys and values to the cache, and attend to it.
 
         `qkv` holds each token's query heads, key heads and value heads. It may be overwritten.
         A layer that reads another's cache has only queries. `sinks` is float32 [heads]: one more
-        score in each softmax, which has no value.
+        score in each softmax, which has no value. `bias` is float32 [heads, distances].
+        It is added to a score by how far the key lies behind the query. Its last holds beyond.
         """
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:

@@ -2,7 +2,9 @@
 
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby, takewhile
 from operator import itemgetter
 
@@ -45,6 +47,8 @@ class TileSizes:
 
     of_an_adapter: int
     of_a_chunk: int
+    of_a_source: int = 1
+    """Of tokens that attend to the same encoder's, as a row's beams do."""
 
 
 @dataclass(frozen=True)
@@ -95,12 +99,15 @@ class Batch:
         self.scales_inputs = any(adapter.scales_inputs for adapter in adapters)
         self.has_peft_layers = any(adapter.layers for adapter in adapters)
         self.tables = tables.by_pool
+        self._pool_count = tables.pool_count
         """For each pool, [slots, table_width]."""
         self.table_width = tables.tensor.shape[2]
         self.masks: dict[object, Tensor] = {}
         """Where attention keeps what is the same for every layer."""
 
         columns = self._token_columns() | self._tile_columns(tile_sizes) | self._state_columns()
+        if tables.has_sources:
+            columns |= self._source_columns(tile_sizes.of_a_source)
         if shape:
             self._add_spare_tiles(columns, shape, tile_sizes)
         self.tile_count = len(columns["tiles"]) // 3
@@ -108,6 +115,7 @@ class Batch:
         self.run_count = len(columns["runs"]) // 3
 
         self.packed, views = _upload(columns, tables.tensor.device)
+        self._views = views
         self.tokens = views["tokens"]
         self.positions = views["positions"]
         self.rotary_positions = views["rotary_positions"]
@@ -115,7 +123,8 @@ class Batch:
         self.is_long = views["is_long"]
         self.adapter_tables = views["adapter_tables"]
         """For each token, the address of its adapter's table."""
-        self.kv_blocks = [views[f"blocks {table}"] for table in range(len(self.tables))]
+        self.kv_blocks = [views[f"blocks {table}"] for table in range(self._pool_count)]
+        self.kv_blocks += self.kv_blocks[:1] * tables.has_sources  # which no step writes to
         self.kv_offsets = views["offsets"]
         """Where each token's key and value go, in each pool."""
         self.tiles = views["tiles"]
@@ -132,6 +141,17 @@ class Batch:
     def has_prompts(self) -> bool:
         """Whether any chunk has several tokens, or in a recorded step may have."""
         return self.query_tile_count > self.decoding
+
+    @cached_property
+    def as_cross_attention_sees_it(self) -> "Batch":
+        """Each token stands at the last place of its encoder's tokens, and so sees them all."""
+        view = copy(self)
+        longest = max(chunk.source_length for chunk in self.chunks)
+        view.chunks = [replace(self.chunks[0], tokens=[0], start=longest - 1)]
+        view.positions = self._views["source_positions"]
+        view.query_tiles = self._views["source_tiles"]
+        view.query_tile_count = view.decoding = len(view.query_tiles) // 3
+        return view
 
     def terms(self, index: int) -> Iterator[tuple[slice, Term]]:
         """The runs of tokens whose adapter changes the Linear or Norm with this index."""
@@ -174,7 +194,7 @@ class Batch:
         }
         if any(chunk.spans for chunk in self.chunks):
             columns["rotary_positions"] = [rotary_position(each.spans, at) for each, at in places]
-        for table in range(len(self.tables)):
+        for table in range(self._pool_count):
             columns[f"blocks {table}"] = [
                 each.tables[table][at // BLOCK_SIZE] for each, at in places
             ]
@@ -188,6 +208,18 @@ class Batch:
         for chunk, span in zip(self.chunks, self.spans, strict=True):
             query_tiles += _tiles(span, sizes.of_a_chunk, chunk.slot)
         return {"tiles": tiles, "query_tiles": query_tiles}
+
+    def _source_columns(self, tile_size: int) -> dict[str, list[int]]:
+        """There is a tile for each token, so that their number is fixed. The last may be empty."""
+        positions: list[int] = []
+        tiles: list[int] = []
+        for _, run in groupby(self.chunks, key=lambda chunk: chunk.source_blocks[0]):
+            chunks = list(run)
+            start = len(positions)
+            for chunk in chunks:
+                positions += [chunk.source_length - 1] * len(chunk.tokens)
+            tiles += _tiles(slice(start, len(positions)), tile_size, chunks[0].slot)
+        return {"source_positions": positions, "source_tiles": _filled(tiles, self.size)}
 
     def _add_spare_tiles(
         self, columns: dict[str, list[int]], shape: StepShape, sizes: TileSizes

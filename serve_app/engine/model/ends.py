@@ -4,21 +4,27 @@ Adapters may add tokens, so the rows of one batch can differ in vocabulary.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from serve_app.adapters.adapter import TokenChange
+from serve_app.base.encoders import token_embedding
 from serve_app.engine.kernels.weights import DeviceAdapter
 from serve_app.engine.model.batch import Batch, Segment
 from serve_app.engine.model.modules import AdaptableModules
 
 
 class Embedding:
-    def __init__(self, modules: AdaptableModules) -> None:
+    def __init__(self, modules: AdaptableModules, base: Any, takes_prompts: bool = True) -> None:
+        """`base` is the model's own. Virtual tokens go only into a model's first stack."""
         self._modules = modules
-        self._base = modules.model.get_input_embeddings()
+        self._base = base
+        self._takes_prompts = takes_prompts
+        # An adapter changes the embedding of an encoder-decoder's encoder with a layer of PEFT's.
+        self._takes_token_changes = base is token_embedding(modules.model)
         self._name = next(n for n, m in modules.model.named_modules() if m is self._base)
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -26,12 +32,16 @@ class Embedding:
         out = out.to(self._modules.kernels.dtype)
         self._modules.run_peft_layers(self._name, batch.tokens[None], out[None], batch)
         for segment in batch.segments:
-            if segment.adapter.embedding:
+            if segment.adapter.embedding and self._takes_token_changes:
                 _change_rows(
                     out[segment.tokens], batch.tokens[segment.tokens], segment.adapter.embedding
                 )
         for chunk, span, adapter in zip(batch.chunks, batch.spans, batch.adapters, strict=True):
-            if adapter.prompt is not None and chunk.start < len(adapter.prompt):
+            if (
+                self._takes_prompts
+                and adapter.prompt is not None
+                and chunk.start < len(adapter.prompt)
+            ):
                 virtual = adapter.prompt[chunk.start : chunk.end]
                 out[span][: len(virtual)] = virtual
         for image in batch.images:

@@ -19,6 +19,7 @@ from serve_app.adapters.adapter import (
     SegmentedAdapter,
     TokenChange,
 )
+from serve_app.base.encoders import token_embedding
 from serve_app.base.experts import stores_inputs_first
 from serve_app.base.linears import is_unquantized, joined_weight, linear_shape
 from serve_app.base.packed import drop_weight, hand_over_weight, with_weights
@@ -163,6 +164,10 @@ class AdaptableModules:
         """For a module that is never called, since other products stand for it."""
         self._rewrites[name] = rewrite
 
+    def refuse_changes_to(self, name: str) -> None:
+        """For a module whose weights a hook has read once, for all adapters."""
+        self.add_rewrite(name, lambda change: {})
+
     def add_norm(self, name: str, epsilon: float, offset: float = 0) -> Norm:
         """If the module has no weight, neither has the Norm."""
         saved = getattr(self.model.get_submodule(name), "weight", None)
@@ -292,9 +297,10 @@ class AdaptableModules:
             changes[name] = own_change(changes[name], self._shards[name])
         layers = adapter.layers if isinstance(adapter, SegmentedAdapter) else {}
         for name, rewrite in self._rewrites.items():
-            # One adapter's terms are applied to all of a row's cached tokens, as they are read.
             if name in layers or (name in changes and adapter.invocation):
-                raise UnsupportedError(f"it changes {name} by more than one term for all tokens")
+                raise UnsupportedError(
+                    f"it changes {name}, which the kernels compute in another way"
+                )
             if name in changes:
                 changes |= rewrite(changes.pop(name))
         return changes
@@ -309,7 +315,7 @@ class AdaptableModules:
 
     def _is_tied(self, module: nn.Module) -> bool:
         """Tokens are looked up in the embedding's own layout, so that copy must stay."""
-        embedding = self.model.get_input_embeddings().weight
+        embedding = token_embedding(self.model).weight
         return bool(module.get_parameter("weight").data_ptr() == embedding.data_ptr())
 
     @staticmethod

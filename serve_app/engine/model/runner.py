@@ -4,12 +4,14 @@ from array import array
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import cast
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import LoweredAdapter, base_adapter
+from serve_app.base.encoders import is_encoder, token_embedding
 from serve_app.base.quantized.bitsandbytes import rounds_its_inputs
 from serve_app.base.split.parameter import ranks_of
 from serve_app.base.towers import placeholders_read_as_padding
@@ -18,6 +20,8 @@ from serve_app.engine.cache.storage import Cache, CacheSizes
 from serve_app.engine.cache.tables import BlockTables, upload
 from serve_app.engine.continuous.sequence import Chunk
 from serve_app.engine.decoders.choice import cache_specs, make_decoder
+from serve_app.engine.decoders.transformers import TransformersDecoder
+from serve_app.engine.encoder.model import Encoder
 from serve_app.engine.kernels.contract import Draw, Kernels
 from serve_app.engine.model.adapter_cache import AdapterCache
 from serve_app.engine.model.batch import Batch, segments_of
@@ -42,8 +46,13 @@ class BatchedModel:
         self.cache_specs = cache_specs(base).of_one_rank(self.ranks.size)
         self.swapped_tokens = placeholders_read_as_padding(base)
         self.modules = AdaptableModules(base, kernels)
-        self.embedding = Embedding(self.modules)
-        self.decoder = make_decoder(self.modules, self.cache_specs)
+        self.has_decoder = not is_encoder(base.config)
+        has_encoder = base.config.is_encoder_decoder or not self.has_decoder
+        self.encoder = Encoder(self.modules) if has_encoder else None
+        if self.has_decoder:
+            own = token_embedding(self.modules.model)
+            self.embedding = Embedding(self.modules, own, takes_prompts=not has_encoder)
+            self.decoder = make_decoder(self.modules, self.cache_specs)
         self.modules.drop_packed_weights()
         self.free_tokens = _free_tokens(base, kernels)
 
@@ -62,6 +71,7 @@ class RunnerLimits:
     slots: int
     context_length: int
     adapters: int
+    source_length: int = 0
     adapter_bytes: int = 2**62
 
 
@@ -75,8 +85,12 @@ class Runner:
         kernels = model.kernels
         self.cache = Cache(model.cache_specs, limits.cache, kernels.model_dtype, kernels.device)
         self.adapters = AdapterCache(model.modules, limits.adapters, limits.adapter_bytes)
-        width = min(limits.cache.blocks, blocks_for(limits.context_length))
-        self._tables = BlockTables(limits.slots, width, limits.cache.pools, kernels.device)
+        longest = max(limits.context_length, limits.source_length)
+        width = min(limits.cache.blocks, blocks_for(longest))
+        has_sources = model.cache_specs.has_cross_attention
+        self._tables = BlockTables(
+            limits.slots, width, limits.cache.pools, kernels.device, has_sources
+        )
         self.base = base_adapter(model.modules.model)
         self._padding = Chunk(
             adapter=self.base.digest,
@@ -85,6 +99,8 @@ class Runner:
             slot=self._tables.spare_slot,
             blocks=[limits.cache.blocks],
             window_blocks=[limits.cache.window_blocks],
+            source_blocks=[limits.cache.blocks] * has_sources,
+            source_length=1,
             outputs=1,
         )
         self.graphs = StepGraphs(kernels, self._tables, self._padding)
@@ -108,6 +124,8 @@ class Runner:
     @torch.inference_mode()
     def warm_up(self, rows: int, prompt_tokens: int) -> None:
         """Record the graphs and compile the kernels, so that no request has to wait for either."""
+        if not self.model.has_decoder:
+            return
         kernels = self.model.kernels
         [base] = self.adapters.fetch([self.base])
         self.graphs.record(rows, prompt_tokens, base, self.model.embedding, self._hidden_states)
@@ -120,6 +138,36 @@ class Runner:
             hidden = self._hidden_states(self.model.embedding(batch), batch)
         logits = self.logits(hidden[:1], [self._padding], {self.base.digest: self.base})
         kernels.sample(logits, [Draw(base.vocabulary_size, 1)])
+
+    @on_every_rank
+    @torch.inference_mode()
+    def copy_blocks(self, copies: Sequence[Mapping[int, int]]) -> None:
+        """For each block table, the blocks to fill, with their originals."""
+        for table, originals in enumerate(copies):
+            if originals:
+                both = array("q", [*originals.values(), *originals])
+                self.cache.copy_blocks(table, *upload(both, self.model.kernels.device).view(2, -1))
+
+    @torch.inference_mode()
+    def encode(self, chunks: Sequence[Chunk], named: Adapters) -> Tensor:
+        """As `run`, for the encoder. It also gives cross-attention its keys and values."""
+        encoder = cast(Encoder, self.model.encoder)
+        order = sorted(range(len(chunks)), key=lambda index: chunks[index].adapter)
+        ordered = [chunks[index] for index in order]
+        batch = encoder.lay_out(ordered, self.adapters.fetch([named[c.adapter] for c in ordered]))
+        hidden = encoder.hidden_states(batch)
+        if self.model.has_decoder:
+            self._with_an_encoder.cross_attention.write(hidden, batch, self.cache)
+        return _outputs_of(chunks, order, hidden)
+
+    @torch.inference_mode()
+    def align(self, chunk: Chunk, named: Adapters) -> Tensor:
+        """For each output, the weights of cross-attention: [heads, the encoder's tokens]."""
+        self._tables.update([chunk])
+        adapters = self.adapters.fetch([named[chunk.adapter]])
+        batch = Batch([chunk], adapters, self._tables, self.model.kernels.tile_sizes)
+        weights = self._with_an_encoder.alignments(self.model.embedding(batch), batch, self.cache)
+        return weights[len(weights) - chunk.outputs :]
 
     @on_every_rank
     @torch.inference_mode()
@@ -152,10 +200,7 @@ class Runner:
             graph.replay(embeddings, batch) if graph else self._hidden_states(embeddings, batch)
         )
 
-        wanted = array("q")
-        for index, end in sorted(zip(order, ends, strict=True)):
-            wanted.extend(range(end - chunks[index].outputs, end))
-        return hidden[upload(wanted, kernels.device)] if wanted else hidden[:0]
+        return _outputs_of(chunks, order, hidden)
 
     @torch.inference_mode()
     def logits(self, hidden: Tensor, chunks: Sequence[Chunk], named: Adapters) -> Tensor:
@@ -172,6 +217,10 @@ class Runner:
             if segment.adapter.vocabulary_size < logits.shape[1]:
                 logits[segment.tokens, segment.adapter.vocabulary_size :] = -torch.inf
         return logits
+
+    @property
+    def _with_an_encoder(self) -> TransformersDecoder:
+        return cast(TransformersDecoder, self.model.decoder)
 
     def _fill_in_late_tokens(self, batch: Batch, chunks: list[Chunk], ends: list[int]) -> None:
         places = array("q")
@@ -201,8 +250,17 @@ class Runner:
         """Prefix tuning trains keys and values themselves, so its tokens need no forward pass."""
         positions = torch.arange(chunk.start, chunk.end, device=prefix.device)
         blocks = self._tables.tensor[:, chunk.slot, positions // BLOCK_SIZE]
-        layers = self.cache.layers.values()
+        layers = [layer for layer in self.cache.layers.values() if not layer.spec.is_cross]
         for layer, trained in zip(layers, prefix[positions].unbind(1), strict=True):
             heads = trained.unflatten(-1, (-1, layer.spec.head_size))
             keys, values = heads[:, :, self.ranks.own_heads(heads.shape[2])].unbind(1)
             layer.write(blocks[layer.table], positions % BLOCK_SIZE, keys, values)
+
+
+def _outputs_of(chunks: Sequence[Chunk], order: list[int], hidden: Tensor) -> Tensor:
+    """Those of each chunk in turn, from a batch in which they lay in this `order`."""
+    ends = accumulate(len(chunks[index].tokens) for index in order)
+    wanted = array("q")
+    for index, end in sorted(zip(order, ends, strict=True)):
+        wanted.extend(range(end - chunks[index].outputs, end))
+    return hidden[upload(wanted, hidden.device)] if wanted else hidden[:0]

@@ -10,16 +10,19 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from serve_app.adapters.adapter import Adapter, PeftAdapter
 from serve_app.adapters.heads.kinds import Reads
-from serve_app.base.encoders import is_encoder
+from serve_app.base.encoders import alignment_heads, is_encoder
 from serve_app.base.towers import attach_towers, backbone_of
 from serve_app.base.views import make_view
 from serve_app.engine.continuous.sequence import MOST_SCORED
 from serve_app.engine.images.reader import on_the_models_device
 from serve_app.engine.kernels.plain.kernels import PlainKernels
+from serve_app.engine.padded.beams import search_with_generate
+from serve_app.engine.padded.padding import plain_generate
 from serve_app.engine.reference import peft_states
+from serve_app.engine.tasks.beams import BeamSearch
 from serve_app.engine.tasks.row import Row, Turn, advance, finish_at_once
 from serve_app.messages import Event
-from serve_app.private.transformers import takes_logits_to_keep
+from serve_app.private.transformers import set_attention, takes_logits_to_keep
 
 _FILLER = 0  # any valid id: padding is masked, and a finished row's tokens are never read
 
@@ -32,7 +35,7 @@ class GenerateCall:
         self.rows = rows
         self.ended = False
         self.error: Exception | None = None
-        self._generating = [row for row in rows if row.task.tokens_left]
+        self._generating: list[Row] = []
         self._room = room
         self._idle_views = idle_views
         self._steps = 0
@@ -58,6 +61,7 @@ class GenerateCall:
             if images:
                 attach_towers(model, images.towers)
             self._pool(model)
+            self._generating = [row for row in self.rows if not row.finished]
             if self._generating:
                 self._generate(model)
             if not images:  # Qwen's wrapper remembers where the last image left its positions
@@ -70,7 +74,7 @@ class GenerateCall:
     def _pool(self, model: Any) -> None:
         """A pass for each row that does not generate, so that no padding can change it."""
         for row in self.rows:
-            if row in self._generating:
+            if row.task.tokens_left:
                 continue
             if row.cancelled:
                 self._events.append(row.cancel())
@@ -85,14 +89,17 @@ class GenerateCall:
                 row.task.read_earlier(_scoring_logits(model, row))
                 self._take_turns()
         inputs = _model_inputs(model, self._generating)
-        taken = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+        taken = len(self._generating[0].opening) or inputs["input_ids"].shape[1]
+        if isinstance(self._generating[0].task, BeamSearch):
+            [row] = self._generating
+            events = search_with_generate(model, inputs, row, self._take_turns)
+            self._events += events
+            return
         wanted = max(len(row.task.answer) + row.task.tokens_left for row in self._generating)
         config = GenerationConfig(
             max_new_tokens=min(wanted, self._room - taken), pad_token_id=_FILLER
         )
-        if model.config.is_encoder_decoder:
-            config.decoder_start_token_id = [row.decoder_start for row in self._generating]
-        model.generate(
+        plain_generate(model)(
             **inputs,
             generation_config=config,
             # Functions, not methods: PEFT deep-copies these for some methods.
@@ -140,6 +147,8 @@ def hand_over_decoding(model: Any) -> None:
     model.generation_config = GenerationConfig(
         bos_token_id=saved.bos_token_id, decoder_start_token_id=saved.decoder_start_token_id
     )
+    if hasattr(saved, "alignment_heads"):
+        model.generation_config.alignment_heads = saved.alignment_heads
 
 
 def _kernels(like: Any) -> PlainKernels:
@@ -157,6 +166,10 @@ def _model_inputs(model: Any, rows: list[Row]) -> dict[str, Tensor]:
         ids[line, place] = torch.tensor(row.prompt)
         mask[line, place] = 1
     inputs = {"input_ids": ids, "attention_mask": mask}
+    if rows[0].features is not None:  # such a row runs alone
+        inputs = {"input_features": rows[0].features[None].to(model.dtype)}
+    if rows[0].opening:
+        inputs["decoder_input_ids"] = torch.tensor([row.opening for row in rows])
     if whole_adapter(rows[0].adapter).task_count:
         inputs["task_ids"] = torch.tensor([row.peft_task_id for row in rows])
     # Rows with either of these run alone.
@@ -186,7 +199,17 @@ def _states(model: Any, row: Row) -> Tensor:
     inputs: dict[str, Any] = _model_inputs(model, [row])
     if not is_encoder(model.config) and takes_logits_to_keep(model):
         inputs["logits_to_keep"] = 1
+    if row.task.reads is Reads.ALIGNMENTS:
+        return _alignments(model, inputs)
     if row.task.reads is Reads.LAST_LOGITS:
         logits: Tensor = model(**inputs).logits[0, -1:]
         return logits
     return peft_states(model, False, **inputs)
+
+
+def _alignments(model: Any, inputs: dict[str, Any]) -> Tensor:
+    view = make_view(model)
+    set_attention(view.config, "eager")  # the only one that gives its weights
+    layers = view(**inputs, output_attentions=True).cross_attentions
+    heads = alignment_heads(model).items()
+    return torch.cat([layers[layer][0, chosen] for layer, chosen in heads]).transpose(0, 1)

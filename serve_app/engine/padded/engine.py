@@ -57,7 +57,7 @@ class PaddedEngine:
 
     def add(self, row: Row) -> None:
         self._waiting.append(row)
-        if row.images:
+        if row.images or row.features is not None or row.task.beam_count > 1:
             self._alone.add(row)
 
     def step(self) -> list[Event]:
@@ -72,8 +72,13 @@ class PaddedEngine:
         self._alone = {row for row in self._alone if not row.finished}
         return events
 
+    @property
+    def has_rows(self) -> bool:
+        return bool(self._calls or self._waiting)
+
     def stats(self) -> Stats:
-        running = sum(not row.finished for call in list(self._calls) for row in call.rows)
+        rows = (row for call in list(self._calls) for row in call.rows if not row.finished)
+        running = sum(row.task.beam_count for row in rows)
         return Stats(running, len(self._waiting))
 
     def _next_groups(self) -> list[list[Row]]:
@@ -123,6 +128,8 @@ class PaddedEngine:
             return False
         config = getattr(whole_adapter(row.adapter).model, "active_peft_config", None)
         if getattr(config, "peft_type", "") in _ROWS_CHANGE_EACH_OTHER:
+            return False
+        if len(row.opening) != len(group[0].opening):
             return False
         lengths = {len(each.prompt) for each in (*group, row)}
         if len(lengths) == 1:

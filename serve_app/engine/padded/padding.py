@@ -1,11 +1,14 @@
 """Which rows may share a padded call. Left padding changes the answers of some models."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
+from serve_app.base.encoders import hears_speech, without_peft
 from serve_app.base.limits import attention_thresholds, context_length, positions_depend_on_batch
 from serve_app.base.views import CopyOnWrite, make_view
 from serve_app.engine.reference import relative_error, tolerance
@@ -39,6 +42,14 @@ def next_logits(model: Any, ids: list[int], padding: int = 0, **inputs: Tensor) 
         )
     logits: Tensor = output.logits[0][0].float()
     return logits
+
+
+def plain_generate(model: Any) -> Callable[..., Any]:
+    """Whisper's own would build a prompt and cut the audio, which the row has had done."""
+    if hears_speech(model.config):
+        return partial(GenerationMixin.generate, without_peft(model))
+    generate: Callable[..., Any] = model.generate
+    return generate
 
 
 def _ignores_padding(base: PreTrainedModel, padding: int) -> bool:

@@ -21,8 +21,9 @@ from serve_app.base.experts import is_mixture
 from serve_app.base.views import make_view
 from serve_app.engine.faults import reason_for
 from serve_app.engine.interface import Admission
+from serve_app.engine.model.runner import BatchedModel
 from serve_app.engine.probe.loras import fill_lora, random_lora, with_empty_lora
-from serve_app.engine.probe.runs import Batched, Case, Run, run_side_by_side
+from serve_app.engine.probe.runs import Case, Run, run_side_by_side
 from serve_app.engine.reference import is_narrow, peft_logits, relative_error, tolerance
 from serve_app.errors import UnsupportedError
 
@@ -37,6 +38,7 @@ _ROUNDING_MARGIN = 2
 """Two runs that round apart differ by about 1.4 times the error of one."""
 MOST_ROUNDING = 0.5
 _TOKENS_PER_TIE = 16
+_SPECIAL_TOKENS = 2
 _EFFECT_TOLERANCE = 0.25
 
 
@@ -60,7 +62,7 @@ class StartupProbe:
             self._cases.append(Case(adapters[0], tokens, LONG_CHUNK_ENDS))
         self._expected = self._reference(in_float32=False)
 
-    def check(self, model: Batched) -> float:
+    def check(self, model: BatchedModel) -> float:
         """The error that `model` makes. Raises UnsupportedError if it is too large."""
         runs = run_side_by_side(model, self._cases[: self._short_cases], graphs=True)
         for case in self._cases[self._short_cases :]:
@@ -84,7 +86,7 @@ class StartupProbe:
         return expected
 
 
-def lower_and_check(whole: PeftAdapter, base: PreTrainedModel, model: Batched) -> Admission:
+def lower_and_check(whole: PeftAdapter, base: PreTrainedModel, model: BatchedModel) -> Admission:
     """The fastest form of an adapter that matches PEFT. Raises UnsupportedError if none does.
 
     It may be called while the engine runs.
@@ -105,7 +107,7 @@ def lower_and_check(whole: PeftAdapter, base: PreTrainedModel, model: Batched) -
 
 
 def _try_to_lower(
-    whole: PeftAdapter, base: PreTrainedModel, model: Batched, formulas: bool
+    whole: PeftAdapter, base: PreTrainedModel, model: BatchedModel, formulas: bool
 ) -> Admission:
     task_ids = range(whole.task_count) or [None]
     variants = {each: model.modules.pack(lower(whole, base, each, formulas)) for each in task_ids}
@@ -124,7 +126,7 @@ def _try_to_lower(
 
 
 def _check_adapter(
-    model: Batched,
+    model: BatchedModel,
     whole: PeftAdapter,
     base: PreTrainedModel,
     adapter: LoweredAdapter,
@@ -208,8 +210,9 @@ def _tokens_for(adapter: LoweredAdapter) -> list[int]:
 
 
 def random_tokens(adapter: LoweredAdapter, count: int, random: torch.Generator) -> list[int]:
-    """None is from the vocabulary's end, where a model may keep tokens for images and sound."""
-    return torch.randint(adapter.vocabulary_size * 9 // 10, [count], generator=random).tolist()
+    """None is from the vocabulary's ends, where a model keeps padding, and tokens for images."""
+    drawn = torch.randint(adapter.vocabulary_size * 9 // 10, [count], generator=random)
+    return drawn.clamp(min=_SPECIAL_TOKENS).tolist()
 
 
 def _at_the_places_of(runs: Sequence[Run], logits: Sequence[Tensor]) -> Tensor:

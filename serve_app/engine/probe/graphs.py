@@ -41,6 +41,8 @@ def _steps(runner: Runner, limits: RunnerLimits) -> list[list[Chunk]]:
     rows = min(filter(None, rooms))
     length = max(1, min(BLOCK_SIZE - 1, runner.graphs.shapes[-1].tokens // rows))
     random = torch.Generator().manual_seed(0)
+    # Cross-attention reads the row's own first token, for want of an encoder's.
+    has_sources = runner.model.cache_specs.has_cross_attention
     prompts = []
     decoding = []
     for row in range(rows):
@@ -52,6 +54,8 @@ def _steps(runner: Runner, limits: RunnerLimits) -> list[list[Chunk]]:
             slot=row,
             blocks=[row],
             window_blocks=[row],
+            source_blocks=[row] * has_sources,
+            source_length=1,
             saves={length: 2 * row},
             outputs=1,
         )

@@ -71,7 +71,7 @@ def _linears(base: PreTrainedModel) -> dict[str, nn.Module]:
     mixers = (name for name, module in base.named_modules() if hasattr(module, "A_log"))
     refused = {f"{name}.out_proj" for name in mixers}
     refused |= {POOLER, f"{POOLER}.dense"}
-    inside = set(backbone_of(base).modules())
+    inside = set((base if base.config.is_encoder_decoder else backbone_of(base)).modules())
     linears = inner_linears(base).items()
     return {name: each for name, each in linears if each in inside and name not in refused}
 

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle, zip_longest
+from itertools import cycle, islice, zip_longest
 
 import torch
 from torch import Tensor
 
 from serve_app.adapters.adapter import LoweredAdapter
-from serve_app.engine.cache.blocks import BLOCK_SIZE, blocks_for
+from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.cache.storage import CacheSizes
 from serve_app.engine.continuous import sequence as scheduling
 from serve_app.engine.continuous.sequence import Chunk
-from serve_app.engine.encoder.model import BatchedEncoder, Text
+from serve_app.engine.encoder.source import Source
 from serve_app.engine.model.runner import BatchedModel, Runner, RunnerLimits
-
-Batched = BatchedModel | BatchedEncoder
+from serve_app.engine.reference import probe_source
 
 _COMPARED_IN_A_CHUNK = 6
 _RECORDED_PROMPT_TOKENS = 64
@@ -39,29 +38,20 @@ class Run:
     logits: Tensor
 
 
-def run_side_by_side(model: Batched, cases: Sequence[Case], graphs: bool) -> list[Run]:
-    if isinstance(model, BatchedEncoder):
-        return _encode(model, cases)
-    width = max(blocks_for(case.adapter.virtual_tokens + len(case.tokens)) for case in cases)
-    blocks = list(reversed(range(width * len(cases))))
-    sizes = CacheSizes(
-        blocks=len(blocks), window_blocks=len(blocks), state_slots=_STATE_SLOTS * len(cases)
-    )
-    limits = RunnerLimits(
-        cache=sizes,
-        slots=len(cases),
-        context_length=width * BLOCK_SIZE,
-        adapters=2 * len(cases),
-    )
-    runner = model.ranks.mirror(Runner, model, limits)
+def run_side_by_side(model: BatchedModel, cases: Sequence[Case], graphs: bool) -> list[Run]:
+    sequences = [_sequence(model, case, slot) for slot, case in enumerate(cases)]
+    runner = _runner_for(model, sequences)
     if graphs:
         runner.warm_up(2 * len(cases), _RECORDED_PROMPT_TOKENS)
-    rows = [
-        _chunks(case, slot, blocks[slot * width :][:width], model.cache_specs.long_after)
-        for slot, case in enumerate(cases)
-    ]
     offered = (adapter for case in cases for adapter in (case.adapter, case.adapter.inactive))
     adapters = {adapter.digest: adapter for adapter in offered if adapter}
+    if model.encoder:
+        sources = [sequence.next_chunk(1) for sequence in sequences]
+        states = runner.encode(sources, adapters).float()
+        if not model.has_decoder:  # every token's hidden state then stands for its logits
+            parts = states.split([chunk.outputs for chunk in sources])
+            return [Run(list(range(len(part))), part) for part in parts]
+    rows = [_chunks(*each) for each in zip(cases, sequences, strict=True)]
     places: list[list[int]] = [[] for _ in cases]
     logits: list[list[Tensor]] = [[] for _ in cases]
     for index, step in enumerate(zip_longest(*rows)):
@@ -74,25 +64,55 @@ def run_side_by_side(model: Batched, cases: Sequence[Case], graphs: bool) -> lis
         outputs = all_lines.split([chunk.outputs for chunk in ran])
         for chunk, lines in zip(chunks, outputs, strict=True):
             adapter = cases[chunk.slot].adapter
-            end = chunk.end - adapter.virtual_tokens
+            end = chunk.end - _virtual_tokens(cases[chunk.slot], sequences[chunk.slot])
             places[chunk.slot] += range(end - chunk.outputs, end)
             logits[chunk.slot] += lines[: chunk.outputs, : adapter.vocabulary_size]
     return [Run(where, torch.stack(what)) for where, what in zip(places, logits, strict=True)]
 
 
-def _encode(model: BatchedEncoder, cases: Sequence[Case]) -> list[Run]:
-    """Every token's hidden state stands for its logits."""
-    texts = [Text(case.adapter, case.tokens) for case in cases]
-    adapters = [model.modules.to_device(case.adapter) for case in cases]
-    return [Run(list(range(len(states))), states.float()) for states in model.run(texts, adapters)]
-
-
-def _chunks(case: Case, slot: int, blocks: list[int], long_after: int | None) -> Iterator[Chunk]:
-    sequence = scheduling.Sequence(case.adapter, case.tokens, long_after=long_after)
+def _sequence(model: BatchedModel, case: Case, slot: int) -> scheduling.Sequence:
+    prompt = case.tokens
+    source = None
+    if not model.has_decoder:
+        source, prompt = Source(prompt), []
+    elif model.encoder:
+        source = probe_source(model.modules.model.config, prompt)
+    long_after = model.cache_specs.long_after
+    sequence = scheduling.Sequence(case.adapter, prompt, long_after=long_after, source=source)
     sequence.slot = slot
-    sequence.blocks = blocks
-    virtual = case.adapter.virtual_tokens
-    states = cycle([_STATE_SLOTS * slot, _STATE_SLOTS * slot + 1])
+    return sequence
+
+
+def _runner_for(model: BatchedModel, sequences: list[scheduling.Sequence]) -> Runner:
+    """It gives the sequences their blocks too, in another order than that of their tokens."""
+    width = max(1, *(max(each.needed_blocks, each.needed_source_blocks) for each in sequences))
+    count = width * len(sequences) * (2 if model.encoder else 1)
+    blocks = reversed(range(count))
+    for sequence in sequences:
+        sequence.blocks = list(islice(blocks, width))
+        sequence.source_blocks = list(islice(blocks, sequence.needed_source_blocks))
+    sizes = CacheSizes(
+        blocks=count,
+        window_blocks=0 if model.encoder else count,
+        state_slots=_STATE_SLOTS * len(sequences),
+    )
+    limits = RunnerLimits(
+        cache=sizes,
+        slots=len(sequences),
+        context_length=width * BLOCK_SIZE,
+        adapters=2 * len(sequences),
+    )
+    return model.ranks.mirror(Runner, model, limits)
+
+
+def _virtual_tokens(case: Case, sequence: scheduling.Sequence) -> int:
+    return len(sequence.tokens) - len(case.tokens)
+
+
+def _chunks(case: Case, sequence: scheduling.Sequence) -> Iterator[Chunk]:
+    sequence.source_is_pending = False
+    virtual = _virtual_tokens(case, sequence)
+    states = cycle([_STATE_SLOTS * sequence.slot, _STATE_SLOTS * sequence.slot + 1])
     for end in case.chunk_ends:
         while sequence.computed < virtual + end:
             chunk = sequence.next_chunk(virtual + end - sequence.computed)
@@ -101,7 +121,7 @@ def _chunks(case: Case, slot: int, blocks: list[int], long_after: int | None) ->
             real_tokens = max(0, min(len(chunk.tokens), chunk.end - virtual))
             outputs = min(real_tokens, _COMPARED_IN_A_CHUNK)
             saves = {chunk.end: sequence.state}
-            yield replace(chunk, outputs=outputs, saves=saves, window_blocks=blocks[::-1])
+            yield replace(chunk, outputs=outputs, saves=saves, window_blocks=sequence.blocks[::-1])
 
 
 def _with_a_wrong_draft(chunk: Chunk) -> Chunk:

@@ -36,6 +36,7 @@ class Generate(Task):
     spaces: SpaceCleaner | None = None
     parser: TurnParser | None = None
     answer: list[int] = field(default_factory=list)
+    can_run_late = True
 
     @property
     def reads(self) -> Reads:

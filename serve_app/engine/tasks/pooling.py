@@ -54,12 +54,12 @@ class Pooling(Task, Generic[_Head]):
         turn: Turn[Pooling[Any]]
         for turn in turns:
             states = turn.outputs[turn.lines.start : turn.lines.stop]
-            with _failing_alone(turn.row, events):
+            with failing_alone(turn.row, events):
                 if turn.task.earlier:
                     states = torch.cat([*turn.task.earlier, states])
                 outputs[turn] = turn.task.apply_head(turn.row, states)
         for turn, values in zip(outputs, _on_the_host(list(outputs.values())), strict=True):
-            with _failing_alone(turn.row, events):
+            with failing_alone(turn.row, events):
                 events.append(turn.task.finish(turn.row, _finite(values.cpu())))
             turn.row.finished = True
         return events
@@ -113,7 +113,7 @@ class Embed(Pooling[Embedder]):
 
 
 @contextmanager
-def _failing_alone(row: Row, events: list[Event]) -> Iterator[None]:
+def failing_alone(row: Row, events: list[Event]) -> Iterator[None]:
     try:
         yield
     except Exception as error:

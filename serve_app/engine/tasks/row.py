@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from serve_app.adapters.adapter import Adapter
 from serve_app.adapters.heads.kinds import Reads
 from serve_app.engine.cache.blocks import Sharing
+from serve_app.engine.encoder.source import Source
 from serve_app.engine.faults import is_out_of_memory
 from serve_app.engine.images.spans import PromptImages
 from serve_app.engine.kernels.contract import Kernels
@@ -28,6 +29,10 @@ class Task(ABC):
 
     answer: Sequence[int] = ()
     """The tokens that it has added to the row."""
+    beam_count = 1
+    """How many sequences it owns."""
+    can_run_late = False
+    """Whether it has `advance_late`."""
 
     @property
     @abstractmethod
@@ -61,6 +66,10 @@ class Task(ABC):
     def is_sampled(self) -> bool:
         return False
 
+    def take_branches(self) -> "list[Branch]":
+        """The beams that replace its present ones, once `advance` has had the outputs of all."""
+        return []
+
     def forced_tokens(self) -> list[int]:
         """The tokens that it is bound to add next."""
         return []
@@ -80,12 +89,21 @@ class Row:
     peft_task_id: int = 0
     token_types: Sequence[int] | None = None
     """For an encoder: which text of a pair each token belongs to."""
-    decoder_start: int | None = None
-    """The first token of an encoder-decoder's answer."""
+    features: Tensor | None = None
+    """Of speech. Then `prompt` only holds the places of the encoder's states."""
+    opening: list[int] = field(default_factory=list)
+    """In an encoder-decoder `prompt` goes to the encoder, and the decoder begins with this.
+
+    A task may hand the row on, by setting another `task` and another `opening`.
+    """
     images: PromptImages | None = None
     finished: bool = False
     cancelled: bool = False
     """Set from another thread. The engine ends the row at its next step."""
+
+    @property
+    def source(self) -> Source:
+        return Source(self.prompt, self.token_types, self.features)
 
     def fail(self, error: Exception) -> Failure:
         """Only a RequestError's own message reaches the client."""
@@ -114,8 +132,17 @@ class Turn(Generic[_Task]):
     lines: range
     """This row's: one for its last token, and one for each of its draft."""
     draft: Sequence[int] = ()
+    beam: int | None = None
+    """Its place among the task's beams. None while it has only the prompt."""
     new_tokens: list[int] = field(default_factory=list)
     """`advance` fills it."""
+
+
+class Branch(NamedTuple):
+    parent: int
+    """A place among the task's beams so far."""
+    tokens: Sequence[int]
+    """What it adds to those of its parent."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Collection, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Protocol
 
 import torch
@@ -72,9 +73,10 @@ class Sampler:
         self._size = vocabulary_size
         self._eos_ids = sorted(eos_ids)
         self._random_state: Tensor | None = None
-        self._rules = list(rules)
+        self.rules = list(rules)
+        """Its copies share them."""
         if options.no_repeat_ngram_size:
-            self._rules.append(hf.NoRepeatNGramLogitsProcessor(options.no_repeat_ngram_size))
+            self.rules.append(hf.NoRepeatNGramLogitsProcessor(options.no_repeat_ngram_size))
 
         self.repetition_penalty = options.repetition_penalty or 1
         self.has_penalties = bool(
@@ -90,10 +92,10 @@ class Sampler:
 
         # typical_p has to sort, so such rows go through transformers' own filters.
         self._filters = (
-            _filters(options) if options.do_sample and (options.typical_p or 1) < 1 else []
+            sampling_filters(options) if options.do_sample and (options.typical_p or 1) < 1 else []
         )
         self.top_k = 0 if self._filters or not options.do_sample else max(options.top_k or 0, 0)
-        self.has_masks = bool(self._rules or constraint or options.min_new_tokens or self._filters)
+        self.has_masks = bool(self.rules or constraint or options.min_new_tokens or self._filters)
 
     def accept(self, choice: Choice) -> None:
         token = choice.token
@@ -116,29 +118,32 @@ class Sampler:
     def after(self, token: int) -> "Sampler":
         """A copy that has accepted `token`. A constraint cannot be copied, so it must have none."""
         later = copy(self)
-        for name in ("_history", "seen", "deductions", "_places", "_in_answer"):
-            setattr(later, name, copy(getattr(self, name)))
+        later._history = self._history[:]
+        if self.has_penalties:
+            for name in ("seen", "deductions", "_places", "_in_answer"):
+                setattr(later, name, copy(getattr(self, name)))
         later.accept(Choice(token, random_state=None))
         return later
 
     def can_look_ahead(self, kernels: Kernels) -> bool:
         return not self.has_masks and (kernels.has_stateless_noise or not self.options.do_sample)
 
-    def apply_rules(self, scores: Tensor) -> None:
-        """Rule tokens out of this row's [vocabulary] scores, in place."""
-        if self._rules:
-            line = scores[None, : self._size]
-            history = upload(self._history, scores.device)[None]
-            for rule in self._rules:
-                line = rule(history, line)
-            scores[: self._size] = line[0]
+    def apply_rules(self, scores: Tensor, beams: Sequence["Sampler"]) -> None:
+        """Rule tokens out in place. `scores` has a line for each of its row's `beams`."""
+        if self.rules:
+            lines = scores[:, : self._size]
+            tokens = array("q", b"".join(beam._history.tobytes() for beam in beams))
+            histories = upload(tokens, scores.device).view(len(beams), -1)
+            for rule in self.rules:
+                lines = rule(histories, lines)
+            scores[:, : self._size] = lines
         is_too_short = self._generated < (self.options.min_new_tokens or 0)
         if is_too_short and self._eos_ids and not self.constraint:
-            scores.index_fill_(0, upload(array("q", self._eos_ids), scores.device), -torch.inf)
+            scores.index_fill_(1, upload(array("q", self._eos_ids), scores.device), -torch.inf)
 
-    def apply_filters(self, scores: Tensor) -> None:
+    def apply_filters(self, scores: Tensor, row: int) -> None:
         for warper in self._filters:
-            scores[: self._size] = warper(None, scores[None, : self._size])[0]
+            scores[row, : self._size] = warper(None, scores[row, None, : self._size])[0]
 
     def draw(self) -> Draw:
         options = self.options
@@ -150,20 +155,29 @@ class Sampler:
         return Draw(self._size, temperature, top_p, min_p, *random)
 
 
+def processed(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
+    """After each sampler's biases, penalties and masks. It is a copy, unless none has any."""
+    if not any(s.options.logit_bias or s.has_penalties or s.has_masks or s.top_k for s in samplers):
+        return logits
+    scores = logits.clone(memory_format=torch.contiguous_format)
+    _add_biases(scores, samplers)
+    _penalize(scores, samplers)
+    end = 0
+    for _, run in groupby(samplers, key=lambda sampler: id(sampler.rules)):
+        beams = list(run)
+        end += len(beams)
+        if beams[0].has_masks:
+            beams[0].apply_rules(scores[end - len(beams) : end], beams)
+    _constrain(scores, samplers)
+    for row, sampler in enumerate(samplers):
+        sampler.apply_filters(scores, row)
+    _keep_top_k(scores, samplers)
+    return scores
+
+
 def choose(samplers: Sequence[Sampler], logits: Tensor, kernels: Kernels) -> Choices:
     """One for each row of the float32 `logits`. It changes neither them nor the samplers."""
-    scores = logits
-    if any(s.options.logit_bias or s.has_penalties or s.has_masks or s.top_k for s in samplers):
-        scores = logits.clone(memory_format=torch.contiguous_format)
-        _add_biases(scores, samplers)
-        _penalize(scores, samplers)
-        masked = {row: sampler for row, sampler in enumerate(samplers) if sampler.has_masks}
-        for row, sampler in masked.items():
-            sampler.apply_rules(scores[row])
-        _constrain(scores, samplers)
-        for row, sampler in masked.items():
-            sampler.apply_filters(scores[row])
-        _keep_top_k(scores, samplers)
+    scores = processed(samplers, logits)
     drawn = kernels.sample(scores, [sampler.draw() for sampler in samplers])
     read_tokens = download(drawn.tokens)
     tokens = drawn.tokens.clamp(min=0)
@@ -283,12 +297,15 @@ def _keep_top_k(scores: Tensor, samplers: Sequence[Sampler]) -> None:
         scores.masked_fill_(scores < floors.masked_fill_(places < 0, -torch.inf), -torch.inf)
 
 
-def _filters(options: Options) -> list[hf.LogitsProcessor]:
+def sampling_filters(options: Options, least_kept: int = 1) -> list[hf.LogitsProcessor]:
+    keep = {"min_tokens_to_keep": least_kept}
     filters = [hf.TemperatureLogitsWarper(float(options.temperature or 1))]
     if (options.top_k or 0) > 0:
-        filters.append(hf.TopKLogitsWarper(options.top_k))
+        filters.append(hf.TopKLogitsWarper(options.top_k, **keep))
     if (options.top_p or 1) < 1:
-        filters.append(hf.TopPLogitsWarper(options.top_p))
+        filters.append(hf.TopPLogitsWarper(options.top_p, **keep))
     if options.min_p:
-        filters.append(hf.MinPLogitsWarper(options.min_p))
-    return [*filters, hf.TypicalLogitsWarper(options.typical_p)]
+        filters.append(hf.MinPLogitsWarper(options.min_p, **keep))
+    if (options.typical_p or 1) < 1:
+        filters.append(hf.TypicalLogitsWarper(options.typical_p, **keep))
+    return filters

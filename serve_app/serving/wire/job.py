@@ -97,7 +97,7 @@ class Job:
             yield from ((index, update) for update in news if isinstance(update, Update))
 
     def results(self) -> list[Result]:
-        return [Result.of(row.outputs) for row in self._rows if row.outputs]
+        return Result.of_rows(row.outputs for row in self._rows)
 
     def close(self) -> None:
         self._link.abandon(row.spec.id for row in self._rows)

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from serve_app.base.towers import backbone_of
 from serve_app.engine.cache.specs import AttentionSpec
 from serve_app.engine.cache.storage import LayerCache
-from serve_app.engine.decoders.hooks import images, latent
+from serve_app.engine.decoders.hooks import cross, images, latent
 from serve_app.engine.decoders.hooks.step import Step
 from serve_app.engine.process import register_attention
 from serve_app.errors import UnsupportedError
@@ -26,6 +26,7 @@ It returns [1, tokens, heads, value size], and None for the attention weights.
 
 _IMPLEMENTATION = "peft_serve"
 _KNOWN_TENSORS = frozenset({"position_ids", "cache_position", "s_aux"})
+_BIAS = "position_bias"
 
 
 def survey(view: PreTrainedModel) -> dict[str, AttentionSpec]:
@@ -39,8 +40,15 @@ def survey(view: PreTrainedModel) -> dict[str, AttentionSpec]:
             raise UnsupportedError("one of its modules attends twice in a pass")
         # A layer that shares a cache presents the very tensor that its source did.
         source = next((other for other, seen in keys_seen.items() if seen is key), None)
+        is_cross = key.shape[2] == cross.STAND_IN_TOKENS
+        if is_cross:  # it shares the tensors of the self-attention before it
+            source = next(reversed(specs))
         keys_seen[name] = key
+        if hasattr(module, "compute_bias"):
+            del kwargs[_BIAS]
         specs[name] = _spec(module, query, key, value, source, *args, **kwargs)
+        if is_cross:
+            specs[name] = replace(specs[name], is_cross=True)
         value_size = value.shape[3]
         if latent.is_latent(module):
             specs[name] = replace(specs[name], is_latent=True)
@@ -68,9 +76,21 @@ def install(
     ]
     for module in tuning:
         module.attn_temperature_tuning = False
+    _tabulate_biases(view, specs, step)
     scaled_by_position = {module for module in tuning if not module.use_rope}
     _redirect(view, partial(_attend, step, scaled_by_position, expansions))
     return {module.get_submodule(latent.EXPANSION) for module in modules.values()}
+
+
+def _tabulate_biases(view: nn.Module, specs: Mapping[str, AttentionSpec], step: Step) -> None:
+    """T5's position bias depends only on how far a key lies behind its query, up to a limit."""
+    for name in specs:
+        module: Any = view.get_submodule(name)
+        if getattr(module, "has_relative_attention_bias", False):
+            count = module.relative_attention_max_distance + 1
+            table = module.compute_bias(count, count)[0, :, :, 0].float().contiguous()
+            module.compute_bias = lambda *_, table=table, **__: table
+            step.modules.refuse_changes_to(f"{name}.relative_attention_bias")
 
 
 def _attend(
@@ -84,6 +104,7 @@ def _attend(
     value: Tensor,
     *_: object,
     s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **__: object,
 ) -> tuple[Tensor, None]:
     batch = step.batch
@@ -99,13 +120,21 @@ def _attend(
             each[:, ranks.own_heads(each.shape[1])] for each in (query, key, value)
         )
     sinks = None if s_aux is None else s_aux[ranks.own_heads(len(s_aux))].float()
-    if name in expansions:
+    if name in step.aligned_heads:
+        [chunk] = batch.chunks
+        step.alignments += [
+            cross.attention_weights(query[0], cache, chunk, step.aligned_heads[name])
+        ]
+    if cache.spec.is_cross:
+        queries = step.lines(query.transpose(1, 2))
+        out = step.kernels.attend(queries, cache, batch.as_cross_attention_sees_it)
+    elif name in expansions:
         routing = expansions[name].routing()
         query = expansions[name].into_the_latent(query, routing)
         attended = _attend_to_the_cache(step, cache, query, key, value, sinks)
         out = expansions[name].out_of_the_latent(attended, routing)
     else:
-        out = _attend_to_the_cache(step, cache, query, key, value, sinks)
+        out = _attend_to_the_cache(step, cache, query, key, value, sinks, position_bias)
     heads = cache.spec.heads
     if has_all_heads:
         out = ranks.gather_columns(out)
@@ -114,12 +143,18 @@ def _attend(
 
 
 def _attend_to_the_cache(
-    step: Step, cache: LayerCache, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+    step: Step,
+    cache: LayerCache,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     batch = step.batch
     parts = (query,) if cache.spec.source else (query, key, value)
     qkv = torch.cat([part.transpose(1, 2).reshape(batch.size, -1) for part in parts], dim=1)
-    out = step.kernels.attend(step.lines(qkv), cache, batch, sinks=sinks)
+    out = step.kernels.attend(step.lines(qkv), cache, batch, sinks=sinks, bias=bias)
     if batch.images:
         images.attend_ahead(query[0].transpose(0, 1), out, cache, batch)
     return out

@@ -18,6 +18,7 @@ from serve_app.engine.kernels.weights import Linear
 from serve_app.private.torch import children_of
 
 _PARTS = ("gate_proj", "up_proj", "down_proj")
+_PARTS_IN_T5 = ("wi_0", "wi_1", "wo")
 _TRIAL_WIDTH = 32
 
 
@@ -26,15 +27,16 @@ def install(name: str, module: Any, step: Step) -> list[nn.Module]:
     activation = activation_in(module)
     if activation is None:
         return []
-    gate_up = step.modules.add_linear(f"{name}.gate_proj", f"{name}.up_proj")
-    down = step.modules.add_linear(f"{name}.down_proj")
+    *inner, last = (f"{name}.{part}" for part in _parts_of(module))
+    gate_up = step.modules.add_linear(*inner)
+    down = step.modules.add_linear(last)
     module.forward = partial(_run, step, gate_up, activation, down)
-    return [module.get_submodule(part) for part in _PARTS]
+    return [module.get_submodule(part) for part in _parts_of(module)]
 
 
 def activation_in(module: Any) -> Activation | None:
     """None unless `module` is such an MLP."""
-    parts: list[Any] = [children_of(module).get(part) for part in _PARTS]
+    parts: list[Any] = [children_of(module).get(part) for part in _parts_of(module)]
     if not all(map(is_linear, parts)):
         return None
     if set(module.parameters()) != {weight for part in parts for weight in part.parameters()}:
@@ -60,12 +62,18 @@ def activation_of(function: Callable[[Tensor], Tensor]) -> Activation | None:
     return None
 
 
+def _parts_of(module: nn.Module) -> tuple[str, ...]:
+    return _PARTS_IN_T5 if _PARTS_IN_T5[0] in children_of(module) else _PARTS
+
+
 def _between_the_products(module: Any, gate_up: Tensor) -> Any:
     """With products that change nothing but the width."""
     view = make_view(module)
-    view.gate_proj.forward = lambda x: x[..., :_TRIAL_WIDTH]
-    view.up_proj.forward = lambda x: x[..., _TRIAL_WIDTH:]
-    view.down_proj.forward = lambda x: x
+    gate, up, down = map(view.get_submodule, _parts_of(module))
+    gate.forward = lambda x: x[..., :_TRIAL_WIDTH]
+    up.forward = lambda x: x[..., _TRIAL_WIDTH:]
+    down.forward = lambda x: x
+    down.weight = nn.Parameter(gate_up)  # T5 casts to its dtype
     return view(gate_up)
 
 

@@ -9,7 +9,6 @@ from transformers import PreTrainedModel
 
 from serve_app.base.experts import is_router, is_stacked
 from serve_app.base.linears import is_linear
-from serve_app.base.towers import backbone_of
 from serve_app.engine.decoders.hooks import experts, gates, linears, norms, peft_layers
 from serve_app.engine.decoders.hooks.step import Step
 from serve_app.engine.kernels.contract import Kernels
@@ -22,14 +21,15 @@ def activation_dtype(backbone: nn.Module, kernels: Kernels) -> torch.dtype:
 
 def fuse_gates(view: PreTrainedModel, modules: set[nn.Module], step: Step) -> set[nn.Module]:
     """Returns those of `modules` that are left for `install`."""
-    unhooked = modules - {view.get_input_embeddings()}
+    unhooked = set(modules)
     for name, module in view.named_modules():
         if module in unhooked:
             unhooked.difference_update(gates.install(name, module, step))
     return unhooked
 
 
-def install(view: PreTrainedModel, unhooked: set[nn.Module], step: Step) -> None:
+def install(view: PreTrainedModel, stack: nn.Module, unhooked: set[nn.Module], step: Step) -> None:
+    """`stack` is the encoder or the decoder that `unhooked` are in."""
     vocabulary_size = view.config.get_text_config().vocab_size
     for name, module in view.named_modules():
         if module not in unhooked or children_of(module):
@@ -43,8 +43,13 @@ def install(view: PreTrainedModel, unhooked: set[nn.Module], step: Step) -> None
                 experts.install_router(name, module, step)
             peft_layers.install(name, module, step)
     if step.dtype != step.kernels.model_dtype:
-        _widen(backbone_of(view), step.dtype)
-    view.get_input_embeddings().forward = lambda _: step.embeddings
+        _widen(stack, step.dtype)
+
+
+def give_embeddings(embedding: nn.Module, step: Step) -> set[nn.Module]:
+    """The engine looks tokens up itself. Returns the module that it has taken over."""
+    embedding.forward = lambda _: step.embeddings
+    return {embedding}
 
 
 def _accept_added_tokens(embedding: Any) -> None:

@@ -1,6 +1,8 @@
 """What the hooks know of the step that is running, and how they find its tokens in a tensor."""
 
 import threading
+from collections.abc import Mapping
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -16,6 +18,10 @@ class Step(threading.local):
     batch: Batch
     cache: Cache
     embeddings: Tensor
+    aligned_heads: Mapping[str, list[int]] = MappingProxyType({})
+    """By the name of their module, the heads whose attention weights are wanted."""
+    alignments: list[Tensor]
+    """Those weights. The batch then has a single chunk."""
 
     def __init__(self, modules: AdaptableModules, dtype: torch.dtype) -> None:
         """`dtype` is that of the activations between the kernels."""

@@ -165,7 +165,11 @@ class AttendArguments(NamedTuple):
     writes: Argument
     is_latent: Argument
     scale: Argument
+    is_cross: Argument
+    """All tokens of a tile then have the same position."""
     sinks: Argument
+    bias: Argument
+    distances: Argument
     window: Argument
     is_chunked: Argument
     softcap: Argument
@@ -206,9 +210,11 @@ def attend(launch: Pointer) -> None:
         tile = integers(args.tiles) + 3 * (args.tile_count - 1 - task // args.kv_heads)
         kv_head = task % args.kv_heads
         rows = tile[1] * group
+        if not rows:
+            continue
         position = integers(args.positions)[tile[0]]
         table = integers(args.tables) + tile[2] * args.table_width
-        end = position + tile[1]
+        end = position + (1 if args.is_cross else tile[1])
         first = _first_visible(position, args.window, args.is_chunked) // BLOCK_SIZE
         last = (end - 1) // BLOCK_SIZE
         blocks = last + 1 - first
@@ -247,13 +253,17 @@ def attend(launch: Pointer) -> None:
                     upcoming + i * item,
                 )  # fmt: skip
         for row in range(rows):
-            own = position + row // group
+            own = min(position + row // group, end - 1)
             start = _first_visible(own, args.window, args.is_chunked) - first * BLOCK_SIZE
             seen = own + 1 - first * BLOCK_SIZE
             sink = f32(-math.inf)
             if args.sinks:
                 sink = floats(args.sinks)[kv_head * group + row % group]
             row_scores = scores + row * score_stride
+            if args.bias:
+                biases = floats(args.bias) + (kv_head * group + row % group) * args.distances
+                for i in range(start, seen):
+                    row_scores[i] += biases[min(seen - 1 - i, args.distances - 1)]
             totals[row] = _softmax(row_scores, count, start, seen, from_bits(args.softcap), sink)
         tokens = end - first * BLOCK_SIZE
         shares = (scores, score_stride, rows)

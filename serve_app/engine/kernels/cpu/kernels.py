@@ -49,7 +49,9 @@ _NO_MATRIX = torch.zeros(len(Matrix._fields), dtype=torch.int64, device="cpu")
 
 
 class CpuKernels(PlainKernels):
-    tile_sizes = TileSizes(of_an_adapter=target.ROWS, of_a_chunk=target.ROWS)
+    tile_sizes = TileSizes(
+        of_an_adapter=target.ROWS, of_a_chunk=target.ROWS, of_a_source=target.ROWS
+    )
 
     def __init__(self, dtype: torch.dtype, packs: bool, replays: bool = True) -> None:
         """Packing needs room for a second copy of the weights, until the first is freed.
@@ -208,6 +210,7 @@ class CpuKernels(PlainKernels):
         batch: Batch,
         rotary: Rotary | None = None,
         sinks: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         spec = cache.spec
         cos, sin = rotary or (None, None)
@@ -240,7 +243,10 @@ class CpuKernels(PlainKernels):
             writes=int(not spec.source),
             is_latent=int(spec.is_latent),
             scale=float_argument(spec.scale),
+            is_cross=int(spec.is_cross),
             sinks=sinks,
+            bias=bias,
+            distances=0 if bias is None else bias.shape[1],
             window=spec.window or 0,
             is_chunked=int(spec.is_chunked),
             softcap=float_argument(spec.softcap or 0),

@@ -80,6 +80,7 @@ def attention_kernel(
     outputs: tl.tensor,
     log_totals: tl.tensor,
     sinks: tl.tensor,
+    bias: tl.tensor,
     tiles: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
@@ -103,6 +104,7 @@ def attention_kernel(
     window: tl.constexpr,
     is_chunked: tl.constexpr,
     has_sinks: tl.constexpr,
+    distances: tl.constexpr,
     softcap: tl.constexpr,
     is_split: tl.constexpr,
     least_split: tl.constexpr,
@@ -168,6 +170,10 @@ def attention_kernel(
             rest = tl.load(keys + rest_at, mask=(rotary_dim < size)[:, None], other=0.0)
             scores += tl.dot(rotary_query, rest, input_precision="ieee")
         scores *= scale
+        if distances:
+            behind = tl.minimum(query_position[:, None] - position[None, :], distances - 1)
+            is_biased = exists[:, None] & (behind >= 0)
+            scores += tl.load(bias + head[:, None] * distances + behind, mask=is_biased, other=0.0)
         if softcap > 0:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
         visible = (position[None, :] >= first_visible) & (position < end)[None, :]

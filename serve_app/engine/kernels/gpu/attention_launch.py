@@ -45,6 +45,7 @@ def attend(
     batch: Batch,
     rotary: Rotary | None,
     sinks: Tensor | None,
+    bias: Tensor | None,
     has_tensor_cores: bool,
 ) -> Tensor:
     spec = cache.spec
@@ -57,19 +58,19 @@ def attend(
         parts = qkv.new_empty(*shape, spec.value_size, dtype=torch.float32)
         log_totals = parts.new_empty(shape)
         tiling = _tiling(spec, qkv.dtype, 1, has_tensor_cores)
-        _attend_tiles(qkv, cache, batch, sinks, tiling, parts, log_totals)
+        _attend_tiles(qkv, cache, batch, sinks, bias, tiling, parts, log_totals)
         # A graph's spare rows leave nonsense in `out`, which the prompts then overwrite.
         _merge(parts, log_totals, out)
     if not batch.has_prompts:
         return out
-    if _prefers_sdpa(spec, batch, sinks is not None, has_tensor_cores):
+    if bias is None and _prefers_sdpa(spec, batch, sinks is not None, has_tensor_cores):
         queries = qkv[:, : spec.heads * spec.head_size].unflatten(1, (spec.heads, -1))
         for index in range(batch.decoding, len(batch.chunks)):
             span = batch.spans[index]
             out[span] = attend_to_chunk(queries[span], cache, batch, index, sinks).flatten(1)
     else:
         tiling = _tiling(spec, qkv.dtype, PROMPT_TILE, has_tensor_cores)
-        _attend_tiles(qkv, cache, batch, sinks, tiling, out, log_totals=None)
+        _attend_tiles(qkv, cache, batch, sinks, bias, tiling, out, log_totals=None)
     return out
 
 
@@ -117,6 +118,7 @@ def _attend_tiles(
     cache: LayerCache,
     batch: Batch,
     sinks: Tensor | None,
+    bias: Tensor | None,
     tiling: _Tiling,
     out: Tensor,
     log_totals: Tensor | None,
@@ -138,6 +140,8 @@ def _attend_tiles(
         outputs=out,
         log_totals=out if log_totals is None else log_totals,  # which is then not written
         sinks=qkv if sinks is None else sinks,  # which is then not read
+        bias=qkv if bias is None else bias,  # likewise
+        distances=0 if bias is None else bias.shape[1],
         tiles=batch.query_tiles,
         positions=batch.positions,
         tables=batch.tables[cache.table],

@@ -164,8 +164,9 @@ class GpuKernels(PlainKernels):
         batch: Batch,
         rotary: Rotary | None = None,
         sinks: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        return attend(qkv, cache, batch, rotary, sinks, self.has_tensor_cores)
+        return attend(qkv, cache, batch, rotary, sinks, bias, self.has_tensor_cores)
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
         taps, channels = convolution.weight.shape

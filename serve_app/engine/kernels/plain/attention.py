@@ -12,7 +12,7 @@ from serve_app.engine.model.batch import Batch, ImageTokens
 
 
 def attend_to_single_tokens(
-    query: Tensor, cache: LayerCache, batch: Batch, sinks: Tensor | None
+    query: Tensor, cache: LayerCache, batch: Batch, sinks: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     """The batch's chunks of one token. `query` and the result are [chunks, heads, size]."""
     spec = cache.spec
@@ -27,6 +27,9 @@ def attend_to_single_tokens(
     key = cache.keys[blocks, :, :, offsets].transpose(1, 2).contiguous()
     value = cache.values[blocks, :, offsets].transpose(1, 2)
     mask = _additive(seen <= positions, query.dtype)[:, None, None]
+    if bias is not None:
+        by_head = _biases(bias, positions - clamped, spec).permute(2, 0, 1, 3)
+        mask = mask + by_head.to(query.dtype)
     # A KV head's queries stand in the place of tokens, so that its keys are not repeated.
     grouped = query.unflatten(1, (spec.kv_heads, -1))
     if sinks is not None:
@@ -35,7 +38,12 @@ def attend_to_single_tokens(
 
 
 def attend_to_chunk(
-    query: Tensor, cache: LayerCache, batch: Batch, index: int, sinks: Tensor | None
+    query: Tensor,
+    cache: LayerCache,
+    batch: Batch,
+    index: int,
+    sinks: Tensor | None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """One chunk of several tokens. `query` and the result are [tokens, heads, size]."""
     chunk = batch.chunks[index]
@@ -44,10 +52,16 @@ def attend_to_chunk(
     count = key.shape[2]
     kind = (index, spec.window, spec.is_chunked, spec.softcap, sinks is None)
     if kind not in batch.masks:
-        batch.masks[kind] = _chunk_mask(batch, index, count, spec, query.dtype, sinks is not None)
+        needs_numbers = sinks is not None or bias is not None
+        batch.masks[kind] = _chunk_mask(batch, index, count, spec, query.dtype, needs_numbers)
+    mask = batch.masks[kind]
+    if bias is not None:
+        seen = torch.arange(chunk.end - count, chunk.end, device=query.device)
+        distances = batch.positions[batch.spans[index], None] - seen
+        mask = mask + _biases(bias, distances, spec).to(query.dtype)
     if sinks is not None:
         sinks = sinks.view(spec.kv_heads, -1, 1)
-    out = _attend(grouped, key, value, batch.masks[kind], spec, sinks)
+    out = _attend(grouped, key, value, mask, spec, sinks)
     return out.permute(2, 0, 1, 3).flatten(1, 2)
 
 
@@ -88,15 +102,26 @@ def is_plainly_causal(spec: AttentionSpec, end: int, has_sinks: bool) -> bool:
 
 
 def _chunk_mask(
-    batch: Batch, index: int, count: int, spec: AttentionSpec, dtype: torch.dtype, has_sinks: bool
+    batch: Batch,
+    index: int,
+    count: int,
+    spec: AttentionSpec,
+    dtype: torch.dtype,
+    needs_numbers: bool,
 ) -> Tensor:
     chunk = batch.chunks[index]
-    if is_plainly_causal(spec, chunk.end, has_sinks):
+    if is_plainly_causal(spec, chunk.end, needs_numbers):
         bias: Tensor = causal_lower_right(len(chunk.tokens), count)
         return bias
     positions = batch.positions[batch.spans[index], None]
     seen = torch.arange(chunk.end - count, chunk.end, device=positions.device)
     return _additive((seen >= _first_visible(positions, spec)) & (seen <= positions), dtype)
+
+
+def _biases(bias: Tensor, distances: Tensor, spec: AttentionSpec) -> Tensor:
+    """[KV heads, query heads of each, *distances]"""
+    by_head: Tensor = bias.unflatten(0, (spec.kv_heads, -1))
+    return by_head[:, :, distances.clamp(0, bias.shape[1] - 1)]
 
 
 def _first_visible(positions: Tensor, spec: AttentionSpec) -> Tensor:

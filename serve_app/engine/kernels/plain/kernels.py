@@ -111,6 +111,7 @@ class PlainKernels:
         batch: Batch,
         rotary: Rotary | None = None,
         sinks: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         spec = cache.spec
         kv_heads = 0 if spec.source else spec.kv_heads
@@ -126,9 +127,11 @@ class PlainKernels:
             cache.write(batch.kv_blocks[cache.table], batch.kv_offsets, key, value)
         outputs = []
         if batch.decoding:
-            outputs.append(attend_to_single_tokens(query[: batch.decoding], cache, batch, sinks))
+            singles = query[: batch.decoding]
+            outputs.append(attend_to_single_tokens(singles, cache, batch, sinks, bias))
         for index in range(batch.decoding, len(batch.chunks)):
-            outputs.append(attend_to_chunk(query[batch.spans[index]], cache, batch, index, sinks))
+            queries = query[batch.spans[index]]
+            outputs.append(attend_to_chunk(queries, cache, batch, index, sinks, bias))
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return joined.reshape(len(qkv), -1)
 
