@@ -103,6 +103,17 @@ class Options:
     dimensions: int | None = None
     aggregation_strategy: str | None = None
     ignore_labels: Sequence[str] | None = None
+    stride: int | None = None
+    """How many tokens the windows of a long document overlap by."""
+    max_seq_len: int | None = None
+    max_answer_len: int | None = None
+    max_question_len: int | None = None
+    handle_impossible_answer: bool | None = None
+    align_to_words: bool | None = None
+    language: str | None = None
+    speech_task: Literal["transcribe", "translate"] | None = None
+    timestamps: Literal["segment", "word"] | None = None
+    """`word` gives those of segments too."""
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
@@ -211,10 +222,18 @@ class Pair:
     second: str
 
 
-Prompt = str | dict[str, str] | list[int] | Chat | Pair
-"""Text, the named fields of the prompt template, token ids, a conversation, or two texts."""
+@dataclass(frozen=True, repr=False)
+class Audio:
+    content: bytes
+    """The bytes of its file."""
+    earlier_text: str = ""
+    """Whisper reads it as what was said before, which steers spelling and style."""
 
-Task = Literal["generate", "classify", "tag", "rerank", "embed"]
+
+Prompt = str | dict[str, str] | list[int] | Chat | Pair | Audio
+"""Text, the prompt template's named fields, token ids, a conversation, two texts, or speech."""
+
+Task = Literal["generate", "classify", "tag", "rerank", "embed", "extract", "transcribe"]
 """What a model does. One that classifies with a single label also reranks, and the reverse."""
 
 
@@ -326,6 +345,12 @@ class Tagged(Pooled):
 
 
 @dataclass(frozen=True)
+class Extracted(Pooled):
+    answers: Sequence[Mapping[str, Any]]
+    """The best first, each with `answer`, `score`, `start` and `end`."""
+
+
+@dataclass(frozen=True)
 class Classification(Pooled):
     labels: Sequence[str]
     logits: Sequence[float]
@@ -335,6 +360,37 @@ class Classification(Pooled):
     @property
     def label(self) -> str:
         return self.labels[self.logits.index(max(self.logits))]
+
+
+@dataclass(frozen=True)
+class Word:
+    word: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechSegment:
+    """Its fields are OpenAI's. Times are in seconds, but `seek` is its window's, in hundredths."""
+
+    seek: int
+    start: float
+    end: float
+    text: str
+    tokens: Sequence[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+@dataclass(frozen=True)
+class Transcript:
+    language: str
+    """Its name in English."""
+    duration: float
+    segments: Sequence[SpeechSegment] = ()
+    words: Sequence[Word] = ()
 
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
@@ -356,6 +412,8 @@ class Update:
     """The stop string that ended the row."""
     score: float | None = None
     """With the last token of a beam, what the search ranked it by."""
+    transcript: Transcript | None = None
+    """With the last token, if the prompt is speech."""
     has_next: bool = False
     """Whether another answer of the same row follows this one, as the next best beam does."""
 

@@ -28,10 +28,11 @@ from serve_app.files.versions import combined_digest, side_digests_of, version_o
 from serve_app.files.weight_files import CONFIG_FILE, MLX_WEIGHTS, weights_by_kind
 
 _OF_DECODERS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION")
-_OF_ENCODERS = (None, "SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION")
+_OF_ENCODERS = (None, "SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
 _TASK_OF_CLASS = {
     "ForSequenceClassification": "SEQ_CLS",
     "ForTokenClassification": "TOKEN_CLS",
+    "ForQuestionAnswering": "QUESTION_ANS",
     "Model": "FEATURE_EXTRACTION",
 }
 # Keys that record something, or that switch nothing on when a model is served.

@@ -10,10 +10,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from serve_app.base.encoders import POOLER, is_encoder
 from serve_app.base.report import saved_tensors
+from serve_app.errors import LoadError
 from serve_app.files.locate import Artifact
 
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
-_OF_A_CLASSIFIER = re.compile(rf"(classifier|pre_classifier|score|head|dense|norm|{POOLER})\.")
+_OTHER_TASKS = ("ForQuestionAnswering", "ForMultipleChoice", "ForAudioClassification")
+_OF_A_CLASSIFIER = re.compile(
+    rf"(classifier|pre_classifier|score|qa_outputs|classification_head|head|dense|norm|{POOLER})\."
+)
 _OF_PRETRAINING = re.compile(
     r"(cls|lm_head|decoder|\w*predictions|sop_classifier|generator_lm_head|vocab_\w+)\."
 )
@@ -28,9 +32,15 @@ def take_saved_head(
 ) -> Mapping[str, Tensor]:
     """The tensors of a classifier's head, which `report` then no longer lists as unused."""
     unused = set(report["unexpected_keys"])
+    saved_as = saved_class(model.config)
+    is_served = is_encoder(model.config) and saved_as.endswith("ForQuestionAnswering")
+    if saved_as.endswith(_OTHER_TASKS) and not is_served:
+        raise LoadError(
+            f"{artifact.name} is a {saved_as}, whose task is not served on this family."
+        )
     if is_encoder(model.config):
         unused = {name for name in unused if not _OF_PRETRAINING.match(name)}
-    elif not saved_class(model.config).endswith(_CLASSIFIERS):
+    elif not saved_as.endswith(_CLASSIFIERS):
         return {}
     head = set(filter(_OF_A_CLASSIFIER.match, unused))
     report["unexpected_keys"] = unused - head

@@ -109,6 +109,7 @@ def check(
     prompt: Annotated[str, typer.Option(help="What base and adapter are asked.")] = (
         "Hello, my order has not arrived. What should I do?"
     ),
+    audio: Annotated[Path | None, typer.Option(help="What a model of speech hears.")] = None,
     as_json: o.Json = False,
     gpu_memory: Annotated[
         float | None,
@@ -122,7 +123,7 @@ def check(
         deployed = read_config(config, name)
         args = o.gather(model, adapter, setting, base_model, dtype, quantization, deployed.args)
         if gpu_memory is None:
-            print_report(args, prompt, as_json)
+            print_report(args, prompt, audio, as_json)
             return
         fits = print_fit(args, gpu_memory, as_json)
     raise typer.Exit(0 if fits else 1)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
@@ -10,7 +11,9 @@ from rich.text import Text
 
 from serve_app.cli.console import out, plain
 from serve_app.errors import SettingsError
+from serve_app.files.audio import read_file
 from serve_app.files.resolve import resolve
+from serve_app.messages import Audio
 from serve_app.settings import parse_settings
 
 if TYPE_CHECKING:
@@ -19,14 +22,15 @@ if TYPE_CHECKING:
 _NEW_TOKENS = 40
 
 
-def print_report(args: dict[str, Any], prompt: str, as_json: bool) -> None:
+def print_report(args: dict[str, Any], prompt: str, audio: Path | None, as_json: bool) -> None:
     settings = parse_settings(args)
     if settings.handler:
         raise SettingsError("`handler` loads its own model, so there is nothing to check.")
+    speech = Audio(read_file(audio, settings.limits)) if audio else None
     resolved = resolve(settings)  # before torch's slow import
     from serve_app.offline.inspection import inspect
 
-    report = inspect(settings, resolved, prompt, _NEW_TOKENS)
+    report = inspect(settings, resolved, prompt, _NEW_TOKENS, speech)
     if as_json:
         print(json.dumps({"ok": True, **asdict(report)}, indent=2))
     else:
@@ -87,7 +91,9 @@ def _facts(report: "Report") -> Table:
         ]
     rows += [("Finding", str(finding)) for finding in report.findings]
     how = "as a user's chat message" if report.sent_as_chat else "as text"
-    rows += [("", ""), ("Prompt", report.prompt), ("Sent", f"{how}, as the server sends it")]
+    rows += [("", ""), ("Prompt", report.prompt)]
+    if model.task != "transcribe":
+        rows.append(("Sent", f"{how}, as the server sends it"))
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     for label, value in rows:
@@ -103,7 +109,7 @@ def _answers(report: "Report") -> Table:
     served = [report.base_answer, *(adapter.answer for adapter in report.adapters)]
     others = [report.base_other_answer, *(adapter.other_answer for adapter in report.adapters)]
     forms = ["as a chat", "as text"] if report.sent_as_chat else ["as text", "as a chat"]
-    table.add_row(forms[0], *map(_cell, served))
+    table.add_row("audio" if report.model.task == "transcribe" else forms[0], *map(_cell, served))
     if any(answer is not None for answer in others):
         table.add_row(forms[1], *map(_cell, others))
         switch = str(not report.sent_as_chat).lower()

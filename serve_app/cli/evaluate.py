@@ -1,11 +1,12 @@
 """`peft-serve eval`: score a run's base and checkpoints on a held-out file."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rich.table import Table
 
@@ -19,8 +20,12 @@ from serve_app.findings import Code, enforce
 from serve_app.messages import BASE_NAME
 from serve_app.offline.data_files import Record, read_records
 from serve_app.offline.evaluation import Score, evaluate
-from serve_app.offline.examples import EVAL_COLUMNS, Example, read_example
+from serve_app.offline.examples import EVAL_COLUMNS, read_example
+from serve_app.offline.word_errors import has_audio, read_recording, word_error_rates
 from serve_app.settings import Settings, parse_settings
+
+_Read = TypeVar("_Read")
+_CAPTION = "± is the 95% interval of the difference from the best, paired by example."
 
 
 def print_scores(
@@ -29,29 +34,22 @@ def print_scores(
     if plot and not find_spec("matplotlib"):
         raise SettingsError("--plot needs matplotlib: pip install matplotlib.")
     settings = parse_settings(args)
-    records = read_records(data, EVAL_COLUMNS, settings.ignores_unknown_keys)
-    examples = [_example(record, data, settings) for record in records]
-    if not examples:
+    records = list(read_records(data, EVAL_COLUMNS, settings.ignores_unknown_keys))
+    if not records:
         raise SettingsError(f"{data} has no rows.")
+    if _read(has_audio, records[0], data):
+        if exact_match or plot:
+            raise SettingsError("--exact-match and --plot are for text, and these rows have audio.")
+        _print_word_error_rates(args, settings, records, data, as_json)
+        return
+    examples = [_read(partial(read_example, settings=settings), each, data) for each in records]
     if exact_match and all(example.answer is None for example in examples):
         raise SettingsError("--exact-match needs rows with `completion` or `messages`.")
-
     if settings.max_input_tokens:
         raise SettingsError(
             "`max_input_tokens` would cut what is scored. Shorten the rows instead."
         )
-    folders = _adapters_of(settings)
-    named = {name: spec for name, spec in settings.adapters.items() if spec not in folders.values()}
-    models: dict[str, str | None] = {BASE_NAME: BASE_NAME}
-    allow = [*settings.allow, Code.NO_EFFECT]  # its score shows that
-    chosen: dict[str, Any] = {"aliases": {}, "allow": allow}
-    if folders:
-        (first, folder), *others = folders.items()
-        models[first] = None
-        named = dict(others) | named
-        chosen |= {"model": folder, "revision": None, "checkpoint": None}
-    models |= {name: name for name in named}
-    chosen["adapters"] = named
+    models, chosen = _models_to_score(settings)
     with EndpointHandler(**args | chosen) as handler:
         track = partial(progress, description="Scoring", total=len(models) * len(examples))
         batch_rows = handler.settings.batching.max_running_rows
@@ -63,6 +61,40 @@ def print_scores(
         out.print(_table(scores))
     if plot:
         _draw(scores, plot)
+
+
+def _print_word_error_rates(
+    args: dict[str, Any], settings: Settings, records: list[Record], data: Path, as_json: bool
+) -> None:
+    recordings = [_read(partial(read_recording, settings=settings), each, data) for each in records]
+    models, chosen = _models_to_score(settings)
+    with EndpointHandler(**args | chosen) as handler:
+        track = partial(progress, description="Scoring", total=len(models) * len(recordings))
+        scores = word_error_rates(handler.host, handler.settings, models, recordings, track)
+    if as_json:
+        print(json.dumps({"ok": True, "results": [asdict(each) for each in scores]}, indent=2))
+        return
+    table = Table("model", "word error rate", box=None, caption=_CAPTION)
+    for score in scores:
+        rate = f"{score.word_error_rate:.1%}{_margin(score.margin, '.1%')}"
+        table.add_row(plain(score.name), rate, style="bold" if score.is_best else None)
+    out.print(table)
+
+
+def _models_to_score(settings: Settings) -> tuple[dict[str, str | None], dict[str, Any]]:
+    """Each one's name with its adapter, and the settings that serve them all."""
+    folders = _adapters_of(settings)
+    named = {name: spec for name, spec in settings.adapters.items() if spec not in folders.values()}
+    models: dict[str, str | None] = {BASE_NAME: BASE_NAME}
+    allow = [*settings.allow, Code.NO_EFFECT]  # its score shows that
+    chosen: dict[str, Any] = {"aliases": {}, "allow": allow}
+    if folders:
+        (first, folder), *others = folders.items()
+        models[first] = None
+        named = dict(others) | named
+        chosen |= {"model": folder, "revision": None, "checkpoint": None}
+    models |= {name: name for name in named}
+    return models, chosen | {"adapters": named}
 
 
 def _adapters_of(settings: Settings) -> dict[str, str]:
@@ -93,16 +125,15 @@ def _adapters_of(settings: Settings) -> dict[str, str]:
     return folders
 
 
-def _example(record: Record, data: Path, settings: Settings) -> Example:
+def _read(read: Callable[[Record], _Read], record: Record, data: Path) -> _Read:
     try:
-        return read_example(record, settings)
+        return read(record)
     except RequestError as error:
         raise SettingsError(f"{data}, {record.place}: {error.message}") from None
 
 
 def _table(scores: list[Score]) -> Table:
-    caption = "± is the 95% interval of the difference from the best, paired by example."
-    table = Table("model", "loss", "perplexity", "over the best", box=None, caption=caption)
+    table = Table("model", "loss", "perplexity", "over the best", box=None, caption=_CAPTION)
     if scores[0].exact_match is not None:
         table.add_column("exact match")
     for score in scores:

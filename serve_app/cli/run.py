@@ -112,12 +112,17 @@ def _announce(url: str, settings: Settings, info: ModelInfo | None) -> None:
             body["inputs"] = dict.fromkeys(info.prompt_fields, text)
         if info.task == "rerank":
             body = {"query": "Where is my order?", "texts": [text, "The sky is blue."]}
+        elif info.task == "extract":
+            body = {"inputs": {"question": "What is missing?", "context": text}}
         elif info.task != "generate":
             del body["parameters"]
         elif info.expects_chat:
             body["inputs"] = [{"role": "user", "content": text}]
     key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if key_digest(settings) else ""
-    lines += [f"Serving at {url}/", f"  curl {url}/{key} -d {shlex.quote(json.dumps(body))}"]
+    sent = f"-d {shlex.quote(json.dumps(body))}"
+    if info and info.task == "transcribe":
+        sent = "--data-binary @speech.wav"
+    lines += [f"Serving at {url}/", f"  curl {url}/{key} {sent}"]
     if not settings.handler:
         lines.append(f"  or open {url}/playground")
     out.print(plain("\n".join(lines)), soft_wrap=True)

@@ -13,13 +13,14 @@ from serve_app.files.preflight import read_chat_template
 from serve_app.messages import Blend, Result, RowSpec, plain_adapter_name
 from serve_app.offline.batch_output import OutputRow, input_hash
 from serve_app.offline.bulk import complete_in_order
-from serve_app.offline.columns import NOTES, Columns
+from serve_app.offline.columns import AUDIO_KEYS, NOTES, TRANSCRIPT_KEYS, Columns
 from serve_app.offline.data_files import Record
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.exchanges import open_exchange
 from serve_app.protocols.native import NativeExchange
 from serve_app.protocols.parameters import Addressed
 from serve_app.protocols.payload import flattened
+from serve_app.protocols.speech import RecognitionExchange
 from serve_app.runtime.catalog.row_adapters import blend_version
 from serve_app.runtime.host import ModelHost
 from serve_app.settings import Settings
@@ -33,9 +34,18 @@ _NEVER_DATA = """max_new_tokens max_tokens min_new_tokens do_sample top_k top_p
     repetition_penalty""".split()
 """Parameters that no column of data is named like, unlike `temperature` or `stop`."""
 BATCH_COLUMNS = Columns(
-    prompts=_PROMPT_KEYS,
-    others=("id", "custom_id", "adapter_id", "adapter", "model", *_NEVER_DATA, _PARAMETER),
-    harmless={*NOTES, *_ANSWERS},
+    prompts=(*_PROMPT_KEYS, *AUDIO_KEYS),
+    others=(
+        "id",
+        "custom_id",
+        "adapter_id",
+        "adapter",
+        "model",
+        "language",
+        *_NEVER_DATA,
+        _PARAMETER,
+    ),
+    harmless={*NOTES, *_ANSWERS, *TRANSCRIPT_KEYS} - {"text"},
     advice=f" If it is a parameter, put `{_PARAMETER}` before its name.",
 )
 
@@ -115,7 +125,7 @@ class BatchAnswers:
         try:
             payload = _payload(record)
             row |= {key: payload.pop(key) for key in ("id", "custom_id") if key in payload}
-            exchange = self._exchange(payload)
+            exchange = self._exchange(_with_its_audio(payload, record, self._settings))
         except RequestError as error:
             return (row, None), error
         return (row, exchange), exchange.requests
@@ -124,7 +134,10 @@ class BatchAnswers:
         if "inputs" not in payload and isinstance(payload.get("body"), dict):  # OpenAI's batch file
             body = payload["body"] | {"stream": None}
             return open_exchange(str(payload.get("url")), body, self._settings)
-        payload = {key: each for key, each in payload.items() if key not in BATCH_COLUMNS.harmless}
+        notes = {*BATCH_COLUMNS.harmless}
+        if isinstance(payload.get("inputs"), bytes):
+            notes.remove("language")
+        payload = {key: each for key, each in payload.items() if key not in notes}
         for key in _PROMPT_KEYS:
             if "inputs" not in payload and key in payload:
                 payload["inputs"] = payload.pop(key)
@@ -139,6 +152,8 @@ class BatchAnswers:
             "base_version": self._base_version,
             "settings_hash": self._settings_hash,
         }
+        if isinstance(exchange, RecognitionExchange):
+            return origin | exchange.reply(results)
         if not isinstance(exchange, NativeExchange):
             return origin | {"response": {"status_code": 200, "body": exchange.reply(results)}}
         answers = [_native_answer(exchange, result) for result in results]
@@ -148,6 +163,15 @@ class BatchAnswers:
 def _payload(record: Record) -> dict[str, Any]:
     """A table's column such as `parameters.temperature` becomes that parameter."""
     return {key.removeprefix(_PARAMETER): value for key, value in record.parse().items()}
+
+
+def _with_its_audio(payload: dict[str, Any], record: Record, settings: Settings) -> dict[str, Any]:
+    """Beside a recording, a text is the right answer and no prompt."""
+    key = next((key for key in AUDIO_KEYS if key in payload), None)
+    if key is None:
+        return payload
+    rest = {name: each for name, each in payload.items() if name not in (key, *TRANSCRIPT_KEYS)}
+    return rest | {"inputs": record.read_audio(payload[key], settings.limits)}
 
 
 def _native_answer(exchange: NativeExchange, result: Result) -> OutputRow:

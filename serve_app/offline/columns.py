@@ -9,6 +9,9 @@ NOTES = frozenset(
     "id idx index uuid source split category topic language lang metadata note notes".split()
 )
 """What datasets say about a row, and no trainer puts into its prompt."""
+AUDIO_KEYS = ("audio", "file_name", "audio_filepath")
+TRANSCRIPT_KEYS = ("text", "sentence", "transcription", "transcript")
+"""What datasets of speech call a recording's path, and its words."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import csv
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ from typing import Any
 from pydantic_core import from_json
 
 from serve_app.errors import RequestError, SettingsError
+from serve_app.files.audio import read_file
 from serve_app.offline.columns import Columns
+from serve_app.settings.server import Limits
 
 _DELIMITERS = {".csv": ",;\t", ".tsv": "\t"}  # Excel writes semicolons in much of Europe
 _MOST_TITLE_LINES = 10
@@ -27,10 +29,19 @@ class Record:
     unit: str = "line"
     keys: Mapping[str, str] | None = None
     """For a table: the key of each column that is applied."""
+    folder: Path = Path()
+    """That of its file, from which the paths in it count."""
 
     @property
     def place(self) -> str:
         return f"{self.unit} {self.number}"
+
+    def read_audio(self, path: object, limits: Limits) -> bytes:
+        """The file that its column `audio` names. Datasets write it as an object with a path."""
+        named = path.get("path") if isinstance(path, dict) else path
+        if not isinstance(named, str):
+            raise RequestError("audio: this should be the path of a file.")
+        return read_file(self.folder / named, limits)
 
     def parse(self) -> dict[str, Any]:
         try:
@@ -47,6 +58,11 @@ class Record:
 
 
 def read_records(path: Path, columns: Columns, ignores_unknown: bool = False) -> Iterator[Record]:
+    for record in _records(path, columns, ignores_unknown):
+        yield replace(record, folder=path.parent)
+
+
+def _records(path: Path, columns: Columns, ignores_unknown: bool) -> Iterator[Record]:
     """Bytes that are not UTF-8 spoil only their own record."""
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         opening = []

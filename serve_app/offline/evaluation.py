@@ -32,7 +32,7 @@ class Score:
 
 
 @dataclass
-class _Mean:
+class Mean:
     """A ratio of two sums over the examples."""
 
     totals: list[float] = field(default_factory=list)
@@ -46,7 +46,7 @@ class _Mean:
     def value(self) -> float:
         return sum(self.totals) / sum(self.counts)
 
-    def margin(self, other: "_Mean") -> float | None:
+    def margin(self, other: "Mean") -> float | None:
         """Paired by example, since one that is hard for one model is hard for all."""
         size = len(self.counts)
         if size < 2:
@@ -69,8 +69,8 @@ def evaluate(
     track: Callable[[Iterable[Any]], Iterable[Any]],
 ) -> list[Score]:
     """`models` gives each name's adapter. `track` sees one item for each model and example."""
-    losses = {name: _Mean() for name in models}
-    matches = {name: _Mean() for name in models}
+    losses = {name: Mean() for name in models}
+    matches = {name: Mean() for name in models}
     jobs = (
         ((name, example), list(_rows(host, adapter, example, exact_match)))
         for name, adapter in models.items()

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from serve_app.errors import RequestError, listed
 from serve_app.known_keys import OFF, Harmless, always, when
 from serve_app.messages import Chat, Tools, text_of
-from serve_app.offline.columns import NOTES, Columns
+from serve_app.offline.columns import AUDIO_KEYS, NOTES, TRANSCRIPT_KEYS, Columns
 from serve_app.offline.data_files import Record
 from serve_app.protocols.chats import Message, Messages, check_template_arguments
 from serve_app.protocols.payload import Payload, Text, without_nulls
@@ -72,7 +72,11 @@ class _Row(Payload):
     chat_template_kwargs: Annotated[dict[str, Any] | None, _JSON_TEXT] = None
 
 
-EVAL_COLUMNS = Columns(prompts=_PROMPT_KEYS, others=_Row.parameter_names())
+EVAL_COLUMNS = Columns(
+    prompts=(*_PROMPT_KEYS, *AUDIO_KEYS),
+    others={*_Row.parameter_names(), *TRANSCRIPT_KEYS, "language"},
+    harmless={*NOTES, "duration"},
+)
 
 
 def read_example(record: Record, settings: Settings) -> Example:

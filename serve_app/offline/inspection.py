@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from serve_app.adapters.peft.lowering import whole_model
 from serve_app.adapters.peft.rewrites import unpark
 from serve_app.base.lazy import weight_bytes
 from serve_app.engine.first_pass import first_logits
 from serve_app.engine.memory_plan import MemoryPlan
+from serve_app.files.audio import silence
 from serve_app.files.locate import Artifact, fetch
 from serve_app.files.resolve import Resolved
 from serve_app.files.versions import deciding_files
@@ -16,9 +17,11 @@ from serve_app.findings import Finding
 from serve_app.messages import (
     BASE_NAME,
     AdapterInfo,
+    Audio,
     Chat,
     Classification,
     Embedded,
+    Extracted,
     ModelInfo,
     Options,
     Pair,
@@ -31,6 +34,7 @@ from serve_app.runtime.described import Described
 from serve_app.runtime.gpus import local_gpus
 from serve_app.runtime.host import ModelHost
 from serve_app.runtime.loaded import LoadedAdapter
+from serve_app.runtime.parts import Parts
 from serve_app.settings import Settings
 from serve_app.text.encoding import encode_text
 
@@ -62,15 +66,24 @@ class Report:
     adapters: list[AdapterReport]
 
 
-def inspect(settings: Settings, resolved: Resolved, prompt: str, new_tokens: int) -> Report:
+def inspect(
+    settings: Settings,
+    resolved: Resolved,
+    prompt: str,
+    new_tokens: int,
+    speech: Audio | None = None,
+) -> Report:
     with closing(ModelHost(settings, local_gpus(settings), resolved)) as host:
         host.changes.configure(settings.model_copy(update={"aliases": {}}))  # once they are checked
         model = host.model
         artifacts = {name: fetch(pin) for name, pin in resolved.adapters.items()}
         if model.artifact.kind == "adapter":
             artifacts = {model.default.name: model.artifact, **artifacts}
-        trial = _Trial(host, settings, prompt, new_tokens)
         info = host.info()
+        if info.task == "transcribe":
+            prompt = "your recording" if speech else "a second of silence; give a file with --audio"
+            speech = speech or Audio(silence())
+        trial = _Trial(host, settings, prompt, new_tokens, speech)
         plan = model.engines.default.limits.memory_plan
         return Report(
             kind=model.artifact.kind,
@@ -96,6 +109,7 @@ class _Trial:
     settings: Settings
     text: str
     new_tokens: int
+    speech: Audio | None
 
     def report(self, name: str, artifact: Artifact) -> AdapterReport:
         loaded = self.host.catalog.acquire(name)
@@ -103,7 +117,9 @@ class _Trial:
             name, artifact, deciding_files(artifact)
         )
         spec = self.as_served(name, loaded)
-        prompt_ids = self.host.factory.make(spec, loaded).prompt
+        made = self.host.factory.make(spec, loaded)
+        row = made.rows[0] if isinstance(made, Parts) else made
+        prompt_ids = row.opening if self.speech else row.prompt
         return AdapterReport(
             **vars(loaded.info),
             memory_bytes=sum(tensor.nbytes for tensor in described.saved.tensors.values()),
@@ -114,6 +130,10 @@ class _Trial:
 
     def as_served(self, name: str, loaded: LoadedAdapter) -> RowSpec:
         """The row that `POST /` would make of the text."""
+        if self.speech:
+            return replace(self._spec(self.speech, name, loaded), task="transcribe")
+        if loaded.task == "extract":
+            return self._spec({"question": "What happened?", "context": self.text}, name, loaded)
         if loaded.task == "rerank":
             return self._spec(Pair(self.text, self.text), name, loaded)
         if loaded.task == "tag" or (loaded.head and not self.host.model.default.head):
@@ -126,7 +146,7 @@ class _Trial:
 
     def other_answer(self, name: str, loaded: LoadedAdapter) -> str | None:
         config = loaded.text_config
-        if loaded.head or self.settings.prompt_template or not config.chat_template:
+        if loaded.task != "generate" or self.settings.prompt_template or not config.chat_template:
             return None
         prompt: Prompt = Chat([{"role": "user", "content": self.text}])
         if self.settings.text_as_chat:
@@ -154,6 +174,8 @@ def _summary(found: Pooled) -> str:
     if isinstance(found, Embedded):
         first = ", ".join(f"{value:.3f}" for value in found.values[:4])
         return f"{len(found.values)} numbers: {first}, ..."
+    if isinstance(found, Extracted):
+        return str(found.answers[0]["answer"])
     if isinstance(found, Tagged):
         entities = (f"{each['word']} ({each['entity_group']})" for each in found.entities)
         return ", ".join(entities) or "no entities"

@@ -81,3 +81,18 @@ def one_tensor_at_a_time() -> Iterator[None]:
 def mark_as_loaded(parameter: Any) -> None:
     """Or `from_pretrained` would fill it with random values."""
     parameter._is_hf_initialized = True
+
+
+def whisper_words(tokenizer: Any, tokens: list[int], language: str) -> list[tuple[str, list[int]]]:
+    """Each word with its punctuation, and the places of its tokens."""
+    from transformers.models.whisper.tokenization_whisper import _combine_tokens_into_words
+
+    words, _, places = _combine_tokens_into_words(tokenizer, tokens, language)
+    return list(zip(words, places, strict=True))
+
+
+def without_overlaps(entities: list[Any]) -> list[Any]:
+    """As the token classification pipeline joins the windows of a long text."""
+    from transformers.pipelines.token_classification import TokenClassificationPipeline
+
+    return list(TokenClassificationPipeline.aggregate_overlapping_entities(None, entities))

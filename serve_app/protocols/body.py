@@ -8,12 +8,15 @@ from pydantic_core import from_json
 
 from serve_app.errors import RequestError
 
-_IMAGE = re.compile(rb'"(?:url|image_url)"\s*:\s*"data:[^"]*"|"data"\s*:\s*"[^"]*"')
+_MEDIA = re.compile(
+    rb'"(?:url|image_url)"\s*:\s*"data:[^"]*"|"data"\s*:\s*"[^"]*"'
+    rb'|"inputs"\s*:\s*"(?:UklGR|UkY2N|ZkxhQ|T2dnU|SUQz|/[+/]|AAA|GkXf)[A-Za-z0-9+/=\\]*"'  # audio
+)
 
 
 def text_bytes(content: bytes) -> int:
-    """The size of a body less its images."""
-    return len(content) - sum(found.end() - found.start() for found in _IMAGE.finditer(content))
+    """The size of a body less its images and audio."""
+    return len(content) - sum(found.end() - found.start() for found in _MEDIA.finditer(content))
 
 
 def parse_body(content: bytes) -> dict[str, Any]:

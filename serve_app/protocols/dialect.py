@@ -28,6 +28,8 @@ class Exchange(ABC):
 
     requests: list[RowSpec]
     stream = False
+    replies_in_text = False
+    """Whether `reply` gives a plain text, which is then not written as JSON."""
 
     @abstractmethod
     def reply(self, results: Sequence[Result]) -> object:

@@ -1,7 +1,7 @@
 """The routes that run rows: the exchange that reads each one's body, and its shapes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,14 @@ from serve_app.protocols import (
     rerank,
     responses,
     responses_shapes,
+    speech,
     training,
+    zero_shot,
 )
 from serve_app.protocols.dialect import Dialect, Exchange
 from serve_app.protocols.native import NATIVE
 from serve_app.protocols.openai import OPENAI
+from serve_app.protocols.payload import flattened
 from serve_app.settings import Settings
 
 
@@ -33,15 +36,21 @@ class RowRoute:
     reply: object = None
     event: object = None
     """These three are types, for the OpenAPI document."""
+    takes_a_form: bool = False
+    """Whether its body is multipart, and not JSON."""
 
 
 def _at_the_root(payload: Mapping[str, Any], settings: Settings) -> Exchange:
-    """Two tasks have payloads of their own. For the others, the model's task decides."""
+    """Some tasks have payloads of their own. For the others, the model's task decides."""
     inputs = payload.get("inputs") if isinstance(payload, Mapping) else ""
     if inputs is None and "query" in payload:
         return rerank.RerankExchange(payload, settings)
     if isinstance(inputs, Mapping) and isinstance(inputs.get("sentences"), list):
         return embeddings.SimilarityExchange(payload, settings)
+    if speech.holds_audio(inputs):
+        return speech.RecognitionExchange(payload, settings)
+    if inputs and "candidate_labels" in flattened(payload):
+        return zero_shot.ZeroShotExchange(payload, settings)
     return native.NativeExchange(payload, settings)
 
 
@@ -60,13 +69,24 @@ _SCORE = RowRoute(
     body=rerank.ScoreRequest,
     reply=rerank.ScoreReply,
 )
+_TRANSCRIPTION = RowRoute(
+    summary="Write down what is said",
+    exchange=speech.TranscriptionExchange,
+    dialect=OPENAI,
+    body=speech.TranscriptionRequest,
+    reply=speech.TranscriptionReply,
+    event=dict[str, Any],
+    takes_a_form=True,
+)
+
 ROW_ROUTES = {
     "/": RowRoute(
         summary="Answer each input as the task of `model` does",
         exchange=_at_the_root,
         dialect=NATIVE,
         body=native.GenerateRequest,
-        reply=list[native.Generated | str | _Labels | classify.Entity | list[float] | float],
+        reply=list[native.Generated | str | _Labels | classify.Entity | list[float] | float]
+        | dict[str, Any],
         event=native.StreamEvent,
     ),
     "/generate": RowRoute(
@@ -149,6 +169,12 @@ ROW_ROUTES = {
         dialect=NATIVE,
         body=embeddings.EmbedRequest,
         reply=list[list[float]],
+    ),
+    "/v1/audio/transcriptions": _TRANSCRIPTION,
+    "/v1/audio/translations": replace(
+        _TRANSCRIPTION,
+        summary="Translate speech into English text",
+        exchange=partial(speech.TranscriptionExchange, translates=True),
     ),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), _RERANK),
     **dict.fromkeys(("/score", "/v1/score"), _SCORE),

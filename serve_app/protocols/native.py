@@ -14,6 +14,7 @@ from serve_app.messages import (
     Chat,
     Classification,
     Embedded,
+    Extracted,
     FinishReason,
     Prompt,
     Result,
@@ -69,6 +70,7 @@ _NOT_FOR_GENERATING = {
     "top_k",
     "function_to_apply",
     "mm_processor_kwargs",
+    *"max_seq_len max_answer_len max_question_len handle_impossible_answer align_to_words".split(),
 } - {"max_length"}
 
 
@@ -91,6 +93,12 @@ class Parameters(Pooling, Sampling):
     tgt_lang: str | None = None
     """The two languages of a translation, as the model's tokenizer writes them."""
     mm_processor_kwargs: ProcessorArguments | None = None
+    max_seq_len: c.Positive | None = None
+    max_answer_len: c.Positive | None = None
+    max_question_len: c.Positive | None = None
+    handle_impossible_answer: bool | None = None
+    align_to_words: bool | None = None
+    """These five are for extractive question answering, as Hugging Face's client names them."""
 
     def asks_for_generation(self) -> bool:
         # With the pipelines' `truncation`, `max_length` is the prompt's.
@@ -201,7 +209,7 @@ class NativeExchange(Exchange):
     def reply(self, results: Sequence[Result]) -> object:
         if results[0].pooled:
             answers = [self.pooled(result)[1] for result in results]
-            is_flat = isinstance(results[0].pooled, Tagged) and not self._is_list
+            is_flat = isinstance(results[0].pooled, Tagged | Extracted) and not self._is_list
             return answers[0] if is_flat else answers
         generated = [self.generated(result) for result in results]
         if self._route != "/":
@@ -234,6 +242,9 @@ class NativeExchange(Exchange):
             return "labels", ranked_labels(found, self._parameters.top_k)
         if isinstance(found, Embedded):
             return "embedding", found.values
+        if isinstance(found, Extracted):
+            is_one = (self._parameters.top_k or 1) == 1
+            return "answers", found.answers[0] if is_one else list(found.answers)
         return "entities", entities_of(result)
 
     def generated(self, result: Result) -> Generated:

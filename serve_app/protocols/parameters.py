@@ -176,7 +176,6 @@ class Pooling(Addressed):
         **always("batch_size"),
         **when(OFF, "late_chunking"),
         **when(["float", ["float"]], "embedding_type embedding_types output_dtype"),
-        **when([], "stride"),
     }
 
     max_length: c.Positive | None = None
@@ -196,6 +195,8 @@ class Pooling(Addressed):
     """How a classifier of tokens joins them into entities. Unset, it is `simple`."""
     ignore_labels: Annotated[list[str], Field(max_length=1000)] | None = None
     """Its labels to leave out. Unset, it is `O`."""
+    stride: c.Count | None = aliases("stride", "doc_stride")
+    """How many tokens the windows of a long text share."""
 
 
 class Sampling(Addressed):

@@ -17,7 +17,7 @@ _INSTEAD = {
     "encoding_format": "embedding_type",
     "prompt, which goes before each text": "instruction instruct",
     "a text for each document": "rank_fields",
-    "several shorter texts": "stride late_chunking",
+    "several shorter texts": "late_chunking",
     "model": "model_id model_name",
     "an `image_url` part for each image": "image images",
     "a system message": "system system_prompt",

@@ -6,7 +6,7 @@ from typing import Any
 from serve_app.adapters.heads.kinds import Classifier, Embedder, Head, InputRules, token_scorer
 from serve_app.engine.tasks.pooling import Classify, Embed, Pooling, Tag
 from serve_app.errors import RequestError
-from serve_app.messages import Chat, Options, Pair, Prompt, RowSpec, Task, Truncation
+from serve_app.messages import Audio, Chat, Options, Pair, Prompt, RowSpec, Task, Truncation
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.settings import Settings
 from serve_app.text import head_inputs
@@ -26,6 +26,8 @@ KINDS: dict[Task, tuple[str, str]] = {
     "tag": ("a classifier of tokens", "/classify or /predict"),
     "rerank": ("a reranker", "/rerank, /score, /classify or /predict"),
     "embed": ("an embedding model", "/v1/embeddings or /embed"),
+    "extract": ("a model that finds answers in a text", "/ with a question and a context"),
+    "transcribe": ("a model of speech", "/v1/audio/transcriptions"),
 }
 """What each is called, and its routes."""
 
@@ -55,7 +57,8 @@ def head_for(
         return head
     if isinstance(head, Classifier):
         has_one_score = len(head.labels) == 1 and head.task != "tag"
-        if wanted == "classify" or (wanted == "rerank" and has_one_score):
+        is_served = wanted == "classify" or (wanted == "rerank" and has_one_score)
+        if is_served and head.task != "extract":
             return head
     if wanted == "rerank" and not head and head_inputs.asks_about_documents(loaded.text_config):
         yes, no = loaded.text_config.vocabulary.tokenizer.convert_tokens_to_ids(["yes", "no"])
@@ -71,7 +74,7 @@ def head_for(
 class HeadRows:
     def __init__(self, settings: Settings, default_task: Task) -> None:
         bare = {"prompt_template": None, "text_as_chat": False, "system_prompt": None}
-        uncut = settings.model_copy(update={"max_input_tokens": None})  # `_cut` applies that
+        uncut = settings.model_copy(update={"max_input_tokens": None})  # `cut` applies that
         untemplated = uncut.model_copy(update=bare)
         # Where `model` generates, the templates were written for the adapters that do.
         self.prompts = PromptEncoder(
@@ -83,7 +86,9 @@ class HeadRows:
     def make(self, spec: RowSpec, loaded: LoadedAdapter, head: Head) -> HeadRow:
         options = spec.options
         prompt = self._as_pair(spec.prompt)
-        cut = self._cut(options, loaded, head)
+        if isinstance(prompt, Audio):
+            raise RequestError("inputs: this model takes no audio.", field="inputs")
+        cut = self.cut(options, loaded, head)
         images = None
         if head.task == "tag" and not isinstance(prompt, str):
             raise RequestError("inputs: a classifier of tokens takes a text.", field="inputs")
@@ -160,7 +165,7 @@ class HeadRows:
         with_special = options.add_special_tokens is not False
         return head_inputs.encode_plainly(given, prompt, rules, config, cut, with_special)
 
-    def _cut(self, options: Options, loaded: LoadedAdapter, head: Head) -> Cut:
+    def cut(self, options: Options, loaded: LoadedAdapter, head: Head) -> Cut:
         """The request decides whether to cut, then the settings, then the model's own files."""
         tokenizer = loaded.text_config.vocabulary.tokenizer
         settings = self._settings

@@ -74,10 +74,8 @@ class ModelHost:
         scopes = Scopes(settings.prefix_cache)
         self.factory = RowFactory(settings, self.model, scopes)
         self.tokenizers = Tokenizers(self.catalog, self.model, self.factory.prompts)
-        self._tickets = Tickets(RowAdapters(self.catalog), scopes)
-        self._preparer = Preparer(
-            self.catalog, self.changes, self.factory, self._tickets, self._run
-        )
+        self._tickets = Tickets(RowAdapters(self.catalog), scopes, self._run)
+        self._preparer = Preparer(self.catalog, self.changes, self.factory, self._tickets)
         self._failure: str | None = None
         self.update_error: str | None = None
         self._workers: dict[Engine, Worker] = {}

@@ -35,7 +35,7 @@ class LoadedAdapter:
 
     @property
     def task(self) -> Task:
-        return self.head.task if self.head else "generate"
+        return task_of(self.head, self.text_config)
 
     @property
     def task_count(self) -> int:
@@ -50,6 +50,12 @@ class LoadedAdapter:
         """Free what its engine keeps for it."""
         for variant in self.admission.variants:
             self.engine.forget(variant)
+
+
+def task_of(head: Head | None, config: TextConfig) -> Task:
+    if head:
+        return head.task
+    return "transcribe" if config.hears_speech else "generate"
 
 
 def new_row(

@@ -20,7 +20,6 @@ from serve_app.adapters.peft.towers import adapt_towers
 from serve_app.adapters.read import SavedAdapter
 from serve_app.adapters.rescaled.policy import Rescaling
 from serve_app.adapters.training import BaseNames
-from serve_app.base.encoders import hears_speech
 from serve_app.base.load import Base
 from serve_app.engine.assembly import Engines
 from serve_app.engine.process import on_a_passing_thread, release_freed_memory
@@ -29,9 +28,9 @@ from serve_app.errors import listed
 from serve_app.files.locate import Artifact
 from serve_app.files.versions import unchanged
 from serve_app.findings import Code, Finding, enforce, refuse_unless_allowed
-from serve_app.messages import AdapterInfo
+from serve_app.messages import AdapterInfo, Task
 from serve_app.runtime.described import Described, Describer
-from serve_app.runtime.loaded import LoadedAdapter
+from serve_app.runtime.loaded import LoadedAdapter, task_of
 from serve_app.runtime.peft_road import PeftRoad, Verified
 from serve_app.settings.model import ModelSettings
 from serve_app.text.config import TextConfigs
@@ -119,8 +118,8 @@ class AdapterLoader:
         if head:
             text_config = replace(text_config, appends_eos=False)  # its inputs had it
         else:
-            is_speech = hears_speech(self._base.model.config)
-            findings += unapplied_settings(name, saved_generation_config(artifact), is_speech)
+            saved_config = saved_generation_config(artifact)
+            findings += unapplied_settings(name, saved_config, text_config.hears_speech)
         if head and head.rules and not chose_the_base:  # the setting is meant for `model`
             text_config = replace(text_config, chat_template=text_config.saved_template)
 
@@ -141,7 +140,7 @@ class AdapterLoader:
             nbytes=verified.admission.nbytes + sum(each.nbytes for each in (head, towers) if each),
             head=head,
             towers=towers,
-            info=_logged_info(name, saved, verified, head),
+            info=_logged_info(name, saved, verified, head, task_of(head, text_config)),
         )
 
 
@@ -187,7 +186,7 @@ def _conversion_findings(name: str, saved: SavedAdapter, verified: Verified) -> 
 
 
 def _logged_info(
-    name: str, saved: SavedAdapter, verified: Verified, head: Head | None
+    name: str, saved: SavedAdapter, verified: Verified, head: Head | None, task: Task
 ) -> AdapterInfo:
     head_tensors = len(saved.head)
     info = AdapterInfo(
@@ -201,7 +200,7 @@ def _logged_info(
         engine_reason=verified.admission.reason,
         version=saved.version,
         labels=head.labels if isinstance(head, Classifier) else None,
-        task=head.task if head else "generate",
+        task=task,
     )
     logger.info(
         "Adapter %(name)r (%(method)s, version %(version)s): %(tensors_applied)d of "

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ from serve_app.engine.interface import Engine
 from serve_app.engine.tasks.row import Row
 from serve_app.errors import Fault, RequestError, for_the_log
 from serve_app.messages import (
+    Audio,
     Chat,
     Compiled,
     Failure,
@@ -22,6 +23,7 @@ from serve_app.messages import (
 from serve_app.runtime.catalog.catalog import Catalog
 from serve_app.runtime.catalog.changes import Changes
 from serve_app.runtime.keyed_pool import KeyedPool
+from serve_app.runtime.parts import Parts
 from serve_app.runtime.rows import RowFactory
 from serve_app.runtime.tickets import Ticket, Tickets
 
@@ -37,24 +39,21 @@ class Preparer:
         changes: Changes,
         factory: RowFactory,
         tickets: Tickets,
-        start: Callable[[Engine, list[Row]], None],
     ) -> None:
-        """`start` hands rows that are ready to their engine."""
         self._catalog = catalog
         self._changes = changes
         self._factory = factory
         self._tickets = tickets
-        self._start = start
         self._quick = ThreadPoolExecutor(1, "prepare")
         self._slow = KeyedPool(4, "prepare-slow")
-        self._images = KeyedPool(2, "prepare-images")
+        self._media = KeyedPool(2, "prepare-media")
         self._loading = KeyedPool(4, "prepare-adapter")
 
     def submit(self, tickets: Sequence[Ticket]) -> None:
         self._quick.submit(self._sort, tickets)
 
     def close(self) -> None:
-        for pool in (self._quick, self._slow, self._images, self._loading):
+        for pool in (self._quick, self._slow, self._media, self._loading):
             pool.shutdown()
 
     def _sort(self, tickets: Sequence[Ticket]) -> None:
@@ -67,8 +66,8 @@ class Preparer:
                 prepare = partial(self._prepare, [ticket])
                 if ticket.loaded is None:
                     self._loading.submit(spec.adapter, prepare)
-                elif images_in(spec.prompt):
-                    self._images.submit(spec.request_id or spec.id, prepare)
+                elif images_in(spec.prompt) or isinstance(spec.prompt, Audio):
+                    self._media.submit(spec.request_id or spec.id, prepare)
                 elif _is_slow(spec):
                     self._slow.submit(spec.request_id or spec.id, prepare)
                 else:
@@ -81,26 +80,30 @@ class Preparer:
         rows: defaultdict[Engine, list[Row]] = defaultdict(list)
         for ticket in tickets:
             try:
-                engine, row = self._row(ticket)
-                rows[engine].append(row)
+                engine, made = self._rows(ticket)
+                rows[engine] += made
             except Exception as error:
                 self._refuse(ticket.spec, error)
         for engine, its_rows in rows.items():
-            self._start(engine, its_rows)
+            self._tickets.start(engine, its_rows)
 
-    def _row(self, ticket: Ticket) -> tuple[Engine, Row]:
+    def _rows(self, ticket: Ticket) -> tuple[Engine, list[Row]]:
         spec = ticket.spec
         if ticket.cancelled:
             raise RequestError("The request was cancelled.", Fault.GENERATION)
         while ticket.loaded is None:
             self._changes.wait_if_coming(spec.adapter)
             ticket.loaded = self._tickets.adapters.acquire(spec, may_load=True)
-        row = self._factory.make(spec, ticket.loaded)
-        row.start = replace(row.start, is_aliased=self._is_aliased(spec))
-        self._tickets.attach(ticket, row)
+        made = self._factory.make(spec, ticket.loaded)
+        if isinstance(made, Parts):
+            ticket.parts = made
+        rows = made.rows if isinstance(made, Parts) else [made]
+        for row in rows:
+            row.start = replace(row.start, is_aliased=self._is_aliased(spec))
+        self._tickets.attach(ticket, rows)
         if spec.reports_compiling and spec.has_a_grammar:
             self._tickets.deliver([Compiled(spec.id)])
-        return ticket.loaded.engine, row
+        return ticket.loaded.engine, rows
 
     def _is_aliased(self, spec: RowSpec) -> bool:
         return plain_adapter_name(spec.adapter) in self._catalog.names.aliases and not spec.blend

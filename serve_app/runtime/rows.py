@@ -7,13 +7,16 @@ from serve_app.adapters.heads.kinds import Head
 from serve_app.engine.tasks.row import Row
 from serve_app.errors import RequestError
 from serve_app.messages import Chat, Options, RowSpec, Start
+from serve_app.runtime.documents import Documents
 from serve_app.runtime.generating import Generation
 from serve_app.runtime.head_rows import KINDS, HeadRows, head_for
 from serve_app.runtime.image_rows import ImageRows
 from serve_app.runtime.loaded import LoadedAdapter, new_row
+from serve_app.runtime.parts import Parts
 from serve_app.runtime.served_model import ServedModel
 from serve_app.runtime.sharing import Scopes
 from serve_app.runtime.task_options import refuse_other_tasks_options
+from serve_app.runtime.transcription import Ear, Transcription
 from serve_app.settings import Settings
 from serve_app.text.config import TextConfig
 from serve_app.text.images import ProcessedImages
@@ -31,12 +34,26 @@ class RowFactory:
         self._generation = Generation(settings, str(model.base.model.device))
         self._default_task = model.default.task
         self._head_rows = HeadRows(settings, model.default.task)
+        self._documents = Documents(settings, self._head_rows)
+        self._ear = None
+        if model.default.text_config.hears_speech:
+            self._ear = Ear(model.base.artifact.folder, model.base.model.config)
         self._image_rows = ImageRows(model.base, bool(settings.prefix_cache))
 
-    def make(self, spec: RowSpec, loaded: LoadedAdapter) -> Row:
-        head = head_for(spec, loaded, self._default_task, self._settings.limits.rows_at_once)
-        task = head.task if head else "generate"
+    def make(self, spec: RowSpec, loaded: LoadedAdapter) -> Row | Parts:
+        limits = self._settings.limits
+        head = head_for(spec, loaded, self._default_task, limits.rows_at_once)
+        task = head.task if head else loaded.task
         refuse_other_tasks_options(spec.options, task, KINDS[task][0])
+        if self._ear:
+            self._check_options(spec.options, loaded)
+            return Transcription(spec, loaded, self._ear, self._generation, limits)
+        windows = head and self._documents.windows(spec, loaded, head)
+        if windows:
+            for row in windows.rows:
+                self._check_prompt(row.prompt, loaded, 0, None)
+            self._check_options(spec.options, loaded)
+            return windows
         if head:
             row, images = self._head_row(spec, loaded, head)
             prompts = self._head_rows.prompts
@@ -60,6 +77,8 @@ class RowFactory:
         start = Start(loaded.name, made.counted_tokens, None, version=loaded.version)
         row = new_row(spec, loaded, made.ids, made.task, start)
         row.token_types = made.token_types
+        if loaded.text_config.decoder_start is not None:  # BART's classifier decodes its own input
+            row.opening = [loaded.text_config.decoder_start, *made.ids[:-1]]
         return row, made.images
 
     def _generating_row(

@@ -6,7 +6,7 @@ from serve_app.messages import Options, Task
 _SCORING: tuple[Task, ...] = ("classify", "rerank")
 _PROMPTED: tuple[Task, ...] = ("embed", *_SCORING)
 _TASKS_THAT_TAKE: dict[str, tuple[Task, ...]] = {
-    "top_k": ("generate", *_SCORING),
+    "top_k": ("generate", "transcribe", "extract", *_SCORING),
     "function_to_apply": _SCORING,
     "max_tokens_per_doc": _SCORING,
     "prompt_name": _PROMPTED,
@@ -16,6 +16,10 @@ _TASKS_THAT_TAKE: dict[str, tuple[Task, ...]] = {
     "dimensions": ("embed",),
     "aggregation_strategy": ("tag",),
     "ignore_labels": ("tag",),
+    "stride": ("tag", "extract"),
+    **dict.fromkeys(("max_seq_len", "max_answer_len", "max_question_len"), ("extract",)),
+    **dict.fromkeys(("handle_impossible_answer", "align_to_words"), ("extract",)),
+    **dict.fromkeys(("language", "speech_task", "timestamps"), ("transcribe",)),
 }
 """The other options are every task's, or make a row one that generates."""
 _IN_A_REQUEST = {"instruction": "prompt", "function_to_apply": "function_to_apply or raw_scores"}

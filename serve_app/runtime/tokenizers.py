@@ -93,7 +93,7 @@ class Tokenizers:
             artifact, side_digests_of(artifact, deciding_files(artifact))
         )
         saved = read_json(artifact.folder / CONFIG_FILE["adapter"])
-        if saved.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION"):
+        if saved.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION"):
             config = replace(config, appends_eos=False)
         bare = self._model.bare
         context_length = bare.context_length - int(saved.get("num_virtual_tokens") or 0)

@@ -58,8 +58,8 @@ class Limits(Section):
     max_body_bytes: c.Positive = 48_000_000
     """A larger request body gets 413."""
     max_text_bytes: c.Positive | None = None
-    """The same for the body less its images. Unset, it is `max_body_bytes` if you set that, and
-    otherwise 4 MB."""
+    """The same for the body less its images and audio. Unset, it is `max_body_bytes` if you set
+    that, and otherwise 4 MB."""
     max_images: c.Count = 16
     """Most images in one prompt. 0 turns images off, and gives their memory to the KV cache."""
     max_image_bytes: c.Positive = 25_000_000
@@ -69,8 +69,13 @@ class Limits(Section):
     max_prompt_pixels: c.Positive = 250_000_000
     """The same for all images of one prompt. A pixel takes four bytes as it is decoded, and up to
     24 more if the model reads images at their full size."""
+    max_audio_bytes: c.Positive = 26_214_400
+    """The size of one audio file."""
+    max_audio_s: Period = 1800
+    """How long it may last. Decoding stops there."""
     max_rows_per_request: c.Positive = 128
-    """Most prompts in one request that generates, times `n`."""
+    """Most prompts in one request that generates, times `n`. Also most windows of one
+    long text."""
     max_texts_per_request: c.Positive = 2048
     """Most texts in one request that embeds, ranks or classifies. They enter the queue in parts
     of `max_rows_per_request`."""

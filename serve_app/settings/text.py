@@ -54,6 +54,8 @@ class GenerationDefaults(Section):
     skip_special_tokens: bool | None = None
     """Unset, only control tokens are hidden. True hides every special token, and false only the
     EOS that ends the answer."""
+    language: str | None = None
+    """The language of speech, such as `de`. Unset everywhere, it is detected."""
     return_full_text: bool | None = None
     """Put the prompt in front of the answer, on the native routes."""
 

@@ -11,6 +11,7 @@ from typing import Any
 from cachetools import LRUCache
 from transformers import PreTrainedConfig
 
+from serve_app.base.encoders import hears_speech
 from serve_app.base.load import Base
 from serve_app.engine.tasks.detokenize import Vocabulary
 from serve_app.files.locate import NAMED_TEMPLATES, Artifact
@@ -55,6 +56,7 @@ class TextConfig:
     decoder_start: int | None
     """The first token of an encoder-decoder's answer. None for other models."""
     images: ImageProcessor | None = None
+    hears_speech: bool = False
 
 
 class TextConfigs:
@@ -133,6 +135,7 @@ class TextConfigs:
             defaults=defaults_of(generation_config, self._model_config.is_encoder_decoder),
             decoder_start=self._decoder_start(generation_config),
             images=self._image_processor(artifact, vocabulary, parent),
+            hears_speech=hears_speech(self._model_config),
         )
 
     def _decoder_start(self, generation_config: Mapping[str, Any]) -> int | None:

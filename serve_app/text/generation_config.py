@@ -86,7 +86,7 @@ def unapplied_settings(
 def token_rules(
     config: Mapping[str, Any], history: int, options: Options, eos_ids: frozenset[int], device: str
 ) -> list[hf.LogitsProcessor]:
-    """The processors that the config or the request asks for. `history` counts the tokens before the answer."""
+    """Those that the config or the request asks for. `history` tokens come before the answer."""
     asked = {key: getattr(options, key) for key in _IN_A_REQUEST.split()}
     config = {**config, **{key: value for key, value in asked.items() if value is not None}}
     rules: list[hf.LogitsProcessor] = []

@@ -11,7 +11,7 @@ from serve_app.messages import Chat, Options, Pair, Truncation
 from serve_app.text.config import TextConfig
 from serve_app.text.encoding import private_tokenizer
 from serve_app.text.prompts import PromptEncoder
-from serve_app.text.truncation import clipped, shared_length
+from serve_app.text.truncation import clipped, shared_length, too_long
 
 _ROLES = {
     **dict.fromkeys(("query", "search_query", "retrieval.query", "retrieval_query"), "query"),
@@ -42,6 +42,8 @@ class HeadInput:
     """How many of them come before the text itself."""
     offsets: list[tuple[int, int]] | None = None
     is_special: list[int] = field(default_factory=list)
+    words: list[int | None] = field(default_factory=list)
+    """In a window, each token's word of the long text. None for any other token."""
 
 
 def role_of(options: Options) -> str | None:
@@ -120,6 +122,55 @@ def encode_plainly(
         offsets=encoded.get("offset_mapping"),
         is_special=encoded["special_tokens_mask"],
     )
+
+
+def encode_windows(
+    given: str | Pair,
+    config: TextConfig,
+    length: int,
+    stride: int,
+    most_windows: int,
+    add_special_tokens: bool,
+) -> list[HeadInput]:
+    """Windows of `length` tokens over a text, or over a pair's second. They share `stride`."""
+    *before, text = [given] if isinstance(given, str) else [given.first, given.second]
+    tokenizer = config.vocabulary.tokenizer
+    for question in before:
+        clipped(question, config, None, length, keep_end=False)  # it raises if far too long
+    taken = sum(len(tokenizer.encode(each, add_special_tokens=False)) for each in before)
+    room = length - taken - tokenizer.num_special_tokens_to_add(pair=bool(before))
+    if room <= stride:
+        message = f"stride: a window has room for {max(room, 0)} tokens of the text, so it cannot"
+        raise RequestError(f"{message} share {stride} with the next.", field="stride")
+    most_tokens = stride + most_windows * (room - stride)
+    clipped(text, config, None, most_tokens, keep_end=False)
+    count = len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+    if count > most_tokens:
+        raise too_long(count, most_tokens, "Send it in parts.")
+    with private_tokenizer(config.vocabulary, "cutting") as cutter:
+        cutter.truncation_side = "right"
+        batch = cutter(
+            *([each] for each in (*before, text)),
+            add_special_tokens=add_special_tokens,
+            truncation="only_second" if before else True,
+            max_length=length,
+            stride=stride,
+            return_overflowing_tokens=True,
+        )
+    has_types = "token_type_ids" in batch
+    return [
+        HeadInput(
+            ids=window.ids,
+            token_types=window.type_ids if has_types else None,
+            offsets=window.offsets,
+            is_special=window.special_tokens_mask,
+            words=[
+                word if side == len(before) else None
+                for word, side in zip(window.word_ids, window.sequence_ids, strict=True)
+            ],
+        )
+        for window in batch.encodings
+    ]
 
 
 def encode_as_chat(

@@ -13,6 +13,7 @@ from transformers.utils.chat_template_utils import mark_control_tokens
 from serve_app.errors import RequestError, listed
 from serve_app.files.images import open_images
 from serve_app.messages import (
+    Audio,
     Chat,
     Pair,
     Part,
@@ -119,6 +120,8 @@ class PromptEncoder:
             return EncodedPrompt(ids, config.vocabulary.decode(prompt))
         if isinstance(prompt, Pair):
             raise RequestError("inputs: this model takes one text, and not a pair.", field="inputs")
+        if isinstance(prompt, Audio):
+            raise RequestError("inputs: this model takes text, and not audio.", field="inputs")
         if not isinstance(prompt, Chat) and self._settings.text_as_chat:
             message = {"role": "user", "content": self.filled(prompt)}
             prompt = Chat([message], self._expects_answer)

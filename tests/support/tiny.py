@@ -59,6 +59,25 @@ ARCHITECTURES = {
         | {"decoder_start_token_id": 0, "initializer_factor": 3.0},
     ),
 }
+ARCHITECTURES["flan_t5"] = (
+    "t5",
+    ARCHITECTURES["t5"][1]
+    | {"feed_forward_proj": "gated-gelu", "initializer_factor": 1.5, **_UNTIED}
+    | {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 20},
+)
+_BART_LIKE = {
+    f"{side}_{key}": size
+    for side in ("encoder", "decoder")
+    for key, size in {"layers": 2, "attention_heads": 4, "ffn_dim": 96}.items()
+} | {
+    "d_model": 64,
+    "decoder_start_token_id": 2,
+    "forced_eos_token_id": None,
+    "init_std": 0.2,
+    **_UNTIED,
+}
+for _name, _kind in {"bart": "bart", "nllb": "m2m_100", "marian": "marian"}.items():
+    ARCHITECTURES[_name] = (_kind, _BART_LIKE)
 for _name, (_kind, _changes) in (FAMILIES | LEFT_OUT).items():
     ARCHITECTURES[_name] = (_kind, _LLAMA_LIKE | _changes)
 _SLOW_LLAMA = """

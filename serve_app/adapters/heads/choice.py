@@ -22,7 +22,11 @@ from serve_app.errors import LoadError, summary
 from serve_app.files.locate import Artifact
 from serve_app.messages import Task
 
-_CLASSIFYING: dict[str | None, Task] = {"SEQ_CLS": "classify", "TOKEN_CLS": "tag"}
+_CLASSIFYING: dict[str | None, Task] = {
+    "SEQ_CLS": "classify",
+    "TOKEN_CLS": "tag",
+    "QUESTION_ANS": "extract",
+}
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,8 @@ class Heads:
         name = saved_class(self._base.model.config)
         if name.endswith("ForTokenClassification"):
             return "tag"
+        if name.endswith("ForQuestionAnswering") and self._is_encoder:
+            return "extract"
         return "classify" if name.endswith("ForSequenceClassification") else None
 
     def _files_of(self, artifact: Artifact, saved: SavedAdapter) -> SentenceFiles | None:

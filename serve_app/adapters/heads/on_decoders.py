@@ -18,8 +18,8 @@ from serve_app.errors import LoadError, listed
 from serve_app.files.locate import Artifact
 from serve_app.messages import Task
 
-HEAD_MODULES = ("score", "classifier")
-_HEAD = re.compile(r"(?:base_model\.|model\.)*(?:score|classifier)\.(.*)")
+HEAD_MODULES = ("score", "classifier", "classification_head")
+_HEAD = re.compile(r"(?:base_model\.|model\.)*(?:score|classifier|classification_head)\.(.*)")
 _CLASSES = {
     "classify": MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     "tag": MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
@@ -40,6 +40,8 @@ def decoder_classifier(
     task: Task,
 ) -> Classifier:
     where = f"The classifier in {artifact.folder}"
+    if base.config.model_type == "bart" and task == "classify":
+        return _barts_classifier(artifact, head, base)
     layer = _head_layer(base, artifact.folder, task)
     inputs = layer.in_features
     needed = dict(layer.named_parameters()).keys()
@@ -74,6 +76,31 @@ def decoder_classifier(
     )
 
 
+def _barts_classifier(
+    artifact: Artifact, head: Mapping[str, Tensor], base: PreTrainedModel
+) -> Classifier:
+    """It has a hidden layer, and reads the decoder's state at the input's last token."""
+    names = [f"{layer}.{key}" for layer in ("dense", "out_proj") for key in ("weight", "bias")]
+    if head.keys() != set(names):
+        raise LoadError(
+            f"The classifier in {artifact.folder} needs exactly {listed(names)} of its "
+            "classification_head. Train it with that in modules_to_save, and not in target_modules."
+        )
+    tensors = [head[name].to(base.device, torch.float32) for name in names]
+    labelling = read_labelling(artifact, base.config, len(tensors[-1]), None)
+
+    def compute(states: Tensor) -> Tensor:
+        inner = torch.nn.functional.linear(states[-1], *tensors[:2]).tanh()
+        return torch.nn.functional.linear(inner, *tensors[2:])
+
+    return Classifier(
+        compute=compute,
+        reads=Reads.LAST_STATE,
+        labels=labelling.labels,
+        activation=labelling.activation,
+    )
+
+
 def _head_layer(base: PreTrainedModel, folder: Path, task: Task) -> torch.nn.Linear:
     """Refuses a base whose classifiers are more than a linear layer."""
     kind = type(base.config)
@@ -86,6 +113,6 @@ def _head_layer(base: PreTrainedModel, folder: Path, task: Task) -> torch.nn.Lin
     if not isinstance(head, torch.nn.Linear):
         raise LoadError(
             f"The adapter in {folder} is a classifier, and its base is a {base.config.model_type} "
-            "model. Classifiers are served on encoders, and on decoders such as Llama or Qwen."
+            "model. Classifiers are served on encoders, BART, and decoders such as Llama or Qwen."
         )
     return head

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import (
+    AutoModelForQuestionAnswering,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     PreTrainedModel,
@@ -23,7 +24,8 @@ from serve_app.errors import LoadError, listed
 from serve_app.files.locate import Artifact
 from serve_app.messages import Task
 
-_LAST_LAYER = re.compile(r"(^|\.)(classifier(\.out_proj)?|score)\.weight$")
+_LAST_LAYER = re.compile(r"(^|\.)(classifier(\.out_proj)?|score|qa_outputs)\.weight$")
+_CLASSES = {"tag": AutoModelForTokenClassification, "extract": AutoModelForQuestionAnswering}
 _QUANTIZATION_MARKS = ("is_loaded_in_4bit", "is_loaded_in_8bit", "is_quantized")
 
 
@@ -42,7 +44,7 @@ def with_head(
     """The model as it was trained, around a view of `encoder`. What was not saved is NaN."""
     config = copy.deepcopy(encoder.config)
     config.num_labels = labels
-    kind = AutoModelForTokenClassification if task == "tag" else AutoModelForSequenceClassification
+    kind = _CLASSES.get(task, AutoModelForSequenceClassification)
     with explaining_errors(artifact.folder), torch.device("meta"):
         # Only code that was trusted to load the base can be named here.
         model = kind.from_config(config, dtype=encoder.dtype, trust_remote_code=_is_remote(encoder))
@@ -76,14 +78,17 @@ def encoder_classifier(artifact: Artifact, model: PreTrainedModel, task: Task) -
         raise LoadError(
             f"The classifier in {artifact.folder} needs {listed(lost, 3)}, which neither it nor "
             "its base has saved. Training began those from random values, so they are lost. "
-            "Train it with task_type SEQ_CLS or TOKEN_CLS, and with them in modules_to_save."
+            "Train it with its task_type, and with them in modules_to_save."
         )
     head.float()
 
     @torch.no_grad()
     def compute(states: Tensor) -> Tensor:
         mask = torch.ones(1, len(states), dtype=torch.long, device=states.device)
-        logits: Tensor = head(inputs_embeds=states[None], attention_mask=mask).logits[0]
+        output = head(inputs_embeds=states[None], attention_mask=mask)
+        if task == "extract":
+            return torch.stack([output.start_logits[0], output.end_logits[0]], dim=1)
+        logits: Tensor = output.logits[0]
         return logits
 
     labelling = read_labelling(artifact, model.base_model.config, model.config.num_labels, None)

@@ -148,10 +148,23 @@ class _Lowering:
         config = self._model.active_peft_config
         if config.peft_type in PREFIX_METHODS:
             saved = self._model.prompt_encoder[NAME].embedding.weight
-            prefix = saved.view(count, config.num_layers, 2, -1)
+            # For an encoder-decoder PEFT doubles the layers' prefixes, and drops every other one.
+            stride = config.num_transformer_submodules
+            layers = torch.arange(config.num_layers) * stride % config.num_layers
+            prefix = saved.view(count, config.num_layers, 2, -1)[:, layers]
             return {"virtual_tokens": count, "prefix": self._on_the_host(prefix)}
+        if self._base.config.is_encoder_decoder:
+            self._embed_as_peft_does()
         prompt = self._model.get_prompt(1, self._task_ids)[0, :count]  # as `generate` takes it
         return {"virtual_tokens": count, "prompt": self._on_the_host(prompt)}
+
+    def _embed_as_peft_does(self) -> None:
+        """It embeds the encoder's tokens itself, with the first embedding that it finds."""
+        theirs = self._model.word_embeddings
+        ours = self._base.get_encoder().embed_tokens
+        if not _is_same(ours, theirs):
+            name = next(name for name, each in self._base.named_modules() if each is ours)
+            self._layers[name] = theirs
 
     def _on_the_host(self, tensor: Tensor) -> Tensor:
         """Matrices take the model's dtype. Vectors are small, so they keep theirs."""

@@ -54,13 +54,15 @@ def wrap(adapter: SavedAdapter, view: PreTrainedModel, tensor_map: TensorMap) ->
 def _wrapper_task(adapter: SavedAdapter, view: PreTrainedModel) -> str | None:
     named: str | None = adapter.config.task_type
     if is_encoder(view.config):
-        # Under these two PEFT saves the head. Without it, the head is the base's.
-        has_head = named in ("SEQ_CLS", "TOKEN_CLS") and label_count(adapter.tensors)
+        # Under these PEFT saves the head. Without it, the head is the base's.
+        has_head = named in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS") and label_count(
+            adapter.tensors
+        )
         return str(named) if has_head else "FEATURE_EXTRACTION"
     if hears_speech(view.config) and named in (None, "SEQ_2_SEQ_LM"):
         return None  # PEFT's class for that task would give Whisper `input_ids`
     task = "SEQ_2_SEQ_LM" if view.config.is_encoder_decoder else "CAUSAL_LM"
-    if named not in (None, task):
+    if named not in (None, task) and adapter.task != "SEQ_CLS":
         raise LoadError(
             f"The adapter in {adapter.folder} is for a {adapter.task} model, and the base is "
             f"a {task} one. {WRONG_BASE}"

@@ -16,7 +16,7 @@ from serve_app.engine.faults import NOT_FINITE, raise_if_fatal
 from serve_app.engine.kernels.contract import Kernels
 from serve_app.engine.tasks.row import Row, Task, Turn
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Classification, Embedded, Event, Tagged
+from serve_app.messages import Classification, Embedded, Event, Extracted, Tagged
 
 _Head = TypeVar("_Head", Classifier, Embedder)
 
@@ -90,6 +90,18 @@ class Tag(Pooling[Classifier]):
 
     def finish(self, row: Row, values: Tensor) -> Event:
         return Tagged(row.id, row.start, self.find_entities(values))
+
+
+@dataclass(eq=False, kw_only=True)
+class Extract(Pooling[Classifier]):
+    find_answers: Callable[[Tensor], Sequence[Mapping[str, Any]]]
+    """From the logits of the prompt's tokens."""
+
+    def apply_head(self, row: Row, states: Tensor) -> Tensor:
+        return self.head(states)[-len(row.prompt) :]  # virtual tokens come first
+
+    def finish(self, row: Row, values: Tensor) -> Event:
+        return Extracted(row.id, row.start, self.find_answers(values))
 
 
 @dataclass(eq=False, kw_only=True)

@@ -12,7 +12,11 @@ _REFERENCE = "#/components/schemas/{model}"
 
 
 def documented(
-    dialect: Dialect, reply: object = None, body: object = None, event: object = None
+    dialect: Dialect,
+    reply: object = None,
+    body: object = None,
+    event: object = None,
+    takes_a_form: bool = False,
 ) -> dict[str, Any]:
     """Arguments for a route's decorator."""
     schemas: dict[str, Any] = {}
@@ -34,7 +38,8 @@ def documented(
     error = {"description": "An error.", "content": content(dialect.error_shape)}
     extra: dict[str, Any] = {_SCHEMAS: schemas}
     if body:
-        extra["requestBody"] = {"required": True, "content": content(body)}
+        media_type = "multipart/form-data" if takes_a_form else "application/json"
+        extra["requestBody"] = {"required": True, "content": content(body, media_type)}
     responses = {200: success, **dict.fromkeys(dialect.statuses(), error)}
     return {"responses": responses, "openapi_extra": extra, "response_class": Response}
 

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from fastapi.sse import format_sse_event
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
 
 from serve_app.errors import Fault, RequestError
 from serve_app.protocols.dialect import Dialect, Exchange, to_json
@@ -60,6 +60,8 @@ async def whole_reply(job: Job, exchange: Exchange) -> Response:
     headers["x-generated-tokens"] = str(sum(len(result.updates) for result in results))
     if isinstance(exchange, NativeExchange) and results[0].finish:
         headers["x-finish-reason"] = ", ".join(str(result.finish) for result in results)
+    if exchange.replies_in_text:
+        return PlainTextResponse(exchange.reply(results), headers=headers)
     return json_response(exchange.reply(results), headers=headers)
 
 

@@ -35,7 +35,7 @@ from serve_app.serving.http.responses import (
     streamed_reply,
     whole_reply,
 )
-from serve_app.serving.http.server import Server, read_payload
+from serve_app.serving.http.server import Server, read_form, read_payload
 from serve_app.serving.http.trainer_routes import trainer_routes
 from serve_app.serving.observe.accounting import Account
 from serve_app.serving.observe.logs import current_request_id, outcome_of
@@ -141,14 +141,15 @@ def _model_routes(server: Server) -> APIRouter:
         async def generate(
             request: Request, account: Annotated[Account, _accounted(server)]
         ) -> Response:
-            exchange = open_exchange(path, await read_payload(request, settings), settings)
+            read = read_form if route.takes_a_form else read_payload
+            exchange = open_exchange(path, await read(request, settings), settings)
             async with deadline(deadline_s, account.seconds):
                 job = await server.start(account, exchange.requests)
                 if exchange.stream:
                     return await streamed_reply(job, exchange, route.dialect, account, deadline_s)
                 return await whole_reply(job, exchange)
 
-        docs = documented(route.dialect, route.reply, route.body, route.event)
+        docs = documented(route.dialect, route.reply, route.body, route.event, route.takes_a_form)
         routes.post(path, summary=route.summary, **docs)(generate)
 
     for path, route in ROW_ROUTES.items():

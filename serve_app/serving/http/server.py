@@ -1,11 +1,14 @@
 """What the routes need of the Ingress, and how they read a request."""
 
+from collections.abc import AsyncGenerator
 from typing import Any, Protocol
 
 from fastapi import Request
+from starlette.formparsers import MultiPartException, MultiPartParser
 
 from serve_app import messages
 from serve_app.errors import Fault, RequestError
+from serve_app.files.audio import is_audio
 from serve_app.protocols.body import parse_body, text_bytes
 from serve_app.serving.body_limits import declared_length
 from serve_app.serving.http.responses import deadline
@@ -15,6 +18,8 @@ from serve_app.serving.observe.metrics import RequestMetrics
 from serve_app.serving.pauses import Pauses
 from serve_app.serving.wire.job import Job
 from serve_app.settings import Settings
+
+_MOST_FIELDS = 100
 
 
 class Server(Protocol):
@@ -36,6 +41,44 @@ class Server(Protocol):
 
 
 async def read_payload(request: Request, settings: Settings) -> dict[str, Any]:
+    """JSON, or a bare audio file whose parameters are in the URL."""
+    body = await _read_body(request, settings)
+    if is_audio(body):
+        return {**request.query_params, "inputs": body}
+    limit = settings.limits.text_bytes
+    if len(body) > limit and text_bytes(body) > limit:
+        raise RequestError(f"The request has over {limit} bytes of text.", Fault.TOO_LARGE)
+    return parse_body(body)
+
+
+async def read_form(request: Request, settings: Settings) -> dict[str, Any]:
+    """A file becomes its bytes, and the values of a `name[]` a list."""
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise RequestError(
+            "The body should be multipart/form-data, as `curl -F file=@a.wav` sends."
+        )
+    body = await _read_body(request, settings)
+
+    async def at_once() -> AsyncGenerator[bytes, None]:
+        yield body
+
+    parser = MultiPartParser(request.headers, at_once(), max_files=1, max_fields=_MOST_FIELDS)
+    parser.spool_max_size = len(body)  # so that no recording reaches the disk
+    try:
+        form = await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise RequestError(f"The form cannot be read: {str(error)[:200]}") from None
+    fields: dict[str, Any] = {}
+    for name, value in form.multi_items():
+        content = value if isinstance(value, str) else await value.read()
+        if name.endswith("[]"):
+            fields.setdefault(name, []).append(content)
+        elif fields.setdefault(name, content) != content:
+            raise RequestError(f"{name[:80]} is given twice.", field=name[:80])
+    return {name.removesuffix("[]"): value for name, value in fields.items() if value != ""}
+
+
+async def _read_body(request: Request, settings: Settings) -> bytes:
     """FastAPI's `max_body_size` would replace the dialect's error with plain text."""
     limit = settings.limits.max_body_bytes
     too_large = RequestError(f"The request body is over {limit} bytes.", Fault.TOO_LARGE)
@@ -47,8 +90,4 @@ async def read_payload(request: Request, settings: Settings) -> dict[str, Any]:
             content += chunk
             if len(content) > limit:
                 raise too_large
-    body = bytes(content)
-    limit = settings.limits.text_bytes
-    if len(body) > limit and text_bytes(body) > limit:
-        raise RequestError(f"The request has over {limit} bytes of text.", Fault.TOO_LARGE)
-    return parse_body(body)
+    return bytes(content)

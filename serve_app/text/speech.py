@@ -1,0 +1,155 @@
+"""Whisper's special tokens: the prompt that they make up, and the segments that they mark."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import LogitsProcessor, WhisperTimeStampLogitsProcessor
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+from serve_app.errors import RequestError, did_you_mean
+from serve_app.text.config import TextConfig
+
+SECONDS_PER_STEP = 0.02
+"""Between two timestamps, and between two of the encoder's states."""
+_SMOOTHING = 7  # frames
+
+
+@dataclass(frozen=True)
+class TimedTokens:
+    start: float
+    end: float | None
+    """None if no timestamp closes it."""
+    tokens: list[int]
+
+
+class SpeechTokens:
+    def __init__(self, config: TextConfig) -> None:
+        self._saved = saved = config.generation_config
+        self._tokenizer = config.vocabulary.tokenizer
+        added = config.vocabulary.added_ids
+        self.start = config.decoder_start or 0
+        self._no_timestamps: int = added["<|notimestamps|>"]
+        self.no_speech = added.get("<|nospeech|>", added.get("<|nocaptions|>"))
+        self._previous = added.get("<|startofprev|>")
+        self._end = min(config.eos_ids)
+        self._tasks = {task: added.get(f"<|{task}|>") for task in ("transcribe", "translate")}
+        self.languages: Mapping[str, int] = {}
+        """By their codes. It is empty for a model of English alone."""
+        if saved.get("is_multilingual") is not False:
+            marks = {code: f"<|{code}|>" for code in LANGUAGES}
+            self.languages = {code: added[mark] for code, mark in marks.items() if mark in added}
+        self._forced = [token for _, token in saved.get("forced_decoder_ids") or ()]
+
+    def language(self, asked: str | None) -> str | None:
+        """Its code. None if neither the request nor the generation config has one."""
+        forced = (code for code, token in self.languages.items() if token in self._forced)
+        named = asked or self._saved.get("language") or next(forced, None)
+        if named is None:
+            return None if self.languages else "en"
+        plain = str(named).strip("<|>").lower()
+        code: str = TO_LANGUAGE_CODE.get(plain, plain.replace("_", "-").partition("-")[0])
+        known = self.languages or ["en"]
+        if code not in known:
+            message = f"language: this model has no {plain[:40]!r}.{did_you_mean(code, known)}"
+            raise RequestError(f"{message} Give a code of ISO 639-1, such as en.", field="language")
+        return code
+
+    def task(self, asked: str | None) -> str:
+        is_forced = self._tasks["translate"] in self._forced and bool(self.languages)
+        task: str = asked or self._saved.get("task") or ("translate" if is_forced else "transcribe")
+        if task not in self._tasks or (task == "translate" and not self.languages):
+            raise RequestError(f"task: this model cannot {task[:40]}.", field="task")
+        return task
+
+    def opening(self, language: str, task: str, with_timestamps: bool) -> list[int]:
+        tokens = [self.start]
+        if self.languages:
+            tokens += [self.languages[language], self._tasks[task] or 0]
+        return tokens if with_timestamps else [*tokens, self._no_timestamps]
+
+    def earlier(self, text: str, most_tokens: int) -> list[int]:
+        """What goes before the opening. A long text keeps its end."""
+        if not text.strip() or self._previous is None:
+            return []
+        end = " " + text.strip()[-20 * most_tokens :]
+        ids = self._tokenizer.encode(end, add_special_tokens=False, split_special_tokens=True)
+        return [self._previous, *filter(self.is_text, ids[-most_tokens:])]
+
+    def timestamp_rules(self, opening_length: int) -> LogitsProcessor:
+        config: Any = SimpleNamespace(
+            no_timestamps_token_id=self._no_timestamps,
+            eos_token_id=self._end,
+            max_initial_timestamp_index=self._saved.get("max_initial_timestamp_index"),
+        )
+        return WhisperTimeStampLogitsProcessor(config, opening_length)
+
+    def is_text(self, token: int) -> bool:
+        return token < self._end
+
+    def seconds(self, token: int) -> float | None:
+        """None unless it is a timestamp."""
+        steps = token - self._no_timestamps - 1
+        return steps * SECONDS_PER_STEP if steps >= 0 else None
+
+    def segments(self, answer: Sequence[int]) -> Iterator[TimedTokens]:
+        """A model that has lost its timestamps gives one, which is not closed."""
+        start = 0.0
+        tokens: list[int] = []
+        for token in answer:
+            time = self.seconds(token)
+            if time is not None:
+                if tokens:
+                    yield TimedTokens(start, time, tokens)
+                start = time
+                tokens = []
+            elif self.is_text(token):
+                tokens.append(token)
+        if tokens:
+            yield TimedTokens(start, None, tokens)
+
+    def unfinished_from(self, answer: Sequence[int]) -> float | None:
+        """Two timestamps at its end say that more is spoken, from that time on."""
+        times = [self.seconds(token) for token in answer if token != self._end][-2:]
+        return times[1] if len(times) == 2 and None not in times else None
+
+
+def language_name(code: str) -> str:
+    return str(LANGUAGES[code])
+
+
+def token_times(weights: Tensor) -> list[float]:
+    """When each token begins, from cross-attention's [tokens, heads, frames].
+
+    It is the cheapest path through the frames that never goes back: dynamic time warping.
+    """
+    spread, mean = torch.std_mean(weights, dim=0, correction=0)
+    standard = (weights - mean) / spread.clamp(min=1e-9)
+    if standard.shape[-1] > _SMOOTHING // 2:
+        padded = pad(standard, (_SMOOTHING // 2, _SMOOTHING // 2), mode="reflect")
+        standard = padded.unfold(-1, _SMOOTHING, 1).median(-1).values
+    costs = -standard.mean(1).double().numpy()
+
+    # For each token and frame, the frame at which the best path to there entered that token.
+    frames = np.arange(costs.shape[1])
+    totals = costs[0].cumsum()
+    entries = []
+    for line in costs[1:]:
+        shifted = np.concatenate([[np.inf], totals[:-1]])
+        sums = line.cumsum()
+        entering = np.minimum(totals, shifted) - (sums - line)
+        least = np.minimum.accumulate(entering)
+        entered = np.maximum.accumulate(np.where(entering == least, frames, 0))
+        entries.append((entered, shifted < totals))
+        totals = least + sums
+    frame = frames[-1]
+    starts = []
+    for entered, is_diagonal in reversed(entries):
+        starts.append(entered[frame])
+        frame = starts[-1] - is_diagonal[starts[-1]]
+    return [float(start) * SECONDS_PER_STEP for start in [0, *reversed(starts)]]
