@@ -17,6 +17,8 @@ _MODULES = {
     "devices": "devices",
     "embeddings": "encoders",
     "images": "images",
+    "summaries": "seq2seq",
+    "speech": "seq2seq",
     "moving": "moving",
     "replacements": "moving",
     "grpo": "moving",

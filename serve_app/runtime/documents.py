@@ -64,6 +64,9 @@ class Documents:
         length = min(longest, options.max_seq_len or _QUESTION_WINDOW)
         encoded = self._encode(asked, options, loaded, length, min(length // 2, _STRIDE))
 
+        if not head.takes_token_types:
+            encoded = [replace(window, token_types=None) for window in encoded]
+
         def extracting(window: HeadInput) -> Task:
             return Extract(head=head, find_answers=answer_finder(asked.second, window, options))
 

@@ -10,8 +10,8 @@ from tests.support import tiny
 from tests.support.hosting import KERNELS, Watcher, hosting, request, tokens
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONTINUOUS = "llama mistral qwen2 qwen3 gptj gpt2 gemma2 phi3 gpt_neox opt".split()
-PADDED_ONLY = ["bloom", "dynamic_rope", "t5"]
+CONTINUOUS = "llama mistral qwen2 qwen3 gptj gpt2 gemma2 phi3 gpt_neox opt flan_t5".split()
+PADDED_ONLY = ["bloom", "dynamic_rope"]
 ENGINES = {
     "tuned": {"batching": {"max_step_tokens": 20}},
     "plain": {"batching": {"max_step_tokens": 20}, "tuning": False},
@@ -175,7 +175,7 @@ def test_a_model_that_ignores_the_padding_mask(tmp_path):
 
 def test_insisting_on_an_engine_that_cannot_match_is_an_error(tmp_path):
     with (
-        pytest.raises(LoadError, match="encoder-decoder.*engine: auto"),
-        hosting(tiny.save_model(tmp_path, "t5"), engine="continuous"),
+        pytest.raises(LoadError, match="engine: auto"),
+        hosting(tiny.save_model(tmp_path, "bloom"), engine="continuous"),
     ):
         pass

@@ -4,7 +4,7 @@ import re
 
 import torch
 import triton
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -38,6 +38,7 @@ MODELS = [
     ),
     ("gemma4_text", torch.bfloat16, WIDE_HEADS, "attention"),
     ("deepseek_v3", torch.bfloat16, NARROW, ("attention", "rotate")),
+    ("t5", torch.bfloat16, {"decoder_start_token_id": 0}, "attention"),
 ]
 PACKED = ("quantized_product", "sum_splits", "unpack", "project_experts")
 
@@ -59,7 +60,8 @@ def models():
 def make_model(family, dtype, changes):
     layers = len(changes.get("layer_types", [None]))
     config = AutoConfig.for_model(family, num_hidden_layers=layers, vocab_size=320, **changes)
-    return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    return auto.from_config(config, dtype=dtype).eval()
 
 
 def launches_of(base, kernels, card):

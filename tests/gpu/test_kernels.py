@@ -304,7 +304,13 @@ def test_the_kernels_in_16_bits():
     assert StartupProbe(base).check(BatchedModel(base, gpu_kernels(base))) < 0.02
 
 
-@pytest.mark.parametrize("kind", ["bert", "modernbert"])
+@pytest.mark.parametrize("architecture", ["flan_t5", "bart"])
+def test_cross_attention_and_position_biases(architecture, graph_kernels):
+    base = tiny.make_model(architecture).to(DEVICE)
+    assert StartupProbe(base).check(BatchedModel(base, graph_kernels(base))) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["bert", "modernbert", "mpnet"])
 def test_an_encoder_in_16_bits(tmp_path, kind):
     """A card attends to all texts in one launch, except in ModernBERT's layers with a window."""
     encoders.save_encoder(tmp_path, kind)

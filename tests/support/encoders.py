@@ -31,7 +31,7 @@ ENCODERS = {
     | {"num_key_value_heads": 1, "head_dim": 16, "use_bidirectional_attention": True}
     | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
 }
-PADDED = ("deberta-v2", "mpnet")
+PADDED = ("deberta-v2",)
 
 
 def make_tokenizer(with_types=True):
@@ -57,9 +57,11 @@ def save_encoder(folder, kind="bert", auto=hf.AutoModel, **changes):
 
 def save_classifier(folder, base, config=None, task="SEQ_CLS", labels=("O", "B-X", "I-X")):
     """Returns the PEFT model."""
-    auto = hf.AutoModelForSequenceClassification
-    if task == "TOKEN_CLS":
-        auto = hf.AutoModelForTokenClassification
+    auto = {
+        "SEQ_CLS": hf.AutoModelForSequenceClassification,
+        "TOKEN_CLS": hf.AutoModelForTokenClassification,
+        "QUESTION_ANS": hf.AutoModelForQuestionAnswering,
+    }[task]
     torch.manual_seed(2)
     model = auto.from_pretrained(base, id2label=dict(enumerate(labels)))
     adapted = tiny.trained(model, config or tiny.lora(), task=task)

@@ -69,6 +69,8 @@ class Heads:
             head = encoder_classifier(artifact, adapted, plan.labels_for)
         else:
             head = self._on_a_decoder(artifact, saved, tokenizer_pad_id, plan.labels_for)
+        if saved.task == "QUESTION_ANS":  # PEFT's class for it drops them, in training too
+            head = replace(head, takes_token_types=False)
         if plan.files and not plan.files.head:
             return as_cross_encoder(head, plan.files)
         return head

@@ -53,6 +53,7 @@ class Classifier:
     pad_id: int | None = None
     """transformers classifies a decoder's row at the last token that is not this one."""
     rules: InputRules | None = None
+    takes_token_types: bool = True
     nbytes: int = 0
 
     def __call__(self, states: Tensor) -> Tensor:

@@ -41,14 +41,21 @@ class Server(Protocol):
 
 
 async def read_payload(request: Request, settings: Settings) -> dict[str, Any]:
-    """JSON, or a bare audio file whose parameters are in the URL."""
+    """JSON, or a bare audio file whose parameters are in the URL.
+
+    The URL may always name the `model`, for clients that have no other place for it.
+    """
     body = await _read_body(request, settings)
     if is_audio(body):
         return {**request.query_params, "inputs": body}
     limit = settings.limits.text_bytes
     if len(body) > limit and text_bytes(body) > limit:
         raise RequestError(f"The request has over {limit} bytes of text.", Fault.TOO_LARGE)
-    return parse_body(body)
+    payload = parse_body(body)
+    named = request.query_params.get("model")
+    if named and payload.setdefault("model", named) != named:
+        raise RequestError("model: the URL and the body name different ones.", field="model")
+    return payload
 
 
 async def read_form(request: Request, settings: Settings) -> dict[str, Any]:

@@ -50,6 +50,17 @@ def test_encoders(tmp_path, kind):
     assert info.task == "embed"
 
 
+def test_the_encoder_of_a_t5(tmp_path):
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2}
+    torch.manual_seed(0)
+    hf.T5EncoderModel(hf.T5Config(vocab_size=40, **sizes)).save_pretrained(tmp_path / "base")
+    encoders.make_tokenizer(with_types=False).save_pretrained(tmp_path / "base")
+    model = encoders.train(sentence_model(tmp_path / "base"), tmp_path / "mine")
+    with serving(tmp_path / "mine") as handler:
+        assert_embeds(handler, model.encode(TEXTS))
+        assert [each.engine for each in handler.host.info().adapters] == ["continuous"]
+
+
 @pytest.mark.parametrize("engine", ["continuous", "padded"])
 @pytest.mark.parametrize("kind", ["encoder", "decoder"])
 def test_every_stage_and_prompt(tmp_path, bert, base, kind, engine):

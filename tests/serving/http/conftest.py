@@ -10,7 +10,7 @@ import yaml
 from sentence_transformers import SentenceTransformer
 
 from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
-from tests.support import ROOT, encoders, sight, tiny
+from tests.support import ROOT, encoders, sight, speech, tiny
 from tests.support.hosting import hosting
 from tests.support.ray_server import application, free_port, serve_run
 from tests.support.turns import PIECES, TEMPLATES
@@ -76,7 +76,11 @@ def encoder_tasks(tmp_path_factory):
     models = {
         "embedder": encoders.train(embedder, root / "embedder"),
         "labeller": encoders.save_classifier(root / "labeller", bert),
+        "entailer": encoders.save_classifier(root / "entailer", bert, labels=["no", "entails"]),
         "ranker": encoders.save_classifier(root / "ranker", bert, labels=["score"]),
+        "reader": encoders.save_classifier(
+            root / "reader", bert, tiny.lora(target_modules=["query"]), "QUESTION_ANS", "ab"
+        ),
         "tagger": encoders.save_classifier(
             root / "tagger", bert, tiny.lora(target_modules=["query"]), "TOKEN_CLS"
         ),
@@ -92,6 +96,15 @@ def sighted(tmp_path_factory):
     """A model that reads images: its folder and its processor."""
     folder = tmp_path_factory.mktemp("sighted") / "gemma"
     return folder, sight.save_sighted(folder, "gemma3")
+
+
+@pytest.fixture(scope="session")
+def hearing(tmp_path_factory):
+    """A folder with a Whisper and two adapters, and PEFT's model for each of these."""
+    root = tmp_path_factory.mktemp("hearing")
+    base = speech.save_whisper(root / "whisper")
+    seeds = {"one": 1, "two": 2}
+    return root, {name: speech.save_adapter(root / name, base, seeds[name]) for name in seeds}
 
 
 def shipped_args(name):
@@ -111,11 +124,19 @@ def on_a_shared_machine(args):
 
 @pytest.fixture(scope="package")
 def server(
-    tmp_path_factory, base, slow_base, adapters, judge, encoder_tasks, sighted, replaced_handlers
+    tmp_path_factory,
+    base,
+    slow_base,
+    adapters,
+    judge,
+    encoder_tasks,
+    sighted,
+    hearing,
+    replaced_handlers,
 ):
     root = tmp_path_factory.mktemp("server")
     shutil.copytree(adapters["two"], root / "adapters" / HOSTILE_NAME)
-    for name in ("labeller", "ranker", "tagger"):
+    for name in ("labeller", "entailer", "ranker", "reader", "tagger"):
         shutil.copytree(encoder_tasks[0] / name, root / "tasks" / name)
     (root / "handler.py").write_text(HANDLER)
     apps = {
@@ -147,6 +168,12 @@ def server(
             "adapter_dir": root / "tasks",
         },
         "sighted": {"model": sighted[0]},
+        "hearing": {
+            "model": hearing[0] / "one",
+            "adapters": {"two": hearing[0] / "two"},
+            "dtype": "float32",
+            "generation": {"max_new_tokens": 12},
+        },
         "bridge": {"model": adapters["one"], "handler": root / "handler.py"},
     }
     for name, (weights, _, _) in replaced_handlers.items():

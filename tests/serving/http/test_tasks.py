@@ -1,4 +1,4 @@
-"""Real clients, for the models that embed, rank, label and read images."""
+"""Real clients, for the models that embed, rank, label, read images and hear."""
 
 import openai
 import pytest
@@ -6,8 +6,9 @@ import torch
 import transformers as hf
 from huggingface_hub import InferenceClient
 
-from tests.support import encoders, sight
+from tests.support import encoders, sight, speech
 from tests.support.encoders import TEXTS
+from tests.support.http import at_once
 
 
 @pytest.fixture
@@ -67,3 +68,41 @@ def test_an_image_in_a_chat(server, sighted, stream):
     else:
         text = reply.choices[0].message.content
     assert text == processor.tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def test_questions_and_zero_shot_labels(url, encoder_tasks):
+    answer = InferenceClient(f"{url}/?model=reader").question_answering("what is green", TEXTS[1])
+    assert answer.answer == TEXTS[1][answer.start : answer.end] != ""
+    model = encoder_tasks[1]["entailer"].get_base_model()
+    pipeline = hf.pipeline("zero-shot-classification", model, tokenizer=encoders.make_tokenizer())
+    expected = pipeline(TEXTS[1], ["river", "stone"])
+    client = InferenceClient(f"{url}/?model=entailer")
+    found = client.zero_shot_classification(TEXTS[1], ["river", "stone"])
+    assert [each.score for each in found] == pytest.approx(expected["scores"], abs=1e-4)
+
+
+def test_two_whisper_adapters_at_once(server, hearing):
+    root, models = hearing
+    samples = speech.sound(1.5)
+    file = ("sound.flac", speech.encoded(samples, "flac"))
+    expected = {name: speech.heard(models[name], root / "whisper", samples) for name in models}
+    assert expected["one"] != expected["two"]
+    client = openai.OpenAI(base_url=f"{server.url}/hearing/v1", api_key="unused", max_retries=0)
+    create = client.audio.transcriptions.create
+    texts = at_once(lambda name: create(model=name, file=file).text, [*models] * 3)
+    assert texts == [*expected.values()] * 3
+
+    *deltas, done = create(model="two", file=file, stream=True)
+    assert "".join(each.delta for each in deltas) == done.text == expected["two"]
+    assert create(model="two", file=file, response_format="vtt").startswith("WEBVTT")
+    verbose = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
+    assert create(model="two", file=file, **verbose).words[-1].end <= 1.5
+    english = speech.heard(models["two"], root / "whisper", samples, task="translate")
+    assert client.audio.translations.create(model="two", file=file).text == english
+    with pytest.raises(openai.BadRequestError, match="damaged"):
+        create(model="two", file=("notes.wav", b"no sound"))
+
+    hub = InferenceClient(f"{server.url}/hearing")
+    assert hub.automatic_speech_recognition(file[1]).text == expected["one"]
+    timed = hub.automatic_speech_recognition(file[1], extra_body={"return_timestamps": True})
+    assert timed.chunks
