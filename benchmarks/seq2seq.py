@@ -146,9 +146,9 @@ def summaries(model: str = "google/flan-t5-small", requests: int = 48) -> Iterat
 def speech(
     recordings: Path, model: str = "openai/whisper-tiny", requests: int = 32
 ) -> Iterator[Figures]:
-    """`recordings` is a folder of English WAV files, each under 30 s. Decoding is greedy."""
+    """`recordings` is a folder of English FLAC files, each under 30 s. Decoding is greedy."""
     draws = random.Random(0)
-    files = sorted(recordings.glob("*.wav"))
+    files = sorted(recordings.glob("*.flac"))
     asked = [(draws.choice(_ADAPTERS), files[n % len(files)]) for n in range(requests)]
     folders = _adapters(model, hf.WhisperForConditionalGeneration, ["q_proj", "v_proj"])
     processor = hf.WhisperProcessor.from_pretrained(model)

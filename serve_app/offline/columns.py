@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from serve_app.errors import SettingsError, did_you_mean, listed
+from serve_app.errors import SettingsError, did_you_mean
 
 NOTES = frozenset(
     "id idx index uuid source split category topic language lang metadata note notes".split()
@@ -46,8 +46,8 @@ class Columns:
 
     def no_header(self, first_line: str) -> SettingsError:
         return SettingsError(
-            f"header: no line near the top names a column {listed(self.prompts)}. The first one is "
-            f"{first_line.strip()[:80]!r}."
+            f"header: no line near the top names a column {', '.join(self.prompts)}. "
+            f"The first one is {first_line.strip()[:80]!r}."
         )
 
     def _is_applied(self, key: str) -> bool:

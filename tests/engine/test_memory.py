@@ -337,7 +337,9 @@ def test_the_allocator_can_give_back_what_fusing_frees(monkeypatch, chosen):
     assert for_the_host == ["pinned_max_round_threshold_mb:1", "pinned_max_cached_size_mb:1"]
 
 
-@pytest.mark.parametrize(("architecture", "engine"), [("llama", "continuous"), ("t5", "padded")])
+@pytest.mark.parametrize(
+    ("architecture", "engine"), [("llama", "continuous"), ("t5", "continuous"), ("bloom", "padded")]
+)
 def test_the_plan_for_a_card_is_that_of_the_engine_that_would_run(tmp_path, architecture, engine):
     folder = str(tiny.save_model(tmp_path, architecture))
     report = json.loads(

@@ -102,7 +102,7 @@ def test_what_cannot_change_an_answer_needs_no_allow(tmp_path, adapters, referen
         (lambda f: torch.save({}, f / "non_lora_trainables.bin"), "unused_weights", "non_lora"),
         (empty_above_a_checkpoint, "broken_checkpoint", "checkpoint: checkpoint-5"),
         (broken_newer_checkpoint, "broken_checkpoint", "checkpoint-10 cannot be used"),
-        (generation_config(num_beams=4), "generation_config", "num_beams"),
+        (generation_config(num_beam_groups=2), "generation_config", "num_beam_groups"),
         (generation_config(watermarking_config={"bias": 2}), "generation_config", "watermark"),
         (generation_config(repetition_penalty=-1), "generation_config", "repetition_penalty"),
     ],
@@ -160,7 +160,11 @@ def test_a_full_model_whose_meaning_is_clear_is_served(tmp_path, base, reference
         (adding({"value_head.weight": torch.ones(1, 64)}), "value_head", "reward"),
         (adding({"model.layers.0.self_attn.k_scale": torch.ones(1)}), "unknown_tensors", "k_scale"),
         (lambda f: tiny.save_adapter(f / "lora_adapter", f), "inner_adapter", "lora_adapter"),
-        (generation_config(num_beams=4, eos_token_id=2), "generation_config", "num_beams"),
+        (
+            generation_config(penalty_alpha=0.6, eos_token_id=2),
+            "generation_config",
+            "penalty_alpha",
+        ),
     ],
 )
 def test_in_a_full_model(tmp_path, base, references, caplog, change, code, cause):

@@ -81,6 +81,8 @@ CHAT = {
 BODIES = {
     "/": {"inputs": "a", "parameters": {"generate_kwargs": {"top_k": 1}}},
     "/generate": {"inputs": "a"},
+    "/v1/audio/transcriptions": {"file": b"RIFF"},
+    "/v1/audio/translations": {"file": b"RIFF"},
     "/generate_stream": {"inputs": "a"},
     "/v1/completions": {"prompt": "a"},
     "/v1/chat/completions": CHAT,
@@ -126,13 +128,13 @@ def test_a_strange_key_anywhere_is_refused_by_name_unless_the_server_ignores_suc
         del place["strange"]
 
 
-def test_ignoring_lets_a_priority_pass_and_never_beams():
-    for key in ({"priority": 5}, {"service_tier": "flex"}):
-        with pytest.raises(RequestError, match=f"{min(key)} is not supported with this value"):
-            rows("/v1/completions", {"prompt": "a"} | key)
-        assert rows("/v1/completions", {"prompt": "a"} | key, LENIENT)
-    with pytest.raises(RequestError, match="num_beams"):
-        rows("/v1/completions", {"prompt": "a", "num_beams": 4}, LENIENT)
+def test_ignoring_lets_a_service_tier_pass_and_never_groups_of_beams():
+    body = {"prompt": "a", "service_tier": "flex"}
+    with pytest.raises(RequestError, match="service_tier is not supported with this value"):
+        rows("/v1/completions", body)
+    assert rows("/v1/completions", body, LENIENT)
+    with pytest.raises(RequestError, match="num_beam_groups"):
+        rows("/v1/completions", {"prompt": "a", "num_beam_groups": 4}, LENIENT)
 
 
 def test_two_spellings_must_agree():

@@ -124,9 +124,9 @@ def test_reasoning_effort_reaches_the_template(given, arguments):
         {"grammar": {"type": "regex"}},
         {"response_format": {"type": "json_schema"}},
         {"response_format": {"type": "json", "value": {"enum": list(range(30_000))}}},
-        {"num_beams": 4},
+        {"num_beams": 33},
         {"best_of": 2},
-        {"eos_token_id": 0},
+        {"eos_token_id": -1},
         {"n": 2},
         {"watermark": True},
         {"merged_adapters": {"ids": ["a"]}},
@@ -150,7 +150,7 @@ def test_bad_inputs(inputs):
 
 def test_nulls_and_neutral_values_change_nothing():
     nulls = dict.fromkeys(["temperature", "stop", "grammar", "merged_adapters", "api_token"])
-    neutral = {"num_beams": 1, "watermark": False, "tools": [], "adapter_source": "hub"}
+    neutral = {"num_beam_groups": 1, "watermark": False, "tools": [], "adapter_source": "hub"}
     assert native(**nulls, **neutral).options == native().options
 
 

@@ -56,7 +56,7 @@ def test_a_chats_own_keys_are_not_dropped(route, body):
         ("/v1/responses", {"previous_response_id": "a"}, "stores nothing"),
         ("/v1/responses", {"messages": []}, "messages is not supported"),
         ("/v1/responses", {"tools": [{"type": "web_search"}]}, 'web_search = "disabled"'),
-        ("/classify", {"stride": 32, "truncation": True}, "stride is not supported"),
+        ("/classify", {"late_chunking": True}, "late_chunking is not supported"),
     ],
 )
 def test_what_would_be_ignored_in_silence_is_refused(route, more, cause):

@@ -56,12 +56,12 @@ class BeamSearch(Task):
         self._first = make_answer()
         self.eos_ids = self._first.eos_ids
         self.root = Beam(self._first.sampler)
-        self._live = [self.root]
+        self.live = [self.root]
         self._finished: list[tuple[float, Beam]] = []  # the best first, each with its score
-        self._arrived: dict[int, tuple[Tensor, int]] = {}
+        self.arrived: dict[int, tuple[Tensor, int]] = {}
         self._branches: list[Branch] = []
         # Enough that the beams can go on, even if each has every EOS among its best tokens.
-        self._per_beam = max(2, 1 + len(self.eos_ids))
+        self.per_beam = max(2, 1 + len(self.eos_ids))
         self._random = torch.Generator().manual_seed(options.seed or 0)
 
     @property
@@ -70,7 +70,7 @@ class BeamSearch(Task):
 
     @property
     def tokens_left(self) -> int:
-        return (self.options.max_new_tokens or 1) - len(self._live[0].choices)
+        return (self.options.max_new_tokens or 1) - len(self.live[0].choices)
 
     def earlier_outputs(self, row: Row) -> int:
         return self._first.earlier_outputs(row)
@@ -87,14 +87,14 @@ class BeamSearch(Task):
     def advance(cls, turns: "Sequence[Turn[BeamSearch]]", kernels: Kernels) -> list[Event]:
         """A row moves on once all its beams have their logits, which may take several steps."""
         for turn in turns:
-            turn.task._arrive(turn)
+            turn.task.arrive(turn)
         rows = {turn.task: turn.row for turn in turns}
-        due = {task: row for task, row in rows.items() if len(task._arrived) == len(task._live)}
+        due = {task: row for task, row in rows.items() if len(task.arrived) == len(task.live)}
         return _step_together(due) if due else []
 
     def scores(self, beams: Sequence[Beam], logprobs: Tensor) -> Tensor:
         """Each beam's scores for its next token."""
-        return self._normalized(processed([beam.sampler for beam in beams], logprobs))
+        return self.normalized(processed([beam.sampler for beam in beams], logprobs))
 
     def extended(self, parent: Beam, token: int, logprobs: Tensor, total: float = 0) -> Beam:
         """`logprobs` are the parent's, as the model gave them."""
@@ -136,17 +136,17 @@ class BeamSearch(Task):
         row.finished = True
         return list(events)
 
-    def _arrive(self, turn: "Turn[BeamSearch]") -> None:
-        if turn.beam is None and self._live[0].choices:
+    def arrive(self, turn: "Turn[BeamSearch]") -> None:
+        if turn.beam is None and self.live[0].choices:
             # The row was preempted, and has read its prompt again.
-            self._arrived = {}
-            self._branches = [Branch(0, beam.tokens) for beam in self._live]
+            self.arrived = {}
+            self._branches = [Branch(0, beam.tokens) for beam in self.live]
         else:
-            self._arrived[turn.beam or 0] = (turn.outputs, turn.lines.start)
+            self.arrived[turn.beam or 0] = (turn.outputs, turn.lines.start)
 
-    def _normalized(self, scores: Tensor) -> Tensor:
+    def normalized(self, scores: Tensor) -> Tensor:
         if self.is_sampled:
-            for warper in sampling_filters(self.options, least_kept=self._per_beam):
+            for warper in sampling_filters(self.options, least_kept=self.per_beam):
                 scores = warper(None, scores)
         return scores.log_softmax(-1) if self.options.renormalize_logits else scores
 
@@ -154,27 +154,27 @@ class BeamSearch(Task):
     def is_sampled(self) -> bool:
         return bool(self.options.do_sample)
 
-    def _drawn(self, totals: Tensor) -> list[Candidate]:
+    def drawn(self, totals: Tensor) -> list[Candidate]:
         """In place of the best candidates, where the beams are sampled."""
         unborn = (totals[:1] + _NO_BEAM).expand(self.beam_count - len(totals), -1)
         flat = torch.cat([totals, unborn]).flatten().cpu()
-        count = min(self._per_beam * self.beam_count, len(flat))
+        count = min(self.per_beam * self.beam_count, len(flat))
         places = torch.multinomial(flat.softmax(-1), count, generator=self._random)
         pairs = zip(flat[places].tolist(), places.tolist(), strict=True)
         return [Candidate(total, *divmod(place, totals.shape[1])) for total, place in pairs]
 
-    def _step(self, row: Row, candidates: list[Candidate], logprobs: Tensor) -> list[Event]:
+    def step(self, row: Row, candidates: list[Candidate], logprobs: Tensor) -> list[Event]:
         count = self.beam_count
         possible = [each for each in candidates if each.total > _NO_BEAM / 2]  # and so no NaN
-        best = sorted(possible, key=lambda each: -each.total)[: self._per_beam * count]
-        length = len(self._live[0].choices) + 1
+        best = sorted(possible, key=lambda each: -each.total)[: self.per_beam * count]
+        length = len(self.live[0].choices) + 1
         live: list[Beam] = []
         branches = []
         for rank, (total, parent, token) in enumerate(best):
-            ends = self.ends(self._live[parent], token)
+            ends = self.ends(self.live[parent], token)
             if ends and rank >= count:
                 continue
-            beam = self.extended(self._live[parent], token, logprobs[parent], total)
+            beam = self.extended(self.live[parent], token, logprobs[parent], total)
             if ends:
                 self._finished.append((self._score(total, length), beam))
                 continue
@@ -184,9 +184,9 @@ class BeamSearch(Task):
                 break
         self._finished = sorted(self._finished, key=lambda each: -each[0])[:count]
         if live and self._could_improve(live[0], length):
-            self._live = live
+            self.live = live
             self._branches = branches
-            self._arrived = {}
+            self.arrived = {}
             return []
         if not self._finished:
             raise RequestError(f"No token can come next. {NOT_FINITE}", Fault.GENERATION)
@@ -222,7 +222,7 @@ def _step_together(rows: dict[BeamSearch, Row]) -> list[Event]:
     events: list[Event] = []
     for (task, row), (candidates, logprobs) in zip(rows.items(), found, strict=True):
         try:
-            events += task._step(row, candidates, logprobs)
+            events += task.step(row, candidates, logprobs)
         except Exception as error:
             raise_if_fatal(error)
             events.append(row.fail(error))
@@ -231,17 +231,17 @@ def _step_together(rows: dict[BeamSearch, Row]) -> list[Event]:
 
 def _candidates(tasks: list[BeamSearch]) -> Iterator[tuple[list[Candidate], Tensor]]:
     """For each task, the best next tokens of each beam, and its beams' log probabilities."""
-    beams = [beam for task in tasks for beam in task._live]
-    logprobs = _lines([task._arrived[i] for task in tasks for i in range(len(task._live))])
+    beams = [beam for task in tasks for beam in task.live]
+    logprobs = _lines([task.arrived[i] for task in tasks for i in range(len(task.live))])
     logprobs = logprobs.log_softmax(-1)
     scores = processed([beam.sampler for beam in beams], logprobs)
     totals = upload(array("f", [beam.total for beam in beams]), scores.device)[:, None]
-    sizes = [len(task._live) for task in tasks]
+    sizes = [len(task.live) for task in tasks]
     parts = scores.split(sizes)
     if any(task.is_sampled or task.options.renormalize_logits for task in tasks):
-        parts = [task._normalized(part) for task, part in zip(tasks, parts, strict=True)]
+        parts = [task.normalized(part) for task, part in zip(tasks, parts, strict=True)]
         scores = torch.cat(parts)
-    most = max(task.beam_count * task._per_beam for task in tasks)
+    most = max(task.beam_count * task.per_beam for task in tasks)
     best, tokens = scores.topk(min(most, scores.shape[1]))
     all_totals, all_tokens = download(best + totals, tokens)()
     end = 0
@@ -249,7 +249,7 @@ def _candidates(tasks: list[BeamSearch]) -> Iterator[tuple[list[Candidate], Tens
         start = end
         end += len(part)
         if task.is_sampled:
-            candidates = task._drawn(part + totals[start:end])
+            candidates = task.drawn(part + totals[start:end])
         else:
             candidates = [
                 Candidate(total, line - start, token)

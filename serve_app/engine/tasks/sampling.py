@@ -68,7 +68,7 @@ class Sampler:
         """`history` is what the decoder has seen. `rules` come from the generation config."""
         self.options = options
         self.constraint = constraint
-        self._history = array("q", history)
+        self.history = array("q", history)
         self._generated = 0
         self._size = vocabulary_size
         self._eos_ids = sorted(eos_ids)
@@ -102,7 +102,7 @@ class Sampler:
         options = self.options
         if self.constraint:
             self.constraint.accept(token)
-        self._history.append(token)
+        self.history.append(token)
         self._generated += 1
         self._random_state = choice.random_state
         if not self.has_penalties:
@@ -118,7 +118,7 @@ class Sampler:
     def after(self, token: int) -> "Sampler":
         """A copy that has accepted `token`. A constraint cannot be copied, so it must have none."""
         later = copy(self)
-        later._history = self._history[:]
+        later.history = self.history[:]
         if self.has_penalties:
             for name in ("seen", "deductions", "_places", "_in_answer"):
                 setattr(later, name, copy(getattr(self, name)))
@@ -132,7 +132,7 @@ class Sampler:
         """Rule tokens out in place. `scores` has a line for each of its row's `beams`."""
         if self.rules:
             lines = scores[:, : self._size]
-            tokens = array("q", b"".join(beam._history.tobytes() for beam in beams))
+            tokens = array("q", b"".join(beam.history.tobytes() for beam in beams))
             histories = upload(tokens, scores.device).view(len(beams), -1)
             for rule in self.rules:
                 lines = rule(histories, lines)

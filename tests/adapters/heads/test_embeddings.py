@@ -137,9 +137,11 @@ def test_adapters_of_different_methods_share_a_step(tmp_path, bert, monkeypatch)
         models[name] = tiny.trained(encoder, config, task="FEATURE_EXTRACTION")
         models[name].save_pretrained(tmp_path / name)
     with serving(bert, adapters={name: tmp_path / name for name in models}) as handler:
-        encoder, steps = handler.host.model.engines.default.model, []
-        run = encoder.run
-        monkeypatch.setattr(encoder, "run", lambda *given: steps.append(given) or run(*given))
+        encoder, steps = handler.host.model.engines.default.model.encoder, []
+        run = encoder.hidden_states
+        monkeypatch.setattr(
+            encoder, "hidden_states", lambda *given: steps.append(given) or run(*given)
+        )
         rows = [RowSpec(text, adapter=name, task="embed") for name in models for text in TEXTS]
         results = handler.host.complete(rows)
         assert len(steps) == 1
