@@ -1,6 +1,6 @@
 """Time summaries with beams, and speech, beside CTranslate2 and PEFT's `generate`, in float32.
 
-All three run in this process. We and PEFT serve eight adapters. The peer has one merged model.
+None of the three is behind HTTP. We and PEFT serve eight adapters. The peer has one merged model.
 """
 
 import random
@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import peft
 import torch
 import transformers as hf
 
-from benchmarks.fixtures import OUTPUT
+from benchmarks.fixtures import OUTPUT, apart
 from benchmarks.record import Figures
 from benchmarks.workloads import WORDS, loras
 from serve_app import EndpointHandler
@@ -27,10 +28,17 @@ _CLIENTS = 16
 _ADAPTERS = loras(8)
 _BEAMS = 4
 _SUMMARY_TOKENS = 48
+_SEARCH = {
+    "num_beams": _BEAMS,
+    "min_new_tokens": _SUMMARY_TOKENS,
+    "max_new_tokens": _SUMMARY_TOKENS,
+}
 
 Request = tuple[str, Any]
 """An adapter, and a text or a file's path."""
 Answer = Callable[[Sequence[Request]], list[str]]
+Timing = tuple[float, list[str]]
+"""Requests per second, and their answers."""
 
 
 def _adapters(model: str, auto: Any, targets: list[str]) -> dict[str, Path]:
@@ -95,16 +103,35 @@ def _by_adapter(model: Any, generate: Callable[[list[Any]], list[str]]) -> Answe
     return _in_batches(answer)
 
 
-def _compared(requests: list[Request], **servers: Answer) -> Figures:
-    figures: Figures = {"requests": len(requests)}
-    answers = {}
-    for name, answer in servers.items():
-        answer(requests[:2])
-        began = time.perf_counter()
-        answers[name] = answer(requests)
-        figures[f"{name}_per_s"] = len(requests) / (time.perf_counter() - began)
-    pairs = zip(answers["ours"], answers["peft"], strict=True)
-    return figures | {"same_as_peft": sum(ours.strip() == theirs.strip() for ours, theirs in pairs)}
+def _timed(answer: Answer, requests: list[Request]) -> Timing:
+    answer(requests[:2])
+    began = time.perf_counter()
+    texts = answer(requests)
+    return len(requests) / (time.perf_counter() - began), texts
+
+
+def _ours(
+    model: str, folders: dict[str, Path], requests: list[Request], ask: Callable[..., str]
+) -> Timing:
+    """It has a process of its own, as a replica does. The others' idle threads would slow it."""
+    with EndpointHandler(model, adapters=folders, dtype="float32") as handler:
+        return _timed(_by_clients(partial(ask, handler)), requests)
+
+
+def _figures(model: str, ours: Timing, peer: Timing, plain: Timing) -> Figures:
+    same = sum(a.strip() == b.strip() for a, b in zip(ours[1], plain[1], strict=True))
+    rates = {"ours_per_s": ours[0], "peer_per_s": peer[0], "peft_per_s": plain[0]}
+    return {"model": model, "requests": len(ours[1]), **rates, "same_as_peft": same}
+
+
+def _summary(handler: EndpointHandler, request: Request) -> str:
+    payload = {"model": request[0], "inputs": request[1], "parameters": _SEARCH}
+    return str(handler(payload)[0]["generated_text"])
+
+
+def _transcript(handler: EndpointHandler, request: Request) -> str:
+    body = {"model": request[0], "file": request[1].read_bytes(), "language": "en"}
+    return str(handler(body, "/v1/audio/transcriptions")["text"])
 
 
 def summaries(model: str = "google/flan-t5-small", requests: int = 48) -> Iterator[Figures]:
@@ -112,16 +139,14 @@ def summaries(model: str = "google/flan-t5-small", requests: int = 48) -> Iterat
     draws = random.Random(0)
     texts = [" ".join(draws.choices(WORDS, k=draws.randint(100, 400))) for _ in range(requests)]
     asked = [(draws.choice(_ADAPTERS), f"summarize: {text}") for text in texts]
-    search = {"num_beams": _BEAMS} | dict.fromkeys(
-        ("min_new_tokens", "max_new_tokens"), _SUMMARY_TOKENS
-    )
     folders = _adapters(model, hf.AutoModelForSeq2SeqLM, ["q", "v"])
+    ours = apart(_ours, model, folders, asked, _summary)
     tokenizer = hf.AutoTokenizer.from_pretrained(model)
     adapted = _with_all(hf.AutoModelForSeq2SeqLM.from_pretrained(model), folders)
     translator = ctranslate2.Translator(_converted(model), intra_threads=torch.get_num_threads())
 
     def generate(inputs: list[str]) -> list[str]:
-        ids = adapted.generate(**tokenizer(inputs, padding=True, return_tensors="pt"), **search)
+        ids = adapted.generate(**tokenizer(inputs, padding=True, return_tensors="pt"), **_SEARCH)
         return list(tokenizer.batch_decode(ids, skip_special_tokens=True))
 
     def translate(batch: Sequence[Request]) -> list[str]:
@@ -133,14 +158,8 @@ def summaries(model: str = "google/flan-t5-small", requests: int = 48) -> Iterat
         )
         return [tokenizer.convert_tokens_to_string(each.hypotheses[0]) for each in results]
 
-    with EndpointHandler(model, adapters=folders, dtype="float32") as handler:
-
-        def ask(request: Request) -> str:
-            payload = {"model": request[0], "inputs": request[1], "parameters": search}
-            return str(handler(payload)[0]["generated_text"])
-
-        theirs = {"peer": _in_batches(translate), "peft": _by_adapter(adapted, generate)}
-        yield {"model": model} | _compared(asked, ours=_by_clients(ask), **theirs)
+    peer = _timed(_in_batches(translate), asked)
+    yield _figures(model, ours, peer, _timed(_by_adapter(adapted, generate), asked))
 
 
 def speech(
@@ -151,11 +170,12 @@ def speech(
     files = sorted(recordings.glob("*.flac"))
     asked = [(draws.choice(_ADAPTERS), files[n % len(files)]) for n in range(requests)]
     folders = _adapters(model, hf.WhisperForConditionalGeneration, ["q_proj", "v_proj"])
+    ours = apart(_ours, model, folders, asked, _transcript)
     processor = hf.WhisperProcessor.from_pretrained(model)
     adapted = _with_all(hf.WhisperForConditionalGeneration.from_pretrained(model), folders)
     converted = _converted(model, "tokenizer.json", "preprocessor_config.json")
-    peer = faster_whisper.WhisperModel(converted, cpu_threads=torch.get_num_threads())
-    pipeline = faster_whisper.BatchedInferencePipeline(peer)
+    whisper = faster_whisper.WhisperModel(converted, cpu_threads=torch.get_num_threads())
+    pipeline = faster_whisper.BatchedInferencePipeline(whisper)
 
     def samples_of(paths: Sequence[Path]) -> list[Any]:
         return [faster_whisper.decode_audio(str(path)) for path in paths]
@@ -175,11 +195,5 @@ def speech(
         )
         return [segment.text for segment in segments]
 
-    with EndpointHandler(model, adapters=folders, dtype="float32") as handler:
-
-        def ask(request: Request) -> str:
-            body = {"model": request[0], "file": request[1].read_bytes(), "language": "en"}
-            return str(handler(body, "/v1/audio/transcriptions")["text"])
-
-        theirs = {"peer": _in_batches(transcribe), "peft": _by_adapter(adapted, generate)}
-        yield {"model": model} | _compared(asked, ours=_by_clients(ask), **theirs)
+    peer = _timed(_in_batches(transcribe), asked)
+    yield _figures(model, ours, peer, _timed(_by_adapter(adapted, generate), asked))

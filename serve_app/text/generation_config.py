@@ -1,11 +1,13 @@
 """Read a saved generation config: each key is applied, changes nothing, or is a finding."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
 import transformers as hf
 from pydantic import ValidationError
+from torch.nn.functional import pad
 
 from serve_app.errors import listed
 from serve_app.files.locate import Artifact
@@ -103,12 +105,26 @@ def token_rules(
         end = history + (options.max_new_tokens or 1)
         rules.append(hf.ForcedEOSTokenLogitsProcessor(end, last, device))
     if config.get("suppress_tokens"):
-        rules.append(hf.SuppressTokensLogitsProcessor(config["suppress_tokens"], device))
+        rules.append(_Suppress(config["suppress_tokens"], device))
     if config.get("begin_suppress_tokens"):
         begin = history + (history == 1 and first is not None)
         ids = config["begin_suppress_tokens"]
-        rules.append(hf.SuppressTokensAtBeginLogitsProcessor(ids, begin, device))
+        rules.append(_Suppress(ids, device, only_at=begin))
     return rules
+
+
+class _Suppress(hf.LogitsProcessor):
+    """transformers' own two search the whole vocabulary for these ids, at every step."""
+
+    def __init__(self, ids: Sequence[int], device: str, only_at: int | None = None) -> None:
+        self._ids = torch.tensor(ids, device=device)
+        self._only_at = only_at
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        if self._only_at not in (None, input_ids.shape[1]):
+            return scores
+        known = self._ids.clamp(max=scores.shape[1])  # an id past the end hits the padding
+        return pad(scores, (0, 1)).index_fill_(1, known, -torch.inf)[:, :-1]
 
 
 def _usable_defaults(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -263,6 +263,6 @@ def _lines(places: list[tuple[Tensor, int]]) -> Tensor:
     """Most often they are all from one step. Steps may differ in their widest vocabulary."""
     first = places[0][0]
     if all(logits is first for logits, _ in places):
-        return first[upload(array("q", [line for _, line in places]), first.device)]
+        return first.index_select(0, upload(array("q", [line for _, line in places]), first.device))
     lines = [logits[line] for logits, line in places]
     return torch.nn.utils.rnn.pad_sequence(lines, batch_first=True, padding_value=-math.inf)
