@@ -10,11 +10,18 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer its scrapes."
 
+      - alert: PeftServeUsageUnwritten
+        expr: max by (job) (peft_serve_usage_unwritten) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The usage log cannot be written. Its disk may be full.
+
       - alert: PeftServeNoModelReplica
         # A model that has scaled to zero has no rows waiting, and is fine.
         expr: >-
-          sum by (job) (peft_serve_pending_rows) > 0
-          and sum by (job) (peft_serve_replicas{deployment="Model"}) == 0
+          sum by (job, base) (peft_serve_pending_rows) > 0
+          and sum by (job, base) (peft_serve_replicas{deployment="Model"}) == 0
         for: 10m
         labels: {severity: critical}
         annotations:

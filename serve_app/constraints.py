@@ -35,6 +35,7 @@ Seed = Annotated[int, Field(ge=-(2**63), le=2**64 - 1), NUMBER]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False), NUMBER]
 MAX_BEAMS = 32
 Beams = Annotated[int, Field(ge=1, le=MAX_BEAMS), NUMBER]
+Priority = Annotated[int, Field(ge=-(2**31), le=2**31), NUMBER]
 LengthPenalty = Annotated[float, Field(ge=-10, le=10, allow_inf_nan=False), NUMBER]
 EarlyStopping = bool | Literal["never"]
 

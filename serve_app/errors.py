@@ -3,7 +3,7 @@
 import difflib
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from enum import Enum
 
 
@@ -38,6 +38,7 @@ class Fault(Enum):
     UNAUTHORIZED = "unauthorized"
     FORBIDDEN = "forbidden"
     OVERLOADED = "overloaded"
+    RATE_LIMITED = "rate_limited"
     GENERATION = "generation"
     UNAVAILABLE = "unavailable"
     DEADLINE = "deadline"
@@ -75,6 +76,13 @@ def listed(names: Iterable[str], limit: int = 5) -> str:
     ordered = sorted(names)
     rest = f" and {len(ordered) - limit} more" if len(ordered) > limit else ""
     return ", ".join(ordered[:limit]) + rest
+
+
+def unknown_adapter(name: str, choices: Collection[str]) -> RequestError:
+    message = f"There is no adapter named {name[:100]!r}.{did_you_mean(name, choices)}"
+    if choices:
+        message += f" The choices are {listed(choices, 10)}."
+    return RequestError(message, Fault.UNKNOWN_MODEL, "model")
 
 
 def summary(error: BaseException, limit: int = 400) -> str:

@@ -6,6 +6,7 @@ import uuid
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from fnmatch import fnmatchcase
 from itertools import chain
 from typing import Any, Literal, Self
 
@@ -247,12 +248,42 @@ def images_in(prompt: Prompt) -> list[Image]:
 
 
 @dataclass(frozen=True)
+class Access:
+    """Which of one base's names an API key may see, and how they are written for it."""
+
+    key: str = ""
+    """The key's name."""
+    patterns: tuple[str, ...] = ("*",)
+    base: str = ""
+    """The base's name, where there are several."""
+
+    @property
+    def sees_all(self) -> bool:
+        return "*" in self.patterns
+
+    def public(self, name: str) -> str:
+        if not self.base:
+            return name
+        return self.base if name == DEFAULT_NAME else f"{self.base}:{name}"
+
+    def allows(self, name: str) -> bool:
+        spellings = {self.public(name), f"{self.base}:{name}" if self.base else name}
+        return any(fnmatchcase(each, pattern) for each in spellings for pattern in self.patterns)
+
+
+ANYONE = Access()
+
+
+@dataclass(frozen=True)
 class Caller:
-    """What a request says of who sent it."""
+    """What a request says of who sent it, and what its key says."""
 
     cache_salt: str | None = None
     cache_key: str | None = None
     user: str | None = None
+    priority: int | None = None
+    """Lower goes first."""
+    access: Access = ANYONE
 
 
 @dataclass(frozen=True)
@@ -269,6 +300,8 @@ class RowSpec:
     """The same for all rows of one request. It is ours, and no client can choose it."""
     reports_compiling: bool = False
     """Whether the row is to send `Compiled`, if it has a grammar."""
+    is_traced: bool = False
+    """Whether its Start is to say where its time went."""
     task: Task | Literal["either", "pool"] = "generate"
     """`either` is the adapter's own task, unless the deployment's `model` generates. `pool` is
     the same, for a request that has too many rows to generate."""
@@ -316,6 +349,9 @@ class Start:
     cached_tokens: int = 0
     """Those of the prompt that the prefix cache had."""
     is_encoder_decoder: bool = False
+    load_s: float = 0
+    prompt_s: float = 0
+    """For a trace: how long it waited for its adapter, and how long its prompt ran."""
 
 
 @dataclass(frozen=True)

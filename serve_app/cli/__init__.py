@@ -89,11 +89,20 @@ def alias(
     delete: Annotated[bool, typer.Option("--delete", help="Remove the alias.")] = False,
     url: Annotated[str, typer.Option(help="The server.")] = f"http://{_HOST}:{_PORT}",
 ) -> None:
-    """Move an alias on a running server that has `load_roots`. The key is $PEFT_SERVE_API_KEY."""
+    """Move an alias on a running server that takes changes. The key is $PEFT_SERVE_API_KEY."""
     with explaining_failures():
         from serve_app.cli.alias import move_alias
 
         move_alias(url, name, adapters or [], delete)
+
+
+@app.command()
+def key(name: Annotated[str, typer.Argument(help="Whose it is, such as `team-a`.")]) -> None:
+    """Make an API key, and print it with its entry for the config. It is stored nowhere."""
+    with explaining_failures():
+        from serve_app.cli.key import print_new_key
+
+        print_new_key(name)
 
 
 @app.command()

@@ -12,7 +12,7 @@ from serve_app.errors import SettingsError, listed, summary
 @dataclass(frozen=True)
 class Configured:
     args: dict[str, Any] = field(default_factory=dict)
-    """With the adapters and aliases of its `user_config` laid over them."""
+    """With the adapters, aliases and keys of its `user_config` laid over them."""
     name: str | None = None
     route_prefix: str | None = None
     host: str | None = None
@@ -47,10 +47,14 @@ def _read(file: Path, name: str | None) -> Configured:
         )
     application = ours[name]
     args = dict(application.get("args") or {})
+    targets = {"Model": args, "Ingress": args}
+    targets |= {f"Model-{base}": entry for base, entry in (args.get("models") or {}).items()}
     for deployment in application.get("deployments") or ():
-        changes = deployment.get("user_config") if deployment["name"] == "Model" else None
-        for key, entries in (changes or {}).items():
-            args[key] = (args.get(key) or {}) | (entries or {})
+        target = targets.get(deployment["name"], {})
+        for key, entries in (deployment.get("user_config") or {}).items():
+            target[key] = (target.get(key) or {}) | (entries or {})
+    if args.get("keys"):
+        args["keys"] = {name: key for name, key in args["keys"].items() if key}
     http = config.get("http_options") or {}
     return Configured(
         args, name, application.get("route_prefix"), http.get("host"), http.get("port")

@@ -33,7 +33,7 @@ def print_scores(
 ) -> None:
     if plot and not find_spec("matplotlib"):
         raise SettingsError("--plot needs matplotlib: pip install matplotlib.")
-    settings = parse_settings(args)
+    settings = parse_settings(args | {"hooks": None})  # it scores the weights alone
     records = list(read_records(data, EVAL_COLUMNS, settings.ignores_unknown_keys))
     if not records:
         raise SettingsError(f"{data} has no rows.")

@@ -8,11 +8,14 @@ from typing import Annotated, Any
 import typer
 import yaml
 
-from serve_app.errors import SettingsError, summary
+from serve_app.errors import SettingsError, listed, summary
 
 Model = Annotated[
     str | None,
-    typer.Argument(metavar="PATH_OR_ID", help="An adapter, a full model or a Trainer's output."),
+    typer.Argument(
+        metavar="PATH_OR_ID",
+        help="An adapter, a full model or a Trainer's output. Or a base of --config.",
+    ),
 ]
 Adapters = Annotated[
     list[str] | None,
@@ -46,6 +49,7 @@ _PATHS = (
     "tokenizer",
     "adapter_dir",
     "handler",
+    "hooks",
     "chat_template",
 )
 _ESCAPE = re.compile(r"\\\\n|\\n")  # a line break, and the way to spell those two characters
@@ -60,7 +64,16 @@ def gather(
     quantization: str | None,
     configured: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """A Serve config's `args`. Paths are made absolute, since replicas may start elsewhere."""
+    """A Serve config's `args`. Of a config with several bases, `model` may name one."""
+    configured = configured or {}
+    if model and configured.get("models"):
+        from serve_app.settings.endpoint import args_of_bases  # so that `--help` is quick
+
+        bases = args_of_bases(configured)
+        if model not in bases:
+            raise SettingsError(f"The config has several bases. Name one of {listed(bases)}.")
+        configured = bases[model]
+        model = None
     flags = {"model": model, "base_model": base_model, "dtype": dtype, "quantization": quantization}
     args: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
     for setting in settings or ():
@@ -72,9 +85,21 @@ def gather(
         if name in args.setdefault("adapters", {}):
             raise SettingsError(f"--adapter: the name {name!r} is given twice.")
         args["adapters"][name] = path
-    args = _laid_over(args, configured or {})
-    if not args.get("model"):
+    args = _laid_over(args, configured)
+    if isinstance(args.get("models"), dict):
+        args["models"] = {name: _with_absolute_paths(each) for name, each in args["models"].items()}
+    elif not args.get("model"):
         raise SettingsError("Give the model's folder or hub id, or --config FILE.")
+    whole: dict[str, Any] = _with_absolute_paths(args)
+    return whole
+
+
+def _with_absolute_paths(args: Any) -> Any:
+    """Replicas may start elsewhere. What is no map is left for the settings to refuse."""
+    if not isinstance(args, dict):
+        return args
+    if isinstance(args.get("usage_log"), str):
+        args["usage_log"] = _root(args["usage_log"])
     if isinstance(args.get("adapters"), dict):
         args["adapters"] = {
             name: _absolute(spec) if isinstance(spec, str) else spec

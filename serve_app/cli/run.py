@@ -15,8 +15,10 @@ from serve_app.files.preflight import check_files
 from serve_app.files.resolve import resolve
 from serve_app.findings import refuse_unless_allowed
 from serve_app.messages import ModelInfo
-from serve_app.serving.http.access import key_digest, refuse_if_exposed
-from serve_app.settings import Settings, parse_settings
+from serve_app.serving.http.access import refuse_if_exposed
+from serve_app.serving.keys import needs_a_key
+from serve_app.settings import Settings
+from serve_app.settings.endpoint import parse_bases
 from serve_app.settings.server import KEY_VARIABLE
 
 
@@ -37,15 +39,18 @@ class _Signals:
 def serve_until_stopped(
     args: dict[str, Any], host: str, port: int, address: str | None, name: str, prefix: str
 ) -> None:
-    settings = parse_settings(args)
-    check_files(settings)
+    bases = parse_bases(args)
+    first, settings = next(iter(bases.items()))
+    for each in bases.values():
+        check_files(each)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address is None:
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # binds Ray to loopback
         refuse_if_exposed(host, settings)
         _check_port(host, port)
         _say("Finding the weights, and downloading those that are not here.")
-        _download(settings)
+        for each in bases.values():
+            _download(each)
     _say("Starting Ray." if address is None else f"Connecting to Ray at {address}.")
     from serve_app.serving.driver.launch import connected, deploy, refuse_what_is_not_here
     from serve_app.serving.driver.logs import forwarding
@@ -54,7 +59,7 @@ def serve_until_stopped(
     with connected(address), forwarding(name, _show):
         signals.listen()  # after Ray, which sets a handler of its own
         if address is None:
-            refuse_what_is_not_here(settings)
+            refuse_what_is_not_here(args, bases)
         _say("Starting Ray Serve.")
         deployed = deploy(args, host, port, name, prefix)
         try:
@@ -62,7 +67,7 @@ def serve_until_stopped(
             deployed.wait_until_ready(give_up=lambda: signals.count > 0)
             if signals.count == 0:
                 is_awake = not settings.handler and settings.autoscaling.min_replicas
-                _announce(deployed.url, settings, deployed.model_info() if is_awake else None)
+                _announce(deployed.url, settings, deployed.model_info(first) if is_awake else None)
             while signals.count == 0:
                 time.sleep(0.2)
             err.print("Finishing the requests in flight. Press Ctrl-C again to stop now.")
@@ -118,7 +123,7 @@ def _announce(url: str, settings: Settings, info: ModelInfo | None) -> None:
             del body["parameters"]
         elif info.expects_chat:
             body["inputs"] = [{"role": "user", "content": text}]
-    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if key_digest(settings) else ""
+    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if needs_a_key(settings) else ""
     sent = f"-d {shlex.quote(json.dumps(body))}"
     if info and info.task == "transcribe":
         sent = "--data-binary @speech.wav"

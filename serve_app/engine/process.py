@@ -2,7 +2,7 @@
 
 A few such effects must stand beside their cause:
 - `serving/replica/model.py` freezes the garbage collector's heap after its imports;
-- `runtime/user_handler.py` puts a handler's folder on `sys.path`;
+- `files/python_file.py` puts the folder of a handler, or of hooks, on `sys.path`;
 - `kernels/cpu/threads.py` registers OpenMP's functions and ours with LLVM, under names of our own;
 - `serving/observe/metrics.py` turns off prometheus_client's `_created` series;
 - `ranks/leader.py` shares torch's threads out among the ranks;

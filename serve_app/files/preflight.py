@@ -10,8 +10,9 @@ from serve_app.settings.values import is_bucket
 
 
 def check_files(settings: Settings) -> None:
-    if settings.handler and not Path(settings.handler).expanduser().is_file():
-        raise SettingsError(f"`handler`: the file {settings.handler} does not exist.")
+    for key, file in {"handler": settings.handler, "hooks": settings.hooks}.items():
+        if file and not Path(file).expanduser().is_file():
+            raise SettingsError(f"`{key}`: the file {file} does not exist.")
     folder = settings.adapter_dir
     if folder and not is_bucket(folder) and not Path(folder).expanduser().is_dir():
         raise SettingsError(f"`adapter_dir`: the folder {folder} does not exist.")

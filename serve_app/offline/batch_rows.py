@@ -198,6 +198,8 @@ def _settings_hash(settings: Settings) -> str:
         values["chat_template"] = read_chat_template(settings.chat_template)
     if settings.tokenizer:
         values["tokenizer"] = Path(settings.tokenizer).name
+    if settings.hooks:
+        values["hooks"] = Path(settings.hooks).expanduser().read_bytes().hex()
     if settings.original_base:
         values["original_base"] = Path(settings.original_base).name
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]

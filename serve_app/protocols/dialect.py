@@ -17,6 +17,7 @@ _STATUS = {
     Fault.UNAUTHORIZED: 401,
     Fault.FORBIDDEN: 403,
     Fault.OVERLOADED: 429,
+    Fault.RATE_LIMITED: 429,
     Fault.GENERATION: 424,
     Fault.UNAVAILABLE: 503,
     Fault.DEADLINE: 504,
@@ -27,6 +28,8 @@ class Exchange(ABC):
     """One HTTP request, already validated, and the way back from its rows to its reply."""
 
     requests: list[RowSpec]
+    rows_per_prompt = 1
+    """So many rows in a row have one prompt, which `usage` counts once."""
     stream = False
     replies_in_text = False
     """Whether `reply` gives a plain text, which is then not written as JSON."""

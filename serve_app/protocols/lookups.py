@@ -1,17 +1,17 @@
-"""The routes that generate nothing: the tokenizer's, `/v1/models` and `/info`."""
+"""The routes that generate nothing: the tokenizer's, and `/info`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from serve_app import __version__
 from serve_app.constraints import MAX_STOP_STRINGS, Count
-from serve_app.errors import Fault, RequestError
+from serve_app.errors import RequestError
 from serve_app.known_keys import always
-from serve_app.messages import BASE_NAME, DEFAULT_NAME, ModelInfo, RowSpec, Tokenized
+from serve_app.messages import ModelInfo, RowSpec, Tokenized
 from serve_app.protocols.chats import Messages
 from serve_app.protocols.native import Item, as_prompt
 from serve_app.protocols.openai import ChatExchange
@@ -85,62 +85,10 @@ class Detokenized(TypedDict):
     prompt: str
 
 
-class ModelCard(TypedDict):
-    id: str
-    object: Literal["model"]
-    created: int
-    owned_by: str
-    parent: str | None
-    max_model_len: int
-    version: str | None
-    """A hash of its content. Null for an alias with several sides, and in the list for a folder
-    that is not loaded."""
-    alias_of: dict[str, float] | None
-    """For an alias, each adapter's share of its requests."""
-
-
-class ModelList(TypedDict):
-    object: Literal["list"]
-    data: list[ModelCard]
-
-
-def model_list(info: ModelInfo, created: int) -> ModelList:
-    """The default comes first, since tools that are given no model take the first."""
-    names = dict.fromkeys([info.model_id, info.base_model, *info.adapter_names, *info.aliases])
-    versions = dict.fromkeys((BASE_NAME, info.base_model), info.base_version)
-    versions |= {adapter.name: adapter.version for adapter in info.adapters}
-    versions[DEFAULT_NAME] = versions[info.model_id]
-
-    def version(name: str) -> str | None:
-        sides = [side for side, share in info.aliases.get(name, {name: 1}).items() if share]
-        return versions.get(sides[0]) if len(sides) == 1 else None
-
-    cards = [
-        ModelCard(
-            id=name,
-            object="model",
-            created=created,
-            owned_by="peft-serve",
-            parent=None if name == info.base_model else info.base_model,
-            max_model_len=info.max_total_tokens,
-            version=version(name),
-            alias_of=dict(info.aliases[name]) if name in info.aliases else None,
-        )
-        for name in names
-    ]
-    return ModelList(object="list", data=cards)
-
-
-def model_card(info: ModelInfo, created: int, name: str) -> ModelCard:
-    for card in model_list(info, created)["data"]:
-        if card["id"] == (info.base_model if name == BASE_NAME else name):
-            return card
-    message = f"There is no model named {name[:100]!r}. /v1/models lists them."
-    raise RequestError(message, Fault.UNKNOWN_MODEL, field="model")
-
-
 @dataclass(frozen=True)
 class Info(ModelInfo):
+    base: str | None
+    """Its name under `models`, where there are several."""
     version: str
     max_concurrent_requests: int
     max_client_batch_size: int
@@ -150,9 +98,12 @@ class Info(ModelInfo):
     paused: bool
 
 
-def server_info(info: ModelInfo, settings: Settings, pending_rows: int, paused: bool) -> Info:
+def server_info(
+    info: ModelInfo, settings: Settings, base: str | None, pending_rows: int, paused: bool
+) -> Info:
     return Info(
         **vars(info),
+        base=base,
         version=__version__,
         max_concurrent_requests=settings.limits.max_pending_rows,
         max_client_batch_size=settings.limits.max_rows_per_request,

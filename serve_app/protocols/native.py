@@ -301,6 +301,7 @@ _ERROR_TYPES = {
     Fault.UNAUTHORIZED: "unauthorized",
     Fault.FORBIDDEN: "forbidden",
     Fault.OVERLOADED: "overloaded",
+    Fault.RATE_LIMITED: "overloaded",
     Fault.GENERATION: "generation",
     Fault.UNAVAILABLE: "incomplete_generation",
     Fault.DEADLINE: "incomplete_generation",

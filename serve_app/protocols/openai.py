@@ -53,6 +53,7 @@ class _OpenAiExchange(Exchange):
         self.requests = [
             body.row(one, each, fallback=fallback) for one in prompts for each in copies
         ]
+        self.rows_per_prompt = len(copies)
         self._answers = len(prompts) * self._copies
         self.stream = bool(body.stream)
         self._stream_options = body.stream_options or shapes.StreamOptions()

@@ -88,7 +88,6 @@ class Addressed(Payload):
 
     harmless: ClassVar[Harmless] = {
         **always("metadata request_id"),
-        **when([0], "priority"),
         **when(["auto", "default", "standard_only"], "service_tier"),
     }
 
@@ -108,6 +107,8 @@ class Addressed(Payload):
     """Requests with the same one share prefixes. It wins over `user`."""
     cache_salt: Any = None
     """The same, and it wins over both."""
+    priority: c.Priority | None = None
+    """Lower goes first, as in vLLM. It is never ahead of its key's."""
     add_special_tokens: bool | None = None
     """False encodes a text without the tokenizer's BOS and the like."""
     truncate: c.Positive | None = aliases("truncate", "truncate_prompt_tokens")
@@ -152,7 +153,9 @@ class Addressed(Payload):
 
     def row(self, prompt: Prompt, options: Options, **more: Any) -> RowSpec:
         user = self.safety_identifier if self.user is None else self.user
-        caller = Caller(_short(self.cache_salt), _short(self.prompt_cache_key), _short(user))
+        scopes = (self.cache_salt, self.prompt_cache_key, user)
+        salt, cache_key, user = map(_short, scopes)
+        caller = Caller(salt, cache_key, user, self.priority)
         return RowSpec(prompt, options, self.adapter_name, caller=caller, blend=self.blend, **more)
 
     def options(self, **added: Any) -> Options:

@@ -26,7 +26,7 @@ from serve_app.settings import Settings
 _PROBLEMS_SHOWN = 3
 _LONGEST_KEY = 80
 _REFUSED_KEY = "refused_key"
-_CHANGE_ONLY_THE_WAIT = ("priority", "service_tier")
+_CHANGE_ONLY_THE_WAIT = ("service_tier",)
 _SUPERSEDES_OTHERS = "max_completion_tokens"  # OpenAI's rule
 
 _T = TypeVar("_T")

@@ -2,7 +2,7 @@
 
 import queue
 import uuid
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Collection, Generator, Sequence
 from dataclasses import asdict, replace
 
 from serve_app.engine.interface import Engine
@@ -11,6 +11,8 @@ from serve_app.engine.tasks.row import Row
 from serve_app.errors import Fault, PeftServeError, RequestError, summary, without_paths
 from serve_app.files.resolve import Resolved, resolve
 from serve_app.messages import (
+    ANYONE,
+    Access,
     Compiled,
     Event,
     Failure,
@@ -26,7 +28,10 @@ from serve_app.registry.link import RegistryLink
 from serve_app.runtime.catalog.catalog import Catalog
 from serve_app.runtime.catalog.changes import Changes, files_of_model
 from serve_app.runtime.catalog.row_adapters import RowAdapters
+from serve_app.runtime.catalog.view import View
 from serve_app.runtime.gpus import usable_gpus
+from serve_app.runtime.hooked_rows import HookedRows
+from serve_app.runtime.hooks import Hooks
 from serve_app.runtime.model_info import model_info
 from serve_app.runtime.preparing import Preparer
 from serve_app.runtime.rows import RowFactory
@@ -60,6 +65,8 @@ class ModelHost:
 
     def _load(self, granted_gpus: int, resolved: Resolved, link: RegistryLink) -> None:
         settings = self._settings
+        hooks = Hooks(settings.hooks)
+        self._hooked = HookedRows(hooks, self._submit) if settings.hooks else None
         gpus = usable_gpus(granted_gpus, settings.require_gpu)
         self._gpus_missing = granted_gpus - gpus
         self._link = link
@@ -73,7 +80,7 @@ class ModelHost:
         self.changes = Changes(settings, resolved.adapters, self.catalog, link)
         scopes = Scopes(settings.prefix_cache)
         self.factory = RowFactory(settings, self.model, scopes)
-        self.tokenizers = Tokenizers(self.catalog, self.model, self.factory.prompts)
+        self.tokenizers = Tokenizers(self.catalog, self.model, self.factory.prompts, hooks)
         self._tickets = Tickets(RowAdapters(self.catalog), scopes, self._run)
         self._preparer = Preparer(self.catalog, self.changes, self.factory, self._tickets)
         self._failure: str | None = None
@@ -82,7 +89,10 @@ class ModelHost:
 
     def submit(self, specs: Sequence[RowSpec], sink: Sink) -> None:
         """Start the rows and return. Each gets exactly one last event, whatever happens."""
-        self._preparer.submit(self._tickets.open(specs, sink))
+        if self._hooked:
+            self._hooked.submit(specs, sink)
+        else:
+            self._submit(specs, sink)
 
     def complete(self, specs: Sequence[RowSpec]) -> list[Result]:
         """Run the rows to their ends. Raises the first error among them."""
@@ -109,7 +119,9 @@ class ModelHost:
         finally:
             self.cancel(unfinished)
 
-    def cancel(self, row_ids: Iterable[str]) -> None:
+    def cancel(self, row_ids: Collection[str]) -> None:
+        if self._hooked:
+            self._hooked.cancel(row_ids)
         self._tickets.cancel(row_ids)
 
     def reconfigure(self, user_config: object) -> None:
@@ -138,7 +150,7 @@ class ModelHost:
     @property
     def rows(self) -> int:
         """Rows running and waiting."""
-        return self._tickets.count()
+        return self._tickets.count() + (self._hooked.count() if self._hooked else 0)
 
     def held_adapters(self) -> set[str]:
         """The names that a new row would cause no load for."""
@@ -163,9 +175,10 @@ class ModelHost:
                 load |= asdict(each.batch)
         return load
 
-    def info(self) -> ModelInfo:
+    def info(self, access: Access = ANYONE) -> ModelInfo:
         prompts = self.factory.prompts
-        return model_info(self.model, self.catalog, prompts, self.gauges(), self.update_error)
+        whole = model_info(self.model, self.catalog, prompts, self.gauges(), self.update_error)
+        return View(self.catalog, access).info(whole)
 
     def failure(self) -> str | None:
         """Why this host must be replaced, if it must. Its rows are then failed, to be retried."""
@@ -183,6 +196,9 @@ class ModelHost:
         for worker in self._workers.values():
             worker.stop()
         self._ranks.close()
+
+    def _submit(self, specs: Sequence[RowSpec], sink: Sink) -> None:
+        self._preparer.submit(self._tickets.open(specs, sink))
 
     def _run(self, engine: Engine, rows: list[Row]) -> None:
         self._workers[engine].add(rows)

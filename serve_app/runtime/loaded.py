@@ -69,5 +69,7 @@ def new_row(
         task=task,
         start=start,
         request_id=spec.request_id or spec.id,
+        key=spec.caller.access.key,
+        priority=spec.caller.priority or 0,
         peft_task_id=task_id,
     )

@@ -1,6 +1,7 @@
 """Find each row's adapter and encode its prompt. Slow work has threads of its own."""
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from serve_app.messages import (
 )
 from serve_app.runtime.catalog.catalog import Catalog
 from serve_app.runtime.catalog.changes import Changes
+from serve_app.runtime.catalog.view import View
 from serve_app.runtime.keyed_pool import KeyedPool
 from serve_app.runtime.parts import Parts
 from serve_app.runtime.rows import RowFactory
@@ -91,10 +93,15 @@ class Preparer:
         spec = ticket.spec
         if ticket.cancelled:
             raise RequestError("The request was cancelled.", Fault.GENERATION)
+        began = time.monotonic()
         while ticket.loaded is None:
             self._changes.wait_if_coming(spec.adapter)
             ticket.loaded = self._tickets.adapters.acquire(spec, may_load=True)
-        made = self._factory.make(spec, ticket.loaded)
+            ticket.load_s = time.monotonic() - began
+        loaded = ticket.loaded
+        if not spec.blend:
+            loaded = View(self._catalog, spec.caller.access).labelled(loaded, spec.adapter)
+        made = self._factory.make(spec, loaded)
         if isinstance(made, Parts):
             ticket.parts = made
         rows = made.rows if isinstance(made, Parts) else [made]
@@ -117,7 +124,8 @@ class Preparer:
         if error.fault is Fault.GENERATION and self._is_aliased(spec):
             # So that the metrics blame a canary that cannot load.
             side = self._catalog.names.side(spec.adapter, spec.alias_key)
-            start = Start(side, 0, None, version="none", is_aliased=True)
+            label = View(self._catalog, spec.caller.access).label(side, spec.adapter)
+            start = Start(label, 0, None, version="none", is_aliased=True)
         self._tickets.deliver([Failure(spec.id, error, start)])
 
 

@@ -1,13 +1,14 @@
 """The rows that a host holds, each from `submit` until its last event."""
 
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from serve_app.engine.interface import Engine
 from serve_app.engine.tasks.row import Row
-from serve_app.messages import Compiled, Event, Failure, RowSpec, Update, is_last
+from serve_app.messages import Compiled, Event, Failure, Pooled, RowSpec, Update, is_last
 from serve_app.runtime.catalog.row_adapters import RowAdapters
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.parts import Parts, whole_id
@@ -24,6 +25,7 @@ class Ticket:
     spec: RowSpec
     sink: Sink
     loaded: LoadedAdapter | None = None
+    load_s: float = 0
     rows: list[Row] = field(default_factory=list)
     parts: Parts | None = None
     """If it runs as several rows."""
@@ -75,7 +77,9 @@ class Tickets:
                 ticket = self._open.get(event.row_id)
                 if ticket is None:
                     continue
-                by_sink[ticket.sink].append(event)
+                by_sink[ticket.sink].append(
+                    _timed(event, ticket) if ticket.spec.is_traced else event
+                )
                 if isinstance(event, Update):
                     ticket.updates.append(event)
                 if is_last(event):
@@ -106,7 +110,14 @@ class Tickets:
         if ticket.parts:
             _cancel(ticket)  # one part's failure ends the others
         elif is_answered and ticket.rows[0].task.beam_count == 1:
-            self._scopes.remember(ticket.spec.prompt, ticket.rows[0], ticket.updates)
+            self._scopes.remember(ticket.spec, ticket.rows[0], ticket.updates)
+
+
+def _timed(event: Event, ticket: Ticket) -> Event:
+    if not (isinstance(event, Update | Pooled) and event.start):
+        return event
+    prompt_s = time.monotonic() - ticket.rows[0].began_at
+    return replace(event, start=replace(event.start, load_s=ticket.load_s, prompt_s=prompt_s))
 
 
 def _cancel(ticket: Ticket) -> None:

@@ -8,8 +8,10 @@ from serve_app.files.locate import Artifact
 from serve_app.files.sources import read_json
 from serve_app.files.versions import deciding_files, side_digests_of
 from serve_app.files.weight_files import CONFIG_FILE
-from serve_app.messages import Prompt, RowSpec, Tokenized, TokenizerInfo
+from serve_app.messages import ANYONE, Access, Prompt, RowSpec, Tokenized, TokenizerInfo
 from serve_app.runtime.catalog.catalog import Catalog
+from serve_app.runtime.catalog.view import View
+from serve_app.runtime.hooks import Hooks
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.served_model import ServedModel
 from serve_app.text.config import TextConfig
@@ -25,7 +27,10 @@ class _TextSide:
 
 
 class Tokenizers:
-    def __init__(self, catalog: Catalog, model: ServedModel, prompts: PromptEncoder) -> None:
+    def __init__(
+        self, catalog: Catalog, model: ServedModel, prompts: PromptEncoder, hooks: Hooks
+    ) -> None:
+        self._hooks = hooks
         self._catalog = catalog
         self._model = model
         self._prompts = prompts
@@ -38,7 +43,8 @@ class Tokenizers:
         return self._prompts.encode(prompt, config).ids
 
     def tokenize(self, spec: RowSpec, add_special_tokens: bool = True) -> Tokenized:
-        side = self._text_side(spec.adapter)
+        spec = self._hooks.before(spec)
+        side = self._text_side(spec.adapter, spec.caller.access)
         vocabulary = side.config.vocabulary
         spans = []
         if isinstance(spec.prompt, str):
@@ -58,8 +64,8 @@ class Tokenizers:
         tokens = [vocabulary.token(i) for i in ids]
         return Tokenized(tokens, spans or [(0, 0)] * len(ids), side.context_length)
 
-    def detokenize(self, ids: Sequence[int], adapter: str | None) -> str:
-        side = self._text_side(adapter)
+    def detokenize(self, ids: Sequence[int], adapter: str | None, access: Access = ANYONE) -> str:
+        side = self._text_side(adapter, access)
         largest = max(ids, default=0)
         if largest >= side.vocabulary_size:
             raise RequestError(f"tokens: {largest} is not a token id.", field="tokens")
@@ -70,15 +76,19 @@ class Tokenizers:
         tags = self._text_side(adapter).config.turns.reasoning_tags()
         return answer.rpartition(tags[1].strip())[2] if tags else answer
 
-    def info(self, adapter: str | None) -> TokenizerInfo:
-        config = self._text_side(adapter).config
+    def info(self, adapter: str | None, access: Access = ANYONE) -> TokenizerInfo:
+        config = self._text_side(adapter, access).config
         tokenizer = config.vocabulary.tokenizer
         template = config.chat_template.default if config.chat_template else None
         return TokenizerInfo(
             tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, template
         )
 
-    def _text_side(self, name: str | None) -> _TextSide:
+    def _text_side(self, name: str | None, access: Access = ANYONE) -> _TextSide:
+        with View(self._catalog, access).asking_for(name):
+            return self._find(name)
+
+    def _find(self, name: str | None) -> _TextSide:
         found = self._catalog.find(self._catalog.names.side(name, ""))
         if isinstance(found, LoadedAdapter):
             return _TextSide(found.text_config, found.context_length, found.adapter.vocabulary_size)

@@ -1,5 +1,6 @@
 """Build the application from the `args` of a Serve config."""
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -12,38 +13,68 @@ from serve_app.files.resolve import Resolved, resolve
 from serve_app.files.sources import local_path
 from serve_app.findings import Code, Finding, enforce
 from serve_app.registry.link import new_release_id
-from serve_app.serving.http.access import key_digest, refuse_if_exposed
+from serve_app.serving.base import BoundBase
+from serve_app.serving.http.access import refuse_if_exposed
 from serve_app.serving.ingress import Ingress, listening_host
+from serve_app.serving.keys import key_digest
 from serve_app.serving.registry_actor import RegistryAddress
 from serve_app.serving.replica.handler_model import HandlerModel
 from serve_app.serving.replica.model import Model
 from serve_app.serving.resources import (
+    Args,
+    Node,
     applications_in_the_config,
+    bases_in,
     live_nodes,
     max_replicas,
     replica_resources,
+    why_not_all_start,
 )
 from serve_app.serving.scaling import PlacementRouter, scale_on_rows
-from serve_app.settings import Settings, parse_settings
+from serve_app.serving.wire.messages import model_deployment
+from serve_app.settings import Settings
+from serve_app.settings.endpoint import parse_bases
+
+logger = logging.getLogger(__name__)
 
 
 def build(args: Mapping[str, Any]) -> Application:
-    """HTTP -> Ingress (`@serve.batch`) -> Model (`num_gpus` each, autoscaled)."""
-    settings = parse_settings(args)
-    settings = settings.model_copy(update={"api_key_sha256": key_digest(settings)})
-    resolved = _resolve_for_all_replicas(settings)
-    nodes = live_nodes(settings)
-    refuse_if_exposed(listening_host(), settings)
+    """HTTP -> Ingress (`@serve.batch`) -> a Model for each base (`num_gpus` each, autoscaled)."""
+    bases = {
+        name: settings.model_copy(update={"api_key_sha256": key_digest(settings)})
+        for name, settings in parse_bases(args).items()
+    }
+    found = {name: _resolve_for_all_replicas(settings) for name, settings in bases.items()}
+    first = next(iter(bases.values()))
+    nodes = live_nodes(bases.values())
+    refuse_if_exposed(listening_host(), first)
 
-    applications = applications_in_the_config()
-    resources = replica_resources(settings, nodes, applications)
+    sharing = [each for app in applications_in_the_config() or [args] for each in bases_in(app)]
+    bound = [_bind_model(name, bases[name], found[name], nodes, sharing) for name in bases]
+    shortage = why_not_all_start(bases, nodes, sharing)
+    if shortage:
+        logger.warning("%s They cannot all start until more nodes join.", shortage)
+    drain_s = max(settings.limits.deadline_s for settings in bases.values())
+    return _options(
+        Ingress,
+        num_replicas=first.ingress_replicas,
+        user_config={},  # so that `reconfigure` tells its start from a change
+        graceful_shutdown_timeout_s=drain_s,
+    ).bind(bound)
+
+
+def _bind_model(
+    name: str, settings: Settings, resolved: Resolved | None, nodes: list[Node], sharing: list[Args]
+) -> BoundBase:
+    resources = replica_resources(settings, nodes, sharing)
     autoscaling = settings.autoscaling.model_dump(exclude_none=True)
-    autoscaling["max_replicas"] = max_replicas(settings, resources, nodes, applications)
+    autoscaling["max_replicas"] = max_replicas(settings, resources, nodes, sharing)
     base = resolved.base.location if resolved else settings.base_model or settings.model
     registry = RegistryAddress(
-        new_release_id(), os.path.abspath(base) if local_path(base) else base
+        new_release_id(), os.path.abspath(base) if local_path(base) else base, name
     )
     drain_s = settings.limits.deadline_s
+    model: Any
     if settings.handler:
         model = _options(
             HandlerModel,
@@ -54,6 +85,7 @@ def build(args: Mapping[str, Any]) -> Application:
     else:
         model = _options(
             Model,
+            name=model_deployment(name),
             ray_actor_options=resources,
             autoscaling_config={**autoscaling, "policy": {"policy_function": scale_on_rows}},
             user_config={},  # the replica loads its adapters in `reconfigure`
@@ -63,9 +95,7 @@ def build(args: Mapping[str, Any]) -> Application:
             },
             graceful_shutdown_timeout_s=drain_s,
         ).bind(settings, resolved, resources["num_gpus"], registry)
-    return _options(
-        Ingress, num_replicas=settings.ingress_replicas, graceful_shutdown_timeout_s=drain_s
-    ).bind(settings, model, registry)
+    return BoundBase(settings, model, registry)
 
 
 def _options(deployment: Any, **options: Any) -> Deployment:

@@ -12,17 +12,19 @@ from serve_app.serving.http.responses import deadline, next_events
 from serve_app.serving.http.server import Server
 from serve_app.serving.observe.accounting import Account
 from serve_app.serving.observe.logs import current_request_id
+from serve_app.settings import Settings
 
 Body = Mapping[str, Any]
 
 
 async def reply(server: Server, payload: Body, route: str) -> object:
-    with Account(current_request_id(), server.metrics) as account:
+    with Account(current_request_id(), server.books, route) as account:
+        base = await server.bases.for_payload(account.key, payload)
         if server.settings.handler and route == "/":
-            return json.loads(await server.ask("handle", payload))
-        async with deadline(server.settings.limits.deadline_s):
-            exchange = _exchange(server, route, payload, streams=False)
-            job = await server.start(account, exchange.requests)
+            return json.loads(await base.ask(account.key, "handle", payload))
+        async with deadline(base.settings.limits.deadline_s):
+            exchange = _exchange(base.settings, route, payload, streams=False)
+            job = await server.start(account, base, exchange)
             await job.wait_until(job.finished)
         results = job.results()
         answer = exchange.reply(results)
@@ -35,13 +37,14 @@ async def reply(server: Server, payload: Body, route: str) -> object:
 
 async def events(server: Server, payload: Body, route: str) -> AsyncGenerator[object, None]:
     asked = {**payload, "stream": True} if isinstance(payload, Mapping) else payload
-    with Account(current_request_id(), server.metrics) as account:
-        exchange = _exchange(server, route, asked, streams=True)
-        job = await server.start(account, exchange.requests)
+    with Account(current_request_id(), server.books, route) as account:
+        base = await server.bases.for_payload(account.key, payload)
+        exchange = _exchange(base.settings, route, asked, streams=True)
+        job = await server.start(account, base, exchange)
         is_last = False
         while not is_last:
             # A timeout must not span a `yield`, where it would cancel the caller's own code.
-            async with deadline(server.settings.limits.deadline_s, account.seconds):
+            async with deadline(base.settings.limits.deadline_s, account.seconds):
                 news, is_last = await next_events(job, exchange)
             result = job.results()[0]
             for event in news:
@@ -59,10 +62,10 @@ def _signed(value: object, result: Result) -> object:
     return signed
 
 
-def _exchange(server: Server, route: str, payload: Body, streams: bool) -> Exchange:
-    if server.settings.handler:
+def _exchange(settings: Settings, route: str, payload: Body, streams: bool) -> Exchange:
+    if settings.handler:
         raise RequestError("A `handler` answers only `post`, on the route /.", Fault.NO_ROUTE)
-    exchange = open_exchange(route, payload, server.settings)
+    exchange = open_exchange(route, payload, settings)
     if exchange.stream != streams:
         other = "post" if streams else "stream"
         raise RequestError(f"stream: for this request, call `{other}`.", field="stream")

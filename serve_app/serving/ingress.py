@@ -1,95 +1,93 @@
 """The Ingress deployment: it parses payloads, and groups concurrent rows with `@serve.batch`."""
 
 import logging
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
-from ray.serve.handle import DeploymentHandle
 
-from serve_app.errors import Fault, RequestError
+from serve_app.errors import SettingsError
 from serve_app.files.image_urls import with_images_fetched
 from serve_app.messages import RowSpec
+from serve_app.protocols.dialect import Exchange
 from serve_app.serving import handle_calls
+from serve_app.serving.base import Base, BoundBase
 from serve_app.serving.body_limits import publish_body_limit
 from serve_app.serving.http.access import refuse_if_exposed
-from serve_app.serving.http.responses import deadline
 from serve_app.serving.http.routes import make_app
-from serve_app.serving.observe.accounting import Account
-from serve_app.serving.observe.health import Health
+from serve_app.serving.keys import Key, Keyring
+from serve_app.serving.observe.accounting import Account, Books
 from serve_app.serving.observe.logs import starting_up
-from serve_app.serving.observe.metrics import RequestMetrics, Snapshot
+from serve_app.serving.observe.metrics import Snapshot
 from serve_app.serving.observe.scrape import Scraper
-from serve_app.serving.pauses import Pauses
 from serve_app.serving.ray_private import serve_client
-from serve_app.serving.registry_actor import RegistryAddress, link_to_registry
-from serve_app.serving.wire.job import Job
-from serve_app.serving.wire.link import ModelLink
+from serve_app.serving.routing import Bases
+from serve_app.serving.wire.job import Enqueue, Job
 from serve_app.serving.wire.messages import INGRESS
-from serve_app.serving.wire.placement import placement_of
-from serve_app.settings import Settings
+from serve_app.settings.endpoint import keys_with_user_config
 
 logger = logging.getLogger(__name__)
-
-_OF_A_TRAINER = ("changes.", "info")
 
 
 # Ray's own limit is out of reach, so that overload gets our 429 and not a wait in its proxy.
 @serve.deployment(name=INGRESS, max_ongoing_requests=100_000, ray_actor_options={"num_cpus": 0})
 @serve.ingress()
 class Ingress:
-    def __init__(
-        self, settings: Settings, model: DeploymentHandle[Any], registry: RegistryAddress
-    ) -> None:
+    def __init__(self, bound: Sequence[BoundBase]) -> None:
+        self.settings = bound[0].settings
+        """The first base's. What holds for the whole server is the same in each."""
         with starting_up():
-            refuse_if_exposed(listening_host(), settings)
-        publish_body_limit(settings.limits.max_body_bytes)
-        self.settings = settings
-        self.metrics = RequestMetrics()
-        self.pending_rows = 0
-        self._link = ModelLink(model)
-        self._placement = placement_of(model.app_name, model.deployment_name)
-        may_sleep = settings.autoscaling.min_replicas == 0
-        self.health = Health(model.deployment_name, self._placement, may_sleep)
-        self.pauses = None
-        # Following the registry also keeps it alive while the model has no replica.
-        link = None if settings.handler else link_to_registry(settings, registry)
-        if link and settings.load_roots:
-            with starting_up():
-                link.wait_for_the_table()
-            self.pauses = Pauses(link, model, self.health, settings.limits.deadline_s)
-        self._scraper = Scraper(settings, model)
-        batcher: Any = self.send_group
-        batcher.set_max_batch_size(settings.batching.max_batch_size)
-        batcher.set_batch_wait_timeout_s(settings.batching.wait_s)
+            refuse_if_exposed(listening_host(), self.settings)
+            self.books = Books(self.settings.usage_log)
+            self.bases = Bases([Base(each, self.books.metrics) for each in bound])
+        publish_body_limit(self.settings.limits.max_body_bytes)
+        self.keys = Keyring(self.settings)
+        self._batchers = {base: self._batcher(base) for base in self.bases.all}
+        self._scraper = Scraper(self.settings)
+        self._has_started = False
+        self._update_error: str | None = None
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return make_app(self)
 
-    @serve.batch
-    async def send_group(self, rows: list[RowSpec]) -> list[int]:
-        """Send the rows of concurrent requests to a Model replica in one call.
+    def _batcher(self, base: Base) -> Enqueue:
+        """Each base has groups of its own."""
+        batching = base.settings.batching
 
-        Rows whose adapters another replica already holds go there instead. It does not wait for
-        the answers: each row's tokens reach its own client as they come.
-        """
-        parts = self._placement.split(rows, self.settings.adapter_affinity)
-        for replica, part in parts.items():
-            self._link.send(part, replica)
-        self.metrics.group_rows.record(len(rows))
-        return [len(rows)] * len(rows)
+        @serve.batch(max_batch_size=batching.max_batch_size, batch_wait_timeout_s=batching.wait_s)
+        async def send_group(rows: list[RowSpec]) -> list[int]:
+            """Send the rows of concurrent requests to a Model replica in one call.
 
-    async def start(self, account: Account, rows: list[RowSpec]) -> Job:
+            Rows whose adapters another replica already holds go there instead. It does not wait
+            for the answers: each row's tokens reach its own client as they come.
+            """
+            for replica, part in base.placement.split(rows, base.settings.adapter_affinity).items():
+                base.link.send(part, replica)
+            self.books.metrics.group_rows.record(len(rows), base.name)
+            return [len(rows)] * len(rows)
+
+        return send_group
+
+    async def start(self, account: Account, base: Base, exchange: Exchange) -> Job:
         """Hand a request's rows to `send_group`. Those left when the account ends are freed."""
-        limits = self.settings.limits
-        sequences = sum(row.options.num_beams or 1 for row in rows)
-        account.held.enter_context(self._admitted(min(sequences, limits.rows_at_once)))
-        if self.pauses:
-            await self.pauses.wait_while_paused()
-        rows = await with_images_fetched(rows, self.settings)
-        job = account.job = Job(account.name, rows, self._link, self.send_group, limits)
+        key = account.key
+        account.base = base.name
+        account.rows_per_prompt = exchange.rows_per_prompt
+        if key.budget:
+            key.budget.refuse_if_spent()
+        rows = [base.addressed(row, key) for row in exchange.requests]
+        if self.books.traces:
+            rows = [replace(row, is_traced=True) for row in rows]
+        beams = rows[0].options.num_beams or 1
+        place = account.held.enter_context(base.enter(key, len(rows), beams))
+        if base.pauses:
+            await base.pauses.wait_while_paused()
+        rows = await with_images_fetched(rows, base.settings)
+        retries = base.settings.limits.max_retries
+        job = account.job = Job(account.name, rows, base.link, self._batchers[base], place, retries)
         account.held.callback(job.close)
         job.start()
         return job
@@ -104,48 +102,45 @@ class Ingress:
             async for event in events:
                 yield event
 
-    async def scrape(self) -> bytes:
-        return await self._scraper.text(await self.metrics_snapshot())
-
-    @property
-    def is_paused(self) -> bool:
-        return bool(self.pauses and self.pauses.is_paused)
+    async def scrape(self, key: Key) -> bytes:
+        models = {base.name: base.model for base in self.bases.seen_by(key)}
+        own_only = None if key.is_admin else key.name
+        return await self._scraper.text(await self.metrics_snapshot(), models, own_only)
 
     async def metrics_snapshot(self) -> Snapshot:
-        self.metrics.paused.record(self.is_paused)
-        return serve.get_replica_context().replica_tag, self.metrics.collect()
+        for base in self.bases.all:
+            self.books.metrics.paused.record(base.is_paused, base.name)
+        return serve.get_replica_context().replica_tag, self.books.metrics.collect()
 
-    async def reconfigure(self, user_config: object) -> None:
-        """Without this, a `user_config` under the wrong name would stop every ingress."""
-        if user_config:
-            logger.error("`user_config` is ignored here. Put it under the deployment `Model`.")
+    async def reconfigure(self, user_config: object, rank: object) -> None:
+        """Change the keys, which restarts nothing. `rank` makes Serve pass on a null too."""
+        try:
+            bases = {base.name: base.settings for base in self.bases.all}
+            self.keys.replace(keys_with_user_config(bases, user_config))
+            self._update_error = None
+        except SettingsError as error:
+            # A new replica has no earlier keys to keep, and must not revive a revoked one.
+            is_about_keys = isinstance(user_config, Mapping) and "keys" in user_config
+            if is_about_keys and not self._has_started:
+                raise error.with_traceback(None) from None
+            self._update_error = str(error)
+            logger.error("`user_config` is refused, and the keys stay as they are. %s", error)
+        self._has_started = True
 
-    async def ask(self, method: str, *arguments: object) -> Any:
-        """What `method` of a replica's host returns, such as `tokenizers.tokenize`."""
-        # A trainer calls these during a pause, when the queue may be full and cannot drain.
-        with self._admitted(0 if method.startswith(_OF_A_TRAINER) else 1):
-            async with deadline(self.settings.limits.deadline_s):
-                return await self._link.ask(method, arguments, self.settings.limits.max_retries)
+    async def update_outcome(self) -> str | None:
+        """Why the latest `user_config` was refused, if it was."""
+        return self._update_error
 
     async def drain(self) -> int:
         """Refuse new requests from now on. Returns how many rows are still in flight."""
-        self.health.is_draining = True
-        return self.pending_rows
+        for base in self.bases.all:
+            base.health.is_draining = True
+        return sum(base.queue.rows for base in self.bases.all)
 
-    @contextmanager
-    def _admitted(self, rows: int) -> Iterator[None]:
-        self.health.refuse_if_draining()
-        if self.pending_rows + rows > self.settings.limits.max_pending_rows:
-            raise RequestError("The server's queue is full. Try again soon.", Fault.OVERLOADED)
-        self._count(rows)
-        try:
-            yield
-        finally:
-            self._count(-rows)
-
-    def _count(self, change: int) -> None:
-        self.pending_rows += change
-        self.metrics.pending_rows.record(self.pending_rows)
+    def __del__(self) -> None:
+        """Serve calls this once the last request has ended."""
+        if hasattr(self, "books"):
+            self.books.close()
 
 
 def listening_host() -> str | None:

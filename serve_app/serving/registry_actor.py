@@ -33,11 +33,15 @@ class RegistryAddress:
     release_id: str
     base: str
     """The base's hub id or path."""
+    name: str = ""
+    """Its name under `models`."""
 
 
 def link_to_registry(settings: Settings, address: RegistryAddress) -> RegistryLink:
     application = serve.get_replica_context().app_name
-    place = (settings.state_dir, application, address.base) if settings.load_roots else None
+    if address.name:
+        application += f":{address.name}"
+    place = (settings.state_dir, application, address.base) if settings.takes_changes else None
     remote = _RemoteRegistry(place, address.release_id)
     return RegistryLink(cast(Registry, remote), address.release_id)
 

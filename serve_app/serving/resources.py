@@ -2,13 +2,16 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import ray
 
+from serve_app.errors import SettingsError
 from serve_app.serving.ray_private import serve_client
 from serve_app.settings import Settings
+from serve_app.settings.endpoint import args_of_bases
 
 logger = logging.getLogger(__name__)
 
@@ -20,10 +23,9 @@ Node = Mapping[str, float]
 Args = Mapping[str, Any]
 
 
-def live_nodes(settings: Settings) -> list[Node]:
-    follows_the_cluster = "auto" in (settings.num_gpus, settings.num_cpus)
+def live_nodes(bases: Iterable[Settings]) -> list[Node]:
     if not ray.is_initialized():
-        if settings.autoscaling.max_replicas and not follows_the_cluster:
+        if not any(map(_follows_the_cluster, bases)):
             return []
         ray.init()  # as `serve.run` is about to
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -38,6 +40,33 @@ def applications_in_the_config() -> list[Args]:
     configs = (each.get("deployed_app_config") or {} for each in applications)
     ours = (each for each in configs if each.get("import_path", "").startswith("serve_app"))
     return [config.get("args") or {} for config in ours]
+
+
+def bases_in(args: Args) -> list[Args]:
+    """Each shares the cluster as an application does. Wrong ones fail in their own `build`."""
+    with suppress(SettingsError):
+        return list(args_of_bases(args).values())
+    return [args]
+
+
+def why_not_all_start(
+    bases: Mapping[str, Settings], nodes: Sequence[Node], applications: Sequence[Args]
+) -> str | None:
+    """If several bases' first replicas together need more than the cluster has."""
+    if len(bases) == 1 or not nodes:
+        return None
+    for kind, key in (("GPU", "num_gpus"), ("CPU", "num_cpus")):
+        wanted = sum(
+            replica_resources(settings, nodes, applications)[key] * _at_start(settings)
+            for settings in bases.values()
+        )
+        present = sum(node.get(kind, 0) for node in nodes)
+        if wanted > present + 1e-6:
+            return (
+                f"The first replicas of `models` need {wanted:g} {kind}s, and there are "
+                f"{present:g}. Lower `{key}` or `min_replicas`."
+            )
+    return None
 
 
 def replica_resources(
@@ -83,8 +112,16 @@ def max_replicas(
     for node in nodes:
         counts = (int(node.get(kind, 0) / need) for kind, need in needs.items() if need)
         places += min(counts, default=_MOST_AUTO_REPLICAS * sharing)
-    at_start = autoscaling.initial_replicas or autoscaling.min_replicas
-    return max(1, at_start, min(places // sharing, _MOST_AUTO_REPLICAS))
+    return max(1, _at_start(settings), min(places // sharing, _MOST_AUTO_REPLICAS))
+
+
+def _at_start(settings: Settings) -> int:
+    return settings.autoscaling.initial_replicas or settings.autoscaling.min_replicas
+
+
+def _follows_the_cluster(settings: Settings) -> bool:
+    is_auto = "auto" in (settings.num_gpus, settings.num_cpus)
+    return is_auto or not settings.autoscaling.max_replicas
 
 
 def _share(kind: str, nodes: Sequence[Node], applications: Sequence[Args]) -> float:

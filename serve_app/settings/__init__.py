@@ -1,7 +1,7 @@
 """The `args` of a Serve config. docs/settings.md is generated from its groups' descriptions."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -13,9 +13,11 @@ from serve_app import constraints as c
 from serve_app.errors import SettingsError, did_you_mean, listed
 from serve_app.settings.engine import EngineSettings
 from serve_app.settings.model import CatalogSettings, ModelSettings
-from serve_app.settings.server import ServerSettings
+from serve_app.settings.server import KeySettings, ServerSettings
 from serve_app.settings.text import TextSettings
 from serve_app.settings.values import Section
+
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class Settings(ServerSettings, TextSettings, EngineSettings, CatalogSettings, ModelSettings):
@@ -37,6 +39,11 @@ class Settings(ServerSettings, TextSettings, EngineSettings, CatalogSettings, Mo
             )
         return self
 
+    @property
+    def takes_changes(self) -> bool:
+        """Whether requests may load adapters, move aliases and pause."""
+        return bool(self.load_roots) or any(key.admin for key in self.keys.values())
+
     def for_one_user(self) -> Self:
         """Where all requests come from the same person, they may share all prefixes."""
         if "prefix_cache" in self.model_fields_set:
@@ -46,14 +53,20 @@ class Settings(ServerSettings, TextSettings, EngineSettings, CatalogSettings, Mo
 
 _NOT_FOR_A_HANDLER = (
     {*ModelSettings.model_fields, *CatalogSettings.model_fields, *TextSettings.model_fields}
-    | {"max_total_tokens", "reply_format", "tensor_parallel_size"}
+    | {"max_total_tokens", "reply_format", "tensor_parallel_size", "usage_log"}
 ) - {"model", "revision", "handler", "allow"}
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
-    """Validate `values`, naming every wrong key."""
+    """Validate those of one base, naming every wrong key."""
+    if isinstance(values, Mapping) and values.get("models"):
+        raise SettingsError("This takes one base, and `models` has several. Give the name of one.")
+    return validated(Settings, values)
+
+
+def validated(kind: type[_Model], values: object) -> _Model:
     try:
-        return Settings.model_validate(values)
+        return kind.model_validate(values)
     except ValidationError as error:
         lines = dict.fromkeys(_describe(problem) for problem in error.errors())
         raise SettingsError("The settings are wrong. " + " ".join(lines)) from None
@@ -84,7 +97,7 @@ def sections() -> dict[str, type[BaseModel]]:
         for name, field in Settings.model_fields.items()
         if isinstance(field.default, Section)
     }
-    return {"": Settings, **nested}
+    return {"": Settings, **nested, "keys.NAME.": KeySettings}
 
 
 def _describe(problem: Mapping[str, Any]) -> str:

@@ -47,6 +47,9 @@ class ModelSettings(Section):
     """The codes of the findings to accept. Each refusal names its own."""
     handler: Source | None = None
     """A `handler.py` to run in place of the engines. Its `EndpointHandler` is given `model`."""
+    hooks: Source | None = None
+    """A Python file with `before(text)`, for each text that is sent, or `after(text)`, for each
+    answer, or both."""
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     """On a CPU, `auto` is bfloat16 for weights saved in it, else float32. On a GPU it is
     bfloat16, unless the weights are saved in float16 or the card lacks bfloat16. An encoder

@@ -1,7 +1,7 @@
 """The deployments, and who may call them."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -10,9 +10,25 @@ from pydantic import (
 )
 
 from serve_app import constraints as c
-from serve_app.settings.values import Origin, Period, Resource, Section
+from serve_app.settings.values import Origin, Period, Resource, Section, Source
 
 KEY_VARIABLE = "PEFT_SERVE_API_KEY"
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+
+
+class KeySettings(Section):
+    sha256: Annotated[list[Sha256], BeforeValidator(c.as_list), Field(min_length=1)]
+    """The key's hash. While it is being rotated, list both."""
+    models: Annotated[list[str], BeforeValidator(c.as_list)] = ["*"]
+    """Patterns of the names that it may see and use, such as `team-a-*` or `chat:team-a-*`."""
+    tokens_per_minute: c.Positive | None = None
+    """Prompts and answers together. Each ingress replica grants an equal part."""
+    priority: c.Priority = 0
+    """Lower goes first. Its requests can ask for a later one only."""
+    admin: bool = False
+    """It may load, unload, move aliases and pause, and it sees all metrics."""
 
 
 class Autoscaling(Section):
@@ -80,7 +96,7 @@ class Limits(Section):
     """Most texts in one request that embeds, ranks or classifies. They enter the queue in parts
     of `max_rows_per_request`."""
     max_pending_rows: c.Positive = 512
-    """Most rows, running or waiting, for one ingress replica. Past it, requests get 429."""
+    """Most rows of one base, running or waiting, in one ingress replica. Past it comes 429."""
     deadline_s: Period = 600
     """A request ends after this long, cold start included. Draining waits as long."""
     max_retries: c.Count = 2
@@ -111,9 +127,11 @@ class Limits(Section):
 class ServerSettings(Section):
     """The deployments, and who may call them."""
 
+    models: dict[Name, dict[str, Any]] = {}
+    """Several bases, by name, each with its own settings. The others here are their defaults."""
     num_cpus: Resource | Literal["auto"] = "auto"
     """CPUs, and so threads, per replica. `auto` is 1 beside a GPU, else one node's, up to 16. The
-    applications of one config share a node's CPUs and GPUs equally."""
+    bases and applications of one config share a node's CPUs and GPUs equally."""
     ingress_replicas: c.Positive = 1
     """Replicas of the `Ingress` deployment."""
     adapter_affinity: bool = True
@@ -125,8 +143,12 @@ class ServerSettings(Section):
     change nothing. `ignore` is for a client that cannot be changed."""
     auth: Literal["key", "none"] = "key"
     """`none` serves any address without an API key. Otherwise only loopback can do without."""
-    api_key_sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+    api_key_sha256: Sha256 | None = None
     """The SHA-256 of the API key, for clusters where `PEFT_SERVE_API_KEY` cannot be set."""
+    keys: dict[Name, KeySettings] = {}
+    """More API keys, by name, each with its own rights."""
+    usage_log: Source | None = None
+    """A folder that gets a JSON line for each request that used tokens."""
     allowed_origins: Annotated[list[Origin], BeforeValidator(c.as_list)] = []
     """Web pages that may call the server, such as `https://app.example.com`. `*` is any."""
     media_hosts: Annotated[list[str], BeforeValidator(c.as_list)] = []

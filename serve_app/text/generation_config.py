@@ -113,7 +113,7 @@ def token_rules(
     return rules
 
 
-class _Suppress(hf.LogitsProcessor):
+class _Suppress:
     """transformers' own two search the whole vocabulary for these ids, at every step."""
 
     def __init__(self, ids: Sequence[int], device: str, only_at: int | None = None) -> None:

@@ -119,3 +119,43 @@ def test_overlapping_padded_calls_do_not_keep_another_adapter_out(base):
     stream = [rows(one, 1, 3, 7, str(index)) for index in range(40)]
     requests = stream[0], rows(two, 1, 3, 2, "waits"), *stream[1:]
     assert steps_until_each_ends(padded(), *requests)[1] < 3 * 22
+
+
+def single_rows(adapter, count, new_tokens, **owner):
+    """Each is a request of its own."""
+    made = [rows(adapter, 1, 3, new_tokens, f"{owner} {n}")[0] for n in range(count)]
+    for row in made:
+        vars(row).update(owner)
+    return made
+
+
+@pytest.mark.parametrize("owner", [{"key": "other"}, {"priority": -1}], ids=str)
+def test_another_key_or_a_higher_priority_takes_a_place_from_many_requests(model, owner):
+    base = adapter_of(model, model)
+    many = single_rows(base, 24, 40)
+    [usual] = steps_until_each_ends(continuous(model, max_rows=4), single_rows(base, 1, 4))
+    ends = steps_until_each_ends(
+        continuous(model, max_rows=4), many, single_rows(base, 1, 4, **owner)
+    )
+    assert ends[1] == usual
+    expected = tiny.generate(model, many[0].prompt, 40, eos_token_id=None)
+    assert [row.task.answer for row in many] == [expected] * 24
+
+
+@pytest.mark.parametrize("owner", [{"key": "other"}, {"priority": -1}], ids=str)
+def test_they_pass_the_rows_that_wait_for_the_padded_engine(model, owner):
+    hand_over_decoding(model)
+    base = whole_model(model, "base")
+    many, late = steps_until_each_ends(
+        padded(), single_rows(base, 64, 8), single_rows(base, 1, 4, **owner)
+    )
+    assert late < many / 2
+
+
+def test_a_lower_priority_does_not_starve(model):
+    base = adapter_of(model, model)
+    urgent = single_rows(base, 300, 2)
+    ends = steps_until_each_ends(
+        continuous(model, max_rows=2), urgent, single_rows(base, 1, 10, priority=1)
+    )
+    assert ends[0] / 6 < ends[1] < ends[0] / 3

@@ -189,6 +189,6 @@ def test_a_row_that_finds_its_own_blocks_again_has_reused_nothing():
             scheduler.commit(sequence, chunk, [3] * chunk.outputs)
             if len(sequence.tokens) == sequence.last_length:
                 scheduler.remove(sequence)
-        was_preempted |= any(sequence.has_run for sequence in scheduler.waiting)
+        was_preempted |= any(sequence.began_at for sequence in scheduler.waiting)
     assert was_preempted
     assert scheduler.reused_tokens == 0

@@ -24,6 +24,7 @@ from serve_app.serving.wire import job as jobs
 from serve_app.serving.wire import link as links
 from serve_app.serving.wire.job import Job
 from serve_app.serving.wire.link import Lost, ModelLink
+from serve_app.serving.wire.queue import Queue
 from serve_app.serving.wire.streams import EventStreams
 from serve_app.settings.server import Limits
 
@@ -150,7 +151,7 @@ def start_job(link, requests):
         link.send([request])
         return 1
 
-    job = Job("job", requests, link, enqueue, Limits())
+    job = Job("job", requests, link, enqueue, Queue(Limits()).enter("", len(requests)), 2)
     job.start()
     return job
 
@@ -276,7 +277,7 @@ def test_rows_start_again_if_their_adapter_is_replaced_between_them(versions, an
                 receivers[spec.id](Update(spec.id, Token(0, ""), "", finish="length", start=start))
             return 1
 
-        job = Job("job", [RowSpec("ok")] * 3, link, enqueue, Limits(max_retries=0))
+        job = Job("job", [RowSpec("ok")] * 3, link, enqueue, Queue(Limits()).enter("", 3), 0)
         job.start()
         await job.wait_until(job.finished)
         return "".join(result.start.version for result in job.results())

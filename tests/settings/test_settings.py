@@ -11,6 +11,7 @@ from serve_app.findings import Code
 from serve_app.protocols import classify, native, openai_shapes
 from serve_app.serving.driver.controller import CONTROLLER_OPTIONS
 from serve_app.settings import parse_settings
+from serve_app.settings.endpoint import parse_bases
 from serve_app.settings.server import Limits
 from tests.support import ROOT
 
@@ -72,12 +73,12 @@ def test_shipped_configs_are_valid_and_safe(file):
         assert config["spec"]["rayClusterDeletionDelaySeconds"] > Limits().deadline_s
         config = yaml.safe_load(config["spec"]["serveConfigV2"])
     deployed = ServeDeploySchema.model_validate(config)
-    settings = parse_settings(deployed.applications[0].args)
+    settings, *_ = parse_bases(deployed.applications[0].args).values()
     if file.stem in ("cluster", "kuberay"):
         assert settings.num_gpus == 1
     else:
         assert deployed.http_options.host == "127.0.0.1"
-    assert settings.require_gpu == (file.stem not in ("serve_config", "full-model-cpu"))
+    assert settings.require_gpu == (file.stem not in ("serve_config", "full-model-cpu", "company"))
     assert "serve_app.serving.request_ids.proxy_middlewares" in file.read_text()
     if file.stem in ("serve_config", "full-model-cpu"):
         assert config["controller_options"] == CONTROLLER_OPTIONS

@@ -141,6 +141,8 @@ class ContinuousEngine:
             spans=tuple(row.images.spans) if row.images else (),
             source=row.source if self.model.encoder else None,
         )
+        sequence.key = row.key
+        sequence.priority = row.priority
         sequence.aligns = row.task.reads is Reads.ALIGNMENTS
         sequence.add_beams(row.task.beam_count - 1)
         for span in sequence.spans:
@@ -288,6 +290,7 @@ class ContinuousEngine:
                 events += _read_earlier(row, values[lines.start : lines.start + chunk.scores])
             if row.finished or not chunk.reaches_last_token:
                 continue
+            row.began_at = sequence.began_at
             if sequence.reused and not row.start.cached_tokens:
                 cached = max(0, sequence.reused - sequence.adapter.virtual_tokens)
                 row.start = replace(row.start, cached_tokens=cached)

@@ -1,5 +1,6 @@
 """Decide which tokens of which sequences run in each step."""
 
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection
 from functools import cache
@@ -9,14 +10,13 @@ from serve_app.adapters.adapter import LoweredAdapter
 from serve_app.engine.cache.blocks import BLOCK_SIZE
 from serve_app.engine.cache.manager import CacheManager
 from serve_app.engine.continuous.sequence import Chunk, Sequence, Work
-from serve_app.engine.continuous.turns import MOST_OVERTAKEN, Turns, by_who_gives_way
+from serve_app.engine.continuous.turns import MOST_OVERTAKEN, Claim, Shares, Turns, by_who_gives_way
 from serve_app.engine.tasks.row import Branch
 
 
 class Scheduler:
-    """Requests share the batch evenly, and each request's rows go in order.
+    """turns.py says who enters the batch, and who gives back blocks and slots when they run out.
 
-    When blocks or slots run out, the newest sequence of the largest request gives its own back.
     A row's beams start, and give way, together. Only their lead waits.
     """
 
@@ -123,8 +123,7 @@ class Scheduler:
             if any(sequence.draft for sequence in self.running):
                 self._drop_drafts()
                 continue
-            newest, _ = next(by_who_gives_way(self.running))
-            self._preempt(newest)
+            self._preempt(next(by_who_gives_way(self.running)))
             if not self.running:
                 self.outgrown.append(self.waiting.popleft())
         for sequence in self.running:
@@ -151,12 +150,9 @@ class Scheduler:
         return {sequence: sequence.next_chunk(most) for sequence, most in counts.items() if most}
 
     def _admit(self) -> None:
-        """Each turn goes to the request with the fewest running rows.
-
-        A request that cannot start a row gets no further turn, so the work is linear in them.
-        """
+        """A request that cannot start a row gets no further turn, so the work is linear in them."""
         batch = _RunningBatch(self.running, self.caches, self._adapters_fit)
-        turns = Turns(self.waiting, batch.rows, self._last_turns)
+        turns = Turns(self.waiting, batch.shares, self._last_turns)
         self._last_turns = {each: turn for each, turn in self._last_turns.items() if each in turns}
         blocked: list[Sequence] = []
         while turns and batch.source_tokens < self._source_tokens:
@@ -170,6 +166,7 @@ class Scheduler:
             if self._try_to_start(sequence, batch):
                 self._last_turns[sequence.request_id] = next(self._turn_numbers)
                 turns.again(sequence.request_id)
+                turns.outrank(sequence.priority)
                 for other in blocked:
                     other.overtaken += 1
                 if any(other.overtaken >= MOST_OVERTAKEN for other in blocked):
@@ -192,10 +189,10 @@ class Scheduler:
             return False
         for other in giving_way:
             self._preempt(other)
-        if not sequence.has_run:  # one that was preempted only finds its own blocks again
+        if not sequence.began_at:  # one that was preempted only finds its own blocks again
             self.reused_tokens += sequence.computed
             sequence.reused = sequence.computed
-        sequence.has_run = True
+            sequence.began_at = time.monotonic()
         sequence.overtaken = 0
         for beam in sequence.beams:
             beam.slot = self._free_slots.pop()
@@ -210,13 +207,12 @@ class Scheduler:
 
     def _who_gives_way(self, sequence: Sequence, batch: "_RunningBatch") -> list[Sequence] | None:
         """Those whose blocks and slots it needs, or None if there is no fair way to make room."""
-        # Leaving a request with fewer than this one would then have just swaps their places.
-        least_left = batch.rows[sequence.request_id] + len(sequence.beams)
-        candidates = by_who_gives_way(self.running if batch.largest_request > least_left else [])
+        claim = batch.shares.claim(sequence)
+        candidates = by_who_gives_way(self.running, claim)
         giving_way: list[Sequence] = []
         while not self._has_room(sequence, giving_way, batch):
-            other, left = next(candidates, (None, 0))
-            if other is None or left < least_left:
+            other = next(candidates, None) if batch.anyone_yields(claim) else None
+            if other is None:
                 return None
             giving_way.append(other)
         return giving_way
@@ -284,7 +280,7 @@ class _RunningBatch:
         caches: CacheManager,
         adapters_fit: Callable[[Collection[LoweredAdapter]], bool],
     ) -> None:
-        self.rows = Counter[str]()
+        self.shares = Shares()
         self.unread = Counter[str]()
         """For each request, the prompt tokens that its running rows have yet to compute."""
         self._running = running
@@ -292,19 +288,19 @@ class _RunningBatch:
         self._adapters: set[LoweredAdapter] = set()
         self.has_room_for = cache(lambda adapter: adapters_fit(self._adapters | {adapter}))
         self.coming_blocks = cache(lambda index: _coming_blocks(running, index))
+        self.anyone_yields = cache(self._anyone_yields)
         self.count_anew()
 
     def count_anew(self) -> None:
-        for facts in (self.rows, self.unread, self._adapters):
+        for facts in (self.shares.of_key, self.shares.of_request, self.unread, self._adapters):
             facts.clear()
-        self.largest_request = self.window_demand = self.source_tokens = 0
+        self.window_demand = self.source_tokens = 0
         self.has_room_for.cache_clear()
         self.add(self._running)
 
     def add(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            self.rows[sequence.request_id] += 1
-            self.largest_request = max(self.largest_request, self.rows[sequence.request_id])
+            self.shares.add(sequence, 1)
             self.unread[sequence.request_id] += max(0, sequence.pending - 1)
             if sequence.source_is_pending:
                 self.source_tokens += len(sequence.source_tokens)
@@ -313,6 +309,10 @@ class _RunningBatch:
                 self.has_room_for.cache_clear()
         self.window_demand += self._caches.window_demand(sequences, spare=1)
         self.coming_blocks.cache_clear()
+        self.anyone_yields.cache_clear()
+
+    def _anyone_yields(self, claim: Claim) -> bool:
+        return any(self.shares.yields(each.lead, claim) for each in self._running)
 
 
 def _coming_blocks(running: list[Sequence], index: int) -> dict[bytes, Sequence]:

@@ -104,13 +104,17 @@ class Sequence:
         self._virtual = [0] * (adapter.virtual_tokens - before_the_source)
         self._prompt = prompt
         self.request_id = request_id
+        self.key = ""
+        self.priority = 0
+        self.outranked = 0
+        """How many sequences of a higher priority were admitted while it was next in its own."""
         self.spans = spans
         self._whole_spans = [span for span in spans if span.sees_ahead]
         self.overshoot = max((span.end - span.start for span in self._whole_spans), default=0)
         """By how many tokens a chunk may be longer than was asked for, to end with its image."""
         self.overtaken = 0
         """How many sequences were admitted while this one did not fit."""
-        self.has_run = False
+        self.began_at = 0.0
         self.reused = 0
         """How many of its tokens it found in the cache."""
         self.tokens = self._virtual + prompt

@@ -1,7 +1,8 @@
 """The padded engine: a group of rows becomes one left-padded `generate` call on a PEFT model."""
 
+import time
 import traceback
-from collections import deque
+from collections import Counter, deque
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -21,6 +22,7 @@ from serve_app.messages import Event
 _ROWS_CHANGE_EACH_OTHER = ("LILY",)  # it routes on the mean of the whole batch
 _CALLS_FOR_ONE_ADAPTER = 4
 _MOST_OVERTAKEN = 16  # calls that may start while another adapter waits for a place
+_MOST_OUTRANKED = 64  # rows of a higher priority that may pass one that waits
 
 
 class PaddedEngine:
@@ -39,6 +41,7 @@ class PaddedEngine:
         self._longest_padded_row = longest_padded_row
         self._waiting: deque[Row] = deque()
         self._overtaken = 0
+        self._outranked = WeakKeyDictionary[Row, int]()
         self._alone: set[Row] = set()
         self._calls: list[GenerateCall] = []
         self._idle_views = WeakKeyDictionary[Adapter, list[nn.Module]]()
@@ -56,7 +59,7 @@ class PaddedEngine:
         """Each call makes a cache of its own, so there is nothing to set aside."""
 
     def add(self, row: Row) -> None:
-        self._waiting.append(row)
+        self._waiting.insert(self._place_for(row), row)
         if row.images or row.features is not None or row.task.beam_count > 1:
             self._alone.add(row)
 
@@ -80,6 +83,19 @@ class PaddedEngine:
         rows = (row for call in list(self._calls) for row in call.rows if not row.finished)
         running = sum(row.task.beam_count for row in rows)
         return Stats(running, len(self._waiting))
+
+    def _place_for(self, row: Row) -> int:
+        """It passes rows of a lower priority, and those of keys that have more rows waiting."""
+        left = Counter(each.key for each in self._waiting)
+        place = len(self._waiting)
+        for other in reversed(self._waiting):
+            passes = (row.priority, left[row.key] + 1) < (other.priority, left[other.key])
+            if not passes or self._outranked.get(other, 0) >= _MOST_OUTRANKED:
+                break
+            self._outranked[other] = self._outranked.get(other, 0) + 1
+            left[other.key] -= 1
+            place -= 1
+        return place
 
     def _next_groups(self) -> list[list[Row]]:
         """Take the waiting rows that may start now, grouped into calls."""
@@ -108,6 +124,8 @@ class PaddedEngine:
         return groups
 
     def _start_call(self, rows: list[Row]) -> None:
+        for row in rows:
+            row.began_at = row.began_at or time.monotonic()
         adapter = rows[0].adapter
         room = self._options.context_length - adapter.virtual_tokens
         if len({len(row.prompt) for row in rows}) > 1:

@@ -85,6 +85,12 @@ class Row:
     """Sent with the first event."""
     request_id: str = ""
     """Requests share an engine fairly, however many rows each has."""
+    key: str = ""
+    """The name of its API key. Keys share an engine fairly too, however many requests each has."""
+    priority: int = 0
+    """Lower goes first."""
+    began_at: float = 0
+    """When the engine first ran it."""
     sharing: Sharing = field(default_factory=Sharing)
     peft_task_id: int = 0
     token_types: Sequence[int] | None = None

@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from serve_app.errors import Fault, LoadError, RequestError, did_you_mean, listed
+from serve_app.errors import LoadError, RequestError, unknown_adapter
+from serve_app.files.adapter_sources import HubAdapters
 from serve_app.files.locate import Artifact
 from serve_app.files.versions import content_version
 from serve_app.messages import BASE_NAME, DEFAULT_NAME, DEFAULT_NAMES, plain_adapter_name
@@ -18,7 +19,6 @@ from serve_app.runtime.catalog.cache import Version, VersionCache
 from serve_app.runtime.catalog.failures import Failures
 from serve_app.runtime.catalog.folders import FolderAdapters
 from serve_app.runtime.catalog.names import Names, names_in, sides, version_of
-from serve_app.runtime.catalog.sources import HubAdapters
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.served_model import ServedModel
 from serve_app.settings import Settings
@@ -84,7 +84,7 @@ class Catalog:
         if version is None and self._hub.allows(name):
             version = self._unpinned(name)
         if version is None:
-            raise self._unknown(self.names, name)
+            raise unknown_adapter(name, self.choices(self.names))
         try:
             return self.cache.contents().get(version) or version.fetch()
         except (LoadError, OSError) as error:
@@ -111,6 +111,19 @@ class Catalog:
         from_the_hub = (each.name for each in self.loaded() if each.name in names.from_the_hub)
         found = dict.fromkeys([*configured, *whole, *sorted(names.requested), *from_the_hub])
         return [name for name in found if name != self._model.bare.name], broken
+
+    def choices(self, names: Names) -> set[str]:
+        """The names to offer in place of one that is unknown."""
+        return {*names.taken(), *self.folders.names()} - DEFAULT_NAMES - {self._model.bare.name}
+
+    def spellings(self, name: str) -> list[str]:
+        """All names for the same thing. The base and `model` each have several."""
+        aliases = self.names.aliases
+        version = self._of_the_model.get(name)
+        if version is None or name in aliases:
+            return [name]
+        same = (each for each, its in self._of_the_model.items() if its == version)
+        return [each for each in same if each not in aliases]
 
     def names_with(self, config: Config) -> Names:
         return names_in(self._link, config, self._of_the_model, self._load_roots)
@@ -141,7 +154,7 @@ class Catalog:
             return self._pin_and_acquire(name)
         loaded = self.folders.acquire(name)
         if loaded is None:
-            raise self._unknown(names, name)
+            raise unknown_adapter(name, self.choices(names))
         return loaded
 
     def _follow(self) -> None:
@@ -208,12 +221,3 @@ class Catalog:
         except (LoadError, OSError) as error:
             raise self._failures.note(unpinned, error) from None
         return self.cache.lease(self.names.version(name) or version, self._load)
-
-    def _unknown(self, names: Names, name: str) -> RequestError:
-        known = {*names.taken(), *self.folders.names()} - DEFAULT_NAMES - {self._model.bare.name}
-        return RequestError(
-            f"There is no adapter named {name[:100]!r}.{did_you_mean(name, known)} "
-            f"The choices are {listed(known, 10)}.",
-            Fault.UNKNOWN_MODEL,
-            "model",
-        )

@@ -9,14 +9,13 @@ from collections.abc import Callable, Set
 from functools import partial
 
 from serve_app.errors import LoadError, RequestError
+from serve_app.files.adapter_sources import folders_in
 from serve_app.files.versions import FilesChangedError
 from serve_app.findings import refuse_unless_allowed
 from serve_app.runtime.catalog.cache import Version, VersionCache
 from serve_app.runtime.catalog.failures import Failures
-from serve_app.runtime.catalog.sources import AdapterFolders, BucketFolders
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.settings import Settings
-from serve_app.settings.values import is_bucket
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +32,7 @@ class FolderAdapters:
         failures: Failures,
         load: Callable[[Version], LoadedAdapter],
     ) -> None:
-        root = settings.adapter_dir
-        self._source = BucketFolders(root) if root and is_bucket(root) else AdapterFolders(root)
+        self._source = folders_in(settings.adapter_dir)
         self.names = self._source.names
         self._allow = settings.allow
         self._cache = cache

@@ -13,6 +13,7 @@ from serve_app.engine.blending import why_not_additive
 from serve_app.errors import RequestError
 from serve_app.messages import RowSpec
 from serve_app.runtime.catalog.catalog import Catalog
+from serve_app.runtime.catalog.view import View
 from serve_app.runtime.loaded import LoadedAdapter
 
 _NAME = "blend"
@@ -35,16 +36,19 @@ class RowAdapters:
     def acquire(self, spec: RowSpec, may_load: bool) -> LoadedAdapter | None:
         """None only if it would have to load, and may not."""
         take = self._catalog.acquire if may_load else self._catalog.acquire_if_loaded
+        view = View(self._catalog, spec.caller.access)
         if not spec.blend:
-            return take(spec.adapter, spec.alias_key)
+            with view.asking_for(spec.adapter):
+                return take(spec.adapter, spec.alias_key)
         with ExitStack() as leases:
             parts = []
             for name, weight in spec.blend:
-                part = take(name, spec.alias_key)
+                with view.asking_for(name):
+                    part = take(name, spec.alias_key)
                 if part is None:
                     return None
                 leases.callback(self._catalog.cache.release, part)
-                parts.append((part, weight))
+                parts.append((view.labelled(part, name), weight))
             blend = _blended(parts)
             with self._lock:
                 self._leases_of_blends[blend] = leases.pop_all()

@@ -19,8 +19,9 @@ from serve_app.serving.application import build
 from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT, controller_options
 from serve_app.serving.driver.logs import LOGGING, silence_ray
 from serve_app.serving.ray_private import serve_client
+from serve_app.serving.resources import bases_in, why_not_all_start
 from serve_app.serving.wire.link import REPLICA_ERRORS
-from serve_app.serving.wire.messages import INGRESS, MODEL
+from serve_app.serving.wire.messages import INGRESS, MODEL, is_model_deployment, model_deployment
 from serve_app.settings import Settings
 
 _POLL_S = 0.2
@@ -86,17 +87,21 @@ class Deployed:
                 return
             time.sleep(_POLL_S)
 
-    def model_info(self) -> ModelInfo:
-        model: Any = serve.get_deployment_handle(MODEL, self.name)
+    def model_info(self, base: str) -> ModelInfo:
+        model: Any = serve.get_deployment_handle(model_deployment(base), self.name)
         info: ModelInfo = model.info.remote().result()
         return info
 
     def refusals(self, timeout_s: float) -> list[str]:
         """Why replicas have refused the latest `user_config`. It waits until all have tried it."""
-        model: Any = serve.get_deployment_handle(MODEL, self.name)
-        first = model.update_outcome.remote().result(timeout_s=timeout_s)  # it wakes the model
-        outcomes = [first, *model.broadcast("update_outcome").results(timeout_s=timeout_s)]
-        return list(dict.fromkeys(filter(None, outcomes)))
+        causes = []
+        for deployment in serve.status().applications[self.name].deployments:
+            handle: Any = serve.get_deployment_handle(deployment, self.name)
+            first = handle.update_outcome.remote().result(timeout_s=timeout_s)  # it wakes a model
+            outcomes = [first, *handle.broadcast("update_outcome").results(timeout_s=timeout_s)]
+            where = "" if deployment == MODEL else f"{deployment}: "
+            causes += [where + outcome for outcome in outcomes if outcome]
+        return list(dict.fromkeys(causes))
 
     def remove(self, give_up: Callable[[], bool]) -> None:
         """Refuse new requests, and wait for those in flight."""
@@ -118,13 +123,17 @@ class Deployed:
         return 0
 
 
-def refuse_what_is_not_here(settings: Settings) -> None:
+def refuse_what_is_not_here(args: Mapping[str, Any], bases: Mapping[str, Settings]) -> None:
     """A Ray of our own never gains a node, so waiting for one would be waiting for ever."""
-    wanted = {"GPU": settings.num_gpus, "CPU": settings.num_cpus}
-    for kind, count in wanted.items():
-        if count != "auto" and count > (present := ray.cluster_resources().get(kind, 0)):
-            key = f"num_{kind.lower()}s"
-            raise SettingsError(f"`{key}` is {count:g}, and this machine has {present:g}.")
+    machine = ray.cluster_resources()
+    for settings in bases.values():
+        for kind, count in {"GPU": settings.num_gpus, "CPU": settings.num_cpus}.items():
+            if count != "auto" and count > (present := machine.get(kind, 0)):
+                key = f"num_{kind.lower()}s"
+                raise SettingsError(f"`{key}` is {count:g}, and this machine has {present:g}.")
+    shortage = why_not_all_start(bases, [machine], bases_in(args))
+    if shortage:
+        raise SettingsError(shortage)
 
 
 def deploy(args: Mapping[str, Any], host: str, port: int, name: str, prefix: str) -> Deployed:
@@ -155,7 +164,11 @@ def deploy(args: Mapping[str, Any], host: str, port: int, name: str, prefix: str
 def find(name: str | None) -> Deployed:
     """The application of that name, or the only one with a model."""
     applications = serve.status().applications
-    ours = [each for each, status in applications.items() if MODEL in status.deployments]
+    ours = [
+        each
+        for each, status in applications.items()
+        if any(map(is_model_deployment, status.deployments))
+    ]
     choices = ours or list(applications)
     if name is None and len(choices) == 1:
         name = choices[0]

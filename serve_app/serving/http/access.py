@@ -1,43 +1,24 @@
-"""Who may call the server: the API key, the address that it listens on, and web pages."""
+"""From where the server may be called: the address that it listens on, and web pages."""
 
-import hashlib
-import hmac
 import ipaddress
-import os
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
 from serve_app.errors import Fault, RequestError, SettingsError
+from serve_app.serving.keys import needs_a_key
 from serve_app.settings.server import KEY_VARIABLE, ServerSettings
 
 
-def key_digest(settings: ServerSettings) -> str | None:
-    """Only the key's hash is kept, since Ray stores and shows a deployment's arguments."""
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    return settings.api_key_sha256 or (_digest(os.fsencode(key)) if key else None)
-
-
-def check_key(given: str | None, digest: str | None) -> None:
-    if digest is None:
-        return
-    key = (given or "").strip()
-    if not hmac.compare_digest(_digest(key.encode("latin-1")), digest):
-        raise RequestError(
-            "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
-            Fault.UNAUTHORIZED,
-        )
-
-
 def is_for_this_machine(settings: ServerSettings) -> bool:
-    return settings.auth != "none" and key_digest(settings) is None
+    return settings.auth != "none" and not needs_a_key(settings)
 
 
 def refuse_if_exposed(host: str | None, settings: ServerSettings) -> None:
     if host and not _is_loopback(host) and is_for_this_machine(settings):
         raise SettingsError(
             f"The server would listen on {host} with no API key, so anyone who can reach it could "
-            f"use it. Set {KEY_VARIABLE} where Ray is started, or set `api_key_sha256`. If "
+            f"use it. Set {KEY_VARIABLE} where Ray is started, or set `keys`. If "
             "something else guards it, set `auth: none`."
         )
 
@@ -82,7 +63,3 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return ipaddress.ip_address(host)
     except ValueError:
         return None
-
-
-def _digest(key: bytes) -> str:
-    return hashlib.sha256(key).hexdigest()

@@ -28,7 +28,8 @@ _STREAM_HEADERS = {
 }
 KEEP_ALIVE_S = 15  # proxies commonly close a connection that is silent for 60 s
 EXPOSED_HEADERS = """x-adapter x-adapter-version x-batch-size x-prompt-tokens x-generated-tokens
-x-finish-reason x-request-id retry-after""".split()
+x-finish-reason x-request-id retry-after x-ratelimit-limit-tokens x-ratelimit-remaining-tokens
+x-ratelimit-reset-tokens""".split()
 """Those that an allowed web page may read."""
 
 
@@ -113,7 +114,7 @@ def _describe(job: Job) -> dict[str, str]:
     starts = [result.start for result in job.results()]
     # Several only if replicas went on differing, as they can in a redeploy.
     answered = dict.fromkeys(
-        (quote(s.model, safe="/@", errors="replace"), s.version) for s in starts
+        (quote(s.model, safe="/@:", errors="replace"), s.version) for s in starts
     )
     return {
         "x-adapter": ", ".join(name for name, _ in answered),

@@ -1,31 +1,29 @@
 """The HTTP routes."""
 
+import asyncio
 import logging
-import time
 from collections.abc import AsyncIterator
-from dataclasses import asdict
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
-from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import APIKeyHeader, HTTPBearer
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from serve_app import __version__, messages
+from serve_app import __version__
 from serve_app.errors import Fault, RequestError
-from serve_app.files.image_urls import with_images_fetched
-from serve_app.protocols import lookups
-from serve_app.protocols.anthropic import ANTHROPIC, MessagesExchange, MessagesRequest
+from serve_app.protocols.anthropic import ANTHROPIC
 from serve_app.protocols.dialect import Dialect
 from serve_app.protocols.exchanges import ROW_ROUTES, RowRoute, open_exchange
 from serve_app.protocols.native import NATIVE
 from serve_app.protocols.openai import OPENAI
 from serve_app.serving.http import playground
-from serve_app.serving.http.access import check_key, check_origin, is_for_this_machine, key_digest
+from serve_app.serving.http.access import check_origin, is_for_this_machine
 from serve_app.serving.http.disconnects import reporting_disconnects
+from serve_app.serving.http.lookup_routes import lookup_routes
 from serve_app.serving.http.openapi import complete_document, documented
 from serve_app.serving.http.responses import (
     EXPOSED_HEADERS,
@@ -35,8 +33,9 @@ from serve_app.serving.http.responses import (
     streamed_reply,
     whole_reply,
 )
-from serve_app.serving.http.server import Server, read_form, read_payload
+from serve_app.serving.http.server import Server, key_of, read_for_a_base, read_form, read_payload
 from serve_app.serving.http.trainer_routes import trainer_routes
+from serve_app.serving.keys import needs_a_key
 from serve_app.serving.observe.accounting import Account
 from serve_app.serving.observe.logs import current_request_id, outcome_of
 from serve_app.settings import Settings
@@ -48,7 +47,6 @@ _KEY_HEADER = APIKeyHeader(name="x-api-key", scheme_name="x-api-key", auto_error
 
 
 def make_app(server: Server) -> FastAPI:
-    digest = key_digest(server.settings)
     app = FastAPI(
         title="peft-serve",
         version=__version__,
@@ -59,17 +57,21 @@ def make_app(server: Server) -> FastAPI:
     _guard_against_web_pages(app, server.settings)
     app.add_middleware(reporting_disconnects)
 
-    async def authorize(
-        bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)],
-        anthropics: Annotated[str | None, Depends(_KEY_HEADER)],
-    ) -> None:
-        check_key(bearer.credentials if bearer else anthropics, digest)
+    async def authorize(request: Request) -> None:
+        bearer = await _BEARER(request)
+        given = bearer.credentials if bearer else await _KEY_HEADER(request)
+        request.state.key = server.keys.identify(given)
 
     @app.api_route("/health", methods=["HEAD"], include_in_schema=False)
     @app.get("/health", **documented(NATIVE, dict[str, int]))
     async def health() -> Response:
-        """200 while a model replica runs, or the model has scaled to zero. It needs no key."""
-        return json_response({"replicas": await server.health.replicas()})
+        """200 while any base has a replica, or has scaled to zero. It needs no key."""
+        asked = (base.health.replicas() for base in server.bases.all)
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        errors = [each for each in answers if isinstance(each, BaseException)]
+        if len(errors) == len(answers):
+            raise errors[0]
+        return json_response({"replicas": sum(each for each in answers if isinstance(each, int))})
 
     routes = _handler_routes(server) if server.settings.handler else _model_routes(server)
 
@@ -77,11 +79,13 @@ def make_app(server: Server) -> FastAPI:
     described["responses"][200]["content"] = {"text/plain": {"schema": {"type": "string"}}}
 
     @routes.get("/metrics", **described)
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
         """Every replica's metrics, for Prometheus. It does not wake the model."""
-        return Response(await server.scrape(), headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
+        text = await server.scrape(key_of(request))
+        return Response(text, headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
 
-    app.include_router(routes, dependencies=[Depends(authorize)] if digest else [])
+    in_the_document = (_BEARER, _KEY_HEADER) if needs_a_key(server.settings) else ()
+    app.include_router(routes, dependencies=list(map(Depends, (authorize, *in_the_document))))
     if not server.settings.handler:
         page = playground.page()
 
@@ -125,7 +129,10 @@ def _accounted(server: Server) -> Any:
 
     async def open_account(request: Request) -> AsyncIterator[Account]:
         request.state.is_accounted = True
-        with Account(current_request_id(), server.metrics) as account:
+        name = current_request_id()
+        with Account(
+            name, server.books, request.url.path, key_of(request), request.headers
+        ) as account:
             yield account
 
     return Depends(open_account)
@@ -133,21 +140,25 @@ def _accounted(server: Server) -> Any:
 
 def _model_routes(server: Server) -> APIRouter:
     routes = APIRouter()
-    settings = server.settings
-    deadline_s = settings.limits.deadline_s
-    started = int(time.time())
 
     def runs_rows(path: str, route: RowRoute) -> None:
         async def generate(
             request: Request, account: Annotated[Account, _accounted(server)]
         ) -> Response:
             read = read_form if route.takes_a_form else read_payload
-            exchange = open_exchange(path, await read(request, settings), settings)
+            payload = await read(request, server.settings)
+            base = await server.bases.for_payload(account.key, payload)
+            exchange = open_exchange(path, payload, base.settings)
+            deadline_s = base.settings.limits.deadline_s
             async with deadline(deadline_s, account.seconds):
-                job = await server.start(account, exchange.requests)
+                job = await server.start(account, base, exchange)
+                limits = account.key.headers()
                 if exchange.stream:
-                    return await streamed_reply(job, exchange, route.dialect, account, deadline_s)
-                return await whole_reply(job, exchange)
+                    reply = await streamed_reply(job, exchange, route.dialect, account, deadline_s)
+                else:
+                    reply = await whole_reply(job, exchange)
+            reply.headers.update(limits)
+            return reply
 
         docs = documented(route.dialect, route.reply, route.body, route.event, route.takes_a_form)
         routes.post(path, summary=route.summary, **docs)(generate)
@@ -156,54 +167,7 @@ def _model_routes(server: Server) -> APIRouter:
         runs_rows(path, route)
 
     routes.include_router(trainer_routes(server))
-    tokens = list[lookups.TokenSpan] | lookups.TokenCount
-
-    @routes.post("/tokenize", **documented(NATIVE, tokens, lookups.TokenizeRequest))
-    async def tokenize(request: Request) -> Response:
-        exchange = lookups.TokenizeExchange(await read_payload(request, settings), settings)
-        [row] = await with_images_fetched([exchange.row], settings)
-        result = await server.ask("tokenizers.tokenize", row, exchange.add_special_tokens)
-        return json_response(exchange.reply(result))
-
-    counting = documented(ANTHROPIC, dict[str, int], MessagesRequest)
-
-    @routes.post("/v1/messages/count_tokens", **counting)
-    async def count_tokens(request: Request) -> Response:
-        exchange = MessagesExchange(await read_payload(request, settings), settings)
-        [row] = await with_images_fetched(exchange.requests, settings)
-        result = await server.ask("tokenizers.tokenize", row, False)
-        return json_response({"input_tokens": len(result.tokens)})
-
-    @routes.post(
-        "/detokenize", **documented(NATIVE, lookups.Detokenized, lookups.DetokenizeRequest)
-    )
-    async def detokenize(request: Request) -> Response:
-        body = lookups.DetokenizeRequest.parse(await read_payload(request, settings), settings)
-        text = await server.ask("tokenizers.detokenize", body.tokens, body.model)
-        return json_response({"prompt": text})
-
-    @routes.get("/tokenizer_info", **documented(NATIVE, messages.TokenizerInfo))
-    async def tokenizer_info(model: str | None = None) -> Response:
-        return json_response(asdict(await server.ask("tokenizers.info", model)))
-
-    @routes.get("/v1/models/{name:path}", **documented(OPENAI, lookups.ModelCard))
-    async def one_model(name: str) -> Response:
-        card = lookups.model_card(await server.ask("info"), started, name)
-        if not (card["version"] or card["alias_of"]):
-            card["version"] = await server.ask("catalog.content_version", name)
-        return json_response(card)
-
-    @routes.get("/v1/models", **documented(OPENAI, lookups.ModelList))
-    async def models() -> Response:
-        return json_response(lookups.model_list(await server.ask("info"), started))
-
-    @routes.get("/info", **documented(NATIVE, lookups.Info))
-    async def info() -> Response:
-        model = await server.ask("info")
-        return json_response(
-            asdict(lookups.server_info(model, settings, server.pending_rows, server.is_paused))
-        )
-
+    routes.include_router(lookup_routes(server))
     return routes
 
 
@@ -212,7 +176,8 @@ def _handler_routes(server: Server) -> APIRouter:
 
     @routes.post("/", dependencies=[_accounted(server)], **documented(NATIVE, Any, dict[str, Any]))
     async def call_the_handler(request: Request) -> Response:
-        answer = await server.ask("handle", await read_payload(request, server.settings))
+        payload, base = await read_for_a_base(server, request)
+        answer = await base.ask(key_of(request), "handle", payload)
         return Response(answer, media_type="application/json")
 
     return routes
@@ -230,7 +195,10 @@ def _dialect(request: Request) -> Dialect:
 async def _refuse(request: Request, error: RequestError) -> Response:
     if not hasattr(request.state, "is_accounted"):
         logger.info("Request %s: %s", current_request_id(), outcome_of(error))
-    return error_response(error, _dialect(request))
+    response = error_response(error, _dialect(request))
+    if error.fault is Fault.RATE_LIMITED:
+        response.headers.update(key_of(request).headers())
+    return response
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

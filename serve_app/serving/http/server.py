@@ -6,16 +6,16 @@ from typing import Any, Protocol
 from fastapi import Request
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from serve_app import messages
 from serve_app.errors import Fault, RequestError
 from serve_app.files.audio import is_audio
 from serve_app.protocols.body import parse_body, text_bytes
+from serve_app.protocols.dialect import Exchange
+from serve_app.serving.base import Base
 from serve_app.serving.body_limits import declared_length
 from serve_app.serving.http.responses import deadline
-from serve_app.serving.observe.accounting import Account
-from serve_app.serving.observe.health import Health
-from serve_app.serving.observe.metrics import RequestMetrics
-from serve_app.serving.pauses import Pauses
+from serve_app.serving.keys import Key, Keyring
+from serve_app.serving.observe.accounting import Account, Books
+from serve_app.serving.routing import Bases
 from serve_app.serving.wire.job import Job
 from serve_app.settings import Settings
 
@@ -24,20 +24,24 @@ _MOST_FIELDS = 100
 
 class Server(Protocol):
     settings: Settings
-    metrics: RequestMetrics
-    health: Health
-    pauses: Pauses | None
-    """None unless `load_roots` has turned on the routes that change anything."""
-    pending_rows: int
+    books: Books
+    bases: Bases
+    keys: Keyring
 
-    @property
-    def is_paused(self) -> bool: ...
+    async def start(self, account: Account, base: Base, exchange: Exchange) -> Job: ...
 
-    async def start(self, account: Account, rows: list[messages.RowSpec]) -> Job: ...
+    async def scrape(self, key: Key) -> bytes: ...
 
-    async def scrape(self) -> bytes: ...
 
-    async def ask(self, method: str, *arguments: object) -> Any: ...
+def key_of(request: Request) -> Key:
+    """Of a request that has been authorized."""
+    key: Key = request.state.key
+    return key
+
+
+async def read_for_a_base(server: Server, request: Request) -> tuple[dict[str, Any], Base]:
+    payload = await read_payload(request, server.settings)
+    return payload, await server.bases.for_payload(key_of(request), payload)
 
 
 async def read_payload(request: Request, settings: Settings) -> dict[str, Any]:

@@ -1,21 +1,23 @@
 """What is measured. Each figure goes to `GET /metrics`, and to Ray's exporter with `ray_` added."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
 
 import prometheus_client as prometheus
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from ray.serve import metrics as ray_metrics
 
-from serve_app.messages import Result, Start
+from serve_app.messages import Start
+from serve_app.serving.observe.record import Record
 
 prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _PREFIX = "peft_serve_"
 _MAX_ADAPTER_LABELS = 100
 _SECONDS = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
-_WHO = ("adapter", "version")
+_BASE = ("base",)
+_WHO = ("base", "key", "adapter", "version")
 _LOAD = {
     "rows_running": "Rows in the running batch.",
     "rows_waiting": "Rows that wait inside a replica.",
@@ -78,31 +80,29 @@ class RequestMetrics:
             )
         )
         sizes = [1, 2, 4, 8, 16, 32, 64]
-        self.group_rows = add("Histogram", "group_rows", "Rows in a group.", (), sizes)
-        self.pending_rows = add("Gauge", "pending_rows", "Rows that an ingress has admitted.")
-        self.paused = add("Gauge", "paused", "1 while a trainer has paused serving.")
+        self.group_rows = add("Histogram", "group_rows", "Rows in a group.", _BASE, sizes)
+        self._pending = add("Gauge", "pending_rows", "Rows that an ingress has admitted.", _BASE)
+        self.paused = add("Gauge", "paused", "1 while a trainer has paused serving.", _BASE)
+        self.usage_unwritten = add("Gauge", "usage_unwritten", "Records that `usage_log` lacks.")
 
-    def record(
-        self,
-        outcome: str,
-        start: Start | None = None,
-        results: Sequence[Result] = (),
-        first_s: float = 0,
-        all_s: float = 0,
-    ) -> None:
-        who = self._label(start) if start else ("none", "none")
-        self._requests.record(1, *who, outcome)
-        if not results:
+    def record_pending(self, base: str, rows: int) -> None:
+        self._pending.record(rows, base)
+
+    def record(self, record: Record) -> None:
+        adapter = self._label(record.start) if record.start else ("none", "none")
+        who = (record.base, record.key, *adapter)
+        self._requests.record(1, *who, record.outcome)
+        if not record.results:
             return
-        lengths = [len(result.updates) for result in results]
-        self._tokens.record(sum(result.start.prompt_tokens for result in results), *who, "prompt")
-        self._first_token.record(first_s, *who)
-        if outcome == "ok":
-            self._whole.record(all_s, *who)
-        if any(lengths):  # Ray refuses to add 0
-            self._tokens.record(sum(lengths), *who, "generated")
-        if max(lengths) > 1:
-            self._per_token.record((all_s - first_s) / (max(lengths) - 1), *who)
+        self._tokens.record(record.prompt_tokens, *who, "prompt")
+        self._first_token.record(record.first_token_s, *who)
+        if record.outcome == "ok":
+            self._whole.record(record.seconds, *who)
+        if record.completion_tokens:  # Ray refuses to add 0
+            self._tokens.record(record.completion_tokens, *who, "generated")
+        longest = max(len(result.updates) for result in record.results)
+        if longest > 1:
+            self._per_token.record((record.seconds - record.first_token_s) / (longest - 1), *who)
 
     def collect(self) -> list[Metric]:
         return list(self._registry.collect())
@@ -142,20 +142,37 @@ Snapshot = tuple[str, list[Metric]]
 """A replica's id, and its metrics."""
 
 
-def exposition(deployments: Mapping[str, Sequence[Snapshot]]) -> bytes:
-    """Prometheus' text. Replicas stay apart, since a sum would fall whenever one of them ends."""
-    counts = GaugeMetricFamily(
-        f"{_PREFIX}replicas", "Replicas that answered this scrape.", labels=["deployment"]
-    )
-    merged: dict[str, Metric] = {counts.name: counts}
-    for deployment, snapshots in deployments.items():
-        counts.add_metric([deployment], len(snapshots))
+Labels = Mapping[str, str]
+
+
+def exposition(
+    deployments: Mapping[tuple[str, str], Sequence[Snapshot]],
+    is_shown: Callable[[Labels], bool] = lambda _: True,
+) -> bytes:
+    """Prometheus' text. `deployments` are by their kind and their base.
+
+    Replicas stay apart, since a sum would fall whenever one of them ends.
+    """
+    counts = Metric(f"{_PREFIX}replicas", "Replicas that answered this scrape.", "gauge")
+    merged = {counts.name: counts}
+    for (deployment, base), snapshots in deployments.items():
+        counts.add_sample(
+            counts.name, _set({"deployment": deployment, "base": base}), len(snapshots)
+        )
         for replica, families in snapshots:
             for each in families:
                 if each.name not in merged:
                     merged[each.name] = Metric(each.name, each.documentation, each.type)
                 merged[each.name].samples += (
-                    sample._replace(labels={**sample.labels, "replica": replica})
+                    sample._replace(
+                        labels=_set({"base": base, **sample.labels, "replica": replica})
+                    )
                     for sample in each.samples
+                    if is_shown(sample.labels)
                 )
     return prometheus.generate_latest(SimpleNamespace(collect=merged.values))
+
+
+def _set(labels: Labels) -> dict[str, str]:
+    """Prometheus takes an empty label for none."""
+    return {name: value for name, value in labels.items() if value}

@@ -13,7 +13,7 @@ from ray import serve
 
 from serve_app.errors import Fault, PassingError, PeftServeError, RequestError, without_paths
 from serve_app.files.resolve import Resolved
-from serve_app.messages import ModelInfo
+from serve_app.messages import ANYONE, Access, ModelInfo
 from serve_app.serving.observe.logs import starting_up
 from serve_app.serving.observe.metrics import LoadMetrics, Snapshot
 from serve_app.serving.registry_actor import RegistryAddress, link_to_registry
@@ -122,8 +122,8 @@ class Model:
         except PassingError as error:
             return RequestError(without_paths(str(error)), Fault.UNAVAILABLE)
 
-    async def info(self) -> ModelInfo:
-        return await asyncio.to_thread(self._host.info)
+    async def info(self, access: Access = ANYONE) -> ModelInfo:
+        return await asyncio.to_thread(self._host.info, access)
 
     async def metrics_snapshot(self) -> Snapshot:
         self._metrics.record(self._host.gauges())

@@ -21,7 +21,7 @@ from serve_app.messages import (
     is_last,
 )
 from serve_app.serving.wire.link import RETRY_AFTER_S, Lost, ModelLink, replica_lost
-from serve_app.settings.server import Limits
+from serve_app.serving.wire.queue import Place
 
 _MOST_RESTARTS = 2  # in a redeploy, replicas may differ for minutes
 
@@ -46,7 +46,13 @@ class _Progress:
 
 class Job:
     def __init__(
-        self, name: str, specs: list[RowSpec], link: ModelLink, enqueue: Enqueue, limits: Limits
+        self,
+        name: str,
+        specs: list[RowSpec],
+        link: ModelLink,
+        enqueue: Enqueue,
+        place: Place,
+        retries: int,
     ) -> None:
         self.group_size = 0
         self.first_token_at = 0.0
@@ -56,8 +62,8 @@ class Job:
         self._enqueue = enqueue
         request_id = uuid.uuid4().hex
         specs = [replace(spec, request_id=request_id, reports_compiling=True) for spec in specs]
-        self._rows = [_Progress(spec, limits.max_retries) for spec in specs]
-        self._rows_at_once = limits.rows_at_once
+        self._rows = [_Progress(spec, retries) for spec in specs]
+        self._place = place
         self._unsent: deque[_Progress] = deque()
         self._versions: set[str] = set()
         self._restarts_left = _MOST_RESTARTS
@@ -65,12 +71,11 @@ class Job:
         self._changed = asyncio.Event()
 
     def start(self) -> None:
-        """A request with many texts sends the next one whenever one has ended."""
-        self._unsent = deque(self._rows[self._rows_at_once :])
-        for row in self._unsent:
+        self._place.empty()
+        self._unsent = deque(self._rows)
+        for row in self._rows:
             row.outputs = []
-        for row in self._rows[: self._rows_at_once]:
-            self._send(row)
+        self._send_more()
 
     def started(self) -> bool:
         """Once every row has a token, none can be refused any more."""
@@ -99,8 +104,24 @@ class Job:
     def results(self) -> list[Result]:
         return Result.of_rows(row.outputs for row in self._rows)
 
+    def tokens_used(self, rows_per_prompt: int) -> tuple[int, int]:
+        """Those of the prompts and of the answers, as `usage` counts them. No retry adds any."""
+        prompts = {}
+        answers = 0
+        for index, row in enumerate(self._rows):
+            if row.outputs and row.outputs[0].start:
+                prompts[index // rows_per_prompt] = row.outputs[0].start.prompt_tokens
+            if row.outputs and isinstance(row.outputs[0], Update):
+                answers += len(row.outputs)
+        return sum(prompts.values()), answers
+
     def close(self) -> None:
         self._link.abandon(row.spec.id for row in self._rows)
+
+    def _send_more(self) -> None:
+        """A request with many rows sends them as its share of the queue allows."""
+        while self._unsent and self._place.take():
+            self._send(self._unsent.popleft())
 
     def _send(self, row: _Progress, delay_s: float = 0) -> None:
         """Each try has an id of its own, so that a late event of the last one is not mistaken."""
@@ -118,8 +139,9 @@ class Job:
         if isinstance(event, Update | Pooled):
             row.outputs.append(event)
             self.first_token_at = self.first_token_at or time.monotonic()
-            if is_last(event) and self._unsent:
-                self._send(self._unsent.popleft())
+            if is_last(event):
+                self._place.give_back()
+                self._send_more()
             if event.start:
                 self._keep_to_one_version(event.start.version)
         elif isinstance(event, Compiled):

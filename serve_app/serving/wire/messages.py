@@ -17,6 +17,15 @@ ADAPTERS = "adapters"
 """The keys under which a replica reports its load, and the adapters that it holds."""
 
 
+def model_deployment(base: str) -> str:
+    """The deployment's name. `base` is empty unless there are several."""
+    return f"{MODEL}-{base}" if base else MODEL
+
+
+def is_model_deployment(name: str) -> bool:
+    return name.partition("-")[0] == MODEL
+
+
 @dataclass(frozen=True)
 class Group:
     id: str

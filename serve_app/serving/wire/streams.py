@@ -1,6 +1,6 @@
 """The replica's end of the wire: start a group's rows, and stream their events back."""
 
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from typing import Protocol
 
 from serve_app.messages import Event, RowSpec
@@ -11,7 +11,7 @@ from serve_app.serving.wire.messages import Accepted, Group, Reply
 class Host(Protocol):
     def submit(self, specs: Sequence[RowSpec], sink: Callable[[list[Event]], None]) -> None: ...
 
-    def cancel(self, row_ids: Iterable[str]) -> None: ...
+    def cancel(self, row_ids: Collection[str]) -> None: ...
 
 
 class EventStreams:

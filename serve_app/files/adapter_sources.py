@@ -16,6 +16,7 @@ from serve_app.files.locate import Artifact, locate
 from serve_app.files.sources import open_repository
 from serve_app.files.versions import file_signature, may_decide_answers
 from serve_app.messages import DEFAULT_NAMES
+from serve_app.settings.values import is_bucket
 
 _PART = r"\w(?:[\w-]|\.(?!\.)){0,95}"
 _BUCKET_NAME = re.compile(r"[\w .+=,@-]{1,200}")  # fsspec gives meanings to :: and ?
@@ -145,6 +146,10 @@ class BucketFolders:
             self._changed_at[name] = time.monotonic()
         self._listings[name] = _Listing(digest, time.monotonic())
         return digest
+
+
+def folders_in(root: str | None) -> AdapterFolders | BucketFolders:
+    return BucketFolders(root) if root and is_bucket(root) else AdapterFolders(root)
 
 
 class HubAdapters:
