@@ -33,6 +33,7 @@ _MODULES = {
     "overlap": "overlap",
     "ranks": "ranks",
     "overload": "stress",
+    "fairness": "fairness",
     "soak": "stress",
     "many_adapters": "stress",
     "affinity": "stress",

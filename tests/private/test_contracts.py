@@ -23,7 +23,7 @@ from serve_app.private import transformers as of_transformers
 from serve_app.serving import ray_private
 from tests.support import ROOT, sight, tiny
 
-NAMED_TUPLES = {"_fields", "_replace"}
+DOCUMENTED = {"_fields", "_replace", "_exit"}  # of named tuples, and of os
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_no_other_module_uses_a_private_name_of_a_library():
     found = []
     for file in files:
         nodes = list(ast.walk(ast.parse(file.read_text())))
-        ours = NAMED_TUPLES | {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        ours = DOCUMENTED | {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
         for node in nodes:
             names = []
             if isinstance(node, ast.ImportFrom):

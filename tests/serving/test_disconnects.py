@@ -6,11 +6,13 @@ from unittest import mock
 from ray.exceptions import TaskCancelledError
 
 from serve_app.serving.http.routes import make_app
+from serve_app.serving.keys import Keyring
 from serve_app.settings import parse_settings
 
 
 def test_a_cancelled_receive_counts_as_a_disconnect():
     server = mock.Mock(settings=parse_settings({"model": "any"}))
+    server.keys = Keyring(server.settings)
     headers = [(b"host", b"localhost")]
     scope = {"type": "http", "method": "POST", "path": "/", "headers": headers, "query_string": b""}
     receive = mock.AsyncMock(side_effect=TaskCancelledError())
@@ -20,4 +22,4 @@ def test_a_cancelled_receive_counts_as_a_disconnect():
         await asyncio.gather(call, return_exceptions=True)
 
     asyncio.run(finish())
-    server.metrics.record.assert_called_once_with("disconnected")
+    assert [call.args[0].outcome for call in server.books.add.mock_calls] == ["disconnected"]

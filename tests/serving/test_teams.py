@@ -4,6 +4,7 @@ import json
 import random
 import resource
 import signal
+from contextlib import suppress
 
 import pytest
 import yaml
@@ -99,10 +100,10 @@ def test_no_bulk_request_and_no_key_takes_the_whole_queue(seed):
     for _ in range(200):
         if places and draws.random() < 0.3:
             places.pop(draws.randrange(len(places))).close()
-        places.append(
-            queue.enter(draws.choice(keys), rows=2048) if len(places) < 30 else places.pop()
-        )
-        while places[-1].take():
+        if len(places) < 30:
+            with suppress(RequestError):  # a key that has more than its share
+                places.append(queue.enter(draws.choice(keys), rows=2048))
+        while places and places[-1].take():
             pass
         assert queue.rows == sum(each.held for each in places)
         queue.enter("d" if seed % 2 else "").close()

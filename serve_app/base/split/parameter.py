@@ -17,19 +17,19 @@ from serve_app.ranks.group import ALONE, Ranks
 
 class SplitParameter(LazyParameter):
     shard: Shard
-    _is_transposed: bool
+    is_transposed: bool
 
     @staticmethod
     def of(shard: Shard, shape: torch.Size, is_transposed: bool) -> "SplitParameter":
         """`is_transposed` is for a weight that has its inputs first."""
         placeholder = shard.weight.new_full([], torch.nan).expand(shape)
         parameter = SplitParameter(placeholder, requires_grad=False)
-        vars(parameter).update(shard=shard, placeholder=placeholder, _is_transposed=is_transposed)
+        vars(parameter).update(shard=shard, placeholder=placeholder, is_transposed=is_transposed)
         return parameter
 
     def unpack(self) -> Tensor:
         whole = self.shard.ranks.call(_gathered_weight, self.shard)
-        return whole.mT.contiguous() if self._is_transposed else whole
+        return whole.mT.contiguous() if self.is_transposed else whole
 
     @property
     def held_bytes(self) -> int:
@@ -49,7 +49,7 @@ class SplitParameter(LazyParameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """In a PEFT layer that is sent to the other ranks, it becomes theirs."""
-        return SplitParameter.of, (self.shard, self.shape, self._is_transposed)
+        return SplitParameter.of, (self.shard, self.shape, self.is_transposed)
 
 
 def shard_of(weight: Tensor) -> Shard | None:
@@ -81,7 +81,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
     The names are those of PyTorch's function.
     """
-    if not isinstance(weight, SplitParameter) or weight._is_transposed:
+    if not isinstance(weight, SplitParameter) or weight.is_transposed:
         return None
     out = weight.shard.ranks.call(_joint_product, weight.shard, input.detach())
     return out if bias is None else out + bias

@@ -41,6 +41,7 @@ class Scheduler:
         self.reused_tokens = 0
         self._source_tokens = source_tokens
         self._last_turns: dict[str, int] = {}
+        self._had_a_newcomer = False
         self._turn_numbers = count(1)
         self._free_slots = list(range(max_rows))
         self._step_tokens = step_tokens
@@ -155,8 +156,13 @@ class Scheduler:
         turns = Turns(self.waiting, batch.shares, self._last_turns)
         self._last_turns = {each: turn for each, turn in self._last_turns.items() if each in turns}
         blocked: list[Sequence] = []
+        under_way = set() if self._had_a_newcomer else set(+batch.shares.of_request)
+        self._had_a_newcomer = False
         while turns and batch.source_tokens < self._source_tokens:
             sequence = turns.next()
+            # Their prompts would delay a new request's first token. They never wait twice in a row.
+            if self._had_a_newcomer and sequence.request_id in under_way:
+                continue
             computing, edge = self._who_computes_its_prefix(sequence, batch)
             if computing:  # waiting saves that work, if the state after those blocks is kept too
                 computing.checkpoints.add(edge)
@@ -165,6 +171,7 @@ class Scheduler:
                 continue
             if self._try_to_start(sequence, batch):
                 self._last_turns[sequence.request_id] = next(self._turn_numbers)
+                self._had_a_newcomer |= bool(under_way) and sequence.request_id not in under_way
                 turns.again(sequence.request_id)
                 turns.outrank(sequence.priority)
                 for other in blocked:

@@ -140,7 +140,7 @@ class Sequence:
         self.is_long = len(self.tokens) > self._long_after
         self._sharing = sharing or Sharing()
         self._adapter_start = _last_match(prompt, adapter.invocation)
-        self._block_keys: list[bytes] = []
+        self.block_keys: list[bytes] = []
 
     @property
     def pending(self) -> int:
@@ -177,24 +177,24 @@ class Sequence:
         """Call it while it has no blocks, as each of the next three."""
         self.tokens = []
         self.checkpoints = set()
-        self._block_keys = []
+        self.block_keys = []
 
     def continue_from(self, parent: "Sequence") -> None:
         self.tokens = list(parent.tokens)
         self.computed = parent.computed
         self.is_long = parent.is_long
-        self._block_keys = list(parent._block_keys)
+        self.block_keys = list(parent.block_keys)
 
     def begin_again(self, prompt: list[int] | None = None) -> None:
         """With its prompt alone, or with another one."""
         self._prompt = prompt or self._prompt
         self.tokens = self._virtual + self._prompt
         self.has_branched = False
-        self._block_keys = []
+        self.block_keys = []
 
     def become_long(self) -> None:
         self.is_long = True
-        self._block_keys = []
+        self.block_keys = []
 
     def trim_draft(self) -> None:
         """Tokens past LongRoPE's limit need other keys than this step has."""
@@ -244,17 +244,17 @@ class Sequence:
 
     def block_key(self, index: int) -> bytes:
         """The name under which the prefix cache knows this sequence's full block `index`."""
-        while len(self._block_keys) <= index:
-            start = len(self._block_keys) * BLOCK_SIZE
+        while len(self.block_keys) <= index:
+            start = len(self.block_keys) * BLOCK_SIZE
             end = start + BLOCK_SIZE
             # The blocks before an aLoRA's invocation are the base's own, and are shared with it.
             digest = self.adapter_at(end - 1).digest
             scope = self._sharing.scope_of(end - self.adapter.virtual_tokens)
             images = [span.digest for span in overlapping(self.spans, start, end)]
             owner = (digest, self._switch_within(start, end), scope, self.is_long, images)
-            previous = self._block_keys[-1] if self._block_keys else b""
-            self._block_keys.append(chain_key(previous, owner, self.tokens[start:end]))
-        return self._block_keys[index]
+            previous = self.block_keys[-1] if self.block_keys else b""
+            self.block_keys.append(chain_key(previous, owner, self.tokens[start:end]))
+        return self.block_keys[index]
 
     def _source_chunk(self) -> Chunk:
         """It is never cut, since each of its tokens sees all the others."""

@@ -115,7 +115,7 @@ class Turns:
         heapq.heappush(self._heaps.setdefault((first.priority, first.key), []), request)
 
     def outrank(self, priority: int) -> None:
-        """A row of this priority has started. One that has let enough pass now has it too."""
+        """A row of this priority has started. One that has let enough pass is next, at that one."""
         for (lower, _), heap in list(self._heaps.items()):
             if lower <= priority or not heap:
                 continue
@@ -123,6 +123,7 @@ class Turns:
             first.outranked += 1
             if first.outranked >= MOST_OVERTAKEN:
                 first.priority = priority
+                first.overtaken = MOST_OVERTAKEN
                 self.again(heapq.heappop(heap).id)
 
     def _order(self, group: tuple[int, str]) -> tuple[object, ...]:

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from serve_app.errors import Fault, RequestError
 from serve_app.settings.server import Limits
 
-_BULK_SHARE = 0.5
-"""Requests get more than one place each only within this part of the queue."""
 _HELD_FOR_EACH_FREE = 3
 """A named key holds at most so many places for each that is free, so others always find some."""
 
@@ -34,13 +32,11 @@ class Queue:
         self.count(place.key, -place.held)
 
     def may_grow(self, place: "Place") -> bool:
-        of_a_key = _BULK_SHARE * self._limits.max_pending_rows / len(self._of_key)
-        of_a_request = min(of_a_key / self._bulk_requests[place.key], self._limits.rows_at_once)
-        return (
-            place.held + place.size <= of_a_request
-            and self._of_key[place.key] + place.size <= of_a_key
-            and self._has_room(place)
-        )
+        """Bulk work takes at most half of what the other keys leave, in equal parts."""
+        of_key = self._of_key[place.key]
+        room = (self._limits.max_pending_rows - self.rows + of_key) / 2
+        share = min(room / self._bulk_requests[place.key], self._limits.rows_at_once)
+        return place.held + place.size <= share and of_key + place.size <= room
 
     def count(self, key: str, change: int) -> None:
         self.rows += change

@@ -36,7 +36,7 @@ from serve_app.errors import RequestError
 def before(text):
     if "forbidden" in text:
         raise RequestError("That word is refused.")
-    return text.replace("ana@example.com", "someone")
+    return text.replace("ana@example.com", "one")
 """
 HIDDEN = ["chat:support-ticket", "support-ticket", "chat:support-dir", "chat:support-prod"]
 HIDDEN += ["rerank", "rerank:base", "chat", "chat:base", "broken"]
@@ -75,8 +75,7 @@ def site(tmp_path_factory, base, adapters, collector):
     ranker = encoders.save_classifier(root / "ranker", bert, labels=["score"])
     shutil.copytree(adapters["dora"], root / "adapters/support-dir")
     shutil.copytree(adapters["dora"], root / "new/third")
-    shutil.copytree(base, root / "broken")
-    (root / "broken/model.safetensors").write_bytes(b"damaged")
+    (root / "failing.py").write_text("import what_is_not_there")
     (root / "hooks.py").write_text(HOOKS)
 
     config = yaml.safe_load((ROOT / "configs/company.yaml").read_text())
@@ -88,11 +87,11 @@ def site(tmp_path_factory, base, adapters, collector):
         "adapter_dir": root / "adapters",
         "aliases": {"support-prod": "support-ticket", "sales-trial": "support-ticket"},
         "load_roots": root / "new",
-        "hooks": root / "hooks.py",
     }
-    models["embed"]["model"] = root / "embedder"
+    models["embed"] = {"model": root / "embedder", "hooks": root / "hooks.py"}
     models["rerank"]["model"] = root / "ranker"
-    models["broken"] = {"model": root / "broken", "autoscaling": {"min_replicas": 0}}
+    models["broken"] = {"model": base, "hooks": root / "failing.py"}
+    models["broken"]["autoscaling"] = {"min_replicas": 0}
     for name, key in args["keys"].items():
         key["sha256"] = digest_of(secret(name).encode())
     args["keys"]["thrifty"] = {"sha256": digest_of(b"secret-of-thrifty"), "tokens_per_minute": 20}
@@ -325,11 +324,13 @@ def test_a_trace_continues_the_callers(site, collector):
     assert "river" not in str(collector.spans)
 
 
-def test_a_hook_changes_or_refuses_a_text(site, references):
-    reply = complete(site, "support", "chat", "ask ana@example.com")
-    assert reply.choices[0].text == references["base"].text("ask someone", 6)
+def test_a_hook_changes_or_refuses_a_text(site):
+    embed = client(site, "support").embeddings.create
+    [found] = embed(model="embed", input="ask ana@example.com").data
+    expected = site.embedder.encode("ask one", normalize_embeddings=True)
+    assert found.embedding == pytest.approx(expected, abs=1e-4)
     with pytest.raises(openai.BadRequestError, match="That word is refused"):
-        complete(site, "support", "chat", "forbidden")
+        embed(model="embed", input="forbidden")
 
 
 def test_bulk_work_leaves_room_for_a_short_request(site):
@@ -361,7 +362,7 @@ def test_keys_change_without_a_restart(site):
 def test_a_broken_base_holds_up_no_other(site):
     with pytest.raises(httpx2.TimeoutException):
         http(site, "ops").post("/", json={"inputs": "a", "model": "broken"}, timeout=5)
-    wait_for(lambda: re.search("safetensors.*(damaged|cannot)", site.server.log), "its failure")
+    wait_for(lambda: "what_is_not_there" in site.server.log, "its failure")
     assert complete(site, "sales", "chat:sales-reply").choices[0].text
     assert httpx2.get(f"{site.server.url}/health").is_success
     assert "broken" in {each.id for each in client(site, "ops").models.list()}
