@@ -34,6 +34,7 @@ _MODULES = {
     "ranks": "ranks",
     "overload": "stress",
     "fairness": "fairness",
+    "start_up": "starting",
     "soak": "stress",
     "many_adapters": "stress",
     "affinity": "stress",

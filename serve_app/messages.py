@@ -579,6 +579,7 @@ class ModelInfo:
     reads_images: bool
     takes_tools: bool
     architecture: str
+    is_encoder_decoder: bool
     dtype: str
     quantization: str | None
     device: str

@@ -1,8 +1,6 @@
 """`peft-serve run`: download, start, say how to call it, and stop cleanly."""
 
-import json
 import os
-import shlex
 import signal
 import socket
 import time
@@ -14,12 +12,10 @@ from serve_app.files.locate import fetch
 from serve_app.files.preflight import check_files
 from serve_app.files.resolve import resolve
 from serve_app.findings import refuse_unless_allowed
-from serve_app.messages import ModelInfo
+from serve_app.serving.announcement import announcement
 from serve_app.serving.http.access import refuse_if_exposed
-from serve_app.serving.keys import needs_a_key
 from serve_app.settings import Settings
 from serve_app.settings.endpoint import parse_bases
-from serve_app.settings.server import KEY_VARIABLE
 
 
 class _Signals:
@@ -67,7 +63,8 @@ def serve_until_stopped(
             deployed.wait_until_ready(give_up=lambda: signals.count > 0)
             if signals.count == 0:
                 is_awake = not settings.handler and settings.autoscaling.min_replicas
-                _announce(deployed.url, settings, deployed.model_info(first) if is_awake else None)
+                info = deployed.model_info(first) if is_awake else None
+                out.print(plain(announcement(deployed.url, settings, info)), soft_wrap=True)
             while signals.count == 0:
                 time.sleep(0.2)
             err.print("Finishing the requests in flight. Press Ctrl-C again to stop now.")
@@ -101,33 +98,3 @@ def _download(settings: Settings) -> None:
         return
     for pin in dict.fromkeys((resolved.model, resolved.base, *resolved.adapters.values())):
         refuse_unless_allowed(fetch(pin).findings, settings.allow)
-
-
-def _announce(url: str, settings: Settings, info: ModelInfo | None) -> None:
-    text = "Hello, my order has not arrived."
-    body: dict[str, Any] = {"inputs": text, "parameters": {"max_new_tokens": 40}}
-    lines = []
-    if info:
-        lines.append(f"{info.base_model}: {info.engine} engine, {info.dtype}, on {info.device}")
-        lines += [
-            f"  {each.name}: {each.method}, {each.tensors_applied} of {each.tensors_saved} tensors"
-            for each in info.adapters
-        ]
-        if len(info.prompt_fields) > 1:
-            body["inputs"] = dict.fromkeys(info.prompt_fields, text)
-        if info.task == "rerank":
-            body = {"query": "Where is my order?", "texts": [text, "The sky is blue."]}
-        elif info.task == "extract":
-            body = {"inputs": {"question": "What is missing?", "context": text}}
-        elif info.task != "generate":
-            del body["parameters"]
-        elif info.expects_chat:
-            body["inputs"] = [{"role": "user", "content": text}]
-    key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if needs_a_key(settings) else ""
-    sent = f"-d {shlex.quote(json.dumps(body))}"
-    if info and info.task == "transcribe":
-        sent = "--data-binary @speech.wav"
-    lines += [f"Serving at {url}/", f"  curl {url}/{key} {sent}"]
-    if not settings.handler:
-        lines.append(f"  or open {url}/playground")
-    out.print(plain("\n".join(lines)), soft_wrap=True)

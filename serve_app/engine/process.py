@@ -14,6 +14,7 @@ A few such effects must stand beside their cause:
 import ctypes
 import gc
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -51,6 +52,11 @@ def prepare_for_gpus() -> None:
     on_the_card = users[0] if users else "expandable_segments:True"
     settings = ",".join(filter(None, (_PINNED_MEMORY, on_the_card)))  # the last of a key wins
     set_allocator_settings(settings)
+
+
+def quieten_bitsandbytes() -> None:
+    """PEFT imports it for any adapter, and it then warns of a CPU kernel that we do not need."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def register_attention(name: str, function: Callable[..., object]) -> None:

@@ -89,6 +89,7 @@ class Detokenized(TypedDict):
 class Info(ModelInfo):
     base: str | None
     """Its name under `models`, where there are several."""
+    text_as_chat: bool
     version: str
     max_concurrent_requests: int
     max_client_batch_size: int
@@ -104,6 +105,7 @@ def server_info(
     return Info(
         **vars(info),
         base=base,
+        text_as_chat=settings.text_as_chat,
         version=__version__,
         max_concurrent_requests=settings.limits.max_pending_rows,
         max_client_batch_size=settings.limits.max_rows_per_request,

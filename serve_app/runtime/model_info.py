@@ -32,6 +32,7 @@ def model_info(
         reads_images=bool(default.text_config.images),
         takes_tools=bool(default.text_config.turns.tools),
         architecture=type(base).__name__,
+        is_encoder_decoder=base.config.is_encoder_decoder,
         dtype=str(base.dtype).removeprefix("torch."),
         quantization=model.base.quantization,
         device=str(base.device),

@@ -18,6 +18,7 @@ from serve_app.base.split.loading import SplitPlan
 from serve_app.engine.assembly import Engines
 from serve_app.engine.first_pass import NotFiniteError, first_logits, sample_tokens
 from serve_app.engine.options import EngineOptions
+from serve_app.engine.process import quieten_bitsandbytes
 from serve_app.errors import LoadError
 from serve_app.files.locate import Artifact, fetch, fetch_side_files
 from serve_app.files.resolve import Resolved
@@ -53,6 +54,7 @@ class ServedModel:
             logger.info("Serving %s of %s.", self.artifact.checkpoint, self.artifact.name)
 
         logger.info("Loading the weights of %s.", base_artifact.name)
+        quieten_bitsandbytes()
         plan = start_ranks(leader, settings, base_artifact, gpus)
         self.base = _load_base(base_artifact, gpus, settings, plan)
         model = self.base.model

@@ -1,24 +1,26 @@
 """The Ingress deployment: it parses payloads, and groups concurrent rows with `@serve.batch`."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 
-from serve_app.errors import SettingsError
+from serve_app.errors import RequestError, SettingsError
 from serve_app.files.image_urls import with_images_fetched
 from serve_app.messages import RowSpec
 from serve_app.protocols.dialect import Exchange
 from serve_app.serving import handle_calls
+from serve_app.serving.announcement import announcement, url_of
 from serve_app.serving.base import Base, BoundBase
 from serve_app.serving.body_limits import publish_body_limit
 from serve_app.serving.http.access import refuse_if_exposed
 from serve_app.serving.http.routes import make_app
-from serve_app.serving.keys import Key, Keyring
+from serve_app.serving.keys import ALL_RIGHTS, Key, Keyring
 from serve_app.serving.observe.accounting import Account, Books
 from serve_app.serving.observe.logs import starting_up
 from serve_app.serving.observe.metrics import Snapshot
@@ -26,6 +28,7 @@ from serve_app.serving.observe.scrape import Scraper
 from serve_app.serving.ray_private import serve_client
 from serve_app.serving.routing import Bases
 from serve_app.serving.wire.job import Enqueue, Job
+from serve_app.serving.wire.link import REPLICA_ERRORS
 from serve_app.serving.wire.messages import INGRESS
 from serve_app.settings.endpoint import keys_with_user_config
 
@@ -125,7 +128,23 @@ class Ingress:
                 raise error.with_traceback(None) from None
             self._update_error = str(error)
             logger.error("`user_config` is refused, and the keys stay as they are. %s", error)
+        if not self._has_started:
+            first = self.bases.all[0]
+            first.link.spawn(self._announce(first))
         self._has_started = True
+
+    async def _announce(self, base: Base) -> None:
+        """For `serve run`, which itself says only that the config was submitted."""
+        with suppress(RequestError, *REPLICA_ERRORS):
+            url = await asyncio.to_thread(_url_in_the_config)
+            if url is None:
+                return
+            settings = base.settings
+            will_run = settings.autoscaling.min_replicas and not settings.handler
+            while will_run and not await base.health.has_replicas():
+                await asyncio.sleep(1)
+            info = await base.info_if_awake(ALL_RIGHTS) if will_run else None
+            logger.info("Ready.\n%s", announcement(url, settings, info))
 
     async def update_outcome(self) -> str | None:
         """Why the latest `user_config` was refused, if it was."""
@@ -141,6 +160,16 @@ class Ingress:
         """Serve calls this once the last request has ended."""
         if hasattr(self, "books"):
             self.books.close()
+
+
+def _url_in_the_config() -> str | None:
+    client = serve_client()
+    application = client.get_serve_details()["applications"].get(
+        serve.get_replica_context().app_name
+    )
+    if not (application and application.get("deployed_app_config") and application["route_prefix"]):
+        return None
+    return url_of(client.http_config.host, client.http_config.port, application["route_prefix"])
 
 
 def listening_host() -> str | None:

@@ -4,7 +4,6 @@ All that it knows is in its folder. So when it is gone, whoever asks next starts
 """
 
 import hashlib
-import threading
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -15,8 +14,8 @@ from ray import serve
 from ray.exceptions import RayActorError, RayError
 
 from serve_app.errors import PassingError, PeftServeError, summary
-from serve_app.registry.link import RegistryLink, scratch_state
-from serve_app.registry.state_dir import StateDir, state_place
+from serve_app.registry.link import RegistryLink
+from serve_app.registry.service import RegistryActor
 from serve_app.registry.writer import Registry
 from serve_app.settings import Settings
 
@@ -44,29 +43,6 @@ def link_to_registry(settings: Settings, address: RegistryAddress) -> RegistryLi
     place = (settings.state_dir, application, address.base) if settings.takes_changes else None
     remote = _RemoteRegistry(place, address.release_id)
     return RegistryLink(cast(Registry, remote), address.release_id)
-
-
-class _RegistryActor:
-    def __init__(self, place: tuple[str | None, str, str] | None, release_id: str) -> None:
-        self._place = place
-        self._release_id = release_id
-        self._registry: Registry | None = None
-        self._opening = threading.Lock()
-
-    def call(self, method: str, *arguments: object) -> Any:
-        """Our errors are returned, so that they reach the caller as they are."""
-        try:
-            return getattr(self._opened(), method)(*arguments)
-        except PeftServeError as error:
-            return error
-
-    def _opened(self) -> Registry:
-        with self._opening:
-            if self._registry is None and self._place:
-                self._registry = Registry(StateDir(state_place(*self._place)))
-            elif self._registry is None:
-                self._registry = Registry(scratch_state(self._release_id))
-            return self._registry
 
 
 class _RemoteRegistry:
@@ -102,7 +78,7 @@ class _RemoteRegistry:
 
     def _find_or_start(self) -> Any:
         options = {"num_cpus": 0, "resources": _ON_THE_HEAD, "max_concurrency": _MOST_CALLS}
-        actor: Any = ray.remote(_RegistryActor)
+        actor: Any = ray.remote(RegistryActor)
         return actor.options(name=self._name, get_if_exists=True, **options).remote(
             *self._arguments
         )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence, Set
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -30,16 +30,13 @@ class Vocabulary:
         self._plain_token = lru_cache(_REMEMBERED_TOKENS)(self._make_token)
         self._decode_one = lru_cache(_REMEMBERED_TOKENS)(lambda i: self._decode([i], True))
         self._size = len(tokenizer)
-        spaced = tokenizer.encode("a .", add_special_tokens=False)
-        decode = partial(tokenizer.decode, spaced)
-        self._cleans_spaces = {
-            wanted: decode(clean_up_tokenization_spaces=wanted) != self._decode(spaced, False)
-            for wanted in (None, False, True)
-        }
+        self.cleans_spaces = cache(self._cleans_spaces)
 
-    def cleans_spaces(self, wanted: bool | None) -> bool:
+    def _cleans_spaces(self, wanted: bool | None) -> bool:
         """Whether `tokenizer.decode` would remove the spaces before punctuation."""
-        return bool(self._cleans_spaces[wanted])
+        spaced = self.tokenizer.encode("a .", add_special_tokens=False)
+        cleaned = self.tokenizer.decode(spaced, clean_up_tokenization_spaces=wanted)
+        return bool(cleaned != self._decode(spaced, False))
 
     def decode(self, ids: Sequence[int], keep: Set[int] = frozenset()) -> str:
         """Special tokens are left out, except those in `keep`."""

@@ -15,6 +15,7 @@ from ray import serve
 
 from serve_app.errors import LoadError, PeftServeError, SettingsError, listed, summary
 from serve_app.messages import ModelInfo
+from serve_app.serving.announcement import url_of
 from serve_app.serving.application import build
 from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT, controller_options
 from serve_app.serving.driver.logs import LOGGING, silence_ray
@@ -156,9 +157,7 @@ def deploy(args: Mapping[str, Any], host: str, port: int, name: str, prefix: str
     except (serve.exceptions.RayServeException, ValueError) as error:
         raise PeftServeError(str(error).splitlines()[-1]) from None
     http = serve_client().http_config  # an existing cluster keeps its own address
-    shown = "127.0.0.1" if http.host in ("0.0.0.0", "::") else http.host
-    shown = f"[{shown}]" if ":" in shown else shown
-    return Deployed(name, f"http://{shown}:{http.port}{prefix.rstrip('/')}")
+    return Deployed(name, url_of(http.host, http.port, prefix))
 
 
 def find(name: str | None) -> Deployed:

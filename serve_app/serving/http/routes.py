@@ -9,6 +9,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
 from fastapi.security import APIKeyHeader, HTTPBearer
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -47,7 +48,7 @@ _KEY_HEADER = APIKeyHeader(name="x-api-key", scheme_name="x-api-key", auto_error
 
 
 def make_app(server: Server) -> FastAPI:
-    app = FastAPI(
+    app: FastAPI = FastAPIOffline(  # so that /docs needs no CDN
         title="peft-serve",
         version=__version__,
         redoc_url=None,

@@ -18,11 +18,13 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from playwright.sync_api import expect
 from sentence_transformers import SentenceTransformer
 
 from serve_app.protocols.exchanges import ROW_ROUTES
 from serve_app.serving.keys import digest_of
 from tests.support import ROOT, encoders, speech
+from tests.support.browser import launched, needs_chromium, phones_page
 from tests.support.encoders import TEXTS
 from tests.support.http import at_once
 from tests.support.metrics import scrape
@@ -341,6 +343,21 @@ def test_bulk_work_leaves_room_for_a_short_request(site):
         lambda each: session.post("/v1/embeddings", json={"model": "embed", "input": each}), asked
     )
     assert Counter(each.status_code for each in replies) == {200: 16}
+
+
+@needs_chromium
+def test_the_playground_chooses_among_a_keys_bases(site):
+    with launched() as browser, phones_page(browser, site.server.url) as page:
+        page.goto(f"{site.server.url}/playground")
+        page.get_by_label("API key").fill(secret("sales"))
+        page.keyboard.press("Enter")
+        expect(page.locator("#base option")).to_have_text(["chat", "embed"])
+        expect(page.locator("#models")).to_contain_text("sales-reply")
+        page.locator("#base").select_option("embed")
+        expect(page.locator("#models")).to_have_text("embedder")
+        page.get_by_label("Prompt").fill("one")
+        page.locator("#go").click()
+        expect(page.locator(".text")).to_contain_text("32 dimensions")
 
 
 def test_keys_change_without_a_restart(site):

@@ -151,7 +151,7 @@ def test_loaded_adapters_answer_while_the_registry_is_frozen_or_killed(
     load(http, "steady", root / "one").raise_for_status()
     for _ in range(8):  # so that both replicas have it
         answer(http, "steady")
-    [registry] = server.replicas("_RegistryActor")
+    [registry] = server.replicas("RegistryActor")
     registry.suspend()
     for _ in range(8):
         assert answer(http, "steady") == references["one"].tokens(PROMPT)

@@ -1,37 +1,28 @@
 import json
-import os
 import re
-import shutil
 import subprocess
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.serving.http.conftest import HOSTILE_NAME, KEY
-from tests.support import sight, tiny
+from tests.support import encoders, sight, speech, tiny
+from tests.support.browser import launched, needs_chromium, phones_page
 from tests.support.turns import TOOLS
 
-NAMES = ("chromium-headless-shell", "chromium", "chromium-browser")
-CHROMIUM = next(filter(None, map(shutil.which, NAMES)), None)
-pytestmark = pytest.mark.skipif(not (CHROMIUM or os.environ.get("CI")), reason="needs Chromium")
-expect.set_options(timeout=60_000)
+pytestmark = needs_chromium
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
+    with launched() as browser:
+        yield browser
 
 
 @pytest.fixture
 def page(browser, server):
-    page, problems = browser.new_page(viewport={"width": 340, "height": 700}), []
-    page.on("pageerror", problems.append)
-    page.on("dialog", problems.append)
-    page.on("request", lambda r: r.url.startswith(server.url) or problems.append(r.url))
-    yield page
-    page.close()
-    assert problems == []
+    with phones_page(browser, server.url) as page:
+        yield page
 
 
 def test_side_by_side_by_keyboard_with_a_curl_line_that_works(page, server, references):
@@ -236,9 +227,101 @@ def test_each_adapter_of_an_encoder_is_asked_as_its_task_needs(page, server):
     generate(page, "the river in the garden")
     names = page.locator("article h2").all_text_contents()
     texts = dict(zip(names, page.locator(".text").all_text_contents(), strict=True))
-    assert page.locator("article .error").all_text_contents() == [""] * 5
+    assert page.locator("article .error").all_text_contents() == [""] * 7
     for name in ("base", "embedder", "ranker"):
         assert set(re.findall(r"^(.*): ", texts[name], re.MULTILINE)) == {"a stone", "the river"}
     assert len(re.findall(r"^(O|B-X|I-X): 0\.", texts["labeller"], re.MULTILINE)) == 3
     assert ": X 0." in texts["tagger"]
+    for name, text in (("tagger", "the river in the garden\n"), ("reader", "a stone\nthe river\n")):
+        card = page.locator("article").nth(names.index(name))
+        assert card.locator(".marked").text_content() == text
+        assert card.locator("mark").count()
     expect(page.get_by_label("Temperature")).to_be_hidden()
+
+
+def test_a_cut_text_is_noted_and_own_labels_are_ranked(page, server):
+    page.goto(f"{server.url}/encoder/playground")
+    expect(page.get_by_label("Prompt")).to_be_focused()
+    for box in page.locator("#models input").all():
+        box.set_checked(box.get_attribute("value") == "embedder")
+    generate(page, encoders.TEXTS[1] * 3)
+    expect(page.locator(".cut")).to_have_text(re.compile(r"Only the first 64 of 1\d\d tokens"))
+    expect(page.locator(".text")).to_contain_text("32 dimensions")
+    page.get_by_role("checkbox", name="embedder").uncheck()
+    page.get_by_role("checkbox", name="entailer").check()
+    generate(page, "the river")
+    page.get_by_label("Labels of your own").fill("water, stone")
+    generate(page, "the river")
+    assert {each.split(":")[0] for each in page.locator(".bar").all_text_contents()} == {
+        "water",
+        "stone",
+    }
+
+
+def test_a_recording_gives_a_transcript_with_times(page, server, http, tmp_path):
+    (tmp_path / "a b.wav").write_bytes(speech.encoded(speech.sound(1.5)))
+    page.goto(f"{server.url}/hearing/playground")
+    page.get_by_label("Recording").set_input_files(tmp_path / "a b.wav")
+    page.locator("#go").click()
+    expect(page.locator("#answers")).to_have_attribute("aria-busy", "false")
+    curl = page.locator(".curl").last.text_content()
+    reply = subprocess.run(curl, shell=True, capture_output=True, check=True, cwd=tmp_path).stdout
+    first = json.loads(reply)["segments"][0]
+    shown = f"0:0{first['start']:.1f}\N{EN DASH}0:0{first['end']:.1f} {first['text'].strip()}"
+    assert shown in page.locator(".text").last.text_content()
+
+
+def test_beams_in_order_and_one_run_for_two_presses(page, server, http):
+    page.goto(f"{server.url}/playground")
+    page.get_by_label("Send as a chat").uncheck()
+    page.get_by_label("Beams").fill("3")
+    page.get_by_label("Prompt").fill("one")
+    page.locator("#go").press("Enter")
+    page.keyboard.press("Enter")
+    expect(page.locator("#answers")).to_have_attribute("aria-busy", "false")
+    body = {"inputs": "one", "model": "base", "max_new_tokens": 64, "details": True}
+    beams = http.post("/", json=body | {"num_beams": 3, "num_return_sequences": 3}).json()
+    lines = (
+        f"{n + 1}. ({e['details']['score']:.3f}) {e['generated_text']}\n"
+        for n, e in enumerate(beams)
+    )
+    assert page.locator(".text").first.text_content() == "".join(lines)
+
+
+def test_a_reload_keeps_the_form_and_a_blend_can_answer_alone(page, server):
+    page.goto(f"{server.url}/playground")
+    page.get_by_text("Blend", exact=True).click()
+    page.get_by_label("Weight of one").fill("0.7")
+    page.get_by_label("Weight of two").fill("-0.3")
+    page.get_by_label("Max new tokens").fill("1")
+    for box in page.locator("#models input").all():
+        box.uncheck()
+    page.reload()
+    generate(page, "one")
+    expect(page.locator("article h2")).to_have_text(["0.7 one \N{MINUS SIGN} 0.3 two"])
+    expect(page.locator(".stats")).to_contain_text(re.compile(r"\b1 token\b"))
+
+
+def test_a_key_with_curly_quotes_is_wrong(page, server):
+    page.goto(f"{server.url}/guarded/playground")
+    page.get_by_label("API key").fill(f"\N{LEFT DOUBLE QUOTATION MARK}{KEY}")
+    page.keyboard.press("Enter")
+    expect(page.locator("#problem")).to_have_text("That API key is wrong.")
+
+
+def test_a_wide_image_fits_and_can_be_removed(page, server, tmp_path):
+    sight.picture(1).resize((1600, 200)).save(tmp_path / "wide.png")
+    (tmp_path / "notes.txt").write_text("words")
+    page.goto(f"{server.url}/sighted/playground")
+    page.get_by_label("Images").set_input_files([tmp_path / "wide.png", tmp_path / "notes.txt"])
+    expect(page.locator("#problem")).to_contain_text("notes.txt is no image")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 340
+    page.get_by_role("button", name="Remove wide.png").click()
+    generate(page, "one")
+    assert "image_url" not in page.locator(".curl").text_content()
+
+
+@pytest.mark.parametrize("prefix", ["", "/encoder"])
+def test_the_api_page_needs_no_other_host(page, server, prefix):
+    page.goto(f"{server.url}{prefix}/docs")
+    expect(page.get_by_text("Embed texts", exact=True)).to_be_visible()

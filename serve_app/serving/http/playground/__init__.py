@@ -7,7 +7,7 @@ POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     "connect-src 'self'; img-src data:; frame-ancestors 'none'"
 )
-_SCRIPTS = ("requests.js", "cards.js", "form.js")
+_SCRIPTS = ("requests.js", "views.js", "tasks.js", "cards.js", "fields.js", "form.js")
 
 
 def page() -> str:
