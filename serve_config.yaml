@@ -3,9 +3,8 @@ http_options:
   host: 127.0.0.1
   port: 8000
 
-logging_config: # Serve's own processes
-  log_level: WARNING
-  enable_access_log: false
+logging_config:
+  enable_access_log: false # the ingress logs each request itself
 
 controller_options: # by default Serve wakes ten times a second, which slows a model on a CPU
   runtime_env:
@@ -13,7 +12,9 @@ controller_options: # by default Serve wakes ten times a second, which slows a m
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
       RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "120" # on a busy machine, 5 kills a starting proxy
-      PYTHONWARNINGS: ignore:This API is deprecated # Serve's controller calls one of Ray's
+      # These two keep Serve's routine lines off the terminal.
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: serve_app.serving.quiet.quieten
+      PYTHONWARNINGS: ignore:This API is deprecated
       # Without this, Ray's proxy buffers a body of any size, and fails on an odd x-request-id.
       RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.serving.request_ids.proxy_middlewares
 
@@ -21,9 +22,6 @@ applications:
   - name: llm
     route_prefix: /
     import_path: serve_app:build
-    logging_config:
-      log_level: INFO
-      enable_access_log: false # the ingress logs each request itself
     args:
       model: HuggingFaceTB/SmolLM2-135M-Instruct # or the folder that your training saved
       adapters: # chosen per request by name; these two ship with the package

@@ -9,6 +9,7 @@ controller_options: # by default Serve wakes ten times a second, which slows a m
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
       RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "120"
       # Without this, Ray's proxy buffers a body of any size, and fails on an odd x-request-id.
+      RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH: serve_app.serving.quiet.quieten
       PYTHONWARNINGS: ignore:This API is deprecated
       RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: serve_app.serving.request_ids.proxy_middlewares
 

@@ -6,6 +6,7 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve_app.serving.body_limits import CutLongBodies
+from serve_app.serving.quiet import quieten
 
 _HEADER = b"x-request-id"
 
@@ -16,6 +17,7 @@ def safe_request_id(text: str) -> str:
 
 def proxy_middlewares() -> list[Middleware]:
     """Ray's proxy calls this when `controller_options` names it."""
+    quieten()
     return [Middleware(_with_safe_request_ids), Middleware(CutLongBodies)]
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT
 from tests.support import ROOT, tiny
-from tests.support.ray_server import BIN, free_port, running
+from tests.support.ray_server import BIN, free_port, running, wait_for
 
 pytestmark = pytest.mark.ray
 
@@ -86,6 +86,16 @@ def test_serves_processes_keep_the_pace_that_the_benchmark_gives_them(server):
     for title in ("ServeController", "ProxyActor", "llm:Ingress", "llm:Model"):
         [process] = server.replicas(f"::{title}") or server.replicas(title)
         assert process.environ().items() >= CONTROLLER_ENVIRONMENT.items(), title
+
+
+def test_the_start_is_quiet_and_ends_with_a_line_that_runs(server):
+    wait_for(lambda: "or open" in server.log, "the announcement")
+    start = server.log.partition("or open")[0]
+    assert "WARN" not in start.upper()
+    assert start.count("(ServeController") + start.count("(ProxyActor") <= 2
+    assert f"or open {server.url}/playground" in server.log
+    command = re.search(r"curl .*'", start)[0]
+    assert json.loads(subprocess.check_output(command, shell=True))[0]["generated_text"]
 
 
 def test_the_python_example(server, capsys):

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from serve_app.errors import Fault, PeftServeError, RequestError
 from serve_app.serving import ray_private
+from serve_app.serving.quiet import quieten
 from serve_app.serving.request_ids import safe_request_id
 
 
@@ -49,6 +50,7 @@ def outcome_of(error: RequestError) -> str:
 def starting_up() -> Iterator[None]:
     """Wraps a replica's loading."""
     _log_through_serve()
+    quieten()
     try:
         yield
     except PeftServeError as error:
