@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from serve_app.endpoint_handler import EndpointHandler
     from serve_app.serving.application import build
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["EndpointHandler", "build"]
 
 _HOMES = {"EndpointHandler": "serve_app.endpoint_handler", "build": "serve_app.serving.application"}

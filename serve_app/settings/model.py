@@ -76,8 +76,8 @@ class CatalogSettings(Section):
     """More names for adapters: `{prod: support-v2}`, or `{prod: {support-v2: 9, support-v3: 1}}`
     to split the requests. The alias `default` takes the requests that name no adapter."""
     load_roots: Annotated[list[Source], BeforeValidator(c.as_list)] = []
-    """Folders or buckets from under which `/v1/load_lora_adapter` may load. Without any, that
-    route, `/v1/aliases` and `/pause` are refused."""
+    """Folders or buckets from under which `/v1/load_lora_adapter` may load. Without any, it is
+    refused. So are `/v1/aliases` and `/pause`, unless a key has `admin`."""
     state_dir: Source | None = None
     """A folder on Ray's head node, or a bucket, that keeps what those routes have set. Unset, it
     is `peft-serve` under `$XDG_STATE_HOME`. Each application and base has a subfolder there."""

@@ -83,7 +83,8 @@ def test_the_dashboard_and_the_alerts_read_what_is_exported(http):
         *re.findall(r"(\w+)[=!]", used),
         *re.findall(r"\w+", " ".join(re.findall(r"by \(.*?\)", used))),
     }
-    assert labels - {"job", "by"} <= {*re.findall(r'(\w+)="', text)}
+    of_teams = {"base", "key"}  # test_company.py has these
+    assert labels - {"job", "by", *of_teams} <= {*re.findall(r'(\w+)="', text)}
 
 
 @needs_promtool
@@ -110,6 +111,7 @@ FAULTS = {  # each series' values when all is well, and when the alert is due
         'peft_serve_first_token_seconds_bucket{le="+Inf",': ("0+100", "0+100"),
     },
     "PeftServeUpdateRefused": {"peft_serve_update_failed{": ("0+0", "1+0")},
+    "PeftServeUsageUnwritten": {"peft_serve_usage_unwritten{": ("0+0", "4+0")},
     "PeftServeGpuMissing": {"peft_serve_gpus_missing{": ("0+0", "1+0")},
 }
 
