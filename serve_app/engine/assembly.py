@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -30,6 +31,7 @@ from serve_app.engine.padded.engine import PaddedEngine
 from serve_app.engine.padded.padding import longest_padded_row
 from serve_app.engine.probe.checks import LONG_CHUNK_ENDS, StartupProbe
 from serve_app.engine.process import release_freed_memory
+from serve_app.engine.proofs import Proof
 from serve_app.errors import LoadError, UnsupportedError
 from serve_app.messages import BASE_NAME
 
@@ -103,15 +105,23 @@ def continuous_engine(
     base: PreTrainedModel, options: EngineOptions, candidates: Sequence[MakeKernels] = ()
 ) -> ContinuousEngine:
     """On the first kernels that match PEFT. Raises UnsupportedError if none do."""
+    candidates = candidates or _candidates(base, options)
+    proof = None
+    if options.subject:
+        proof = Proof((options, _has_room_to_pack(base)), base.device)
+        with suppress(Exception):  # then the probe finds the cause
+            if found := proof.read():
+                model = _on_all_ranks(base, candidates[0])
+                return ContinuousEngine(model, options, f"{found} at an earlier start")
     try:
         probe = _make_probe(base, options)
     except Exception as error:
         raise UnsupportedError(reason_for(error)) from None
     reason = ""
-    for make_kernels in candidates or _candidates(base, options):
+    for make_kernels in candidates:
         attempt = partial(_checked_engine, base, options, make_kernels, probe)
         try:
-            return _try_twice_for_memory(base, attempt)
+            engine = _try_twice_for_memory(base, attempt)
         except Exception as error:
             if is_out_of_memory(error):
                 raise LoadError(
@@ -119,6 +129,10 @@ def continuous_engine(
                     "give it more memory."
                 ) from error
             reason = reason_for(error)
+        else:
+            if proof and make_kernels is candidates[0]:  # a fault may pass, so none is kept
+                proof.write(engine.reason)
+            return engine
         name = "plain PyTorch" if make_kernels is plain_kernels else "its tuned kernels"
         logger.warning("The continuous engine will not use %s, because %s.", name, reason)
         release_freed_memory()  # the failed candidate's
@@ -132,10 +146,13 @@ def plain_kernels(base: PreTrainedModel) -> Kernels:
 def cpu_kernels(base: PreTrainedModel) -> Kernels:
     from serve_app.engine.kernels.cpu.kernels import CpuKernels
 
+    is_alone = ranks_of(base).size == 1
+    return CpuKernels(base.dtype, packs=_has_room_to_pack(base), replays=is_alone)
+
+
+def _has_room_to_pack(base: PreTrainedModel) -> bool:
     copied = weight_bytes(base) - packed_bytes(base)  # packed weights move one at a time
-    ranks = ranks_of(base).size
-    has_room = available_bytes() > 2 * copied * ranks
-    return CpuKernels(base.dtype, packs=has_room, replays=ranks == 1)
+    return available_bytes() > 2 * copied * ranks_of(base).size
 
 
 def gpu_kernels(base: PreTrainedModel, graphs: bool = False) -> Kernels:
@@ -166,12 +183,17 @@ def _make_probe(base: PreTrainedModel, options: EngineOptions) -> StartupProbe:
 def _checked_engine(
     base: PreTrainedModel, options: EngineOptions, make_kernels: MakeKernels, probe: StartupProbe
 ) -> ContinuousEngine:
-    ranks = ranks_of(base)
-    model = ranks.mirror(_batched_model, base, make_kernels)
-    ranks.mirror(getattr, model, "modules")
+    model = _on_all_ranks(base, make_kernels)
     error = probe.check(model)
     reason = f"its logits match transformers + PEFT to {error:.1g} ({model.kernels.name})"
     return ContinuousEngine(model, options, reason)
+
+
+def _on_all_ranks(base: PreTrainedModel, make_kernels: MakeKernels) -> BatchedModel:
+    ranks = ranks_of(base)
+    model = ranks.mirror(_batched_model, base, make_kernels)
+    ranks.mirror(getattr, model, "modules")
+    return model
 
 
 def _batched_model(base: PreTrainedModel, make_kernels: MakeKernels) -> BatchedModel:

@@ -54,9 +54,14 @@ def prepare_for_gpus() -> None:
     set_allocator_settings(settings)
 
 
-def quieten_bitsandbytes() -> None:
-    """PEFT imports it for any adapter, and it then warns of a CPU kernel that we do not need."""
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+def import_bitsandbytes_meanwhile() -> None:
+    """PEFT imports it for any adapter, and it then waits for the hub, to ask for a CPU kernel.
+
+    Call it once the base is loaded, since loading changes torch's default dtype for a while.
+    """
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # we need none
+    if "bitsandbytes" not in sys.modules:
+        ThreadPoolExecutor(1, "import").submit(importlib.import_module, "bitsandbytes")
 
 
 def register_attention(name: str, function: Callable[..., object]) -> None:

@@ -73,7 +73,13 @@ class ModelHost:
         link.wait_for_the_table()
         artifact = files_of_model(resolved.model, link)
         self.model = on_a_passing_thread(
-            ServedModel, settings, resolved, artifact, gpus, self._ranks
+            ServedModel,
+            settings,
+            resolved,
+            artifact,
+            gpus,
+            self._ranks,
+            keeps_proofs=link.is_shared,
         )
         link.check_in(self.model.base.version, has_started=False)
         self.catalog = Catalog(settings, self.model, link)

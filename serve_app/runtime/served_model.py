@@ -18,7 +18,7 @@ from serve_app.base.split.loading import SplitPlan
 from serve_app.engine.assembly import Engines
 from serve_app.engine.first_pass import NotFiniteError, first_logits, sample_tokens
 from serve_app.engine.options import EngineOptions
-from serve_app.engine.process import quieten_bitsandbytes
+from serve_app.engine.process import import_bitsandbytes_meanwhile
 from serve_app.errors import LoadError
 from serve_app.files.locate import Artifact, fetch, fetch_side_files
 from serve_app.files.resolve import Resolved
@@ -43,7 +43,13 @@ class ServedModel:
     """Adapters load at once. Rows run after `start`, which gives the KV cache what is left."""
 
     def __init__(
-        self, settings: Settings, resolved: Resolved, artifact: Artifact, gpus: int, leader: Leader
+        self,
+        settings: Settings,
+        resolved: Resolved,
+        artifact: Artifact,
+        gpus: int,
+        leader: Leader,
+        keeps_proofs: bool = False,
     ) -> None:
         """`artifact` has the files of `model`."""
         self._settings = settings
@@ -54,9 +60,9 @@ class ServedModel:
             logger.info("Serving %s of %s.", self.artifact.checkpoint, self.artifact.name)
 
         logger.info("Loading the weights of %s.", base_artifact.name)
-        quieten_bitsandbytes()
         plan = start_ranks(leader, settings, base_artifact, gpus)
         self.base = _load_base(base_artifact, gpus, settings, plan)
+        import_bitsandbytes_meanwhile()
         model = self.base.model
         original = fetch(resolved.original) if resolved.original else None
         rescaling = Rescaling(self.base, resolved.base.location, original)
@@ -78,6 +84,9 @@ class ServedModel:
         if processor and gpus and keeps_room_for_images(settings):
             image_bytes = bytes_for_images(self.base, processor, self._options.context_length)
             self._options = replace(self._options, image_bytes=image_bytes)
+        if keeps_proofs and not settings.trust_remote_code:  # which could change unseen
+            subject = f"{self.base.version} {model.dtype} {gpus} {settings.model_dump_json()}"
+            self._options = replace(self._options, subject=subject)
         self.engines = Engines(model, self._options, settings.engine)
         self.loader = AdapterLoader(settings, self.base, self.engines, self.text_configs, rescaling)
         head = self.loader.heads.of_base
