@@ -11,12 +11,18 @@ from serve_app.settings import sections
 OPENING = """\
 # Settings
 
-These are the keys under `args` in a Serve config. `EndpointHandler` takes them as keyword
-arguments, and the `peft-serve` command as `--set KEY=VALUE`. `null` means the default. A *row* is
-one prompt and its answer; [the glossary](architecture.md#glossary) has the other words.
+Put these keys under `args` in a Serve config. `EndpointHandler` takes them as keyword arguments, and
+the `peft-serve` command as `--set KEY=VALUE`. Most deployments need only a few:
 
-[API](api.md#defaults) gives the order in which a request, `generation` and the model's
-own config apply.
+```yaml
+args:
+  model: ./my-finetune
+  num_gpus: 1
+  autoscaling: {min_replicas: 1, max_replicas: 4}
+```
+
+`null` means the default. A *row* is one prompt and its answer. [API](api.md#defaults) gives the
+order in which a request, `generation` and the model's own config apply.
 
 <!-- Written by scripts/settings_reference.py. -->
 """

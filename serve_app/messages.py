@@ -58,6 +58,8 @@ class Options:
     length_penalty: float | None = None
     early_stopping: bool | Literal["never"] | None = None
     num_return_sequences: int | None = None
+    is_one_of_several: bool | None = None
+    """Whether other rows sample the same prompt."""
     renormalize_logits: bool | None = None
     min_length: int | None = None
     bad_words_ids: Sequence[Sequence[int]] | None = None
@@ -113,7 +115,7 @@ class Options:
     align_to_words: bool | None = None
     language: str | None = None
     speech_task: Literal["transcribe", "translate"] | None = None
-    timestamps: Literal["segment", "word"] | None = None
+    timestamps: Literal["segment", "word", False] | None = None
     """`word` gives those of segments too."""
 
     @classmethod
@@ -465,20 +467,33 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Compiled:
-    """A row's grammar is ready, so it is not what brings its replica down, if anything does."""
+class Notice:
+    """News of a row that is no part of its answer."""
 
     row_id: str
 
 
+class Compiled(Notice):
+    """A row's grammar is ready, so it is not what brings its replica down, if anything does."""
+
+
+@dataclass(frozen=True)
+class Held(Notice):
+    """A hook is to see the answer first. What it has used so far counts, however it ends."""
+
+    start: Start | None
+    """With the first of them."""
+    tokens: int
+
+
 Output = Update | Pooled
-Event = Output | Failure | Compiled
+Event = Output | Failure | Notice
 
 
 def is_last(event: Event) -> bool:
     if isinstance(event, Update):
         return event.finish is not None and not event.has_next
-    return not isinstance(event, Compiled)
+    return not isinstance(event, Notice)
 
 
 @dataclass

@@ -55,6 +55,8 @@ def _read(file: Path, name: str | None) -> Configured:
             target[key] = (target.get(key) or {}) | (entries or {})
     if args.get("keys"):
         args["keys"] = {name: key for name, key in args["keys"].items() if key}
+        if not args["keys"]:
+            raise SettingsError(f"{file} revokes every key, which would leave the server open.")
     http = config.get("http_options") or {}
     return Configured(
         args, name, application.get("route_prefix"), http.get("host"), http.get("port")

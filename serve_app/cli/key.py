@@ -14,5 +14,5 @@ def print_new_key(name: str) -> None:
     entry = {"keys": {name: {"sha256": digest_of(key.encode()), "models": ["*"]}}}
     validated(ServerSettings, entry)
     print(f"The key, which is shown only now: {key}")
-    print("Its entry, for `args` or for the Ingress's `user_config`:")
+    print("Its entry goes under `args`. Once a key is there, others may go in `user_config`.")
     print(yaml.safe_dump(entry, sort_keys=False, default_flow_style=None), end="")

@@ -28,6 +28,8 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 _SAMPLES_PER_SECOND = 2 * 96_000  # of all channels, on average over `max_audio_s`
+_HIGHEST_RATE = 384_000  # the resampler's filter grows with it
+_MOST_BAD_PACKETS = 50
 _QUIET_SAMPLES = SAMPLE_RATE // 10
 _SEARCHED_SHARE = 0.2  # of a window, at its end
 
@@ -65,7 +67,7 @@ def decode(content: bytes, limits: Limits) -> Samples:
         with av.open(io.BytesIO(content), "r", options=_OPTIONS, metadata_errors="ignore") as file:
             if not file.streams.audio:
                 raise _refusal("it has no sound.")
-            for frame in _within_limits(file.decode(audio=0), limits):
+            for frame in _within_limits(_frames(file), limits):
                 pieces += resampler.resample(frame)
         pieces += resampler.resample(None)
     except (av.FFmpegError, ValueError):
@@ -99,11 +101,27 @@ def windows(samples: Samples, length: int) -> Iterator[slice]:
     yield slice(start, len(samples))
 
 
+def _frames(file: Any) -> Iterator[Any]:
+    """A few bad packets are passed over, as players do. Files that were joined have some."""
+    import av
+
+    bad_packets = 0
+    for packet in file.demux(audio=0):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            bad_packets += 1
+            if bad_packets > _MOST_BAD_PACKETS:
+                raise
+
+
 def _within_limits(frames: Iterator[Any], limits: Limits) -> Iterator[Any]:
     """A header can lie, so what is decoded is counted."""
     seconds = 0.0
     values = 0
     for frame in frames:
+        if frame.sample_rate > _HIGHEST_RATE:
+            raise _refusal(f"its sample rate is over {_HIGHEST_RATE} Hz.")
         seconds += frame.samples / max(frame.sample_rate, 1)
         values += frame.samples * frame.layout.nb_channels
         if seconds > limits.max_audio_s:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from serve_app.errors import RequestError
-from serve_app.messages import Compiled, Event, Failure, Output, Result, RowSpec, is_last
+from serve_app.messages import Event, Failure, Notice, Output, Result, RowSpec, is_last
 from serve_app.runtime.host import ModelHost
 
 Tag = TypeVar("Tag")
@@ -60,7 +60,7 @@ def complete_in_order(
                     del running[event.row_id]
                 if isinstance(event, Failure):
                     job.error = job.error or event.error
-                elif not isinstance(event, Compiled):
+                elif not isinstance(event, Notice):
                     job.outputs[event.row_id].append(event)
     finally:
         host.cancel(running)

@@ -30,6 +30,8 @@ class Exchange(ABC):
     requests: list[RowSpec]
     rows_per_prompt = 1
     """So many rows in a row have one prompt, which `usage` counts once."""
+    has_answers = True
+    """False if it only scores its prompts, so that `usage` counts no other token."""
     stream = False
     replies_in_text = False
     """Whether `reply` gives a plain text, which is then not written as JSON."""

@@ -204,6 +204,7 @@ class NativeExchange(Exchange):
                 raise RequestError(message, field="num_return_sequences")
             copies = answers_to_one_prompt(options, count, is_sampled=options.asks_to_sample)
             check_prompts(prompts, "num_return_sequences", settings, limits.rows_at_once, count)
+        self.rows_per_prompt = len(copies)
         self.requests = [parameters.row(one, each, task=task) for one in prompts for each in copies]
 
     def reply(self, results: Sequence[Result]) -> object:

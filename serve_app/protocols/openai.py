@@ -154,6 +154,7 @@ class CompletionExchange(_OpenAiExchange):
             options = replace(options, score_from=1)
         if self._is_echo_only:  # a row's first token carries its prompt's scores
             options = replace(options, max_new_tokens=1)
+            self.has_answers = False
         super().__init__(body, shapes.as_prompts(body.prompt), options, fallback, settings)
         self._offsets = [0] * self._answers
 

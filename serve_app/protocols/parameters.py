@@ -277,8 +277,9 @@ def answers_to_one_prompt(options: Options, count: int, is_sampled: bool) -> lis
     """A row for each sample, or one row that gives its best beams."""
     if count > 1 and ((options.num_beams or 1) > 1 or not is_sampled):
         return [replace(options, num_return_sequences=count)]
-    seeds = (None if options.seed is None else options.seed + i for i in range(count))
-    return [replace(options, seed=seed, num_return_sequences=None) for seed in seeds]
+    seeds = [None if options.seed is None else options.seed + i for i in range(count)]
+    options = replace(options, num_return_sequences=None, is_one_of_several=count > 1 or None)
+    return [replace(options, seed=seed) for seed in seeds]
 
 
 class _PixelRange(Payload):

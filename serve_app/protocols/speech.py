@@ -118,7 +118,7 @@ class RecognitionRequest(_SpeechParameters):
     harmless: ClassVar[Harmless] = always("options batch_size") | when([30], "chunk_length_s")
 
     inputs: _File
-    return_timestamps: bool | Literal["word"] = False
+    return_timestamps: bool | Literal["word"] | None = None
     speech_task: Literal["transcribe", "translate"] | None = aliases("task")
     stream: Literal[False] = False
 
@@ -137,7 +137,7 @@ class RecognitionExchange(Exchange):
                 ) from None
         body = RecognitionRequest.parse(given, settings)
         audio.check_size(body.inputs, settings.limits)
-        self._timestamps = {True: "segment", "word": "word"}.get(body.return_timestamps)
+        self._timestamps = "segment" if body.return_timestamps is True else body.return_timestamps
         options = body.options(timestamps=self._timestamps)
         speech = Audio(body.inputs, body.prompt or "")
         self.requests = [body.row(speech, options, task="transcribe")]

@@ -100,7 +100,9 @@ class TokensExchange(Exchange):
         completion = {key: value for key, value in asked.items() if key not in _ONLY_OF_VLLM}
         completion["prompt"] = body.token_ids
         # Trainers often name no length, and a rollout that is cut short teaches the wrong thing.
-        self.requests = CompletionExchange(completion, settings, TO_THE_END).requests
+        inner = CompletionExchange(completion, settings, TO_THE_END)
+        self.requests = inner.requests
+        self.rows_per_prompt = inner.rows_per_prompt
         self._id = body.request_id or uuid.uuid4().hex
 
     def reply(self, results: Sequence[Result]) -> TokensReply:

@@ -41,9 +41,12 @@ class Generation:
 
         The decoder has `taken` tokens before the answer.
         """
-        options = _with_its_length(loaded.text_config.defaults, taken)
+        counted = taken
+        if loaded.text_config.hears_speech:  # Whisper's `max_length` leaves its prompt out
+            counted = max(0, taken - (loaded.context_length // 2 - 1))
+        options = _with_its_length(loaded.text_config.defaults, counted)
         for layer in (self._defaults, spec.options):
-            options = _with_implications(layer, taken).over(options)
+            options = _with_implications(layer, counted).over(options)
         has_beams = (options.num_beams or 1) > 1
         # OpenAI's habit of sampling says nothing of beams.
         fallback = replace(spec.fallback, do_sample=None) if has_beams else spec.fallback
@@ -169,6 +172,12 @@ def _check_beams(spec: RowSpec, options: Options) -> None:
             f"num_return_sequences: {beams} beams cannot give {options.num_return_sequences} "
             "answers. Raise `num_beams`, or sample.",
             field="num_return_sequences",
+        )
+    if beams > 1 and options.is_one_of_several:
+        raise RequestError(
+            f"num_beams: this model searches with {beams} beams by default. For several answers, "
+            f"send `num_beams`: {beams} gives its best beams, and 1 gives samples.",
+            field="num_beams",
         )
     if beams > 1 and (spec.has_a_grammar or options.thinking_token_budget is not None):
         raise RequestError(

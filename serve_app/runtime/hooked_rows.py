@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Event, Failure, Output, Pooled, RowSpec, Update, is_last
+from serve_app.messages import Event, Failure, Held, Output, Pooled, RowSpec, Update, is_last
 from serve_app.runtime.hooks import Hooks
 from serve_app.runtime.tickets import Sink
 
@@ -55,8 +55,8 @@ class HookedRows:
         for spec in specs:
             try:
                 changed.append(self._hooks.before(spec))
-            except RequestError as error:
-                self._end(spec.id, [Failure(spec.id, error)])
+            except Exception as error:
+                self._end(spec.id, [Failure(spec.id, _for_the_client(error))])
         with self._lock:
             wanted = [spec for spec in changed if spec.id in self._open]
             for spec in wanted:
@@ -68,6 +68,8 @@ class HookedRows:
             row = self._open[event.row_id]
             if self._hooks.has_after and isinstance(event, Update | Pooled):
                 row.held.append(event)
+                tokens = len(row.held) if isinstance(event, Update) else 0
+                row.sink([Held(event.row_id, event.start, tokens)])
                 if is_last(event):
                     row.is_in_a_hook = True
                     _on_a_thread(self._after, event.row_id, row.held)
@@ -79,14 +81,20 @@ class HookedRows:
     def _after(self, row_id: str, outputs: list[Output]) -> None:
         try:
             self._end(row_id, self._hooks.after(outputs))
-        except RequestError as error:
-            self._end(row_id, [Failure(row_id, error, outputs[0].start)])
+        except Exception as error:
+            self._end(row_id, [Failure(row_id, _for_the_client(error), outputs[0].start)])
 
     def _end(self, row_id: str, events: Sequence[Event]) -> None:
         with self._lock:
             row = self._open.pop(row_id, None)
         if row:
             row.sink(list(events))
+
+
+def _for_the_client(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    return RequestError(f"The hooks could not be run: {type(error).__name__}.", Fault.GENERATION)
 
 
 def _on_a_thread(function: Callable[..., None], *arguments: object) -> None:

@@ -1,6 +1,7 @@
 """The operator's own functions: `before` for each text sent, and `after` for each answer."""
 
 import inspect
+import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +12,6 @@ from serve_app.files.python_file import import_file
 from serve_app.messages import (
     Audio,
     Chat,
-    Content,
     Extracted,
     Output,
     Pair,
@@ -20,6 +20,7 @@ from serve_app.messages import (
     RowSpec,
     Tagged,
     Token,
+    ToolCall,
     Transcript,
     Update,
 )
@@ -27,6 +28,7 @@ from serve_app.messages import (
 logger = logging.getLogger(__name__)
 
 _NAMES = ("before", "after")
+_NO_TEXT = ("role", "type", "tool_call_id", "reasoning_effort", "verbosity")
 
 
 class Hooks:
@@ -39,7 +41,9 @@ class Hooks:
     def before(self, spec: RowSpec) -> RowSpec:
         if "before" not in self._functions:
             return spec
-        return replace(spec, prompt=self._prompt(spec.prompt))
+        instruction = self._texts_in(spec.options.instruction, "before")
+        options = replace(spec.options, instruction=instruction)
+        return replace(spec, prompt=self._prompt(spec.prompt), options=options)
 
     def after(self, outputs: Sequence[Output]) -> list[Output]:
         """`outputs` are all those of one row."""
@@ -65,17 +69,45 @@ class Hooks:
             case Audio():
                 return replace(prompt, earlier_text=self._call("before", prompt.earlier_text))
             case Chat(messages):
-                changed = [{**each, "content": self._content(each["content"])} for each in messages]
-                return replace(prompt, messages=changed)
+                arguments = self._fields(prompt.template_arguments)
+                changed = list(map(self._fields, messages))
+                return replace(prompt, messages=changed, template_arguments=arguments)
         raise RequestError("This server's hooks read text, so send no token ids.", field="prompt")
 
-    def _content(self, content: Content) -> Content:
-        if isinstance(content, str):
-            return self._call("before", content)
-        return [
-            part | {"text": self._call("before", part["text"])} if part["type"] == "text" else part
-            for part in content
-        ]
+    def _fields(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A message, a part of one, or a template's arguments."""
+        changed = dict(values)
+        for key, value in values.items():
+            if key == "content" and not isinstance(value, str):
+                changed[key] = list(map(self._fields, value))
+            elif key == "tool_calls":
+                changed[key] = [
+                    each | {"function": self._function(each["function"])} for each in value
+                ]
+            elif key not in _NO_TEXT and not (key == "name" and values.get("role") == "tool"):
+                changed[key] = self._texts_in(value, "before")
+        return changed
+
+    def _function(self, function: Mapping[str, Any]) -> dict[str, Any]:
+        return {**function, "arguments": self._texts_in(function["arguments"], "before")}
+
+    def _texts_in(self, value: Any, hook: str) -> Any:
+        match value:
+            case str():
+                return self._call(hook, value)
+            case list():
+                return [self._texts_in(each, hook) for each in value]
+            case dict():
+                return {key: self._texts_in(each, hook) for key, each in value.items()}
+        return value
+
+    def _tool_call(self, call: ToolCall) -> ToolCall:
+        """The hook sees each text in the arguments, so that they stay JSON."""
+        arguments = json.loads(call.arguments)
+        changed = self._texts_in(arguments, "after")
+        if changed == arguments:
+            return call
+        return replace(call, arguments=json.dumps(changed, ensure_ascii=False))
 
     def _spans(self, spans: Sequence[Mapping[str, Any]], key: str) -> list[Mapping[str, Any]]:
         return [{**each, key: self._call("after", each[key])} for each in spans]
@@ -94,7 +126,7 @@ class Hooks:
             whole,
             text=self._call("after", whole.text),
             reasoning=self._call("after", whole.reasoning),
-            tool_calls=[replace(c, arguments=self._call("after", c.arguments)) for c in calls],
+            tool_calls=list(map(self._tool_call, calls)),
         )
         if changed == whole:
             return updates
@@ -128,8 +160,8 @@ class Hooks:
             return text
         try:
             changed = self._functions[name](text)
-        except RequestError:
-            raise
+        except RequestError as error:  # no other process could unpickle a class of the hook's own
+            raise RequestError(str(error), error.fault, error.field, error.code) from None
         except (Exception, SystemExit) as error:
             logger.error("The hook `%s` raised %s", name, for_the_log(error))
             message = f"The hook `{name}` raised {type(error).__name__}."

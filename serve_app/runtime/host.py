@@ -13,10 +13,10 @@ from serve_app.files.resolve import Resolved, resolve
 from serve_app.messages import (
     ANYONE,
     Access,
-    Compiled,
     Event,
     Failure,
     ModelInfo,
+    Notice,
     Output,
     Result,
     RowSpec,
@@ -120,7 +120,7 @@ class ModelHost:
                         raise event.error
                     if is_last(event):
                         unfinished.remove(event.row_id)
-                    if not isinstance(event, Compiled):
+                    if not isinstance(event, Notice):
                         yield event
         finally:
             self.cancel(unfinished)

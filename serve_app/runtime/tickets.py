@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from serve_app.engine.interface import Engine
 from serve_app.engine.tasks.row import Row
-from serve_app.messages import Compiled, Event, Failure, Pooled, RowSpec, Update, is_last
+from serve_app.messages import Event, Failure, Notice, Pooled, RowSpec, Update, is_last
 from serve_app.runtime.catalog.row_adapters import RowAdapters
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.parts import Parts, whole_id
@@ -91,7 +91,7 @@ class Tickets:
         ticket = None if event.row_id in self._open else self._open.get(whole_id(event.row_id))
         if not (ticket and ticket.parts and ticket.loaded):
             return [event]
-        if isinstance(event, Failure | Compiled):
+        if isinstance(event, Failure | Notice):
             return [replace(event, row_id=ticket.spec.id)]
         try:
             following = ticket.parts.take(event)

@@ -113,9 +113,11 @@ class Transcription(Parts):
         self._ear = ear
         self._generation = generation
         self._options = generation.options(self._spec, loaded, taken=1)
-        self._tokens = SpeechTokens(loaded.text_config)
-        self._language = self._tokens.language(self._options.language)
-        self._task = self._tokens.task(asked.speech_task)
+        self._tokens = SpeechTokens(loaded.text_config, self._options.language, asked.speech_task)
+        self._language = self._tokens.language
+        self._is_timed = bool(asked.timestamps)
+        if asked.timestamps is None:
+            self._is_timed = self._tokens.is_timed_by_default
         self._earlier = self._tokens.earlier(speech.earlier_text, loaded.context_length // 2 - 1)
         self._numbers = itertools.count()
         self._by_row: dict[str, _Window] = {}
@@ -171,19 +173,20 @@ class Transcription(Parts):
         self._begin_the_text(row, self._language)
 
     def _begin_the_text(self, row: Row, language: str) -> None:
-        is_timed = bool(self._options.timestamps)
-        opening = self._earlier + self._tokens.opening(language, self._task, is_timed)
+        opening = self._earlier + self._tokens.opening(language, self._is_timed)
         options = self._generation.options(self._spec, self._loaded, len(opening))
         options = replace(options, seed=self._options.seed)
-        rules = [self._tokens.timestamp_rules(len(opening))] if is_timed else []
+        rules = [self._tokens.timestamp_rules(len(opening))] if self._is_timed else []
         prompt = EncodedPrompt(opening, text="", is_chat=True)
         row.task = self._generation.task(self._spec, self._loaded, prompt, options, opening, rules)
         row.opening = opening
 
     def _rest_of(self, window: _Window) -> Iterator[Row]:
         """With timestamps, Whisper may stop early and expect another window from there."""
-        stopped_s = self._tokens.unfinished_from(window.answer)
-        if stopped_s and stopped_s < window.length_s - _LEAST_REST_S:
+        end, stopped_s = self._tokens.last_pair(window.answer) or (0, 0)
+        has_a_rest = 0 < stopped_s < window.length_s - _LEAST_REST_S
+        if has_a_rest and not self._tokens.is_closed(window.answer):
+            del window.updates[end:]  # an unfinished segment, which the next window hears again
             cut = window.samples.start + round(stopped_s * SAMPLE_RATE)
             rest = self._window(slice(cut, window.samples.stop))
             window.samples = slice(window.samples.start, cut)
@@ -193,7 +196,7 @@ class Transcription(Parts):
     def _alignment_of(self, window: _Window) -> Iterator[Row]:
         text = self._text_tokens(window)
         if self._options.timestamps == "word" and text:
-            opening = self._tokens.opening(self._language or "en", self._task, False)
+            opening = self._tokens.opening(self._language or "en", False)
             yield self._part(window, Align(len(text) + 1), opening + text)
         else:
             window.is_done = True
@@ -205,7 +208,7 @@ class Transcription(Parts):
         frames = max(1, round(window.length_s / SECONDS_PER_STEP))
         times = [round(window.start_s + time, 2) for time in token_times(weights[..., :frames])]
         tokenizer = self._loaded.text_config.vocabulary.tokenizer
-        spoken = "en" if self._task == "translate" else self._language or "en"
+        spoken = "en" if self._tokens.task == "translate" else self._language or "en"
         for word, places in whisper_words(
             tokenizer, self._text_tokens(window), language_name(spoken)
         ):
@@ -214,7 +217,7 @@ class Transcription(Parts):
     def _in_order(self) -> Iterator[Update]:
         """A window's last token waits until it is known whether anything follows."""
         for window in self._windows[self._unsent :]:
-            for update in window.updates[window.sent :]:
+            for update in window.updates[window.sent : self._settled(window)]:
                 if update.finish and not window.is_done:
                     return
                 is_first = not (self._unsent or window.sent)
@@ -229,6 +232,11 @@ class Transcription(Parts):
             if not window.is_done:
                 return
             self._unsent += 1
+
+    def _settled(self, window: _Window) -> int | None:
+        """What follows a pair of timestamps may yet be dropped."""
+        pair = None if window.is_done else self._tokens.last_pair(window.answer)
+        return pair[0] if pair else None
 
     def _transcript(self) -> Transcript:
         timed = self._windows if self._options.timestamps else []

@@ -78,16 +78,17 @@ class Ingress:
         """Hand a request's rows to `send_group`. Those left when the account ends are freed."""
         key = account.key
         account.base = base.name
-        account.rows_per_prompt = exchange.rows_per_prompt
+        account.exchange = exchange
         if key.budget:
             key.budget.refuse_if_spent()
         rows = [base.addressed(row, key) for row in exchange.requests]
         if self.books.traces:
             rows = [replace(row, is_traced=True) for row in rows]
-        beams = rows[0].options.num_beams or 1
+        beams = rows[0].options.num_beams or base.settings.generation.num_beams or 1
         place = account.held.enter_context(base.enter(key, len(rows), beams))
         if base.pauses:
             await base.pauses.wait_while_paused()
+            account.held.enter_context(base.pauses.under_way())
         rows = await with_images_fetched(rows, base.settings)
         retries = base.settings.limits.max_retries
         job = account.job = Job(account.name, rows, base.link, self._batchers[base], place, retries)
@@ -117,13 +118,14 @@ class Ingress:
 
     async def reconfigure(self, user_config: object, rank: object) -> None:
         """Change the keys, which restarts nothing. `rank` makes Serve pass on a null too."""
+        is_about_keys = isinstance(user_config, Mapping) and bool(user_config.get("keys"))
         try:
             bases = {base.name: base.settings for base in self.bases.all}
             self.keys.replace(keys_with_user_config(bases, user_config))
+            self.keys.is_locked |= is_about_keys
             self._update_error = None
         except SettingsError as error:
             # A new replica has no earlier keys to keep, and must not revive a revoked one.
-            is_about_keys = isinstance(user_config, Mapping) and "keys" in user_config
             if is_about_keys and not self._has_started:
                 raise error.with_traceback(None) from None
             self._update_error = str(error)

@@ -91,7 +91,7 @@ ALL_RIGHTS = Key()
 class Keyring:
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
-        self._is_locked = False
+        self.is_locked = False
         self._by_digest: dict[str, Key] = {}
         self.replace(settings.keys)
 
@@ -104,10 +104,10 @@ class Keyring:
             budget = self._budget(each.tokens_per_minute, budgets.get(name))
             key = Key(name, tuple(each.models), each.priority, each.admin, budget)
             self._by_digest |= dict.fromkeys(each.sha256, key)
-        self._is_locked |= bool(self._by_digest)
+        self.is_locked |= bool(self._by_digest)
 
     def identify(self, given: str | None) -> Key:
-        if not self._is_locked:
+        if not self.is_locked:
             return ALL_RIGHTS
         key = self._by_digest.get(digest_of((given or "").strip().encode("latin-1")))
         if key is None:

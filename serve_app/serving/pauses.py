@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
@@ -26,6 +27,7 @@ class Pauses:
         self._model = model
         self._health = health
         self._longest_s = longest_s
+        self._under_way = 0
 
     @property
     def is_paused(self) -> bool:
@@ -48,7 +50,18 @@ class Pauses:
                 raise RequestError("The server is shutting down.", Fault.UNAVAILABLE)
             await asyncio.sleep(_POLL_S)
 
+    @contextmanager
+    def under_way(self) -> Iterator[None]:
+        """For a request that no pause has held. Some of its rows may be at no replica yet."""
+        self._under_way += 1
+        try:
+            yield
+        finally:
+            self._under_way -= 1
+
     async def wait_until_idle(self) -> None:
+        while self._under_way:
+            await asyncio.sleep(_POLL_S)
         with suppress(*REPLICA_ERRORS):  # with no replica, no row runs
             while any(await self._model.broadcast("row_count").results_async()):
                 await asyncio.sleep(_POLL_S)

@@ -48,7 +48,7 @@ def _with_adapter(bases: list[Base], key: Key, name: str, may_be_new: bool) -> l
     if len(found) > 1:
         message = f"model: {_listed(found)} each have {name[:100]!r}. Write BASE:ADAPTER."
         raise RequestError(message, field="model")
-    if not (found or may_be_new):
+    if not found and (":" in name or not may_be_new):
         choices = [key.access(base.name).public(each) for base in bases for each in base.names(key)]
         raise unknown_adapter(name, choices)
     return found

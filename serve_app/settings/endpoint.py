@@ -95,6 +95,10 @@ def _check_keys(keys: Mapping[str, KeySettings], bases: Mapping[str, Settings]) 
         for digest in key.sha256:
             if owners.setdefault(digest, f"keys.{name}") != f"keys.{name}":
                 raise SettingsError(f"`keys.{name}` has the same hash as `{owners[digest]}`.")
+        if key.admin and "*" not in key.models:
+            raise SettingsError(
+                f"`keys.{name}`: an admin could load any weights, so remove `models`."
+            )
         if first.handler and (key.models != ["*"] or key.tokens_per_minute):
             raise SettingsError(f"`keys.{name}`: a `handler` has no names or tokens to limit.")
         _check_patterns(name, key.models, bases.keys())

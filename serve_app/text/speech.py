@@ -29,7 +29,8 @@ class TimedTokens:
 
 
 class SpeechTokens:
-    def __init__(self, config: TextConfig) -> None:
+    def __init__(self, config: TextConfig, language: str | None, task: str | None) -> None:
+        """Those two are the request's."""
         self._saved = saved = config.generation_config
         self._tokenizer = config.vocabulary.tokenizer
         added = config.vocabulary.added_ids
@@ -44,12 +45,21 @@ class SpeechTokens:
         if saved.get("is_multilingual") is not False:
             marks = {code: f"<|{code}|>" for code in LANGUAGES}
             self.languages = {code: added[mark] for code, mark in marks.items() if mark in added}
-        self._forced = [token for _, token in saved.get("forced_decoder_ids") or ()]
+        language = language or saved.get("language")
+        task = task or saved.get("task")
+        # As in transformers, naming either one sets the older `forced_decoder_ids` aside.
+        forced = [] if language or task else [id for _, id in saved.get("forced_decoder_ids") or ()]
+        forced_language = next((code for code, id in self.languages.items() if id in forced), None)
+        forced_task = next((name for name, id in self._tasks.items() if id in forced), None)
+        self.language = self._code_of(language or forced_language)
+        """None if it is to be detected."""
+        self.task: str | None = task or ("transcribe" if language else forced_task)
+        """With none, transformers leaves its token out."""
+        if task and (task not in self._tasks or (task == "translate" and not self.languages)):
+            raise RequestError(f"task: this model cannot {task[:40]}.", field="task")
+        self.is_timed_by_default = bool(saved.get("return_timestamps"))
 
-    def language(self, asked: str | None) -> str | None:
-        """Its code. None if neither the request nor the generation config has one."""
-        forced = (code for code, token in self.languages.items() if token in self._forced)
-        named = asked or self._saved.get("language") or next(forced, None)
+    def _code_of(self, named: str | None) -> str | None:
         if named is None:
             return None if self.languages else "en"
         plain = str(named).strip("<|>").lower()
@@ -60,17 +70,12 @@ class SpeechTokens:
             raise RequestError(f"{message} Give a code of ISO 639-1, such as en.", field="language")
         return code
 
-    def task(self, asked: str | None) -> str:
-        is_forced = self._tasks["translate"] in self._forced and bool(self.languages)
-        task: str = asked or self._saved.get("task") or ("translate" if is_forced else "transcribe")
-        if task not in self._tasks or (task == "translate" and not self.languages):
-            raise RequestError(f"task: this model cannot {task[:40]}.", field="task")
-        return task
-
-    def opening(self, language: str, task: str, with_timestamps: bool) -> list[int]:
+    def opening(self, language: str, with_timestamps: bool) -> list[int]:
         tokens = [self.start]
         if self.languages:
-            tokens += [self.languages[language], self._tasks[task] or 0]
+            tokens.append(self.languages[language])
+        if self.languages and self.task:
+            tokens.append(self._tasks[self.task] or 0)
         return tokens if with_timestamps else [*tokens, self._no_timestamps]
 
     def earlier(self, text: str, most_tokens: int) -> list[int]:
@@ -113,10 +118,18 @@ class SpeechTokens:
         if tokens:
             yield TimedTokens(start, None, tokens)
 
-    def unfinished_from(self, answer: Sequence[int]) -> float | None:
-        """Two timestamps at its end say that more is spoken, from that time on."""
-        times = [self.seconds(token) for token in answer if token != self._end][-2:]
-        return times[1] if len(times) == 2 and None not in times else None
+    def last_pair(self, answer: Sequence[int]) -> tuple[int, float] | None:
+        """Where the last two timestamps in a row end, and the first one's time."""
+        for end in range(len(answer), 1, -1):
+            first, second = map(self.seconds, answer[end - 2 : end])
+            if first is not None and second is not None:
+                return end, first
+        return None
+
+    def is_closed(self, answer: Sequence[int]) -> bool:
+        """A single timestamp at its end says that no more is spoken."""
+        tokens = [token for token in answer if token != self._end][-2:]
+        return [self.seconds(token) is not None for token in tokens] == [False, True]
 
 
 def language_name(code: str) -> str:

@@ -176,6 +176,19 @@ def test_the_methods_of_pefts_examples_on_an_encoder_decoder(tmp_path):
     assert padded == ["biases"]
 
 
+@pytest.mark.parametrize("engine", ["continuous", "padded"])
+def test_forced_tokens_win_over_every_other_rule(tmp_path, engine):
+    base = save_base(tmp_path, "bart", forced_eos_token_id=2)
+    exact = {"min_new_tokens": 5, "max_new_tokens": 5}
+    searches = [exact, exact | {"num_beams": 2}, exact | {"no_repeat_ngram_size": 1}]
+    with serving(base, engine=engine, batching={"max_running_rows": 4}) as handler:
+        assert_as_transformers(handler, {"base": tiny.Reference(base)}, searches)
+        forced = {"max_new_tokens": 2, "forced_bos_token_id": 7, "num_return_sequences": 2}
+        assert found(handler, "base", "one", forced | {"num_beams": 2})[0] == [[7, 2]] * 2
+        with pytest.raises(RequestError, match="at most 4 rows"):
+            found(handler, "base", "one", {"num_beams": 5})
+
+
 def test_a_generation_configs_beams_and_lengths(tmp_path):
     saved = {"num_beams": 3, "length_penalty": 2.0, "min_length": 7, "max_length": 12}
     base = save_base(tmp_path, "bart", forced_bos_token_id=1, forced_eos_token_id=2, **saved)
@@ -183,6 +196,8 @@ def test_a_generation_configs_beams_and_lengths(tmp_path):
     with serving(base) as handler:
         searches = [unset, unset | {"num_beams": 1}, unset | {"max_length": 9}]
         assert_as_transformers(handler, {"base": tiny.Reference(base)}, searches)
+        with pytest.raises(RequestError, match="3 beams by default"):
+            handler({"prompt": "one", "n": 2}, "/v1/completions")
 
 
 @pytest.fixture(scope="module")

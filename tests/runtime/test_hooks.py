@@ -3,6 +3,7 @@
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
@@ -10,7 +11,19 @@ from typer.testing import CliRunner
 from serve_app import EndpointHandler
 from serve_app.cli import app
 from serve_app.errors import LoadError, RequestError
-from serve_app.messages import Failure
+from serve_app.messages import (
+    Chat,
+    Failure,
+    Held,
+    Options,
+    RowSpec,
+    Start,
+    Token,
+    ToolCall,
+    Update,
+    is_last,
+)
+from serve_app.runtime.hooks import Hooks
 from tests.support.hosting import request
 from tests.support.ray_server import wait_for
 
@@ -20,11 +33,14 @@ from serve_app.errors import RequestError
 
 go_on = threading.Event()
 
+class Refused(RequestError):
+    pass
+
 def before(text):
     if text == "hang":
         go_on.wait()
     if text == "refuse":
-        raise RequestError("Not that.")
+        raise Refused("Not that.")
     if text == "fail":
         raise KeyError(text)
     return None if text == "forget" else text.replace("secret", "river")
@@ -90,9 +106,37 @@ def test_no_route_and_no_token_shows_what_was_changed(handler, references):
     ],
 )
 def test_refusals(handler, body, cause):
-    with pytest.raises(RequestError, match=cause):
+    with pytest.raises(RequestError, match=cause) as refused:
         handler(body, "/v1/completions")
+    assert type(refused.value) is RequestError  # which any process can unpickle
     assert handler.host.rows == 0
+
+
+def test_every_text_of_a_chat_is_seen_and_a_call_stays_json(hooks):
+    call = {
+        "id": "1",
+        "type": "function",
+        "function": {"name": "f", "arguments": {"a": ["secret"]}},
+    }
+    messages = [
+        {"role": "user", "name": "secret", "content": [{"type": "text", "text": "secret"}]},
+        {"role": "assistant", "content": "", "reasoning": "secret", "tool_calls": [call]},
+    ]
+    chat = Chat(messages, template_arguments={"documents": [{"text": "secret"}]})
+    with mock.patch.dict(sys.modules):
+        ours = Hooks(str(hooks))
+    spec = RowSpec(chat, Options(instruction="secret"))
+    assert str(ours.before(spec)) == str(spec).replace("secret", "river")
+    calls = [ToolCall("1", "f", '{"to": "ana", "n": 2}')]
+    last = Update("r", Token(5, ""), "", Start("m", 1, None), "eos_token", tool_calls=calls)
+    assert ours.after([last])[0].tool_calls[0].arguments == '{"to": "<3>", "n": 2}'
+
+
+def test_the_tokens_that_are_held_back_are_reported(handler):
+    events = []
+    handler.host.submit([request("the river", None, 6)], events.extend)
+    wait_for(lambda: events and is_last(events[-1]), "the answer")
+    assert [each.tokens for each in events if isinstance(each, Held)] == [1, 2, 3, 4, 5, 6]
 
 
 def test_hooks_that_hang_hold_up_nothing_else_and_can_be_left(handler):

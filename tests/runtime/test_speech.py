@@ -92,6 +92,31 @@ def test_the_language_is_detected_with_the_adapter_unless_that_names_one(handler
     assert recognize(handler, SAMPLES, adapter_id="german")["text"] == expected
 
 
+@pytest.mark.parametrize(
+    ("saved", "asked"),
+    [
+        ({"return_timestamps": True}, {}),
+        ({"return_timestamps": True}, {"return_timestamps": False}),
+        ({"max_length": 10}, {"max_new_tokens": None}),
+        ({"forced_decoder_ids": [[1, 259], [2, 262]]}, {}),
+        ({"forced_decoder_ids": [[1, 259], [2, 262]]}, {"language": "es"}),
+        ({"forced_decoder_ids": None}, {}),
+    ],
+    ids=str,
+)
+def test_a_generation_config_acts_as_in_transformers(tmp_path, saved, asked):
+    base = speech.save_whisper(tmp_path, **saved)
+    short = sound(0.5, 1)  # so that no window follows
+    expected = heard(speech.load(base), base, short, **asked)
+    with EndpointHandler(base, dtype="float32", num_gpus=GPUS) as handler:
+        assert recognize(handler, short, **SHORT | asked)["text"] == expected
+
+
+def test_files_that_were_joined_are_read_whole():
+    one = encoded(sound(1), "mp3")
+    assert len(audio.decode(one + one + bytes(range(256)) * 4, Limits())) >= 2 * RATE
+
+
 def test_a_prompt_goes_before_the_transcript(handler, trained):
     base, models = trained
     ids = hf.AutoTokenizer.from_pretrained(base).get_prompt_ids("Turin", return_tensors="pt")
@@ -179,11 +204,10 @@ def test_every_container_in_stereo_at_another_rate(container):
     )
 
 
-def forged_rate():
-    """A few kilobytes that claim to last for hours."""
+def forged_rate(rate):
     content = io.BytesIO()
     with wave.open(content, "wb") as file:
-        file.setparams((1, 2, 1, 0, "NONE", ""))
+        file.setparams((1, 2, rate, 0, "NONE", ""))
         file.writeframes(bytes(40_000))
     return content.getvalue()
 
@@ -195,7 +219,8 @@ def forged_rate():
         ({"file": b""}, "empty"),
         ({"file": encoded(SAMPLES)[:44]}, "no sound|damaged"),
         ({"file": b"ffconcat version 1.0\nfile other.wav\n"}, "damaged, or is not flac"),
-        ({"file": forged_rate()}, "lasts over 1800 s"),
+        ({"file": forged_rate(1)}, "lasts over 1800 s"),
+        ({"file": forged_rate(100_000_007)}, "sample rate is over"),
         ({"file": bytes(26_214_401)}, "over 26214400 bytes"),
         ({"language": "klingon"}, "no 'klingon'"),
         ({"timestamp_granularities": ["word"]}, "needs the response_format verbose_json"),

@@ -40,6 +40,7 @@ def test_the_top_gives_defaults_key_by_key():
         ({"models": {"a": {"modle": "x"}}}, "models.a.*Did you mean 'model'"),
         ({"models": {"a": {"model": "x", "auth": "none"}}}, "auth must be the same for all"),
         ({"keys": {"k": {"sha256": HASH, "models": "team-*"}}}, "matches no base"),
+        ({"keys": {"k": {"sha256": HASH, "models": "a", "admin": True}}}, "remove `models`"),
         ({"keys": {"k": {"sha256": HASH}, "l": {"sha256": HASH}}}, "has the same hash"),
         ({"keys": {"k": {"sha256": "ps-the-key-itself"}}}, "keys.k.sha256"),
     ],

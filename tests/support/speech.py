@@ -60,6 +60,7 @@ def save_whisper(folder, **generation):
         "begin_suppress_tokens": [end],
         # Only printable letters are left, so that texts can be compared.
         "suppress_tokens": [*range(94, 220), *range(221, 256), *(named[m] for m in marks[:-1])],
+        "forced_decoder_ids": [[1, None], [2, named["<|transcribe|>"]]],
         "max_length": 64,
     }
     model.generation_config = hf.GenerationConfig(**ids, **saved | generation)
@@ -113,18 +114,31 @@ def features(base, samples):
 
 def heard(model, base, samples, **options):
     """The text of Whisper's own `generate` for one window, and for what it leaves of that."""
-    options = {
-        "task": "transcribe",
-        "max_new_tokens": 12,
-        "force_unique_generate_call": True,
-    } | options
+    options = {"max_new_tokens": 12, "force_unique_generate_call": True} | options
     ids = model.generate(input_features=features(base, samples), **options)[0]
-    tokenizer = hf.AutoTokenizer.from_pretrained(base)
-    text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     config = model.generation_config
-    steps = ids[ids != config.eos_token_id][-2:] - config.no_timestamps_token_id - 1
-    stopped = int(steps[1]) * RATE // 50
-    if steps.min() >= 0 and 0 < stopped < len(samples) - RATE // 2:
+    first_time = config.no_timestamps_token_id + 1
+    segments, frames = model._retrieve_segment(
+        seek_sequence=ids[(ids < config.eos_token_id) | (ids >= first_time)],
+        seek_outputs=[None],
+        time_offset=torch.zeros(1),
+        timestamp_begin=first_time,
+        seek_num_frames=[0],
+        time_precision=0.02,
+        time_precision_features=0.01,
+        input_stride=2,
+        prev_idx=0,
+        idx=0,
+        return_token_timestamps=False,
+        decoder_input_ids=ids[:0],
+    )
+    stopped = frames * RATE // 100
+    rest = ""
+    if 0 < stopped < len(samples) - RATE // 2:
         language = next(mark for mark, token in config.lang_to_id.items() if token in ids)
-        text += heard(model, base, samples[stopped:], **options | {"language": language})
-    return text
+        rest = heard(model, base, samples[stopped:], **options | {"language": language})
+        ids = torch.cat([each["tokens"] for each in segments])
+    tokenizer = hf.AutoTokenizer.from_pretrained(base)
+    return (
+        tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False) + rest
+    )

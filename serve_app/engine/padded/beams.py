@@ -10,7 +10,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from serve_app.engine.padded.padding import plain_generate
 from serve_app.engine.tasks.beams import Beam, BeamSearch
 from serve_app.engine.tasks.row import Row
-from serve_app.errors import RequestError
+from serve_app.errors import Fault, RequestError
 from serve_app.messages import Event
 
 _Tokens = tuple[int, ...]
@@ -71,5 +71,9 @@ def search_with_generate(
     finished = []
     for ids, total in zip(output.sequences.tolist(), output.sequences_scores.tolist(), strict=True):
         openings = (tuple(ids[start:stop]) for stop in range(start + 1, len(ids) + 1))
-        finished.append((total, beams[next(each for each in openings if each in ended)]))
+        whole = next((each for each in openings if each in ended), None)
+        if whole:
+            finished.append((total, beams[whole]))
+    if not finished:
+        raise RequestError("No beam can go on, since every token is ruled out.", Fault.GENERATION)
     return task.finish(row, finished)

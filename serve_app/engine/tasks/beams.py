@@ -118,7 +118,8 @@ class BeamSearch(Task):
 
     def finish(self, row: Row, finished: Sequence[tuple[float, Beam]]) -> list[Event]:
         """The events of the best answers, one answer after another."""
-        wanted = finished[: self.options.num_return_sequences or 1]
+        count = self.options.num_return_sequences or 1
+        wanted = [*finished, *[finished[-1]] * count][:count]  # forced tokens may leave fewer
         events: list[Update] = []
         for place, (score, beam) in enumerate(wanted, 1):
             answer = replace(self._make_answer(), scores=self._first.scores)

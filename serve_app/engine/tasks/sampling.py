@@ -76,7 +76,7 @@ class Sampler:
         self.rules = list(rules)
         """Its copies share them."""
         if options.no_repeat_ngram_size:
-            self.rules.append(hf.NoRepeatNGramLogitsProcessor(options.no_repeat_ngram_size))
+            self.rules.insert(0, hf.NoRepeatNGramLogitsProcessor(options.no_repeat_ngram_size))
 
         self.repetition_penalty = options.repetition_penalty or 1
         self.has_penalties = bool(
@@ -130,16 +130,16 @@ class Sampler:
 
     def apply_rules(self, scores: Tensor, beams: Sequence["Sampler"]) -> None:
         """Rule tokens out in place. `scores` has a line for each of its row's `beams`."""
-        if self.rules:
+        is_too_short = self._generated < (self.options.min_new_tokens or 0)
+        if is_too_short and self._eos_ids and not self.constraint:
+            scores.index_fill_(1, upload(array("q", self._eos_ids), scores.device), -torch.inf)
+        if self.rules:  # last, so that a forced token wins
             lines = scores[:, : self._size]
             tokens = array("q", b"".join(beam.history.tobytes() for beam in beams))
             histories = upload(tokens, scores.device).view(len(beams), -1)
             for rule in self.rules:
                 lines = rule(histories, lines)
             scores[:, : self._size] = lines
-        is_too_short = self._generated < (self.options.min_new_tokens or 0)
-        if is_too_short and self._eos_ids and not self.constraint:
-            scores.index_fill_(1, upload(array("q", self._eos_ids), scores.device), -torch.inf)
 
     def apply_filters(self, scores: Tensor, row: int) -> None:
         for warper in self._filters:

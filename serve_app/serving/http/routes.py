@@ -34,7 +34,13 @@ from serve_app.serving.http.responses import (
     streamed_reply,
     whole_reply,
 )
-from serve_app.serving.http.server import Server, key_of, read_for_a_base, read_form, read_payload
+from serve_app.serving.http.server import (
+    Server,
+    key_of,
+    read_form,
+    read_payload,
+    with_the_urls_model,
+)
 from serve_app.serving.http.trainer_routes import trainer_routes
 from serve_app.serving.keys import needs_a_key
 from serve_app.serving.observe.accounting import Account
@@ -147,7 +153,7 @@ def _model_routes(server: Server) -> APIRouter:
             request: Request, account: Annotated[Account, _accounted(server)]
         ) -> Response:
             read = read_form if route.takes_a_form else read_payload
-            payload = await read(request, server.settings)
+            payload = with_the_urls_model(request, await read(request, server.settings))
             base = await server.bases.for_payload(account.key, payload)
             exchange = open_exchange(path, payload, base.settings)
             deadline_s = base.settings.limits.deadline_s
@@ -177,8 +183,8 @@ def _handler_routes(server: Server) -> APIRouter:
 
     @routes.post("/", dependencies=[_accounted(server)], **documented(NATIVE, Any, dict[str, Any]))
     async def call_the_handler(request: Request) -> Response:
-        payload, base = await read_for_a_base(server, request)
-        answer = await base.ask(key_of(request), "handle", payload)
+        payload = await read_payload(request, server.settings)
+        answer = await server.bases.all[0].ask(key_of(request), "handle", payload)
         return Response(answer, media_type="application/json")
 
     return routes

@@ -40,22 +40,23 @@ def key_of(request: Request) -> Key:
 
 
 async def read_for_a_base(server: Server, request: Request) -> tuple[dict[str, Any], Base]:
-    payload = await read_payload(request, server.settings)
+    payload = with_the_urls_model(request, await read_payload(request, server.settings))
     return payload, await server.bases.for_payload(key_of(request), payload)
 
 
 async def read_payload(request: Request, settings: Settings) -> dict[str, Any]:
-    """JSON, or a bare audio file whose parameters are in the URL.
-
-    The URL may always name the `model`, for clients that have no other place for it.
-    """
+    """JSON, or a bare audio file whose parameters are in the URL."""
     body = await _read_body(request, settings)
     if is_audio(body):
         return {**request.query_params, "inputs": body}
     limit = settings.limits.text_bytes
     if len(body) > limit and text_bytes(body) > limit:
         raise RequestError(f"The request has over {limit} bytes of text.", Fault.TOO_LARGE)
-    payload = parse_body(body)
+    return parse_body(body)
+
+
+def with_the_urls_model(request: Request, payload: dict[str, Any]) -> dict[str, Any]:
+    """Some clients have no other place for it."""
     named = request.query_params.get("model")
     if named and payload.setdefault("model", named) != named:
         raise RequestError("model: the URL and the body name different ones.", field="model")

@@ -14,7 +14,7 @@ from serve_app.serving.http.server import Server, key_of, read_payload
 from serve_app.serving.keys import Key
 from serve_app.serving.pauses import Pauses
 
-_OFF = "This route is off. Set `load_roots` on the server, or give a key `admin`, to turn it on."
+_OFF = "This route is off. Set `load_roots`, or a key with `admin`, under the server's `args`."
 
 
 def trainer_routes(server: Server) -> APIRouter:
@@ -29,13 +29,11 @@ def trainer_routes(server: Server) -> APIRouter:
 
     routes = APIRouter(dependencies=[Depends(for_admins)])
 
-    async def base_of(key: Key, *names: str) -> Base:
-        base = await server.bases.named(key, *names, may_be_new=True)
+    async def base_of(request: Request, *names: str) -> Base:
+        in_the_url = request.query_params.get("model")
+        base = await server.bases.named(key_of(request), in_the_url, *names, may_be_new=True)
         if base.pauses is None:
             raise RequestError(_OFF, Fault.FORBIDDEN)
-        for name in names:
-            if not key.access(base.name).allows(base.own_name(name)):
-                raise RequestError(f"This key may not use the name {name!r}.", Fault.FORBIDDEN)
         return base
 
     async def pauses_of(key: Key, model: str | None) -> list[Pauses]:
@@ -51,7 +49,7 @@ def trainer_routes(server: Server) -> APIRouter:
             """Once it returns, every replica answers that name with these weights."""
             body = training.LoadRequest.parse(await read_payload(request, settings), settings)
             key = key_of(request)
-            base = await base_of(key, body.lora_name)
+            base = await base_of(request, body.lora_name)
             replaces = replaces_by_default if body.load_inplace is None else body.load_inplace
             load = Load(base.own_name(body.lora_name), body.lora_path, replaces)
             version = await base.ask(key, "changes.load", load)
@@ -65,7 +63,7 @@ def trainer_routes(server: Server) -> APIRouter:
             """Stop serving that name. Its rows that are running finish."""
             body = training.UnloadRequest.parse(await read_payload(request, settings), settings)
             key = key_of(request)
-            base = await base_of(key, body.lora_name)
+            base = await base_of(request, body.lora_name)
             await base.ask(key, "changes.unload", base.own_name(body.lora_name))
             return json_response(f"Success: the adapter {body.lora_name!r} is unloaded.")
 
@@ -77,7 +75,7 @@ def trainer_routes(server: Server) -> APIRouter:
         """Once it returns, every replica splits that name's requests by these weights."""
         body = training.AliasRequest.parse(await read_payload(request, settings), settings)
         key = key_of(request)
-        base = await base_of(key, *body.adapters, name)
+        base = await base_of(request, *body.adapters, name)
         alias = base.own_name(name) if base.name else name
         weights = {base.own_name(side): each for side, each in body.weights_for(alias).items()}
         await base.ask(key, "changes.set_alias", alias, weights)
@@ -87,7 +85,7 @@ def trainer_routes(server: Server) -> APIRouter:
     async def delete_alias(name: str, request: Request) -> Response:
         """If the config has an alias of that name, it holds again."""
         key = key_of(request)
-        base = await base_of(key, name)
+        base = await base_of(request, name)
         await base.ask(key, "changes.delete_alias", base.own_name(name) if base.name else name)
         return json_response(f"Success: the alias {name!r} is deleted.")
 

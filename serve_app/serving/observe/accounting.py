@@ -11,6 +11,7 @@ from typing import Self
 from starlette.requests import ClientDisconnect
 
 from serve_app.errors import Fault, RequestError
+from serve_app.protocols.dialect import Exchange
 from serve_app.serving.keys import ALL_RIGHTS, Key
 from serve_app.serving.observe.logs import outcome_of
 from serve_app.serving.observe.metrics import RequestMetrics
@@ -60,7 +61,7 @@ class Account:
         self.name = name
         self.key = key
         self.base = ""
-        self.rows_per_prompt = 1
+        self.exchange: Exchange | None = None
         self.job: Job | None = None
         self.error: RequestError | None = None
         """For one that a stream reports itself, and so does not raise."""
@@ -114,15 +115,15 @@ class Account:
             outcome=outcome,
             seconds=self.seconds,
         )
-        if self.job is None:
+        if not (self.job and self.exchange):
             return record
         results = self.job.results()
-        prompt_tokens, completion_tokens = self.job.tokens_used(self.rows_per_prompt)
+        prompt_tokens, completion_tokens = self.job.tokens_used(self.exchange.rows_per_prompt)
         return replace(
             record,
-            start=results[0].start if results else self.job.failed_start,
+            start=self.job.first_start(),
             results=results,
             first_token_s=self.job.first_token_at - self._began,
             prompt_tokens=prompt_tokens,
-            completion_tokens=completion_tokens,
+            completion_tokens=completion_tokens if self.exchange.has_answers else 0,
         )

@@ -92,14 +92,15 @@ class RequestMetrics:
         adapter = self._label(record.start) if record.start else ("none", "none")
         who = (record.base, record.key, *adapter)
         self._requests.record(1, *who, record.outcome)
+        used = {"prompt": record.prompt_tokens, "generated": record.completion_tokens}
+        for kind, count in used.items():
+            if count:  # Ray refuses to add 0
+                self._tokens.record(count, *who, kind)
         if not record.results:
             return
-        self._tokens.record(record.prompt_tokens, *who, "prompt")
         self._first_token.record(record.first_token_s, *who)
         if record.outcome == "ok":
             self._whole.record(record.seconds, *who)
-        if record.completion_tokens:  # Ray refuses to add 0
-            self._tokens.record(record.completion_tokens, *who, "generated")
         longest = max(len(result.updates) for result in record.results)
         if longest > 1:
             self._per_token.record((record.seconds - record.first_token_s) / (longest - 1), *who)

@@ -63,6 +63,8 @@ class Model:
         self._metrics = LoadMetrics()
         self._received = self._received_when_sampled = 0
         self._updates = ThreadPoolExecutor(1, "update")
+        # So many that a hook which waits in one call holds up no other.
+        self._askers = ThreadPoolExecutor(settings.limits.max_pending_rows + 8, "ask")
         self._has_started = False
         self._num_gpus = num_gpus
         self._logged: set[str] = set()
@@ -116,7 +118,8 @@ class Model:
     async def ask(self, method: str, *arguments: object) -> object:
         """Call a method of the host, such as `changes.load`. A RequestError is returned."""
         try:
-            return await asyncio.to_thread(attrgetter(method)(self._host), *arguments)
+            call = self._askers.submit(attrgetter(method)(self._host), *arguments)
+            return await asyncio.wrap_future(call)
         except RequestError as error:
             return error
         except PassingError as error:

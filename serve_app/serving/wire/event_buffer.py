@@ -5,7 +5,7 @@ import math
 import threading
 import time
 
-from serve_app.messages import Event, RowSpec, Update, is_last
+from serve_app.messages import Event, Held, RowSpec, Update, is_last
 
 
 class EventBuffer:
@@ -54,4 +54,6 @@ class EventBuffer:
 
 
 def _may_wait(event: Event) -> bool:
+    if isinstance(event, Held):
+        return not event.start
     return isinstance(event, Update) and not (event.start or event.finish)

@@ -10,8 +10,9 @@ from functools import partial
 
 from serve_app.errors import Fault, RequestError
 from serve_app.messages import (
-    Compiled,
     Event,
+    Held,
+    Notice,
     Output,
     Pooled,
     Result,
@@ -37,6 +38,15 @@ class _Progress:
     taken: int = 0
     """How many of `outputs` the client has been given."""
     has_compiled: bool = False
+    start: Start | None = None
+    tokens: int = 0
+    """What its latest try has used. A hook may still be holding that text."""
+
+    def forget(self) -> None:
+        self.outputs = []
+        self.has_compiled = False
+        self.start = None
+        self.tokens = 0
 
     @property
     def may_be_compiling(self) -> bool:
@@ -56,7 +66,7 @@ class Job:
     ) -> None:
         self.group_size = 0
         self.first_token_at = 0.0
-        self.failed_start: Start | None = None
+        self._failed_start: Start | None = None
         self._name = name
         self._link = link
         self._enqueue = enqueue
@@ -74,7 +84,7 @@ class Job:
         self._place.empty()
         self._unsent = deque(self._rows)
         for row in self._rows:
-            row.outputs = []
+            row.forget()
         self._send_more()
 
     def started(self) -> bool:
@@ -104,16 +114,16 @@ class Job:
     def results(self) -> list[Result]:
         return Result.of_rows(row.outputs for row in self._rows)
 
+    def first_start(self) -> Start | None:
+        return next((row.start for row in self._rows if row.start), self._failed_start)
+
     def tokens_used(self, rows_per_prompt: int) -> tuple[int, int]:
         """Those of the prompts and of the answers, as `usage` counts them. No retry adds any."""
         prompts = {}
-        answers = 0
         for index, row in enumerate(self._rows):
-            if row.outputs and row.outputs[0].start:
-                prompts[index // rows_per_prompt] = row.outputs[0].start.prompt_tokens
-            if row.outputs and isinstance(row.outputs[0], Update):
-                answers += len(row.outputs)
-        return sum(prompts.values()), answers
+            if row.start:
+                prompts[index // rows_per_prompt] = row.start.prompt_tokens
+        return sum(prompts.values()), sum(row.tokens for row in self._rows)
 
     def close(self) -> None:
         self._link.abandon(row.spec.id for row in self._rows)
@@ -126,8 +136,7 @@ class Job:
     def _send(self, row: _Progress, delay_s: float = 0) -> None:
         """Each try has an id of its own, so that a late event of the last one is not mistaken."""
         row.spec = replace(row.spec, id=f"{self._name}/{uuid.uuid4().hex[:16]}")
-        row.outputs = []
-        row.has_compiled = False
+        row.forget()
         self._link.expect(row.spec, partial(self._receive, row))
         self._link.spawn(self._join_a_group(row.spec, delay_s))
 
@@ -138,13 +147,19 @@ class Job:
     def _receive(self, row: _Progress, event: Event | Lost) -> None:
         if isinstance(event, Update | Pooled):
             row.outputs.append(event)
+            row.start = row.start or event.start
+            if isinstance(event, Update):
+                row.tokens = max(row.tokens, len(row.outputs))
             self.first_token_at = self.first_token_at or time.monotonic()
             if is_last(event):
                 self._place.give_back()
                 self._send_more()
             if event.start:
                 self._keep_to_one_version(event.start.version)
-        elif isinstance(event, Compiled):
+        elif isinstance(event, Held):
+            row.start = row.start or event.start
+            row.tokens = event.tokens
+        elif isinstance(event, Notice):
             row.has_compiled = True
         elif event is Lost.WITH_A_WITHDRAWN_CALL:
             self._send(row)
@@ -174,7 +189,7 @@ class Job:
         self, row: _Progress, error: RequestError, start: Start | None = None
     ) -> None:
         if error.fault is not Fault.UNAVAILABLE or row.taken or not row.retries_left:
-            self.failed_start = self.failed_start or start
+            self._failed_start = self._failed_start or start
             self._fail(row, error)
             return
         row.retries_left -= 1

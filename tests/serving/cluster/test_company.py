@@ -246,7 +246,9 @@ def test_an_admin_loads_an_adapter_and_moves_an_alias(site, references):
         "chat:sales-new",
         references["dora"].text("the river", 6),
     )
-    ops.post("/pause?model=embed").raise_for_status()
+    assert ops.post("/v1/load_lora_adapter", json=load | {"lora_name": "chta:x"}).status_code == 404
+    ops.post("/load_lora_adapter?model=chat", json=load | {"lora_name": "x"}).raise_for_status()
+    ops.post("/pause?model=embed&mode=wait").raise_for_status()
     assert [ops.get(f"/info?model={each}").json()["paused"] for each in ("chat", "embed")] == [
         False,
         True,
@@ -289,10 +291,11 @@ def test_the_usage_log_adds_up_to_the_replies(site):
     replies = [
         streamed,
         complete(site, "support", "chat", ["one", "the river"], n=3, temperature=1, **marked),
+        complete(site, "support", "chat", echo=True, max_tokens=0, **marked),
         complete(site, "support", "chat", n=2, extra_body={"num_beams": 3}, **marked),
         client(site, "support").embeddings.create(model="embed", input=TEXTS, **marked),
     ]
-    wait_for(lambda: len(records()) == 4, "the records")
+    wait_for(lambda: len(records()) == 5, "the records")
     for record, reply in zip(records(), replies, strict=True):
         assert (record["key"], record["model"]) == ("support", reply.model)
         assert record["prompt_tokens"] == reply.usage.prompt_tokens
@@ -301,7 +304,7 @@ def test_the_usage_log_adds_up_to_the_replies(site):
     endless = {"stream": True, "max_tokens": 400, "extra_body": {"ignore_eos": True}}
     with complete(site, "support", "chat", **endless, **marked) as stream:
         next(stream)
-    wait_for(lambda: len(records()) == 5, "the record of a request that was cut off")
+    wait_for(lambda: len(records()) == 6, "the record of a request that was cut off")
     assert records()[-1]["completion_tokens"] > 0
     assert "river" not in str(records())
 
