@@ -13,11 +13,6 @@ _BEGIN = "<!-- Written by benchmarks/report.py. -->"
 _TABLE = re.compile(rf"(?<={re.escape(_BEGIN)}\n\n)(\|.*\n)*")
 _OURS = "peft-serve"
 _CHARTED = {_OURS: "#1f5fd1", "llama.cpp": "#9aa3b0"}
-_COLUMNS = {
-    "first_token_median_s": "First token, s",
-    "gap_median_s": "Gap, s",
-    "gap_99th_percentile_s": "99th percentile",
-}
 
 Results = dict[tuple[str, str, str], list[Figures]]
 """By model, workload and peer: the figures of each round."""
@@ -35,18 +30,19 @@ def latest() -> Results:
     return dict(sorted(results.items(), key=lambda item: groups.index(item[0][:2])))
 
 
-def _mean(rounds: list[Figures], name: str = "tokens_per_s") -> float:
-    return statistics.fmean(each[name] for each in rounds)
+def _mean(rounds: list[Figures]) -> float:
+    return statistics.fmean(each["tokens_per_s"] for each in rounds)
 
 
 def table(results: Results) -> str:
-    titles = ["Model", "Workload", "Server", "Tokens/s", "Rounds", *_COLUMNS.values()]
-    rows = [titles, ["---"] * len(titles)]
-    for (model, workload, peer), rounds in results.items():
-        speeds = ", ".join(f"{each['tokens_per_s']:.1f}" for each in rounds)
-        times = [f"{_mean(rounds, name):.2f}" for name in _COLUMNS]
+    """Tokens per second, with a column for each server."""
+    peers = list(dict.fromkeys(peer for *_, peer in results))
+    rows = [["Model", "Workload", *peers], ["---"] * (2 + len(peers))]
+    for model, workload in dict.fromkeys(key[:2] for key in results):
+        rounds = (results.get((model, workload, peer)) for peer in peers)
+        speeds = [f"{_mean(each):.1f}" if each else "" for each in rounds]
         short = model.removeprefix("SmolLM2-").removesuffix("-Instruct")
-        rows.append([short, f"`{workload}`", peer, f"**{_mean(rounds):.1f}**", speeds, *times])
+        rows.append([short, f"`{workload}`", *speeds])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

@@ -11,8 +11,8 @@ from serve_app.settings import sections
 OPENING = """\
 # Settings
 
-Put these keys under `args` in a Serve config. `EndpointHandler` takes them as keyword arguments, and
-the `peft-serve` command as `--set KEY=VALUE`. Most deployments need only a few:
+Put these keys under `args` in a Serve config. `EndpointHandler` takes them as keyword arguments,
+and the `peft-serve` command as `--set KEY=VALUE`. Most deployments need only a few:
 
 ```yaml
 args:
