@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import FastAPI
 from ray import serve
 
-from serve_app.errors import RequestError, SettingsError
+from serve_app.errors import SettingsError
 from serve_app.files.image_urls import with_images_fetched
 from serve_app.messages import RowSpec
 from serve_app.protocols.dialect import Exchange
@@ -20,7 +20,7 @@ from serve_app.serving.base import Base, BoundBase
 from serve_app.serving.body_limits import publish_body_limit
 from serve_app.serving.http.access import refuse_if_exposed
 from serve_app.serving.http.routes import make_app
-from serve_app.serving.keys import ALL_RIGHTS, Key, Keyring
+from serve_app.serving.keys import Key, Keyring
 from serve_app.serving.observe.accounting import Account, Books
 from serve_app.serving.observe.logs import starting_up
 from serve_app.serving.observe.metrics import Snapshot
@@ -137,15 +137,14 @@ class Ingress:
 
     async def _announce(self, base: Base) -> None:
         """For `serve run`, which itself says only that the config was submitted."""
-        with suppress(RequestError, *REPLICA_ERRORS):
+        with suppress(*REPLICA_ERRORS):
             url = await asyncio.to_thread(_url_in_the_config)
             if url is None:
                 return
             settings = base.settings
             will_run = settings.autoscaling.min_replicas and not settings.handler
-            while will_run and not await base.health.has_replicas():
-                await asyncio.sleep(1)
-            info = await base.info_if_awake(ALL_RIGHTS) if will_run else None
+            model: Any = base.model
+            info = await model.info.remote() if will_run else None  # it waits for a replica
             logger.info("Ready.\n%s", announcement(url, settings, info))
 
     async def update_outcome(self) -> str | None:

@@ -37,11 +37,6 @@ class Health:
             await self.replicas()
         return self.is_draining or self._is_being_deleted
 
-    async def has_replicas(self) -> bool:
-        with suppress(RequestError):
-            return await self.replicas() > 0
-        return False
-
     async def replicas(self) -> int:
         """How many are running. Raises if none is, unless the model has only scaled to zero."""
         self.refuse_if_draining()
