@@ -447,4 +447,4 @@ def test_the_kernels_compile_for_real_cards(tmp_path):
     command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert Counter(done.stdout.split()) == {"sm_75": 43, "sm_89": 44, "sm_90": 44}
+    assert Counter(done.stdout.split()) == {"sm_75": 45, "sm_89": 46, "sm_90": 46}

@@ -88,8 +88,8 @@ class Job:
         self._send_more()
 
     def started(self) -> bool:
-        """Once every row has a token, none can be refused any more."""
-        return all(row.outputs for row in self._rows)
+        """Whether each row that was sent has a token, and so cannot be refused any more."""
+        return all(row.outputs for row in self._rows[: len(self._rows) - len(self._unsent)])
 
     def finished(self) -> bool:
         return all(row.outputs and is_last(row.outputs[-1]) for row in self._rows)
@@ -177,9 +177,10 @@ class Job:
         self._changed.set()
 
     def _keep_to_one_version(self, version: str) -> None:
-        """If the adapter was replaced between two rows, all start again. None has been sent yet."""
+        """If the adapter changed between two rows, all start again, unless a stream has begun."""
         self._versions.add(version)
-        if len(self._versions) > 1 and self._restarts_left and not self._error:
+        may_restart = len(self._versions) > 1 and self._restarts_left and not self._error
+        if may_restart and not any(row.taken for row in self._rows):
             self._versions.clear()
             self._restarts_left -= 1
             self.close()

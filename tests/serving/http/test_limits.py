@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+from contextlib import ExitStack
 
 import httpx2
 import pytest
@@ -40,7 +41,11 @@ def test_every_route_with_data_needs_the_key(http, header):
 
 def test_a_full_queue_refuses_and_then_recovers(idle):
     body = {"prompt": "hi", "n": 4, "max_tokens": 90_000, "ignore_eos": True, "stream": True}
-    with idle.stream("POST", "/v1/completions", json=body):
+    with ExitStack() as streams:
+        # The first gets half of the queue for its four rows, and each other one a single place.
+        for pending in (2, 3, 4):
+            streams.enter_context(idle.stream("POST", "/v1/completions", json=body))
+            assert idle.get("/info").json()["pending_rows"] == pending
         native, v1 = idle.post("/", json=payload("hi")), idle.post("/v1/completions", json=body)
     assert (native.status_code, native.json()["error_type"]) == (429, "overloaded")
     assert (v1.status_code, v1.json()["error"]["type"]) == (429, "rate_limit_error")

@@ -36,7 +36,7 @@ OF_AN_ENCODER = {
     "/score": {"queries": "one", "documents": ["yes"], "model": "ranker"},
 }
 OTHERS = """/v1/models/{name} /classify /v1/rerank /v2/rerank /v1/score /pause /resume
-    /v1/aliases/{name}
+    /v1/aliases/{name} /v1/audio/transcriptions /v1/audio/translations
     /load_lora_adapter /unload_lora_adapter /v1/load_lora_adapter /v1/unload_lora_adapter""".split()
 
 

@@ -209,6 +209,7 @@ def test_an_image(page, server, sighted, tmp_path):
     picture = sight.picture(3)
     picture.save(tmp_path / "a.png")
     page.goto(f"{server.url}/sighted/playground")
+    expect(page.locator("#go")).to_be_visible()
     page.get_by_label("Images").set_input_files(tmp_path / "a.png")
     expect(page.get_by_alt_text("A chosen image")).to_be_visible()
     page.get_by_label("Max new tokens").fill("6")
@@ -261,6 +262,7 @@ def test_a_cut_text_is_noted_and_own_labels_are_ranked(page, server):
 def test_a_recording_gives_a_transcript_with_times(page, server, http, tmp_path):
     (tmp_path / "a b.wav").write_bytes(speech.encoded(speech.sound(1.5)))
     page.goto(f"{server.url}/hearing/playground")
+    expect(page.locator("#go")).to_be_visible()
     page.get_by_label("Recording").set_input_files(tmp_path / "a b.wav")
     page.locator("#go").click()
     expect(page.locator("#answers")).to_have_attribute("aria-busy", "false")
@@ -273,6 +275,7 @@ def test_a_recording_gives_a_transcript_with_times(page, server, http, tmp_path)
 
 def test_beams_in_order_and_one_run_for_two_presses(page, server, http):
     page.goto(f"{server.url}/playground")
+    expect(page.get_by_label("Prompt")).to_be_focused()
     page.get_by_label("Send as a chat").uncheck()
     page.get_by_label("Beams").fill("3")
     page.get_by_label("Prompt").fill("one")
@@ -313,6 +316,7 @@ def test_a_wide_image_fits_and_can_be_removed(page, server, tmp_path):
     sight.picture(1).resize((1600, 200)).save(tmp_path / "wide.png")
     (tmp_path / "notes.txt").write_text("words")
     page.goto(f"{server.url}/sighted/playground")
+    expect(page.locator("#go")).to_be_visible()
     page.get_by_label("Images").set_input_files([tmp_path / "wide.png", tmp_path / "notes.txt"])
     expect(page.locator("#problem")).to_contain_text("notes.txt is no image")
     assert page.evaluate("document.documentElement.scrollWidth") <= 340
