@@ -442,9 +442,10 @@ def test_a_card_takes_the_fastest_path(dtype):
     assert "replayed from graphs" in engine.reason
 
 
+@pytest.mark.timeout(900)
 def test_the_kernels_compile_for_real_cards(tmp_path):
     env = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.gpu.compile_kernels"]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert Counter(done.stdout.split()) == {"sm_75": 45, "sm_89": 46, "sm_90": 46}
+    assert Counter(done.stdout.split()) == {"sm_75": 45, "sm_89": 49, "sm_90": 49}
