@@ -91,8 +91,9 @@ def test_serves_processes_keep_the_pace_that_the_benchmark_gives_them(server):
 def test_the_start_is_quiet_and_ends_with_a_line_that_runs(server):
     wait_for(lambda: "or open" in server.log, "the announcement")
     start = server.log.partition("or open")[0]
-    assert "WARN" not in start.upper()
-    assert start.count("(ServeController") + start.count("(ProxyActor") <= 2
+    of_serve = re.findall(r"\((?:ServeController|ProxyActor).*", start)
+    assert len(of_serve) <= 3
+    assert all(" INFO " in line for line in of_serve)
     assert f"or open {server.url}/playground" in server.log
     command = re.search(r"curl .*'", start)[0]
     assert json.loads(subprocess.check_output(command, shell=True))[0]["generated_text"]

@@ -230,7 +230,7 @@ def test_a_wrong_update_is_reported_and_costs_nothing(site, canary, work, answer
         site.deploy(canary | {"aliases": {"prod": "support-v4"}})
         site.wait_for_both_replicas("`user_config` is refused")
         site.deploy(canary, "Ingress")
-        wait_for(lambda: "Put it under the deployment `Model`" in site.server.log, "the hint")
+        wait_for(lambda: "under the deployment `Model`" in site.server.log, "the hint")
     assert_each_is_its_adapters(replies, work, answers)
     info = site.http.get("/info").json()
     assert "no adapter named 'support-v4'" in info["update_error"]
