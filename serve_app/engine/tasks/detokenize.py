@@ -30,13 +30,13 @@ class Vocabulary:
         self._plain_token = lru_cache(_REMEMBERED_TOKENS)(self._make_token)
         self._decode_one = lru_cache(_REMEMBERED_TOKENS)(lambda i: self._decode([i], True))
         self._size = len(tokenizer)
+        self._spaced = tokenizer.encode("a .", add_special_tokens=False)
         self.cleans_spaces = cache(self._cleans_spaces)
 
     def _cleans_spaces(self, wanted: bool | None) -> bool:
         """Whether `tokenizer.decode` would remove the spaces before punctuation."""
-        spaced = self.tokenizer.encode("a .", add_special_tokens=False)
-        cleaned = self.tokenizer.decode(spaced, clean_up_tokenization_spaces=wanted)
-        return bool(cleaned != self._decode(spaced, False))
+        cleaned = self.tokenizer.decode(self._spaced, clean_up_tokenization_spaces=wanted)
+        return bool(cleaned != self._decode(self._spaced, False))
 
     def decode(self, ids: Sequence[int], keep: Set[int] = frozenset()) -> str:
         """Special tokens are left out, except those in `keep`."""
