@@ -12,11 +12,10 @@ import pytest
 import s3fs
 
 from serve_app.errors import Fault, LoadError, RequestError, SettingsError
-from serve_app.files import buckets, download_cache
+from serve_app.files import adapter_sources, buckets, download_cache
 from serve_app.files.locate import locate
 from serve_app.files.versions import content_version
 from serve_app.messages import Load
-from serve_app.runtime.catalog import sources
 from serve_app.settings import parse_settings
 from tests.support import tiny
 from tests.support.hosting import hosting, request, tokens
@@ -110,9 +109,9 @@ def test_a_folder_that_is_overwritten_is_served_anew(store, base, adapters, refe
 def test_after_an_idle_time_the_first_answer_is_already_current(
     store, base, adapters, references, monkeypatch
 ):
-    monkeypatch.setattr(sources, "_RELISTED_AFTER_S", 0)
-    monkeypatch.setattr(sources, "_STALE_AFTER_S", 0)
-    monkeypatch.setattr(sources, "_LISTING_AWAITED_S", 60)
+    monkeypatch.setattr(adapter_sources, "_RELISTED_AFTER_S", 0)
+    monkeypatch.setattr(adapter_sources, "_STALE_AFTER_S", 0)
+    monkeypatch.setattr(adapter_sources, "_LISTING_AWAITED_S", 60)
     folder = store.folder / "adapters" / "one"
     with hosting(base, adapter_dir="s3://models/adapters") as host:
         tokens(host, request(PROMPT, "one"))
