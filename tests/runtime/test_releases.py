@@ -15,7 +15,7 @@ from serve_app.files.locate import locate
 from serve_app.files.resolve import resolve
 from serve_app.files.versions import content_version
 from serve_app.messages import ANYONE, Caller
-from serve_app.protocols.model_cards import cards
+from serve_app.protocols import model_cards
 from serve_app.runtime.catalog import folders
 from serve_app.runtime.catalog.names import choose_side
 from serve_app.runtime.host import ModelHost
@@ -90,7 +90,7 @@ def test_aliases(base, adapters, references):
         payload = {"inputs": ["one"] * 4, "adapter_id": "canary", "max_new_tokens": 3}
         replies = [{row["generated_text"] for row in handler(payload)} for _ in range(40)]
         assert ({len(each) for each in replies}, len(set.union(*replies))) == ({1}, 2)
-        cards = {card["id"]: card for card in cards(host.info(), ANYONE, 0)}
+        cards = {card["id"]: card for card in model_cards.cards(host.info(), ANYONE, 0)}
     assert cards["prod"]["version"] == cards["one"]["version"] == version(adapters["one"])
     assert cards["bare"]["version"] == version(base)
     assert (cards["canary"]["version"], cards["canary"]["alias_of"]) == (
