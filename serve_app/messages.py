@@ -434,7 +434,7 @@ class Transcript:
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
-@dataclass(frozen=True)
+@dataclass  # a frozen one takes five times as long to make
 class Update:
     """One generated token. A row's `text` pieces join to its whole answer."""
 

@@ -8,7 +8,7 @@ from functools import partial
 from transformers import LogitsProcessor
 
 from serve_app.engine.tasks.beams import BeamSearch
-from serve_app.engine.tasks.detokenize import Detokenizer, SpaceCleaner, StopScanner
+from serve_app.engine.tasks.detokenize import SpaceCleaner, StopScanner
 from serve_app.engine.tasks.generate import Generate
 from serve_app.engine.tasks.row import Task
 from serve_app.engine.tasks.sampling import GREEDY_BELOW, Sampler
@@ -144,7 +144,7 @@ class Generation:
             eos_ids=eos_ids,
             vocabulary=vocabulary,
             # Text keeps the space between prompt and answer. A chat's new turn has none.
-            detokenizer=Detokenizer(vocabulary, () if prompt.is_chat else history, shown),
+            detokenizer=vocabulary.detokenizer(() if prompt.is_chat else history, shown),
             stops=StopScanner(stops, keep_stop_text),
             spaces=SpaceCleaner(vocabulary) if cleans else None,
             parser=checker,

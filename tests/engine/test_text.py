@@ -8,7 +8,7 @@ import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve_app.engine.tasks.detokenize import Detokenizer, StopScanner, Vocabulary
+from serve_app.engine.tasks.detokenize import StopScanner, Vocabulary
 from tests.support import tiny
 
 QUICK = settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -25,7 +25,7 @@ def vocabulary(kind):
 
 
 def stream(words, ids, context=()):
-    detokenizer = Detokenizer(words, context)
+    detokenizer = words.detokenizer(context)
     return [detokenizer.push(token) for token in ids] + [detokenizer.flush()]
 
 

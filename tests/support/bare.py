@@ -8,7 +8,7 @@ from serve_app.adapters.peft.lowering import lower, whole_model
 from serve_app.engine.assembly import continuous_engine
 from serve_app.engine.continuous.engine import ContinuousEngine
 from serve_app.engine.model.runner import BatchedModel
-from serve_app.engine.tasks.detokenize import Detokenizer, StopScanner, Vocabulary
+from serve_app.engine.tasks.detokenize import StopScanner, Vocabulary
 from serve_app.engine.tasks.generate import Generate
 from serve_app.engine.tasks.row import Row
 from serve_app.engine.tasks.sampling import Sampler
@@ -37,7 +37,7 @@ def make_row(adapter, prompt, count, **options):
         scores=PromptScores(prompt, options, _vocabulary()),
         eos_ids=frozenset(),
         vocabulary=_vocabulary(),
-        detokenizer=Detokenizer(_vocabulary()),
+        detokenizer=_vocabulary().detokenizer(),
         stops=StopScanner((), False),
     )
     start = Start("", len(prompt), None)

@@ -71,6 +71,11 @@ class CacheManager:
         edges = (blocks, cached, len(self.reusable_blocks(sequence)))
         sequence.checkpoints = {edge * BLOCK_SIZE for edge in edges if edge}
 
+    def may_grow(self, sequence: Sequence) -> bool:
+        """Most steps of most rows write to a block that they have already, and own alone."""
+        is_full = len(sequence.tokens) + len(sequence.draft) > len(sequence.blocks) * BLOCK_SIZE
+        return is_full or sequence.source_is_pending or len(sequence.lead.beams) > 1
+
     def missing_blocks(self, sequence: Sequence) -> int:
         missing = max(0, sequence.needed_blocks - len(sequence.blocks))
         if sequence.source_is_pending:

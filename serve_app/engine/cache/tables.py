@@ -52,6 +52,8 @@ class BlockTables:
         for chunk in chunks:
             if len(chunk.blocks) > width:
                 raise ValueError("a sequence is longer than the block tables")
+            if tables == 1 and chunk.known_blocks == len(chunk.blocks):
+                continue
             # The window's blocks are taken anew for each chunk, from its first token on.
             known = (chunk.known_blocks, min(chunk.known_blocks, chunk.start // BLOCK_SIZE))
             if self.has_sources:

@@ -51,8 +51,11 @@ class Drafter:
         self._history = history
         self._is_sampled = is_sampled
         self._guesses: list[_Guess] = []
+        self._unread: list[int] = []
+        """The tokens since its last guess. In a full batch it makes none."""
 
     def propose(self, most: int) -> list[int]:
+        self._catch_up()
         draft = ""
         chance = 1.0
         self._guesses = []
@@ -65,15 +68,22 @@ class Drafter:
         return [ord(token) for token in draft]
 
     def accept(self, tokens: list[int]) -> None:
-        text = _as_text(tokens)
-        for guess, token in zip(self._guesses, text, strict=False):
+        self._unread += tokens
+        if not self._guesses:
+            return
+        for guess, token in zip(self._guesses, _as_text(tokens), strict=False):
             self._history.score(guess, guess.token == token)
-        self._text = self._text + text
-        self._answer = self._answer + text
         self._guesses = []
 
     def close(self) -> None:
+        self._catch_up()
         self._history.add(self._answer)
+
+    def _catch_up(self) -> None:
+        text = _as_text(self._unread)
+        self._text += text
+        self._answer += text
+        self._unread = []
 
     def _guess(self, draft: str) -> _Guess | None:
         recent = slice(-_LONGEST_MATCH, None)

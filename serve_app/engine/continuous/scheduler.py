@@ -50,7 +50,8 @@ class Scheduler:
     def schedule(self) -> Work:
         """The next step's work. Each chunk has the blocks and the slots that it writes to."""
         for sequence in self.running:
-            sequence.trim_draft()
+            if sequence.draft:
+                sequence.trim_draft()
         self._make_room_to_decode()
         if self.waiting:
             self._admit()
@@ -58,7 +59,7 @@ class Scheduler:
             self._drop_drafts()
         ready = [each for each in self.running if not each.source_is_pending]
         work = {each: each.next_chunk(1) for each in ready if each.pending == 1}
-        work |= self._share_out([each for each in ready if each.pending > 1])
+        work |= self._share_out([each for each in ready if each not in work and each.pending])
         self.caches.reserve(work)
         return work | {each: each.next_chunk(1) for each in self.running if each.source_is_pending}
 
@@ -78,7 +79,8 @@ class Scheduler:
         known = len(sequence.tokens) + max(len(new_tokens) - 1, 0)
         sequence.computed = min(chunk.end, known)
         sequence.tokens += new_tokens
-        sequence.scoring = sequence.scoring[chunk.scores :]
+        if chunk.scores:
+            sequence.scoring = sequence.scoring[chunk.scores :]
         sequence.draft = []
         sequence.known_blocks = len(chunk.blocks)
         self.caches.commit(sequence, chunk.start)
@@ -120,18 +122,20 @@ class Scheduler:
             sequence.lead.become_long()
 
     def _make_room_to_decode(self) -> None:
-        while not self._running_rows_fit():
+        growing = list(filter(self.caches.may_grow, self.running))
+        while not self._has_room_to_grow(growing):
             if any(sequence.draft for sequence in self.running):
                 self._drop_drafts()
                 continue
             self._preempt(next(by_who_gives_way(self.running)))
             if not self.running:
                 self.outgrown.append(self.waiting.popleft())
-        for sequence in self.running:
+            growing = [sequence for sequence in growing if sequence in self.running]
+        for sequence in growing:
             self.caches.allocate(sequence)
 
-    def _running_rows_fit(self) -> bool:
-        has_blocks = sum(map(self.caches.missing_blocks, self.running)) <= self.pool.available
+    def _has_room_to_grow(self, growing: list[Sequence]) -> bool:
+        has_blocks = sum(map(self.caches.missing_blocks, growing)) <= self.pool.available
         return has_blocks and self.caches.window_demand(self.running) <= self.caches.window_capacity
 
     def _drop_drafts(self) -> None:

@@ -15,7 +15,7 @@ NO_STATE = -1
 _NEVER = 2**62
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Chunk:
     """Consecutive tokens of one sequence that run in one step. It is plain data."""
 
@@ -206,14 +206,11 @@ class Sequence:
         if self.source_is_pending:
             return self._source_chunk()
         start = self.computed
-        end = min(start + most_tokens, len(self.tokens), self._next_edge(start))
-        if self.scoring:
-            end = min(end, self.scoring.start + MOST_SCORED)
-        for span in self._whole_spans:
-            if span.start < end < span.end:
-                end = span.start if start < span.start else span.end
+        end = start + 1 if self.pending == 1 else self._end_of(most_tokens)
         tokens = self.tokens[start:end]
-        scores = len(range(self.scoring.start, min(end, self.scoring.stop)))
+        scores = 0
+        if self.scoring:
+            scores = len(range(self.scoring.start, min(end, self.scoring.stop)))
         outputs = scores
         if end == len(self.tokens):
             tokens += self.draft
@@ -255,6 +252,17 @@ class Sequence:
             previous = self.block_keys[-1] if self.block_keys else b""
             self.block_keys.append(chain_key(previous, owner, self.tokens[start:end]))
         return self.block_keys[index]
+
+    def _end_of(self, most_tokens: int) -> int:
+        """Where a chunk of about so many tokens can end."""
+        start = self.computed
+        end = min(start + most_tokens, len(self.tokens), self._next_edge(start))
+        if self.scoring:
+            end = min(end, self.scoring.start + MOST_SCORED)
+        for span in self._whole_spans:
+            if span.start < end < span.end:
+                end = span.start if start < span.start else span.end
+        return end
 
     def _source_chunk(self) -> Chunk:
         """It is never cut, since each of its tokens sees all the others."""

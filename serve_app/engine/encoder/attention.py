@@ -1,16 +1,12 @@
 """An encoder's attention. Each row attends by itself, so that no other row can change it."""
 
-from array import array
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
-from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedConfig
 
-from serve_app.engine.cache.tables import upload
 from serve_app.engine.decoders.hooks.positions import name_in
 from serve_app.engine.decoders.hooks.step import Step
 from serve_app.engine.masks import LAZY_MASKS, LazyMask, make_masks_lazy
@@ -44,10 +40,12 @@ def _bias_for_the_longest_row(module: Any, step: Step) -> None:
     """It depends only on distances, so each row takes a corner of it."""
     if hasattr(module, "compute_bias"):  # T5
         compute = module.compute_bias
-        module.compute_bias = lambda *_, **__: compute(_longest(step.batch), _longest(step.batch))
+        module.compute_bias = lambda *_, **__: compute(
+            step.batch.longest_chunk, step.batch.longest_chunk
+        )
     else:
         compute = module.compute_position_bias
-        module.compute_position_bias = lambda x: compute(x[:, : _longest(step.batch)])
+        module.compute_position_bias = lambda x: compute(x[:, : step.batch.longest_chunk])
 
 
 def _mpnets_attention(
@@ -73,63 +71,38 @@ def _attend(
     position_bias: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """All are [1, heads, tokens, size]."""
+    """All are [1, heads, tokens, size]. Whisper has its equally long rows on the first axis."""
     if softcap:
         raise UnsupportedError("its attention has a soft cap")
-    if len(query) > 1:  # Whisper's rows are equally long, and lie side by side
-        return scaled_dot_product_attention(query, key, value, scale=scaling).transpose(1, 2), None
-    batch: Batch = vars(module)["step"].batch
-    longest = _longest(batch)
-    is_plain = position_bias is None and _mask(attention_mask, longest, batch) is None
-    if is_plain and _has_flash_attention(query, key, value):
-        queries, keys, values = (each[0].transpose(0, 1) for each in (query, key, value))
-        edges = _edges(batch)
-        together = varlen_attn(queries, keys, values, edges, edges, longest, longest, scale=scaling)
-        return cast(Tensor, together)[None], None
-    out = value.new_empty(1, batch.size, query.shape[1], value.shape[3])
-    if position_bias is not None and position_bias not in batch.masks:
-        batch.masks[position_bias] = position_bias.to(query.dtype).contiguous()
-    for span in batch.spans:
-        length = span.stop - span.start
-        mask = _mask(attention_mask, length, batch)
-        if position_bias is not None:
-            mask = batch.masks[position_bias][..., :length, :length]
-        out[:, span] = scaled_dot_product_attention(
-            query[:, :, span],
-            key[:, :, span],
-            value[:, :, span],
-            mask,
-            scale=scaling,
-            enable_gqa=query.shape[1] != key.shape[1],
-        ).transpose(1, 2)
-    return out, None
+    step: Step = vars(module)["step"]
+    if position_bias is None:
+        mask = _window(attention_mask, step.batch)
+    else:
+        mask = _bias(position_bias, query.dtype, step.batch)
+    heads = (_tokens_first(query), _tokens_first(key), _tokens_first(value))
+    scale = query.shape[3] ** -0.5 if scaling is None else scaling
+    out = step.kernels.attend_within_rows(heads, step.batch, scale, mask)
+    return out.unflatten(0, (len(query), -1)), None
 
 
-def _has_flash_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """It takes all rows in one launch."""
-    if not query.is_cuda or not query.shape == key.shape == value.shape or query.shape[3] % 8:
-        return False
-    return can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, False))
+def _tokens_first(heads: Tensor) -> Tensor:
+    return heads.transpose(1, 2).flatten(0, 1)
 
 
-def _longest(batch: Batch) -> int:
-    return max(len(chunk.tokens) for chunk in batch.chunks)
+def _bias(position_bias: Tensor, dtype: torch.dtype, batch: Batch) -> Tensor:
+    """All layers have the same."""
+    if position_bias not in batch.masks:
+        batch.masks[position_bias] = position_bias.to(dtype).contiguous()
+    return batch.masks[position_bias]
 
 
-def _edges(batch: Batch) -> Tensor:
-    if "edges" not in batch.masks:
-        edges = array("q", [0, *(span.stop for span in batch.spans)])
-        batch.masks["edges"] = upload(edges, batch.tokens.device).int()
-    return batch.masks["edges"]
-
-
-def _mask(lazy: LazyMask | None, length: int, batch: Batch) -> Tensor | None:
+def _window(lazy: LazyMask | None, batch: Batch) -> Tensor | None:
     """None where every token sees all others. A window is the same wherever a row lies."""
     if lazy is None:
         return None
     if lazy not in batch.masks:
-        longest = range(_longest(batch))
+        longest = range(batch.longest_chunk)
         mask = lazy.part(longest, longest)
         batch.masks[lazy] = mask[:0] if mask.all() else mask
     mask = batch.masks[lazy]
-    return mask[:length, :length] if len(mask) else None
+    return mask if len(mask) else None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,9 @@ from serve_app.engine.model.routing import Routing
 Rotary = tuple[Tensor, Tensor]
 """The cosines and sines of each token's position, both [tokens, head size]."""
 
+QueryKeyValue = tuple[Tensor, Tensor, Tensor]
+"""Each is [tokens, heads, size]."""
+
 Pass = Callable[[], Tensor]
 
 LENGTH_EPSILON = 1e-6
@@ -43,8 +46,7 @@ class Activation(Enum):
     GELU_TANH = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     """How to choose one row's token. Temperature 0 takes the largest score."""
 
     vocabulary_size: int
@@ -167,6 +169,15 @@ class Kernels(Protocol):
         A layer that reads another's cache has only queries. `sinks` is float32 [heads]: one more
         score in each softmax, which has no value. `bias` is float32 [heads, distances].
         It is added to a score by how far the key lies behind the query. Its last holds beyond.
+        """
+
+    def attend_within_rows(
+        self, heads: QueryKeyValue, batch: Batch, scale: float, mask: Tensor | None
+    ) -> Tensor:
+        """An encoder's attention, in which each chunk is a whole row: [tokens, heads, size].
+
+        `mask` is for the longest row, and each takes its corner. It is boolean, or a bias of
+        [1, heads, tokens, tokens].
         """
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:

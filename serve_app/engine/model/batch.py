@@ -143,6 +143,15 @@ class Batch:
         return self.query_tile_count > self.decoding
 
     @cached_property
+    def longest_chunk(self) -> int:
+        return max(len(chunk.tokens) for chunk in self.chunks)
+
+    @cached_property
+    def edges(self) -> Tensor:
+        """Each chunk's first token, and then the number of tokens."""
+        return upload(array("q", [0, *(span.stop for span in self.spans)]), self.tokens.device)
+
+    @cached_property
     def as_cross_attention_sees_it(self) -> "Batch":
         """Each token stands at the last place of its encoder's tokens, and so sees them all."""
         view = copy(self)

@@ -104,7 +104,7 @@ class BeamSearch(Task):
             [(logprob, likeliest)] = log_probabilities(
                 logprobs[None], chosen, self.options.top_logprobs
             )()
-            choice = replace(choice, logprob=logprob, likeliest=likeliest)
+            choice = choice._replace(logprob=logprob, likeliest=likeliest)
         return Beam(parent.sampler.after(token), (*parent.choices, choice), total)
 
     def ends(self, parent: Beam, token: int) -> bool:

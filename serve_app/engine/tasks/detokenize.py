@@ -1,9 +1,12 @@
 """Turn a row's tokens into pieces of text that are final as soon as they are sent."""
 
+import codecs
 import re
 from collections.abc import Sequence, Set
 from functools import cache, lru_cache, partial
+from typing import Protocol
 
+from tokenizers.decoders import ByteLevel
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -15,6 +18,14 @@ _MAX_CONTEXT_TOKENS = 8
 _MAX_HELD_TOKENS = 64
 _REMEMBERED_TOKENS = 2**16
 _SETTLED = re.compile(r".*[^ ]{3}", re.DOTALL)  # no rule reaches further past a space than " n't"
+
+
+class Detokenizer(Protocol):
+    def push(self, token_id: int) -> str:
+        """The text that the token adds. Half a character is held back."""
+
+    def flush(self) -> str:
+        """At a row's end, the text that is still held back, whole characters or not."""
 
 
 class Vocabulary:
@@ -32,6 +43,14 @@ class Vocabulary:
         self._size = len(tokenizer)
         self._spaced = tokenizer.encode("a .", add_special_tokens=False)
         self.cleans_spaces = cache(self._cleans_spaces)
+        self._is_byte_level = tokenizer.is_fast and isinstance(tokenizer.decoder, ByteLevel)
+        self.bytes_of = lru_cache(_REMEMBERED_TOKENS)(self._bytes_of)
+
+    def detokenizer(self, context: Sequence[int] = (), keep: Set[int] = frozenset()) -> Detokenizer:
+        """For the tokens after `context`. Of the special ones, it shows only those in `keep`."""
+        if self._is_byte_level:
+            return _OfBytes(self, keep)
+        return _InContext(self, context, keep)
 
     def _cleans_spaces(self, wanted: bool | None) -> bool:
         """Whether `tokenizer.decode` would remove the spaces before punctuation."""
@@ -64,6 +83,12 @@ class Vocabulary:
         alternatives = [self.token(*pair) for pair in likeliest]
         return Token(token_id, token.text, token.special, logprob, alternatives, token.fragment)
 
+    def _bytes_of(self, token_id: int, is_kept: bool) -> bytes:
+        """What it adds to a text, in a byte-level vocabulary."""
+        text = self.decode([token_id], {token_id} if is_kept else set())
+        fragment = self._bytes(token_id) if _INCOMPLETE in text else None
+        return fragment or text.encode()
+
     def _make_token(self, token_id: int) -> Token:
         text = self._spell(token_id)
         fragment = self._bytes(token_id) if _INCOMPLETE in text else None
@@ -82,16 +107,29 @@ class Vocabulary:
         return both[len(self.decode(self._anchor, self.special_ids)) :]
 
 
-class Detokenizer:
-    """Decodes each token behind the ones before it, and holds back half characters.
+class _OfBytes:
+    """In a byte-level vocabulary, a token is the same bytes wherever it stands."""
+
+    def __init__(self, vocabulary: Vocabulary, keep: Set[int]) -> None:
+        self._bytes_of = vocabulary.bytes_of
+        self._keep = keep
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token_id: int) -> str:
+        return self._utf8.decode(self._bytes_of(token_id, token_id in self._keep))
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+class _InContext:
+    """Decodes each token behind the ones before it, on which its spelling may depend.
 
     `tokenizers.decoders.DecodeStream` cannot flush at the end of a row, raises on stray
     byte-fallback tokens, and serves only tokenizers with a Rust backend.
     """
 
-    def __init__(
-        self, vocabulary: Vocabulary, context: Sequence[int] = (), keep: Set[int] = frozenset()
-    ) -> None:
+    def __init__(self, vocabulary: Vocabulary, context: Sequence[int], keep: Set[int]) -> None:
         self._decode = partial(vocabulary.decode, keep=keep)
         self._held: list[int] = []
         self._sent: list[int] = []
@@ -114,7 +152,6 @@ class Detokenizer:
         return piece
 
     def flush(self) -> str:
-        """The text of the tokens held back, whole characters or not."""
         text = self._decode(self._sent + self._held)
         if text.startswith(self._sent_text):
             return text[len(self._sent_text) :]
@@ -149,6 +186,8 @@ class StopScanner:
         """The stop string that has ended the text."""
 
     def push(self, piece: str, last: bool = False) -> str:
+        if not self._stops:
+            return piece
         text = self._held + piece
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
@@ -161,9 +200,8 @@ class StopScanner:
         return text[:safe]
 
     def _safe_length(self, text: str) -> int:
-        if self._stops:
-            for start in range(len(text)):
-                tail = text[start:]
-                if any(stop.startswith(tail) for stop in self._stops):
-                    return start
+        for start in range(len(text)):
+            tail = text[start:]
+            if any(stop.startswith(tail) for stop in self._stops):
+                return start
         return len(text)

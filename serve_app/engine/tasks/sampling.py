@@ -3,9 +3,9 @@
 from array import array
 from collections.abc import Callable, Collection, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import transformers as hf
@@ -35,8 +35,7 @@ class Constraint(Protocol):
         """The usual spelling of whatever text must come next."""
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     token: int
     """-1 if no token has a finite score."""
     random_state: Tensor | None
@@ -71,6 +70,7 @@ class Sampler:
         self.history = array("q", history)
         self._generated = 0
         self._size = vocabulary_size
+        self._greedy = Draw(vocabulary_size)
         self._eos_ids = sorted(eos_ids)
         self._random_state: Tensor | None = None
         self.rules = list(rules)
@@ -96,6 +96,9 @@ class Sampler:
         )
         self.top_k = 0 if self._filters or not options.do_sample else max(options.top_k or 0, 0)
         self.has_masks = bool(self.rules or constraint or options.min_new_tokens or self._filters)
+        self.changes_scores = bool(
+            options.logit_bias or self.has_penalties or self.has_masks or self.top_k
+        )
 
     def accept(self, choice: Choice) -> None:
         token = choice.token
@@ -148,7 +151,7 @@ class Sampler:
     def draw(self) -> Draw:
         options = self.options
         if not options.do_sample:
-            return Draw(self._size)
+            return self._greedy
         settings = (options.temperature or 1, options.top_p or 1, options.min_p or 0)
         temperature, top_p, min_p = (1, 1, 0) if self._filters else settings
         random = (options.seed or 0, self._generated, self._random_state)
@@ -157,7 +160,7 @@ class Sampler:
 
 def processed(samplers: Sequence[Sampler], logits: Tensor) -> Tensor:
     """After each sampler's biases, penalties and masks. It is a copy, unless none has any."""
-    if not any(s.options.logit_bias or s.has_penalties or s.has_masks or s.top_k for s in samplers):
+    if not any(sampler.changes_scores for sampler in samplers):
         return logits
     scores = logits.clone(memory_format=torch.contiguous_format)
     _add_biases(scores, samplers)
@@ -196,8 +199,8 @@ def choose(samplers: Sequence[Sampler], logits: Tensor, kernels: Kernels) -> Cho
         [ids] = read_tokens()
         choices = list(map(Choice, ids, drawn.random_states))
         for row, (logprob, likeliest) in zip(counts, read_logprobs(), strict=True):
-            choices[row] = replace(
-                choices[row], logprob=logprob, likeliest=likeliest[: counts[row]]
+            choices[row] = choices[row]._replace(
+                logprob=logprob, likeliest=likeliest[: counts[row]]
             )
         return choices
 

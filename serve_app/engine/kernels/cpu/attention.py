@@ -41,7 +41,7 @@ def _rotate(head: Pointer, cos: Pointer, sin: Pointer, half: int) -> None:
 
 
 @compiled
-def _softmax(scores: Pointer, count: int, start: int, end: int, softcap: float, sink: float) -> Any:
+def softmax(scores: Pointer, count: int, start: int, end: int, softcap: float, sink: float) -> Any:
     """Turn scores[start:end] into shares and the rest into zeros. Returns the sum of all shares."""
     seen = scores + start
     if softcap:
@@ -264,7 +264,7 @@ def attend(launch: Pointer) -> None:
                 biases = floats(args.bias) + (kv_head * group + row % group) * args.distances
                 for i in range(start, seen):
                     row_scores[i] += biases[min(seen - 1 - i, args.distances - 1)]
-            totals[row] = _softmax(row_scores, count, start, seen, from_bits(args.softcap), sink)
+            totals[row] = softmax(row_scores, count, start, seen, from_bits(args.softcap), sink)
         tokens = end - first * BLOCK_SIZE
         shares = (scores, score_stride, rows)
         if args.is_latent:

@@ -12,6 +12,7 @@ from serve_app.engine.kernels.contract import (
     Convolution,
     Draw,
     Drawn,
+    QueryKeyValue,
     Recorder,
     Recurrence,
     Rotary,
@@ -19,6 +20,7 @@ from serve_app.engine.kernels.contract import (
 from serve_app.engine.kernels.cpu import (
     attention,
     elementwise,
+    encoder_attention,
     experts,
     product,
     recurrence,
@@ -254,6 +256,40 @@ class CpuKernels(PlainKernels):
         queue.launch(attention.attend, arguments)
         return out
 
+    def attend_within_rows(
+        self, heads: QueryKeyValue, batch: Batch, scale: float, mask: Tensor | None
+    ) -> Tensor:
+        tokens, head_count, size = heads[0].shape
+        are_alike = all(each.shape == heads[0].shape for each in heads)
+        is_a_window = mask is not None and mask.dtype == torch.bool
+        if is_a_window or not are_alike:
+            return super().attend_within_rows(heads, batch, scale, mask)
+        query, key, value = (_with_dense_tokens(each.float()) for each in heads)
+        rows = len(batch.chunks)
+        threads = torch.get_num_threads()
+        sizes = (tokens, rows, batch.longest_chunk, head_count, size)
+        out = new_activation(tokens, head_count * size)
+        arguments = encoder_attention.Arguments(
+            out=out,
+            query=query,
+            key=key,
+            value=value,
+            query_stride=query.stride(0),
+            key_stride=key.stride(0),
+            value_stride=value.stride(0),
+            bias=None if mask is None else mask.float().contiguous(),
+            edges=batch.edges,
+            rows=rows,
+            longest=batch.longest_chunk,
+            heads=head_count,
+            size=size,
+            scale=float_argument(scale),
+            scratch=queue.scratch(encoder_attention.scratch_floats(*sizes, threads)),
+            threads=threads,
+        )
+        queue.launch(encoder_attention.attend_within_rows, arguments)
+        return out.view_as(query).to(heads[0].dtype)
+
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
         taps, channels = convolution.weight.shape
         out = new_activation(batch.size, channels)
@@ -332,6 +368,11 @@ class CpuKernels(PlainKernels):
         )
         queue.launch(sampling.sample, arguments)
         return Drawn(arguments.tokens, states)
+
+
+def _with_dense_tokens(heads: Tensor) -> Tensor:
+    """Each token's heads lie together. There may be a gap before the next token's."""
+    return heads if heads[0].is_contiguous() else heads.contiguous()
 
 
 def _draw_settings(draw: Draw, new_state: Tensor | None, width: int) -> tuple[int, ...]:

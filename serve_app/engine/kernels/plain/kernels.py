@@ -13,11 +13,12 @@ from serve_app.engine.kernels.contract import (
     Convolution,
     Draw,
     Drawn,
+    QueryKeyValue,
     Recorder,
     Recurrence,
     Rotary,
 )
-from serve_app.engine.kernels.plain import experts, recurrence
+from serve_app.engine.kernels.plain import encoder_attention, experts, recurrence
 from serve_app.engine.kernels.plain.attention import attend_to_chunk, attend_to_single_tokens
 from serve_app.engine.kernels.weights import (
     ExpertLinear,
@@ -134,6 +135,11 @@ class PlainKernels:
             outputs.append(attend_to_chunk(queries, cache, batch, index, sinks, bias))
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         return joined.reshape(len(qkv), -1)
+
+    def attend_within_rows(
+        self, heads: QueryKeyValue, batch: Batch, scale: float, mask: Tensor | None
+    ) -> Tensor:
+        return encoder_attention.attend_within_rows(heads, batch, scale, mask)
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
         return recurrence.convolve(x.float(), convolution, states, batch).to(self.dtype)
