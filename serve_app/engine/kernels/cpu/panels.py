@@ -136,18 +136,19 @@ def multiply_panel(
     upcoming = matrix.panels + next_panel * steps * stride
     table = matrix.tables + (panel * VECTOR_BYTES if kind == TWELVE_BITS else 0)
     scales = address_of(scratch + matrix.inputs * PANEL)
+    group = 0  # in steps
     if matrix.scales:
+        group = steps * matrix.group // matrix.inputs
         _widen_scales(matrix, panel, next_panel, floats(scales))
     if kind in COMPRESSED and rows > _MOST_PASSES * COMPRESSED_ROWS:
-        _expand(
-            kind, scratch, w, stride, steps, table, scales, steps * matrix.group // matrix.inputs
-        )
+        _expand(kind, scratch, w, stride, steps, table, scales, group)
         kind, steps = _expanded_form(matrix)
+        group = steps * matrix.group // matrix.inputs
         w = address_of(scratch)
         stride = 4 * PANEL
     multiply_stored(
         kind, x, x_stride, rows, w, stride, steps,
-        out, out_stride, columns, 0, upcoming, table, scales, steps * matrix.group // matrix.inputs,
+        out, out_stride, columns, 0, upcoming, table, scales, group,
     )  # fmt: skip
     if matrix.kind == TWELVE_BITS:
         start = integers(matrix.miss_starts)[panel]

@@ -103,11 +103,23 @@ def _tile(_: Any, *arguments: Any) -> Any:
                 block = builder.append_basic_block()
                 switch.add_case(I64(each_kind * ROWS + count), block)
                 builder.position_at_end(block)
-                _emit_tile(builder, each_kind, count, *rest)
+                builder.call(_tile_function(builder.module, each_kind, count, rest), rest)
                 builder.branch(done)
         builder.position_at_end(done)
 
     return types.void(types.StarArgTuple(wanted)), emit
+
+
+def _tile_function(module: Any, kind: int, rows: int, values: list[Any]) -> Any:
+    """If the loops were inlined, every call would first compute the addresses of them all."""
+    signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+    function = ir.Function(module, signature, module.get_unique_name(f"tile_{kind}_{rows}"))
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    builder = ir.IRBuilder(function.append_basic_block())
+    _emit_tile(builder, kind, rows, *function.args)
+    builder.ret_void()
+    return function
 
 
 def _emit_tile(b: Any, kind: int, rows: int, *values: Any) -> None:
@@ -199,12 +211,18 @@ def multiply_stored(
 ) -> None:
     """`multiply`, for weights of any kind. The last three are as in `formats.Panel`."""
     most_rows = COMPRESSED_ROWS if kind in COMPRESSED else ROWS
-    passes = (rows + most_rows - 1) // most_rows
     spare = _tile_on_the_stack()
-    pace = w_stride // passes
+    # An adapter's products are mostly one short pass, in which a division would show.
+    passes = min(rows, 1)
+    pace = w_stride
+    if rows > most_rows:
+        passes = (rows + most_rows - 1) // most_rows
+        pace = w_stride // passes
+    first = 0
     for index in range(passes):
-        first = rows * index // passes
-        count = rows * (index + 1) // passes - first
+        count = rows - first
+        if index < passes - 1:
+            count //= passes - index
         target = out + first * out_stride
         sums, stride = (target, out_stride) if columns == PANEL else (spare, PANEL)
         if columns < PANEL and add:
@@ -215,6 +233,7 @@ def multiply_stored(
         )  # fmt: skip
         if columns < PANEL:
             _copy(target, out_stride, spare, PANEL, count, columns)
+        first += count
 
 
 @compiled
