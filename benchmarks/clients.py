@@ -76,7 +76,8 @@ def over_http(
 
 def in_process(host: Any, workload: Workload, seed: int) -> dict[str, float]:
     """The engine alone: no Ray and no HTTP."""
-    from serve_app.messages import Failure, Options, RowSpec, Update, is_last
+    from serve_app.events import Failure, Update, is_last
+    from serve_app.messages import Options, RowSpec
 
     async def send(task: Task) -> Answer:
         loop = asyncio.get_running_loop()

@@ -25,8 +25,8 @@ from serve_app.engine.options import EngineOptions
 from serve_app.engine.process import release_freed_memory
 from serve_app.engine.tasks.pooling import Embed
 from serve_app.engine.tasks.row import Row
+from serve_app.events import Failure, Start
 from serve_app.files.locate import locate
-from serve_app.messages import Failure, Start
 from tests.support import tiny
 from tests.support.bare import adapter_of, started
 

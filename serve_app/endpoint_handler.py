@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any, Self
 
 from serve_app.errors import RequestError, SettingsError
-from serve_app.messages import Update
+from serve_app.events import Update
 from serve_app.protocols.exchanges import open_exchange
 from serve_app.protocols.native import NativeExchange, StreamEvent
 from serve_app.runtime.gpus import local_gpus

@@ -98,7 +98,7 @@ def layout_of(saved: SavedAdapter) -> Hashable | None:
     if saved.largest_value > _LARGEST_VALUE or not all(map(_LORA_TENSOR.fullmatch, saved.tensors)):
         return None
     options = {k: _in_order(v) for k, v in vars(config).items() if k not in _NOT_THE_ARITHMETIC}
-    tensors = frozenset((name, t.shape, t.dtype) for name, t in saved.tensors.items())
+    tensors = tuple((name, t.shape, t.dtype) for name, t in sorted(saved.tensors.items()))
     return repr(options), saved.peft_version, tensors
 
 

@@ -9,14 +9,21 @@ from typing import Any
 from serve_app.cli.console import err, plain, progress
 from serve_app.endpoint_handler import EndpointHandler
 from serve_app.offline.batch_output import BatchOutput, OutputRow
-from serve_app.offline.batch_rows import BATCH_COLUMNS, BatchAnswers, Origin, origin_of
+from serve_app.offline.batch_rows import (
+    BATCH_COLUMNS,
+    BatchAnswers,
+    Origin,
+    has_other_audio,
+    origin_of,
+)
 from serve_app.offline.data_files import Record, read_records
 from serve_app.settings import parse_settings
 
 
 def answer_file(args: dict[str, Any], data: Path, path: Path) -> int:
     """Returns how many rows of the output are errors."""
-    read = partial(read_records, data, BATCH_COLUMNS, parse_settings(args).ignores_unknown_keys)
+    settings = parse_settings(args)
+    read = partial(read_records, data, BATCH_COLUMNS, settings.ignores_unknown_keys)
     total = sum(1 for _ in read()) if data.is_file() else None
     records = read()
     records = chain(list(islice(records, 1)), records)  # so that a bad file makes no output
@@ -27,6 +34,8 @@ def answer_file(args: dict[str, Any], data: Path, path: Path) -> int:
         for row, record in output.rows_so_far(records):
             if "error" in row:
                 failed[done] = (row, record)
+            elif has_other_audio(row, record, settings):
+                raise output.mismatch(f"The recording of line {record.number} has changed")
             else:
                 origins.add(origin_of(row, record))
             done += 1

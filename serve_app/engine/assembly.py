@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Literal
@@ -31,7 +30,7 @@ from serve_app.engine.padded.engine import PaddedEngine
 from serve_app.engine.padded.padding import longest_padded_row
 from serve_app.engine.probe.checks import LONG_CHUNK_ENDS, StartupProbe
 from serve_app.engine.process import release_freed_memory
-from serve_app.engine.proofs import Proof
+from serve_app.engine.proofs import Proofs
 from serve_app.errors import LoadError, UnsupportedError
 from serve_app.messages import BASE_NAME
 
@@ -44,7 +43,9 @@ Wanted = Literal["auto", "continuous", "padded"]
 class Engines:
     """The engines of one base. They run rows once they are started."""
 
-    def __init__(self, base: PreTrainedModel, options: EngineOptions, wanted: Wanted) -> None:
+    def __init__(
+        self, base: PreTrainedModel, options: EngineOptions, wanted: Wanted, proofs: Proofs | None
+    ) -> None:
         hand_over_decoding(base)
         first_logits(base, sample_tokens(base))
         self._base = base
@@ -53,7 +54,7 @@ class Engines:
             if wanted == "padded":
                 raise UnsupportedError("the settings ask for it")
             logger.info("Checking the kernels against PEFT. The first start also compiles them.")
-            self._continuous = continuous_engine(base, options)
+            self._continuous = continuous_engine(base, options, proofs=proofs)
             why_padded = "PEFT itself must run it"
         except UnsupportedError as error:
             if wanted == "continuous":
@@ -69,6 +70,10 @@ class Engines:
         self.default: Engine = self._continuous or self._padded
         """The one that runs the base."""
         self.all: list[Engine] = [each for each in (self._continuous, self._padded) if each]
+
+    @property
+    def kernels_name(self) -> str | None:
+        return self._continuous.model.kernels.name if self._continuous else None
 
     def admit_base(self) -> Admission:
         if self._continuous:
@@ -102,17 +107,17 @@ class Engines:
 
 
 def continuous_engine(
-    base: PreTrainedModel, options: EngineOptions, candidates: Sequence[MakeKernels] = ()
+    base: PreTrainedModel,
+    options: EngineOptions,
+    candidates: Sequence[MakeKernels] = (),
+    proofs: Proofs | None = None,
 ) -> ContinuousEngine:
     """On the first kernels that match PEFT. Raises UnsupportedError if none do."""
     candidates = candidates or _candidates(base, options)
-    proof = None
-    if options.subject:
-        proof = Proof((options, _has_room_to_pack(base)), base.device)
-        with suppress(Exception):  # then the probe finds the cause
-            if found := proof.read():
-                model = _on_all_ranks(base, candidates[0])
-                return ContinuousEngine(model, options, f"{found} at an earlier start")
+    claim = (options, _has_room_to_pack(base))
+    found = proofs.read(claim) if proofs else None
+    if found and (proven := _proven_engine(base, options, candidates[0], found)):
+        return proven
     try:
         probe = _make_probe(base, options)
     except Exception as error:
@@ -130,8 +135,8 @@ def continuous_engine(
                 ) from error
             reason = reason_for(error)
         else:
-            if proof and make_kernels is candidates[0]:  # a fault may pass, so none is kept
-                proof.write(engine.reason)
+            if proofs and make_kernels is candidates[0]:  # a fault may pass, so none is kept
+                proofs.write(claim, engine.reason)
             return engine
         name = "plain PyTorch" if make_kernels is plain_kernels else "its tuned kernels"
         logger.warning("The continuous engine will not use %s, because %s.", name, reason)
@@ -178,6 +183,17 @@ def _make_probe(base: PreTrainedModel, options: EngineOptions) -> StartupProbe:
     is_a_decoder = not (is_encoder(base.config) or specs.has_cross_attention)
     has_room = is_a_decoder and options.context_length > LONG_CHUNK_ENDS[-1]
     return StartupProbe(base, with_a_long_row=has_room and base.device.type == "cuda")
+
+
+def _proven_engine(
+    base: PreTrainedModel, options: EngineOptions, make_kernels: MakeKernels, found: str
+) -> ContinuousEngine | None:
+    try:
+        model = _on_all_ranks(base, make_kernels)
+    except Exception as error:
+        logger.info("The kernels are checked again, because %s.", reason_for(error))
+        return None
+    return ContinuousEngine(model, options, f"{found} at an earlier start")
 
 
 def _checked_engine(

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from serve_app.adapters.adapter import Adapter, PeftAdapter, Tier
 from serve_app.engine.memory_plan import MemoryPlan
 from serve_app.engine.tasks.row import Row
-from serve_app.messages import Event
+from serve_app.events import Event
 
 
 @dataclass(frozen=True)

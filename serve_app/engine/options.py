@@ -18,8 +18,6 @@ class EngineOptions:
     prefix_cache: bool = True
     speculation: bool = True
     tuning: bool = True
-    subject: str | None = None
-    """Names the weights and all that was done to them. If it is set, a passed probe is kept."""
     image_bytes: int = 0
     """What is kept free for reading images."""
     gpu_share: float = 1.0

@@ -38,6 +38,9 @@ _LOCK_TURN_S = 1e-4
 _PINNED_MEMORY = "pinned_max_round_threshold_mb:1,pinned_max_cached_size_mb:1"
 _wait_check: dict[str, str | None] = {}
 
+# As it is imported, it warns of a CPU kernel that we do not need.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+
 
 def prepare_for_gpus() -> None:
     """Call it before any weights are on a card."""
@@ -59,7 +62,6 @@ def import_bitsandbytes_meanwhile() -> None:
 
     Call it once the base is loaded, since loading changes torch's default dtype for a while.
     """
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # we need none
     if "bitsandbytes" not in sys.modules:
         ThreadPoolExecutor(1, "import").submit(importlib.import_module, "bitsandbytes")
 

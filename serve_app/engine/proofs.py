@@ -1,4 +1,4 @@
-"""Remember that a probe has passed, so that the next replica of the same kind need not run it."""
+"""Remember what has matched PEFT, so that the next replica of its kind need not check it again."""
 
 import hashlib
 import os
@@ -14,24 +14,33 @@ _CPU_FACTS = re.compile(r"^(?:model name|flags|Features|CPU part)\s*:.*", re.MUL
 _STEERING_VARIABLES = ("NUMBA_", "TRITON_", "TORCH_", "PYTORCH_", "ATEN_", "MKL_", "ONEDNN_")
 
 
-class Proof:
-    """It holds only for the same subject, code, libraries and device. A cache may be lost."""
+class Proofs:
+    """Each holds only for the same subject, code, libraries and device. A cache may be lost."""
 
-    def __init__(self, subject: object, device: torch.device) -> None:
+    def __init__(self, subject: str, device: torch.device) -> None:
+        """`subject` names the weights, and all that was done to them."""
         facts = (subject, _code(), _libraries(), _hardware(device))
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        self._file = cache / "peft-serve/proofs" / hashlib.sha256(ascii(facts).encode()).hexdigest()
+        self._folder = cache / "peft-serve/proofs" / _digest(facts)
 
-    def read(self) -> str | None:
-        """What the probe found, if it has passed."""
+    @property
+    def are_from_an_earlier_start(self) -> bool:
+        return os.path.isdir(self._folder)
+
+    def read(self, claim: object) -> str | None:
+        """What was found, if the claim has been proved. Its `repr` must say all of it."""
         with suppress(OSError, UnicodeError):
-            return self._file.read_text() or None
+            return (self._folder / _digest(claim)).read_text() or None
         return None
 
-    def write(self, found: str) -> None:
+    def write(self, claim: object, found: str) -> None:
         with suppress(OSError):
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            self._file.write_text(found)
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / _digest(claim)).write_text(found)
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
 def _code() -> list[str]:
@@ -41,7 +50,8 @@ def _code() -> list[str]:
 
 def _libraries() -> list[tuple[str, str]]:
     variables = [each for each in os.environ.items() if each[0].startswith(_STEERING_VARIABLES)]
-    return sorted([*((str(each.name), each.version) for each in distributions()), *variables])
+    described = (each.metadata for each in distributions())  # each access reads a file
+    return sorted([*((str(each["Name"]), each["Version"]) for each in described), *variables])
 
 
 def _hardware(device: torch.device) -> object:

@@ -2,6 +2,7 @@
 
 Each line is one JSON object: `line` and `input_hash` name the input's row. An answer also names
 the `adapter` and its `version`. Since format 2 it has `base_version` and `settings_hash` as well.
+The answer to a recording has `audio_hash` too.
 """
 
 import fcntl
@@ -23,7 +24,11 @@ _ROW_START = b'{"line": '
 
 
 def input_hash(record: Record) -> str:
-    return hashlib.sha256(record.text.encode(errors="surrogateescape")).hexdigest()[:12]
+    return short_hash(record.text.encode(errors="surrogateescape"))
+
+
+def short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
 
 
 class BatchOutput:

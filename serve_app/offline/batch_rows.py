@@ -1,6 +1,5 @@
 """Answer the rows of a data file, and tell whether earlier answers came from the same model."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from serve_app.errors import Fault, RequestError
+from serve_app.events import Result
 from serve_app.files.preflight import read_chat_template
-from serve_app.messages import Blend, Result, RowSpec, plain_adapter_name
-from serve_app.offline.batch_output import OutputRow, input_hash
+from serve_app.messages import Blend, RowSpec, plain_adapter_name
+from serve_app.offline.batch_output import OutputRow, input_hash, short_hash
 from serve_app.offline.bulk import complete_in_order
 from serve_app.offline.columns import AUDIO_KEYS, NOTES, TRANSCRIPT_KEYS, Columns
 from serve_app.offline.data_files import Record
@@ -76,6 +76,17 @@ def origin_of(row: OutputRow, record: Record) -> Origin:
     return Origin(asked, row["version"], row.get("base_version"), row.get("settings_hash"), blend)
 
 
+def has_other_audio(row: OutputRow, record: Record, settings: Settings) -> bool:
+    """Whether its recording has changed since it was answered. One that is gone has not."""
+    if "audio_hash" not in row:
+        return False
+    try:
+        content = _with_its_audio(_payload(record), record, settings)["inputs"]
+    except RequestError:
+        return False
+    return bool(short_hash(content) != row["audio_hash"])
+
+
 class BatchAnswers:
     def __init__(self, host: ModelHost, settings: Settings) -> None:
         self._host = host
@@ -125,7 +136,10 @@ class BatchAnswers:
         try:
             payload = _payload(record)
             row |= {key: payload.pop(key) for key in ("id", "custom_id") if key in payload}
-            exchange = self._exchange(_with_its_audio(payload, record, self._settings))
+            payload = _with_its_audio(payload, record, self._settings)
+            if isinstance(payload.get("inputs"), bytes):
+                row["audio_hash"] = short_hash(payload["inputs"])
+            exchange = self._exchange(payload)
         except RequestError as error:
             return (row, None), error
         return (row, exchange), exchange.requests
@@ -202,4 +216,4 @@ def _settings_hash(settings: Settings) -> str:
         values["hooks"] = Path(settings.hooks).expanduser().read_bytes().hex()
     if settings.original_base:
         values["original_base"] = Path(settings.original_base).name
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
+    return short_hash(json.dumps(values, sort_keys=True).encode())

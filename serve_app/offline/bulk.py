@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from serve_app.errors import RequestError
-from serve_app.messages import Event, Failure, Notice, Output, Result, RowSpec, is_last
+from serve_app.events import Event, Failure, Notice, Output, Result, is_last
+from serve_app.messages import RowSpec
 from serve_app.runtime.host import ModelHost
 
 Tag = TypeVar("Tag")

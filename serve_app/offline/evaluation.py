@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from serve_app.errors import RequestError
-from serve_app.messages import Chat, Options, Result, RowSpec, images_in
+from serve_app.events import Result
+from serve_app.messages import Chat, Options, RowSpec, images_in
 from serve_app.offline.bulk import complete_in_order
 from serve_app.offline.examples import Example
 from serve_app.runtime.host import ModelHost

@@ -9,27 +9,14 @@ from serve_app.adapters.peft.rewrites import unpark
 from serve_app.base.lazy import weight_bytes
 from serve_app.engine.first_pass import first_logits
 from serve_app.engine.memory_plan import MemoryPlan
+from serve_app.events import Classification, Embedded, Extracted, Pooled, Tagged
 from serve_app.files.audio import silence
 from serve_app.files.locate import Artifact, fetch
 from serve_app.files.resolve import Resolved
 from serve_app.files.versions import deciding_files
 from serve_app.findings import Finding
-from serve_app.messages import (
-    BASE_NAME,
-    AdapterInfo,
-    Audio,
-    Chat,
-    Classification,
-    Embedded,
-    Extracted,
-    ModelInfo,
-    Options,
-    Pair,
-    Pooled,
-    Prompt,
-    RowSpec,
-    Tagged,
-)
+from serve_app.info import AdapterInfo, ModelInfo
+from serve_app.messages import BASE_NAME, Audio, Chat, Options, Pair, Prompt, RowSpec
 from serve_app.runtime.described import Described
 from serve_app.runtime.gpus import local_gpus
 from serve_app.runtime.host import ModelHost

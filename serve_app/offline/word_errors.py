@@ -7,7 +7,8 @@ from typing import Any
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
 from serve_app.errors import RequestError, SettingsError, listed
-from serve_app.messages import Audio, Options, Result, RowSpec
+from serve_app.events import Result
+from serve_app.messages import Audio, Options, RowSpec
 from serve_app.offline.bulk import complete_in_order
 from serve_app.offline.columns import AUDIO_KEYS, NOTES, TRANSCRIPT_KEYS
 from serve_app.offline.data_files import Record

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from serve_app.messages import Result, Update
+from serve_app.events import Result, Update
 from serve_app.protocols.blocks import Blocks, Change
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.openai import ChatExchange

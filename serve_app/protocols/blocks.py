@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from serve_app.messages import Start, ToolCall, Update
+from serve_app.events import Start, Update
+from serve_app.messages import ToolCall
 
 Kind = Literal["reasoning", "text", "call"]
 

@@ -10,17 +10,8 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from serve_app.errors import RequestError
-from serve_app.messages import (
-    Chat,
-    Classification,
-    Options,
-    Pair,
-    Prompt,
-    Result,
-    RowSpec,
-    Tagged,
-    Task,
-)
+from serve_app.events import Classification, Result, Tagged
+from serve_app.messages import Chat, Options, Pair, Prompt, RowSpec, Task
 from serve_app.protocols.chats import Messages, check_template_arguments
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.limits import check_prompts

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Result, RowSpec, Update
+from serve_app.events import Result, Update
+from serve_app.messages import RowSpec
 
 _STATUS = {
     Fault.INVALID: 422,

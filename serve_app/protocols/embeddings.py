@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
-from serve_app.messages import Embedded, Options, Result
+from serve_app.events import Embedded, Result
+from serve_app.messages import Options
 from serve_app.protocols.classify import rows_for, usage_of
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.openai_shapes import Prompts, Usage, as_prompts

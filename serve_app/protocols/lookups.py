@@ -10,8 +10,9 @@ from typing_extensions import TypedDict
 from serve_app import __version__
 from serve_app.constraints import MAX_STOP_STRINGS, Count
 from serve_app.errors import RequestError
+from serve_app.info import ModelInfo, Tokenized
 from serve_app.known_keys import always
-from serve_app.messages import ModelInfo, RowSpec, Tokenized
+from serve_app.messages import RowSpec
 from serve_app.protocols.chats import Messages
 from serve_app.protocols.native import Item, as_prompt
 from serve_app.protocols.openai import ChatExchange

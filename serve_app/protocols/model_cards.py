@@ -5,7 +5,8 @@ from typing import Literal
 from typing_extensions import TypedDict
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import BASE_NAME, DEFAULT_NAME, Access, ModelInfo
+from serve_app.info import ModelInfo
+from serve_app.messages import BASE_NAME, DEFAULT_NAME, Access
 
 
 class ModelCard(TypedDict):

@@ -8,20 +8,18 @@ from typing_extensions import TypedDict
 
 from serve_app import constraints as c
 from serve_app.errors import Fault, RequestError
-from serve_app.known_keys import always
-from serve_app.messages import (
-    Activation,
-    Chat,
+from serve_app.events import (
     Classification,
     Embedded,
     Extracted,
     FinishReason,
-    Prompt,
     Result,
     Tagged,
     Token,
     Update,
 )
+from serve_app.known_keys import always
+from serve_app.messages import Activation, Chat, Prompt
 from serve_app.protocols.chats import Message, Messages
 from serve_app.protocols.classify import entities_of, ranked_labels
 from serve_app.protocols.dialect import Dialect, Exchange

@@ -11,7 +11,8 @@ from typing import Any
 
 from serve_app import __version__
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Chat, Options, Prompt, Result, Start, Token, Tools, Update
+from serve_app.events import Result, Start, Token, Update
+from serve_app.messages import Chat, Options, Prompt, Tools
 from serve_app.protocols import openai_shapes as shapes
 from serve_app.protocols.chats import check_template_arguments
 from serve_app.protocols.dialect import Dialect, Exchange

@@ -7,8 +7,9 @@ from pydantic import Discriminator, Field, Tag, model_validator
 from typing_extensions import TypedDict
 
 from serve_app import constraints as c
+from serve_app.events import Token
 from serve_app.known_keys import Harmless, always, when
-from serve_app.messages import Prompt, Token
+from serve_app.messages import Prompt
 from serve_app.protocols.chats import CACHING_HINTS, Messages
 from serve_app.protocols.parameters import ProcessorArguments, Sampling, TopCount
 from serve_app.protocols.payload import Payload, Some, Text, aliases

@@ -9,8 +9,9 @@ from typing_extensions import TypedDict
 
 from serve_app import constraints as c
 from serve_app.errors import RequestError
+from serve_app.events import Classification, Result
 from serve_app.known_keys import always, when
-from serve_app.messages import Classification, Pair, Result, RowSpec
+from serve_app.messages import Pair, RowSpec
 from serve_app.protocols.classify import Listing, Scoring, listing, rows_for, scores, usage_of
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.openai_shapes import Usage

@@ -9,7 +9,8 @@ from itertools import count
 from typing import Any
 
 from serve_app.errors import RequestError
-from serve_app.messages import Start, ToolCall, text_part
+from serve_app.events import Start
+from serve_app.messages import ToolCall, text_part
 from serve_app.protocols import as_chat
 from serve_app.protocols import responses_shapes as shapes
 from serve_app.protocols.as_chat import ChatTranslation, Json

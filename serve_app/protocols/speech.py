@@ -12,9 +12,10 @@ from typing_extensions import TypedDict
 
 from serve_app import constraints as c
 from serve_app.errors import RequestError
+from serve_app.events import Result, SpeechSegment, Transcript, Update
 from serve_app.files import audio
 from serve_app.known_keys import Harmless, always, when
-from serve_app.messages import Audio, Result, SpeechSegment, Transcript, Update
+from serve_app.messages import Audio
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.parameters import Sampling
 from serve_app.protocols.payload import aliases, flattened

@@ -10,8 +10,9 @@ from typing_extensions import TypedDict
 
 from serve_app import constraints as c
 from serve_app.errors import RequestError
+from serve_app.events import Result, Token
+from serve_app.info import ModelInfo
 from serve_app.known_keys import OFF, always, when
-from serve_app.messages import ModelInfo, Result, Token
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.openai import TO_THE_END, CompletionExchange
 from serve_app.protocols.openai_shapes import OpenAiRequest, PromptLogprobs, prompt_logprobs

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from serve_app.errors import RequestError, listed
-from serve_app.messages import Classification, Pair, Result
+from serve_app.events import Classification, Result
+from serve_app.messages import Pair
 from serve_app.protocols.classify import LabelScore, ranked_labels, rows_for
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.limits import check_prompts

@@ -10,7 +10,8 @@ from serve_app.engine.cache.blocks import Sharing
 from serve_app.engine.tasks.pooling import Extract, Tag
 from serve_app.engine.tasks.row import Row, Task
 from serve_app.errors import RequestError
-from serve_app.messages import Options, Pair, Prompt, RowSpec, Start, Tagged
+from serve_app.events import Start, Tagged
+from serve_app.messages import Options, Pair, Prompt, RowSpec
 from serve_app.private.transformers import without_overlaps
 from serve_app.runtime.head_rows import HeadRows
 from serve_app.runtime.loaded import LoadedAdapter, new_row

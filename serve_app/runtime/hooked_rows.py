@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Event, Failure, Held, Output, Pooled, RowSpec, Update, is_last
+from serve_app.events import Event, Failure, Held, Output, Pooled, Update, is_last
+from serve_app.messages import RowSpec
 from serve_app.runtime.hooks import Hooks
 from serve_app.runtime.tickets import Sink
 

@@ -8,22 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from serve_app.errors import Fault, LoadError, RequestError, for_the_log, summary
+from serve_app.events import Extracted, Output, Result, Tagged, Token, Transcript, Update
 from serve_app.files.python_file import import_file
-from serve_app.messages import (
-    Audio,
-    Chat,
-    Extracted,
-    Output,
-    Pair,
-    Prompt,
-    Result,
-    RowSpec,
-    Tagged,
-    Token,
-    ToolCall,
-    Transcript,
-    Update,
-)
+from serve_app.messages import Audio, Chat, Pair, Prompt, RowSpec, ToolCall
 
 logger = logging.getLogger(__name__)
 

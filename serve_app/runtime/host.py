@@ -9,20 +9,10 @@ from serve_app.engine.interface import Engine
 from serve_app.engine.process import on_a_passing_thread
 from serve_app.engine.tasks.row import Row
 from serve_app.errors import Fault, PeftServeError, RequestError, summary, without_paths
+from serve_app.events import Event, Failure, Notice, Output, Result, is_last
 from serve_app.files.resolve import Resolved, resolve
-from serve_app.messages import (
-    ANYONE,
-    Access,
-    Event,
-    Failure,
-    ModelInfo,
-    Notice,
-    Output,
-    Result,
-    RowSpec,
-    is_last,
-    plain_adapter_name,
-)
+from serve_app.info import ModelInfo
+from serve_app.messages import ANYONE, Access, RowSpec, plain_adapter_name
 from serve_app.ranks.leader import Leader
 from serve_app.registry.link import RegistryLink
 from serve_app.runtime.catalog.catalog import Catalog

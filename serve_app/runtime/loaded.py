@@ -8,8 +8,10 @@ from serve_app.adapters.peft.towers import AdaptedTowers
 from serve_app.engine.interface import Admission, Engine
 from serve_app.engine.tasks.row import Row
 from serve_app.engine.tasks.row import Task as RowTask
+from serve_app.events import Start
 from serve_app.findings import Finding
-from serve_app.messages import AdapterInfo, RowSpec, Start, Task
+from serve_app.info import AdapterInfo
+from serve_app.messages import RowSpec, Task
 from serve_app.text.config import TextConfig
 
 

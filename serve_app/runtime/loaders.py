@@ -23,15 +23,18 @@ from serve_app.adapters.training import BaseNames
 from serve_app.base.load import Base
 from serve_app.engine.assembly import Engines
 from serve_app.engine.process import on_a_passing_thread, release_freed_memory
+from serve_app.engine.proofs import Proofs
 from serve_app.engine.streams import on_the_loading_stream
 from serve_app.errors import listed
 from serve_app.files.locate import Artifact
 from serve_app.files.versions import unchanged
 from serve_app.findings import Code, Finding, enforce, refuse_unless_allowed
-from serve_app.messages import AdapterInfo, Task
+from serve_app.info import AdapterInfo
+from serve_app.messages import Task
 from serve_app.runtime.described import Described, Describer
 from serve_app.runtime.loaded import LoadedAdapter, task_of
 from serve_app.runtime.peft_road import PeftRoad, Verified
+from serve_app.runtime.recipes import ProvenRecipes
 from serve_app.settings.model import ModelSettings
 from serve_app.text.config import TextConfigs
 from serve_app.text.generation_config import saved_generation_config, unapplied_settings
@@ -49,10 +52,12 @@ class AdapterLoader:
         engines: Engines,
         text_configs: TextConfigs,
         rescaling: Rescaling,
+        proofs: Proofs | None,
     ) -> None:
         self.heads = Heads(base)
         self.describer = Describer(base, self.heads, text_configs, rescaling)
-        self.peft_road = PeftRoad(base, engines, self.heads)
+        self._recipes = ProvenRecipes(proofs, engines.kernels_name)
+        self.peft_road = PeftRoad(base, engines, self.heads, self._recipes)
         self._allow = settings.allow
         self._base = base
         self._engines = engines
@@ -87,10 +92,10 @@ class AdapterLoader:
     @contextmanager
     def _road(self, described: Described) -> Iterator[Any]:
         """The direct one if its layout has a recipe. Otherwise the block has PEFT to itself."""
-        recipe = self.peft_road.proven_recipe(described.layout)
+        recipe = self._recipes.get(described.layout)
         if recipe is None and not described.changes_only_towers:
             with self.peft_road.lock:
-                recipe = self.peft_road.proven_recipe(described.layout)  # from the load before
+                recipe = self._recipes.get(described.layout)  # from the load before
                 if recipe is None:
                     try:
                         yield self.peft_road

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from serve_app.base.split.parameter import ranks_of
-from serve_app.messages import ModelInfo, RankInfo
+from serve_app.info import ModelInfo, RankInfo
 from serve_app.ranks.group import Ranks
 from serve_app.runtime.catalog.catalog import Catalog
 from serve_app.runtime.served_model import ServedModel

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from serve_app.engine.tasks.row import Row
-from serve_app.messages import Event, Output, Pooled
+from serve_app.events import Event, Output, Pooled
 
 _MARK = "#"
 

@@ -2,15 +2,13 @@
 
 import logging
 import threading
-from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from cachetools import LRUCache
 from transformers import PreTrainedModel
 
 from serve_app.adapters.adapter import Tier, as_lowered
-from serve_app.adapters.direct import Recipe, has_a_term, has_effect, recipe_from
+from serve_app.adapters.direct import has_a_term, has_effect, recipe_from
 from serve_app.adapters.heads.choice import Heads
 from serve_app.adapters.peft.apply import AppliedAdapter, apply_adapter
 from serve_app.adapters.peft.lowering import whole_model
@@ -22,10 +20,9 @@ from serve_app.engine.first_pass import changes_the_logits
 from serve_app.engine.interface import Admission, Engine
 from serve_app.errors import UnsupportedError, listed
 from serve_app.runtime.described import Described
+from serve_app.runtime.recipes import ProvenRecipes
 
 logger = logging.getLogger(__name__)
-
-_REMEMBERED_LAYOUTS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,23 +37,13 @@ class Verified:
 
 
 class PeftRoad:
-    def __init__(self, base: Base, engines: Engines, heads: Heads) -> None:
+    def __init__(self, base: Base, engines: Engines, heads: Heads, recipes: ProvenRecipes) -> None:
         self.lock = threading.Lock()
         """PEFT may load only one adapter at a time."""
         self._base = base
         self._engines = engines
         self._heads = heads
-        self._recipes = LRUCache[Hashable, Recipe](_REMEMBERED_LAYOUTS)
-        self._recipes_lock = threading.Lock()
-
-    def proven_recipe(self, layout: Hashable) -> Recipe | None:
-        """One that has given PEFT's tensors for an adapter of this layout."""
-        with self._recipes_lock:
-            return self._recipes.get(layout)
-
-    def _remember(self, layout: Hashable, recipe: Recipe) -> None:
-        with self._recipes_lock:
-            self._recipes[layout] = recipe
+        self._recipes = recipes
 
     def convert(self, described: Described) -> AppliedAdapter:
         base = with_weights(self._base.model)
@@ -77,7 +64,7 @@ class PeftRoad:
                 with suppress(UnsupportedError):  # as for a term on the head
                     [packed] = self._engines.pack(lowered).variants
                     if as_lowered(packed).equals(admission.variants[0]):
-                        self._remember(described.layout, recipe)
+                        self._recipes.add(described.layout, recipe)
         unneeded = [*applied.tensor_map.harmless, *applied.tensor_map.untrained]
         if unneeded:
             logger.info("Text does not need %s of %s.", listed(unneeded, 3), saved.folder)

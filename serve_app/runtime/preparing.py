@@ -11,16 +11,8 @@ from functools import partial
 from serve_app.engine.interface import Engine
 from serve_app.engine.tasks.row import Row
 from serve_app.errors import Fault, RequestError, for_the_log
-from serve_app.messages import (
-    Audio,
-    Chat,
-    Compiled,
-    Failure,
-    RowSpec,
-    Start,
-    images_in,
-    plain_adapter_name,
-)
+from serve_app.events import Compiled, Failure, Start
+from serve_app.messages import Audio, Chat, RowSpec, images_in, plain_adapter_name
 from serve_app.runtime.catalog.catalog import Catalog
 from serve_app.runtime.catalog.changes import Changes
 from serve_app.runtime.catalog.view import View

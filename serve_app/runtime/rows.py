@@ -6,7 +6,8 @@ from dataclasses import replace
 from serve_app.adapters.heads.kinds import Head
 from serve_app.engine.tasks.row import Row
 from serve_app.errors import RequestError
-from serve_app.messages import Chat, Options, RowSpec, Start
+from serve_app.events import Start
+from serve_app.messages import Chat, Options, RowSpec
 from serve_app.runtime.documents import Documents
 from serve_app.runtime.generating import Generation
 from serve_app.runtime.head_rows import KINDS, HeadRows, head_for

@@ -19,6 +19,7 @@ from serve_app.engine.assembly import Engines
 from serve_app.engine.first_pass import NotFiniteError, first_logits, sample_tokens
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.process import import_bitsandbytes_meanwhile
+from serve_app.engine.proofs import Proofs
 from serve_app.errors import LoadError
 from serve_app.files.locate import Artifact, fetch, fetch_side_files
 from serve_app.files.resolve import Resolved
@@ -62,8 +63,13 @@ class ServedModel:
         logger.info("Loading the weights of %s.", base_artifact.name)
         plan = start_ranks(leader, settings, base_artifact, gpus)
         self.base = _load_base(base_artifact, gpus, settings, plan)
-        import_bitsandbytes_meanwhile()
         model = self.base.model
+        proofs = None
+        if keeps_proofs and not settings.trust_remote_code:  # which could change unseen
+            subject = f"{self.base.version} {model.dtype} {gpus} {settings.model_dump_json()}"
+            proofs = Proofs(subject, model.device)
+        if not (proofs and proofs.are_from_an_earlier_start):  # else PEFT may not be needed
+            import_bitsandbytes_meanwhile()
         original = fetch(resolved.original) if resolved.original else None
         rescaling = Rescaling(self.base, resolved.base.location, original)
         tokenizer_folder = _tokenizer_folder(resolved, base_artifact, self.artifact)
@@ -84,11 +90,10 @@ class ServedModel:
         if processor and gpus and keeps_room_for_images(settings):
             image_bytes = bytes_for_images(self.base, processor, self._options.context_length)
             self._options = replace(self._options, image_bytes=image_bytes)
-        if keeps_proofs and not settings.trust_remote_code:  # which could change unseen
-            subject = f"{self.base.version} {model.dtype} {gpus} {settings.model_dump_json()}"
-            self._options = replace(self._options, subject=subject)
-        self.engines = Engines(model, self._options, settings.engine)
-        self.loader = AdapterLoader(settings, self.base, self.engines, self.text_configs, rescaling)
+        self.engines = Engines(model, self._options, settings.engine, proofs)
+        self.loader = AdapterLoader(
+            settings, self.base, self.engines, self.text_configs, rescaling, proofs
+        )
         head = self.loader.heads.of_base
         text_config = self.text_configs.base
         self.bare = LoadedAdapter(

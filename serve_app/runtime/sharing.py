@@ -16,7 +16,8 @@ from cachetools import LRUCache
 
 from serve_app.engine.cache.blocks import Sharing
 from serve_app.engine.tasks.row import Row
-from serve_app.messages import Chat, RowSpec, Update, images_of, text_of
+from serve_app.events import Update
+from serve_app.messages import Chat, RowSpec, images_of, text_of
 from serve_app.text.truncation import shared_length
 
 _REMEMBERED_TOKENS = 2_000_000

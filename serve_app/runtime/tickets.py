@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from serve_app.engine.interface import Engine
 from serve_app.engine.tasks.row import Row
-from serve_app.messages import Event, Failure, Notice, Pooled, RowSpec, Update, is_last
+from serve_app.events import Event, Failure, Notice, Pooled, Update, is_last
+from serve_app.messages import RowSpec
 from serve_app.runtime.catalog.row_adapters import RowAdapters
 from serve_app.runtime.loaded import LoadedAdapter
 from serve_app.runtime.parts import Parts, whole_id

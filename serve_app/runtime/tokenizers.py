@@ -8,7 +8,8 @@ from serve_app.files.locate import Artifact
 from serve_app.files.sources import read_json
 from serve_app.files.versions import deciding_files, side_digests_of
 from serve_app.files.weight_files import CONFIG_FILE
-from serve_app.messages import ANYONE, Access, Prompt, RowSpec, Tokenized, TokenizerInfo
+from serve_app.info import Tokenized, TokenizerInfo
+from serve_app.messages import ANYONE, Access, Prompt, RowSpec
 from serve_app.runtime.catalog.catalog import Catalog
 from serve_app.runtime.catalog.view import View
 from serve_app.runtime.hooks import Hooks

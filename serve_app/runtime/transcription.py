@@ -18,21 +18,11 @@ from serve_app.engine.process import on_a_passing_thread
 from serve_app.engine.tasks.row import Row
 from serve_app.engine.tasks.speech import Align, Aligned, Listen
 from serve_app.errors import LoadError, RequestError
+from serve_app.events import Event, Output, SpeechSegment, Start, Transcript, Update, Word
 from serve_app.files import audio
 from serve_app.files.audio import SAMPLE_RATE, Samples
 from serve_app.files.versions import PROCESSOR_FILES
-from serve_app.messages import (
-    Audio,
-    Event,
-    Options,
-    Output,
-    RowSpec,
-    SpeechSegment,
-    Start,
-    Transcript,
-    Update,
-    Word,
-)
+from serve_app.messages import Audio, Options, RowSpec
 from serve_app.private.transformers import whisper_words
 from serve_app.runtime.generating import Generation
 from serve_app.runtime.loaded import LoadedAdapter, new_row

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from serve_app.engine.interface import Engine
 from serve_app.engine.tasks.row import Row
 from serve_app.errors import for_the_log
-from serve_app.messages import Event
+from serve_app.events import Event
 
 logger = logging.getLogger(__name__)
 

@@ -1,13 +1,36 @@
 """What a server says once it is ready: its address, and a line to try."""
 
+import asyncio
 import json
+import logging
 import shlex
+from contextlib import suppress
 from typing import Any
 
-from serve_app.messages import ModelInfo
+from ray import serve
+
+from serve_app.info import ModelInfo
+from serve_app.serving.base import Base
 from serve_app.serving.keys import needs_a_key
+from serve_app.serving.ray_private import serve_client
+from serve_app.serving.wire.link import REPLICA_ERRORS
 from serve_app.settings import Settings
 from serve_app.settings.server import KEY_VARIABLE
+
+logger = logging.getLogger(__name__)
+
+
+async def announce(base: Base) -> None:
+    """In the ingress, for `serve run`, which itself says only that the config was submitted."""
+    with suppress(*REPLICA_ERRORS):
+        url = await asyncio.to_thread(_url_in_the_config)
+        if url is None:
+            return
+        settings = base.settings
+        will_run = settings.autoscaling.min_replicas and not settings.handler
+        model: Any = base.model
+        info = await model.info.remote() if will_run else None  # it waits for a replica
+        logger.info("Ready.\n%s", announcement(url, settings, info))
 
 
 def url_of(host: str, port: int, prefix: str) -> str:
@@ -44,3 +67,12 @@ def announcement(url: str, settings: Settings, info: ModelInfo | None) -> str:
     if not settings.handler:
         lines.append(f"  or open {url}/playground")
     return "\n".join(lines)
+
+
+def _url_in_the_config() -> str | None:
+    client = serve_client()
+    applications = client.get_serve_details()["applications"]
+    application = applications.get(serve.get_replica_context().app_name)
+    if not (application and application.get("deployed_app_config") and application["route_prefix"]):
+        return None
+    return url_of(client.http_config.host, client.http_config.port, application["route_prefix"])

@@ -8,7 +8,8 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.files.adapter_sources import HubAdapters, folders_in
-from serve_app.messages import BASE_NAME, DEFAULT_NAME, ModelInfo, RowSpec
+from serve_app.info import ModelInfo
+from serve_app.messages import BASE_NAME, DEFAULT_NAME, RowSpec
 from serve_app.serving.http.responses import deadline
 from serve_app.serving.keys import Key
 from serve_app.serving.observe.health import Health

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Result
+from serve_app.events import Result
 from serve_app.protocols.dialect import Exchange
 from serve_app.protocols.exchanges import open_exchange
 from serve_app.serving.http.responses import deadline, next_events

@@ -1,9 +1,8 @@
 """The Ingress deployment: it parses payloads, and groups concurrent rows with `@serve.batch`."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +14,7 @@ from serve_app.files.image_urls import with_images_fetched
 from serve_app.messages import RowSpec
 from serve_app.protocols.dialect import Exchange
 from serve_app.serving import handle_calls
-from serve_app.serving.announcement import announcement, url_of
+from serve_app.serving.announcement import announce
 from serve_app.serving.base import Base, BoundBase
 from serve_app.serving.body_limits import publish_body_limit
 from serve_app.serving.http.access import refuse_if_exposed
@@ -28,7 +27,6 @@ from serve_app.serving.observe.scrape import Scraper
 from serve_app.serving.ray_private import serve_client
 from serve_app.serving.routing import Bases
 from serve_app.serving.wire.job import Enqueue, Job
-from serve_app.serving.wire.link import REPLICA_ERRORS
 from serve_app.serving.wire.messages import INGRESS
 from serve_app.settings.endpoint import keys_with_user_config
 
@@ -121,8 +119,7 @@ class Ingress:
         is_about_keys = isinstance(user_config, Mapping) and bool(user_config.get("keys"))
         try:
             bases = {base.name: base.settings for base in self.bases.all}
-            self.keys.replace(keys_with_user_config(bases, user_config))
-            self.keys.is_locked |= is_about_keys
+            self.keys.replace(keys_with_user_config(bases, user_config), locks=is_about_keys)
             self._update_error = None
         except SettingsError as error:
             # A new replica has no earlier keys to keep, and must not revive a revoked one.
@@ -132,20 +129,8 @@ class Ingress:
             logger.error("`user_config` is refused, and the keys stay as they are. %s", error)
         if not self._has_started:
             first = self.bases.all[0]
-            first.link.spawn(self._announce(first))
+            first.link.spawn(announce(first))
         self._has_started = True
-
-    async def _announce(self, base: Base) -> None:
-        """For `serve run`, which itself says only that the config was submitted."""
-        with suppress(*REPLICA_ERRORS):
-            url = await asyncio.to_thread(_url_in_the_config)
-            if url is None:
-                return
-            settings = base.settings
-            will_run = settings.autoscaling.min_replicas and not settings.handler
-            model: Any = base.model
-            info = await model.info.remote() if will_run else None  # it waits for a replica
-            logger.info("Ready.\n%s", announcement(url, settings, info))
 
     async def update_outcome(self) -> str | None:
         """Why the latest `user_config` was refused, if it was."""
@@ -161,16 +146,6 @@ class Ingress:
         """Serve calls this once the last request has ended."""
         if hasattr(self, "books"):
             self.books.close()
-
-
-def _url_in_the_config() -> str | None:
-    client = serve_client()
-    application = client.get_serve_details()["applications"].get(
-        serve.get_replica_context().app_name
-    )
-    if not (application and application.get("deployed_app_config") and application["route_prefix"]):
-        return None
-    return url_of(client.http_config.host, client.http_config.port, application["route_prefix"])
 
 
 def listening_host() -> str | None:

@@ -95,7 +95,7 @@ class Keyring:
         self._by_digest: dict[str, Key] = {}
         self.replace(settings.keys)
 
-    def replace(self, named: Mapping[str, KeySettings]) -> None:
+    def replace(self, named: Mapping[str, KeySettings], locks: bool = False) -> None:
         """Revoking the last key opens nothing, and rotating one keeps what it has spent."""
         budgets = {key.name: key.budget for key in self._by_digest.values()}
         digest = key_digest(self._settings)
@@ -104,7 +104,7 @@ class Keyring:
             budget = self._budget(each.tokens_per_minute, budgets.get(name))
             key = Key(name, tuple(each.models), each.priority, each.admin, budget)
             self._by_digest |= dict.fromkeys(each.sha256, key)
-        self.is_locked |= bool(self._by_digest)
+        self.is_locked |= locks or bool(self._by_digest)
 
     def identify(self, given: str | None) -> Key:
         if not self.is_locked:

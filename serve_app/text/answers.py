@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from serve_app.messages import Extracted, Options
+from serve_app.events import Extracted
+from serve_app.messages import Options
 from serve_app.text.head_inputs import HeadInput
 
 Answer = Mapping[str, Any]

@@ -132,7 +132,7 @@ class TextConfigs:
             eos_ids=eos_ids,
             appends_eos=ends_in_eos and not self._model_config.is_encoder_decoder,
             generation_config=generation_config,
-            defaults=defaults_of(generation_config, self._model_config.is_encoder_decoder),
+            defaults=defaults_of(generation_config, self._model_config),
             decoder_start=self._decoder_start(generation_config),
             images=self._image_processor(artifact, vocabulary, parent),
             hears_speech=hears_speech(self._model_config),

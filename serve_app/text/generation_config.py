@@ -9,6 +9,7 @@ import transformers as hf
 from pydantic import ValidationError
 from torch.nn.functional import pad
 
+from serve_app.base.limits import context_length
 from serve_app.errors import listed
 from serve_app.files.locate import Artifact
 from serve_app.files.sources import optional_json
@@ -19,7 +20,7 @@ from serve_app.settings.text import GenerationDefaults
 
 _DEFAULTS = """max_new_tokens min_new_tokens do_sample temperature top_k top_p typical_p min_p
     repetition_penalty frequency_penalty presence_penalty no_repeat_ngram_size stop_strings
-    skip_special_tokens num_beams length_penalty early_stopping""".split()
+    skip_special_tokens num_beams length_penalty early_stopping max_length""".split()
 _TOKEN_RULES = """bos_token_id eos_token_id decoder_start_token_id forced_bos_token_id
     forced_eos_token_id bad_words_ids min_length suppress_tokens begin_suppress_tokens
     renormalize_logits""".split()
@@ -42,8 +43,8 @@ _HARMLESS = {
         assistant_confidence_threshold assistant_early_exit assistant_lookbehind target_lookbehind
         prompt_lookup_num_tokens max_matching_ngram_size"""
     ),
-    # These are the trainer's own, and rarely a choice. An encoder-decoder's length is applied.
-    **always("max_length seed"),
+    # `generate` does not read it.
+    **always("seed"),
     **when([1], "num_beam_groups num_return_sequences guidance_scale"),
     **when([1], "encoder_repetition_penalty"),
     **when(
@@ -63,10 +64,11 @@ def saved_generation_config(artifact: Artifact) -> dict[str, Any]:
     return optional_json(artifact.folder / "generation_config.json")
 
 
-def defaults_of(config: Mapping[str, Any], is_encoder_decoder: bool) -> Options:
+def defaults_of(config: Mapping[str, Any], model: hf.PreTrainedConfig) -> Options:
     usable = _usable_defaults(config) | {"renormalize_logits": config.get("renormalize_logits")}
-    if is_encoder_decoder and isinstance(config.get("max_length"), int):
-        usable["max_length"] = config["max_length"]
+    # Many a decoder's only repeats the size of its context, which ends an answer anyway.
+    if not model.is_encoder_decoder and (usable.get("max_length") or 0) >= context_length(model):
+        del usable["max_length"]
     return Options.pick(usable | {"stop": usable.get("stop_strings")})
 
 

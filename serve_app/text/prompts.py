@@ -12,17 +12,7 @@ from transformers.utils.chat_template_utils import mark_control_tokens
 
 from serve_app.errors import RequestError, listed
 from serve_app.files.images import open_images
-from serve_app.messages import (
-    Audio,
-    Chat,
-    Pair,
-    Part,
-    Prompt,
-    Tools,
-    images_in,
-    text_of,
-    text_part,
-)
+from serve_app.messages import Audio, Chat, Pair, Part, Prompt, Tools, images_in, text_of, text_part
 from serve_app.settings import Settings
 from serve_app.settings.text import TEMPLATE_FIELD
 from serve_app.text.chat_template import ChatTemplate

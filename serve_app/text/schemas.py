@@ -12,7 +12,8 @@ import jsonschema_rs
 
 from serve_app.engine.tasks.generate import TurnParser
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Grammar, Tools, Update
+from serve_app.events import Update
+from serve_app.messages import Grammar, Tools
 from serve_app.text.grammar import GrammarConstraint, UnenforceableError, refusal
 from serve_app.text.grammar_limits import check_size, check_validation_cost
 from serve_app.text.schema_rewrites import lenient, tidied, without_circles, without_patterns

@@ -200,6 +200,24 @@ def test_a_generation_configs_beams_and_lengths(tmp_path):
             handler({"prompt": "one", "n": 2}, "/v1/completions")
 
 
+def test_a_decoders_saved_max_length_ends_its_answer(tmp_path):
+    base = save_base(tmp_path, "llama", max_length=60, num_beams=2)
+    unset = {"max_new_tokens": None}
+    with serving(base) as handler:
+        assert_as_transformers(handler, {"base": tiny.Reference(base)}, [unset, {}])
+        usage = handler({"prompt": [5, 6, 7], "ignore_eos": True}, "/v1/completions")["usage"]
+        assert usage["total_tokens"] == 60
+        with pytest.raises(RequestError, match="so 60 leaves none"):
+            handler({"prompt": [5] * 60}, "/v1/completions")
+
+
+def test_a_max_length_that_repeats_the_context_sets_no_length(tmp_path):
+    context = tiny.make_model().config.max_position_embeddings
+    with serving(save_base(tmp_path, "llama", max_length=context)) as handler:
+        usage = handler({"prompt": [5, 6, 7], "ignore_eos": True}, "/v1/completions")["usage"]
+    assert usage["completion_tokens"] == 16
+
+
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     base = save_base(tmp_path_factory.mktemp("beams"), "llama")

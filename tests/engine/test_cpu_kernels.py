@@ -9,13 +9,19 @@ import pytest
 import torch
 from transformers import BitsAndBytesConfig
 
+from serve_app.adapters.adapter import base_adapter
 from serve_app.base.linears import inner_linears, weight_matrix
 from serve_app.base.quantized.weight import Coding
 from serve_app.engine.assembly import cpu_kernels
+from serve_app.engine.cache.tables import BlockTables
+from serve_app.engine.continuous.sequence import Chunk
 from serve_app.engine.kernels.cpu import target
 from serve_app.engine.kernels.cpu.kernels import CpuKernels
 from serve_app.engine.kernels.cpu.replay.recorder import CpuRecorder
+from serve_app.engine.kernels.plain.kernels import PlainKernels
 from serve_app.engine.kernels.weights import ExpertWeights
+from serve_app.engine.model.batch import Batch
+from serve_app.engine.model.runner import BatchedModel
 from tests.support import tiny
 from tests.support.bare import adapter_of, finish, make_row, started, unchecked
 from tests.support.kernels import (
@@ -260,3 +266,31 @@ def test_with_avx2_alone():
     command += [__file__, "-k", "not avx2 and not gpt2 and not amx and not replay"]
     done = subprocess.run(command, env=os.environ | lesser, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
+
+
+@pytest.mark.parametrize("size", [10, 64, 80])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_an_encoders_rows_attend_as_in_pytorch_and_whatever_lies_beside_them(size, has_bias):
+    torch.manual_seed(0)
+    kernels = CpuKernels(torch.float32, packs=True)
+    tables = BlockTables(slots=1, width=1, pools=[0], device=kernels.device)
+    adapter = BatchedModel(tiny.make_model(), kernels).modules.to_device(
+        base_adapter(tiny.make_model())
+    )
+
+    def attend(kernels, lengths, fused, bias):
+        chunks = [
+            Chunk(adapter="", tokens=[0] * n, start=0, slot=0, blocks=[0] * n, outputs=0)
+            for n in lengths
+        ]
+        batch = Batch(chunks, [adapter] * len(chunks), tables, kernels.tile_sizes)
+        return kernels.attend_within_rows(fused.unbind(1), batch, 0.3, bias)
+
+    lengths = [33, 1, 200, 12, 97]
+    fused = torch.randn(sum(lengths), 3, 2, size)
+    bias = torch.randn(1, 2, 200, 200) if has_bias else None
+    together = attend(kernels, lengths, fused, bias)
+    plain = attend(PlainKernels(torch.float32, kernels.device), lengths, fused, bias)
+    torch.testing.assert_close(together, plain, atol=2e-5, rtol=0)
+    corner = bias[..., :33, :33] if has_bias else None
+    assert torch.equal(attend(kernels, [33], fused[:33], corner), together[:33])

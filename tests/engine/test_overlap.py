@@ -11,7 +11,8 @@ from serve_app.engine.assembly import cpu_kernels
 from serve_app.engine.kernels.plain.kernels import PlainKernels
 from serve_app.engine.model.runner import Runner
 from serve_app.engine.tasks import sampling
-from serve_app.messages import Failure, Grammar, Update
+from serve_app.events import Failure, Update
+from serve_app.messages import Grammar
 from tests.support import tiny
 from tests.support.bare import adapter_of, finish, make_row, unchecked
 from tests.support.hosting import hosting, request

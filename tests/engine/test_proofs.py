@@ -1,7 +1,5 @@
 """A probe that has passed is not run again, unless anything that it depends on has changed."""
 
-from dataclasses import replace
-
 import pytest
 
 from serve_app.engine import assembly, proofs
@@ -10,7 +8,7 @@ from serve_app.errors import UnsupportedError
 from tests.support import tiny
 from tests.support.bare import adapter_of, finish, make_row, started
 
-OPTIONS = EngineOptions(context_length=128, max_rows=4, subject="these weights")
+OPTIONS = EngineOptions(context_length=128, max_rows=4)
 
 
 @pytest.fixture(autouse=True)
@@ -18,10 +16,10 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
-def is_skipped(options=OPTIONS, family="llama"):
+def is_skipped(subject="these weights", family="llama"):
     base = tiny.make_model(family)
     expected = tiny.generate(base, [5, 6, 7], 5, eos_token_id=None)
-    engine = started(base, options)
+    engine = started(base, OPTIONS, proofs=proofs.Proofs(subject, base.device))
     assert finish(engine, [make_row(adapter_of(base, base), [5, 6, 7], 5)]) == [expected]
     return "at an earlier start" in engine.reason
 
@@ -34,7 +32,7 @@ def test_the_second_start_skips_it_and_answers_alike(family):
 def test_other_weights_or_other_code_are_probed_again(tmp_path, monkeypatch):
     monkeypatch.setattr(proofs, "_SOURCE", tmp_path)
     is_skipped()
-    assert not is_skipped(replace(OPTIONS, subject="other weights"))
+    assert not is_skipped("other weights")
     (tmp_path / "kernel.py").write_text("changed = True")
     assert not is_skipped()
 

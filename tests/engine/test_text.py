@@ -45,7 +45,10 @@ def test_pieces_are_whole_characters_and_keep_their_spaces(kind, text):
 @QUICK
 @given(st.lists(st.integers(0, 319), max_size=30))
 def test_any_tokens_join_to_their_decoding(ids):
-    assert "".join(stream(vocabulary("bytes"), ids)) == vocabulary("bytes").decode(ids)
+    words = vocabulary("bytes")
+    assert "".join(stream(words, ids)) == words.decode(ids)
+    keeping = words.detokenizer(keep={2})
+    assert "".join([*map(keeping.push, ids), keeping.flush()]) == words.decode(ids, {2})
 
 
 @QUICK

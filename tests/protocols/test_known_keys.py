@@ -5,7 +5,8 @@ import copy
 import pytest
 
 from serve_app.errors import RequestError
-from serve_app.messages import Result, Start, Token, ToolCall, Update, text_of
+from serve_app.events import Result, Start, Token, Update
+from serve_app.messages import ToolCall, text_of
 from serve_app.protocols.exchanges import ROW_ROUTES, open_exchange
 from serve_app.settings import parse_settings
 

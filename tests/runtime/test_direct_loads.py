@@ -1,6 +1,8 @@
 """After one LoRA of a layout has been checked against PEFT, the others load without it."""
 
 import shutil
+from contextlib import closing
+from dataclasses import replace
 
 import peft
 import pytest
@@ -11,7 +13,10 @@ from serve_app.adapters.read import read_adapter
 from serve_app.errors import RequestError
 from serve_app.files.locate import locate
 from serve_app.files.versions import deciding_files
+from serve_app.registry.link import RegistryLink
 from serve_app.runtime import peft_road
+from serve_app.runtime.host import ModelHost
+from serve_app.settings import parse_settings
 from tests.support import tiny
 from tests.support.folders import config, tensors
 from tests.support.hosting import hosting, request, tokens
@@ -189,3 +194,32 @@ def test_a_dora_on_a_convolution_gets_no_recipe(tmp_path):
     artifact = locate(str(tiny.save_adapter(tmp_path / "dora", base, lora)))
     saved = read_adapter(artifact, deciding_files(artifact))
     assert recipe_from(saved, peft_road.apply_adapter(saved, model)) is None
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_a_later_replica_needs_peft_only_for_new_layouts(
+    tmp_path, root, peft_loads, monkeypatch, architecture
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    base = tiny.save_model(tmp_path / "base", architecture)
+    model = tiny.make_model(architecture)
+    lora = tiny.lora() if architecture == "llama" else tiny.lora_on_experts(model)
+    kinds = {"first": lora, "second": lora, "scaled": replace(lora, lora_alpha=3)}
+    for seed, (name, kind) in enumerate(kinds.items()):
+        tiny.save_adapter(root / name, base, kind, seed)
+    settings = parse_settings({"model": base, "adapter_dir": root, "dtype": "float32"})
+
+    def replica_answers(name):
+        link = RegistryLink.alone()
+        link.is_shared = True
+        with closing(ModelHost(settings, 0, link=link)) as host:
+            answer = tokens(host, request(PROMPT, name))
+        assert answer == [tiny.Reference(base, root / name).tokens(PROMPT)]
+
+    for name in kinds:
+        replica_answers(name)
+    assert peft_loads == ["first", "scaled"]
+    for file in (tmp_path / "cache").glob("peft-serve/proofs/*/*"):
+        file.write_text(file.read_text()[:50])
+    replica_answers("second")
+    assert peft_loads[2:] == ["second"]

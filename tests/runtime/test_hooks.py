@@ -11,18 +11,8 @@ from typer.testing import CliRunner
 from serve_app import EndpointHandler
 from serve_app.cli import app
 from serve_app.errors import LoadError, RequestError
-from serve_app.messages import (
-    Chat,
-    Failure,
-    Held,
-    Options,
-    RowSpec,
-    Start,
-    Token,
-    ToolCall,
-    Update,
-    is_last,
-)
+from serve_app.events import Failure, Held, Start, Token, Update, is_last
+from serve_app.messages import Chat, Options, RowSpec, ToolCall
 from serve_app.runtime.hooks import Hooks
 from tests.support.hosting import request
 from tests.support.ray_server import wait_for

@@ -266,6 +266,14 @@ def test_check_eval_and_batch_take_files(trained, tmp_path):
     run("batch", one, "--data", tmp_path / "rows.jsonl", "--output", tmp_path / "out.jsonl")
     lines = (tmp_path / "out.jsonl").read_text().splitlines()
     assert [json.loads(line)["text"] for line in lines] == said
+    again = ["batch", one, "--data", tmp_path / "rows.jsonl", "--output", tmp_path / "out.jsonl"]
+    (tmp_path / "1.wav").unlink()
+    run(*again)
+    (tmp_path / "2.wav").write_bytes(encoded(sound(1, 9)))
+    refused = CliRunner().invoke(app, list(map(str, again)))
+    assert refused.exit_code == 1
+    assert "recording of line 3 has changed" in " ".join(refused.output.split())
+    assert (tmp_path / "out.jsonl").read_text().splitlines() == lines
     checked = json.loads(run("check", one, "--audio", tmp_path / "0.wav", "--json"))
     assert checked["adapters"][0]["answer"] == heard(
         models["one"], base, sound(1, 0), max_new_tokens=40

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from serve_app.errors import RequestError
-from serve_app.messages import Failure, Start, Token, Update
+from serve_app.events import Failure, Start, Token, Update
 from serve_app.serving.wire import event_buffer
 
 LAST = Update("end", Token(0, "", False), "", None, "length")

@@ -1,4 +1,4 @@
-from serve_app.messages import Start
+from serve_app.events import Start
 from serve_app.serving.observe.metrics import RequestMetrics, exposition
 from serve_app.serving.observe.record import Record
 from tests.support.metrics import parse

@@ -4,7 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Start, Token, Update
+from serve_app.events import Start, Token, Update
 from serve_app.protocols.exchanges import ROW_ROUTES, open_exchange
 from serve_app.protocols.native import NATIVE
 from serve_app.serving.http import responses

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from serve_app.cli import app
 from serve_app.errors import RequestError, SettingsError
-from serve_app.messages import Start
+from serve_app.events import Start
 from serve_app.serving.keys import Key, Keyring, digest_of
 from serve_app.serving.observe.record import Record
 from serve_app.serving.observe.usage import UsageLog

@@ -9,17 +9,8 @@ import pytest
 from ray.exceptions import ActorDiedError, RayTaskError
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import (
-    Compiled,
-    Failure,
-    Grammar,
-    Options,
-    RowSpec,
-    Start,
-    Token,
-    Update,
-    is_last,
-)
+from serve_app.events import Compiled, Failure, Start, Token, Update, is_last
+from serve_app.messages import Grammar, Options, RowSpec
 from serve_app.serving.wire import job as jobs
 from serve_app.serving.wire import link as links
 from serve_app.serving.wire.job import Job

@@ -13,7 +13,8 @@ from serve_app.engine.tasks.generate import Generate
 from serve_app.engine.tasks.row import Row
 from serve_app.engine.tasks.sampling import Sampler
 from serve_app.engine.tasks.score import PromptScores
-from serve_app.messages import Failure, Options, Start
+from serve_app.events import Failure, Start
+from serve_app.messages import Options
 from tests.support import tiny
 
 
@@ -44,9 +45,9 @@ def make_row(adapter, prompt, count, **options):
     return Row(id=uuid.uuid4().hex, adapter=adapter, prompt=prompt, task=task, start=start)
 
 
-def started(base, options, *candidates):
+def started(base, options, *candidates, proofs=None):
     """A continuous engine on the first of these kernels that matches, or on the fastest."""
-    engine = continuous_engine(base, options, candidates)
+    engine = continuous_engine(base, options, candidates, proofs)
     engine.start()
     return engine
 

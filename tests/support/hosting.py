@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 
 from serve_app import EndpointHandler
-from serve_app.messages import Failure, Options, RowSpec, is_last
+from serve_app.events import Failure, is_last
+from serve_app.messages import Options, RowSpec
 from serve_app.protocols.openai import ChatExchange
 from serve_app.settings import parse_settings
 

@@ -5,7 +5,8 @@ from trl import chat_template_utils as shipped
 
 from serve_app import EndpointHandler
 from serve_app.errors import RequestError
-from serve_app.messages import Chat, Token, Tools, Update, text_part
+from serve_app.events import Token, Update
+from serve_app.messages import Chat, Tools, text_part
 from serve_app.settings.text import TextSettings
 from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.turns import samples

@@ -7,7 +7,7 @@ from trl import chat_template_utils as shipped
 
 from serve_app import EndpointHandler
 from serve_app.errors import RequestError
-from serve_app.messages import Token, Update
+from serve_app.events import Token, Update
 from serve_app.settings.text import TextSettings
 from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.turns import samples

@@ -7,7 +7,8 @@ from itertools import pairwise
 
 import pytest
 
-from serve_app.messages import Token, Tools, Update
+from serve_app.events import Token, Update
+from serve_app.messages import Tools
 from serve_app.settings.text import TextSettings
 from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.turns.formats import TOOL_FORMATS

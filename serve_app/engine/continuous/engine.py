@@ -34,7 +34,7 @@ from serve_app.engine.streams import wait_for_this_stream
 from serve_app.engine.tasks.row import Row, Task, Turn, advance
 from serve_app.engine.tasks.sampling import lines_of
 from serve_app.errors import Fault, RequestError, UnsupportedError
-from serve_app.messages import Event
+from serve_app.events import Event
 from serve_app.ranks.group import RankError
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from serve_app.engine.padded.padding import plain_generate
 from serve_app.engine.tasks.beams import Beam, BeamSearch
 from serve_app.engine.tasks.row import Row
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Event
+from serve_app.events import Event
 
 _Tokens = tuple[int, ...]
 

@@ -21,7 +21,7 @@ from serve_app.engine.padded.padding import plain_generate
 from serve_app.engine.reference import peft_states
 from serve_app.engine.tasks.beams import BeamSearch
 from serve_app.engine.tasks.row import Row, Turn, advance, finish_at_once
-from serve_app.messages import Event
+from serve_app.events import Event
 from serve_app.private.transformers import set_attention, takes_logits_to_keep
 
 _FILLER = 0  # any valid id: padding is masked, and a finished row's tokens are never read

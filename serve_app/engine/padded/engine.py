@@ -18,7 +18,7 @@ from serve_app.engine.options import EngineOptions
 from serve_app.engine.padded.call import GenerateCall, whole_adapter
 from serve_app.engine.tasks.row import Row
 from serve_app.errors import RequestError
-from serve_app.messages import Event
+from serve_app.events import Event
 
 _ROWS_CHANGE_EACH_OTHER = ("LILY",)  # it routes on the mean of the whole batch
 _CALLS_FOR_ONE_ADAPTER = 4

@@ -24,7 +24,8 @@ from serve_app.engine.tasks.sampling import (
     sampling_filters,
 )
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Event, Options, Update
+from serve_app.events import Event, Update
+from serve_app.messages import Options
 
 _NO_BEAM = -1e9  # transformers' total for a beam that does not exist yet
 

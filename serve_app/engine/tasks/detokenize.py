@@ -10,7 +10,7 @@ from tokenizers.decoders import ByteLevel
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from serve_app.messages import Token
+from serve_app.events import Token
 
 _INCOMPLETE = "\ufffd"
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}

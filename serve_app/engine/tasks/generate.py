@@ -15,7 +15,8 @@ from serve_app.engine.tasks.row import LateTokens, Row, Task, Turn
 from serve_app.engine.tasks.sampling import Choice, Sampler, choose, lines_of
 from serve_app.engine.tasks.score import PromptScores
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Event, FinishReason, Options, Start, Update
+from serve_app.events import Event, FinishReason, Start, Update
+from serve_app.messages import Options
 
 
 class TurnParser(Protocol):

@@ -16,7 +16,7 @@ from serve_app.engine.faults import NOT_FINITE, raise_if_fatal
 from serve_app.engine.kernels.contract import Kernels
 from serve_app.engine.tasks.row import Row, Task, Turn
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Classification, Embedded, Event, Extracted, Tagged
+from serve_app.events import Classification, Embedded, Event, Extracted, Tagged
 
 _Head = TypeVar("_Head", Classifier, Embedder)
 

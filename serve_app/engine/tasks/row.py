@@ -17,7 +17,7 @@ from serve_app.engine.faults import is_out_of_memory
 from serve_app.engine.images.spans import PromptImages
 from serve_app.engine.kernels.contract import Kernels
 from serve_app.errors import Fault, RequestError, for_the_log
-from serve_app.messages import Event, Failure, Start
+from serve_app.events import Event, Failure, Start
 
 logger = logging.getLogger(__name__)
 

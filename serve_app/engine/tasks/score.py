@@ -9,7 +9,8 @@ from serve_app.engine.faults import NOT_FINITE
 from serve_app.engine.tasks.detokenize import Vocabulary
 from serve_app.engine.tasks.sampling import log_probabilities
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import Options, Token
+from serve_app.events import Token
+from serve_app.messages import Options
 
 
 class PromptScores:

@@ -11,7 +11,7 @@ from serve_app.adapters.heads.kinds import Reads
 from serve_app.engine.kernels.contract import Kernels
 from serve_app.engine.tasks.pooling import failing_alone
 from serve_app.engine.tasks.row import Row, Task, Turn
-from serve_app.messages import Event, Pooled
+from serve_app.events import Event, Pooled
 
 
 @dataclass(eq=False)

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from serve_app.errors import Fault, RequestError, unknown_adapter
-from serve_app.messages import BASE_NAME, DEFAULT_NAME, Access, ModelInfo, plain_adapter_name
+from serve_app.info import ModelInfo
+from serve_app.messages import BASE_NAME, DEFAULT_NAME, Access, plain_adapter_name
 from serve_app.runtime.catalog.catalog import Catalog
 from serve_app.runtime.catalog.names import sides
 from serve_app.runtime.loaded import LoadedAdapter

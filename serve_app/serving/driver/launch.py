@@ -14,7 +14,7 @@ import ray
 from ray import serve
 
 from serve_app.errors import LoadError, PeftServeError, SettingsError, listed, summary
-from serve_app.messages import ModelInfo
+from serve_app.info import ModelInfo
 from serve_app.serving.announcement import url_of
 from serve_app.serving.application import build
 from serve_app.serving.driver.controller import CONTROLLER_ENVIRONMENT, controller_options

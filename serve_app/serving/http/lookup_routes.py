@@ -7,8 +7,9 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from serve_app import messages
 from serve_app.files.image_urls import with_images_fetched
+from serve_app.info import TokenizerInfo
+from serve_app.messages import RowSpec
 from serve_app.protocols import lookups, model_cards
 from serve_app.protocols.anthropic import ANTHROPIC, MessagesExchange, MessagesRequest
 from serve_app.protocols.native import NATIVE
@@ -53,7 +54,7 @@ def lookup_routes(server: Server) -> APIRouter:
         text = await base.ask(key, "tokenizers.detokenize", body.tokens, *named)
         return json_response({"prompt": text})
 
-    @routes.get("/tokenizer_info", **documented(NATIVE, messages.TokenizerInfo))
+    @routes.get("/tokenizer_info", **documented(NATIVE, TokenizerInfo))
     async def tokenizer_info(request: Request, model: str | None = None) -> Response:
         key = key_of(request)
         base = await server.bases.named(key, model)
@@ -104,6 +105,6 @@ def lookup_routes(server: Server) -> APIRouter:
     return routes
 
 
-async def _tokenized(base: Base, key: Key, row: messages.RowSpec, with_special: bool) -> Any:
+async def _tokenized(base: Base, key: Key, row: RowSpec, with_special: bool) -> Any:
     [row] = await with_images_fetched([base.addressed(row, key)], base.settings)
     return await base.ask(key, "tokenizers.tokenize", row, with_special)

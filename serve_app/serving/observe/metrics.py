@@ -8,7 +8,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import Metric
 from ray.serve import metrics as ray_metrics
 
-from serve_app.messages import Start
+from serve_app.events import Start
 from serve_app.serving.observe.record import Record
 
 prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]

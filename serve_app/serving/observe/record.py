@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from serve_app.messages import Result, Start
+from serve_app.events import Result, Start
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from serve_app import __version__
-from serve_app.messages import Embedded
+from serve_app.events import Embedded
 from serve_app.serving.observe.record import Record
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,8 @@ from ray import serve
 
 from serve_app.errors import Fault, PassingError, PeftServeError, RequestError, without_paths
 from serve_app.files.resolve import Resolved
-from serve_app.messages import ANYONE, Access, ModelInfo
+from serve_app.info import ModelInfo
+from serve_app.messages import ANYONE, Access
 from serve_app.serving.observe.logs import starting_up
 from serve_app.serving.observe.metrics import LoadMetrics, Snapshot
 from serve_app.serving.registry_actor import RegistryAddress, link_to_registry

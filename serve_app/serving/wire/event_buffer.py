@@ -5,7 +5,8 @@ import math
 import threading
 import time
 
-from serve_app.messages import Event, Held, RowSpec, Update, is_last
+from serve_app.events import Event, Held, Update, is_last
+from serve_app.messages import RowSpec
 
 
 class EventBuffer:

@@ -9,18 +9,18 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from serve_app.errors import Fault, RequestError
-from serve_app.messages import (
+from serve_app.events import (
+    Compiled,
     Event,
     Held,
-    Notice,
     Output,
     Pooled,
     Result,
-    RowSpec,
     Start,
     Update,
     is_last,
 )
+from serve_app.messages import RowSpec
 from serve_app.serving.wire.link import RETRY_AFTER_S, Lost, ModelLink, replica_lost
 from serve_app.serving.wire.queue import Place
 
@@ -159,7 +159,7 @@ class Job:
         elif isinstance(event, Held):
             row.start = row.start or event.start
             row.tokens = event.tokens
-        elif isinstance(event, Notice):
+        elif isinstance(event, Compiled):
             row.has_compiled = True
         elif event is Lost.WITH_A_WITHDRAWN_CALL:
             self._send(row)

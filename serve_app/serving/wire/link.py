@@ -16,7 +16,8 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from serve_app.errors import Fault, RequestError, for_the_log
-from serve_app.messages import Event, Failure, RowSpec, is_last
+from serve_app.events import Event, Failure, is_last
+from serve_app.messages import RowSpec
 from serve_app.serving.wire.messages import Accepted, Declined, Group
 
 logger = logging.getLogger(__name__)

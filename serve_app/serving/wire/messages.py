@@ -7,7 +7,8 @@ it lasts, and the later calls only say which call that is.
 
 from dataclasses import dataclass
 
-from serve_app.messages import Event, RowSpec
+from serve_app.events import Event
+from serve_app.messages import RowSpec
 
 INGRESS = "Ingress"
 MODEL = "Model"

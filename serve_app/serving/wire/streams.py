@@ -3,7 +3,8 @@
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from typing import Protocol
 
-from serve_app.messages import Event, RowSpec
+from serve_app.events import Event
+from serve_app.messages import RowSpec
 from serve_app.serving.wire.event_buffer import EventBuffer
 from serve_app.serving.wire.messages import Accepted, Group, Reply
 

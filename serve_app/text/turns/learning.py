@@ -11,7 +11,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from serve_app.messages import Token, Update
+from serve_app.events import Token, Update
 from serve_app.settings.text import TextSettings
 from serve_app.text.chat_template import ChatTemplate
 from serve_app.text.turns import samples

@@ -13,7 +13,8 @@ from typing import Any
 from transformers.utils.chat_parsing import ResponseParser
 
 from serve_app.engine.tasks.detokenize import StopScanner
-from serve_app.messages import ToolCall, Tools, Update
+from serve_app.events import Update
+from serve_app.messages import ToolCall, Tools
 from serve_app.text.turns.formats import (
     CALLS_FIELD,
     REASONING_FIELDS,
