@@ -29,6 +29,8 @@ class Admission:
 @dataclass(frozen=True)
 class EngineLimits:
     context_length: int
+    max_rows: int
+    """Of those that run at once. Each beam is one."""
     memory_plan: MemoryPlan | None = None
     """None until the engine has started, and for one that sets no memory aside."""
 

@@ -58,7 +58,7 @@ class Generation:
                 "for the answer. Raise it, or set `max_new_tokens`.",
                 field="max_length",
             )
-        _check_beams(spec, options)
+        _check_beams(spec, options, loaded.engine.limits.max_rows)
         is_decoder = loaded.text_config.decoder_start is None
         return replace(
             options,
@@ -165,8 +165,11 @@ def _special_ids_to_show(
     return shown | vocabulary.special_ids.difference(config.control_ids.values())
 
 
-def _check_beams(spec: RowSpec, options: Options) -> None:
+def _check_beams(spec: RowSpec, options: Options, max_rows: int) -> None:
     beams = options.num_beams or 1
+    if beams > max_rows:
+        message = f"num_beams: this server runs at most {max_rows} rows at once."
+        raise RequestError(message, field="num_beams")
     if (options.num_return_sequences or 1) > beams:
         raise RequestError(
             f"num_return_sequences: {beams} beams cannot give {options.num_return_sequences} "

@@ -39,6 +39,8 @@ from serve_app.text.generation_config import unapplied_settings
 
 logger = logging.getLogger(__name__)
 
+_STEER_THE_KERNELS = {*EngineSettings.model_fields, "quantization", "weights"}
+
 
 class ServedModel:
     """Adapters load at once. Rows run after `start`, which gives the KV cache what is left."""
@@ -66,7 +68,8 @@ class ServedModel:
         model = self.base.model
         proofs = None
         if keeps_proofs and not settings.trust_remote_code:  # which could change unseen
-            subject = f"{self.base.version} {model.dtype} {gpus} {settings.model_dump_json()}"
+            steering = settings.model_dump_json(include=_STEER_THE_KERNELS)
+            subject = f"{self.base.version} {model.dtype} {gpus} {steering}"
             proofs = Proofs(subject, model.device)
         if not (proofs and proofs.are_from_an_earlier_start):  # else PEFT may not be needed
             import_bitsandbytes_meanwhile()

@@ -159,3 +159,18 @@ def test_a_lower_priority_does_not_starve(model):
         continuous(model, max_rows=2), urgent, single_rows(base, 1, 10, priority=1)
     )
     assert ends[0] / 6 < ends[1] < ends[0] / 3
+
+
+def test_bulk_work_sits_out_one_step_for_a_new_request_but_never_two(model):
+    engine = continuous(model)
+    base = adapter_of(model, model)
+    bulk, few = rows(base, 5, 3, 40, "bulk"), rows(base, 4, 3, 40, "few")
+    for row in (*bulk, *few):
+        engine.add(row)
+    engine.step()
+    lengths = []
+    for number in range(4):
+        engine.add(new := rows(base, 1, 3, 2, f"new {number}")[0])
+        engine.step()
+        lengths.append([len(row.task.answer) for row in (bulk[0], few[0], new)])
+    assert lengths == [[1, 2, 1], [2, 3, 1], [2, 4, 1], [3, 5, 1]]

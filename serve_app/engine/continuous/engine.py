@@ -70,7 +70,7 @@ class ContinuousEngine:
     def __init__(self, model: BatchedModel, options: EngineOptions, reason: str = "") -> None:
         self.model = model
         self.reason = reason
-        self.limits = EngineLimits(options.context_length)
+        self.limits = EngineLimits(options.context_length, options.max_rows)
         self._options = options
         self._rows: dict[Sequence, Row] = {}
         self._refused: list[Event] = []
@@ -94,7 +94,7 @@ class ContinuousEngine:
         options = self._options
         plan = self._plan(expects_padded_rows)
         has_decoder = self.model.has_decoder
-        rows = self._most_rows = plan.rows if has_decoder else _ENCODER_ROWS
+        rows = plan.rows if has_decoder else _ENCODER_ROWS
         sizes = CacheSizes(
             blocks=blocks_for(plan.kv_tokens) if has_decoder else rows,  # which then hold nothing
             window_blocks=blocks_for(plan.window_tokens),
@@ -126,9 +126,11 @@ class ContinuousEngine:
             source_tokens=options.source_tokens_on(device_type),
             step_tokens=step_tokens,
             adapters_fit=self.runner.adapters.fit,
+            pauses_bulk=device_type == "cpu",
         )
         self._speculation = Speculation(draft_tokens, share_answers=options.prefix_cache)
-        self.limits = EngineLimits(min(options.context_length, sizes.blocks * BLOCK_SIZE), plan)
+        longest = min(options.context_length, sizes.blocks * BLOCK_SIZE)
+        self.limits = EngineLimits(longest, rows, plan)
 
     def add(self, row: Row) -> None:
         sequence = Sequence(
@@ -151,9 +153,6 @@ class ContinuousEngine:
         if sequence.overshoot and caches.window_demand([sequence]) > caches.window_capacity:
             message = "An image has more tokens than the KV cache has room for at once."
             self._refused.append(row.fail(RequestError(message, Fault.GENERATION)))
-        if row.task.beam_count > self._most_rows:
-            message = f"num_beams: this server runs at most {self._most_rows} rows at once."
-            self._refused.append(row.fail(RequestError(message, field="num_beams")))
         self._rows |= dict.fromkeys(sequence.beams, row)
         self.scheduler.waiting.append(sequence)
 

@@ -13,6 +13,8 @@ from serve_app.engine.continuous.sequence import Chunk, Sequence, Work
 from serve_app.engine.continuous.turns import MOST_OVERTAKEN, Claim, Shares, Turns, by_who_gives_way
 from serve_app.engine.tasks.row import Branch
 
+_MOST_ROWS_OF_A_PERSON = 4  # a request that runs more is bulk work
+
 
 class Scheduler:
     """turns.py says who enters the batch, and who gives back blocks and slots when they run out.
@@ -27,10 +29,13 @@ class Scheduler:
         step_tokens: int,
         adapters_fit: Callable[[Collection[LoweredAdapter]], bool],
         source_tokens: int = 1,
+        pauses_bulk: bool = False,
     ) -> None:
         """`step_tokens` bounds a step's prompt tokens. Decoding is never held back by them.
 
         A step takes whole inputs for its encoder until they have `source_tokens`.
+        `pauses_bulk` is for a device whose steps take longer with each row. Bulk work then sits
+        out the step that a new request begins in.
         """
         self.caches = caches
         self.pool = caches.pool
@@ -42,6 +47,7 @@ class Scheduler:
         self._source_tokens = source_tokens
         self._last_turns: dict[str, int] = {}
         self._had_a_newcomer = False
+        self._pauses_bulk = pauses_bulk
         self._turn_numbers = count(1)
         self._free_slots = list(range(max_rows))
         self._step_tokens = step_tokens
@@ -53,11 +59,17 @@ class Scheduler:
             if sequence.draft:
                 sequence.trim_draft()
         self._make_room_to_decode()
+        paused: set[str] = set()
         if self.waiting:
+            bulk = self._bulk_requests()
             self._admit()
+            if self._had_a_newcomer:
+                paused = bulk
         if not self.caches.has_states_for_drafts(self.running):
             self._drop_drafts()
         ready = [each for each in self.running if not each.source_is_pending]
+        if paused:
+            ready = [each for each in ready if each.request_id not in paused]
         work = {each: each.next_chunk(1) for each in ready if each.pending == 1}
         work |= self._share_out([each for each in ready if each not in work and each.pending])
         self.caches.reserve(work)
@@ -141,6 +153,12 @@ class Scheduler:
     def _drop_drafts(self) -> None:
         for sequence in self.running:
             sequence.draft = []
+
+    def _bulk_requests(self) -> set[str]:
+        if not self._pauses_bulk:
+            return set()
+        rows = Counter(each.request_id for each in self.running if each.lead is each)
+        return {request for request, count in rows.items() if count > _MOST_ROWS_OF_A_PERSON}
 
     def _share_out(self, prompts: list[Sequence]) -> Work:
         """The oldest prompt is sure of half the step. Then the shortest go first."""

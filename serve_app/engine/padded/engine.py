@@ -17,7 +17,6 @@ from serve_app.engine.interface import Admission, EngineLimits, Stats
 from serve_app.engine.options import EngineOptions
 from serve_app.engine.padded.call import GenerateCall, whole_adapter
 from serve_app.engine.tasks.row import Row
-from serve_app.errors import RequestError
 from serve_app.events import Event
 
 _ROWS_CHANGE_EACH_OTHER = ("LILY",)  # it routes on the mean of the whole batch
@@ -37,13 +36,12 @@ class PaddedEngine:
 
     def __init__(self, options: EngineOptions, longest_padded_row: int, reason: str = "") -> None:
         self.reason = reason
-        self.limits = EngineLimits(options.context_length)
+        self.limits = EngineLimits(options.context_length, options.max_rows)
         self._options = options
         self._longest_padded_row = longest_padded_row
         self._waiting: deque[Row] = deque()
         self._overtaken = 0
         self._outranked = WeakKeyDictionary[Row, int]()
-        self._refused: list[Event] = []
         self._alone: set[Row] = set()
         self._calls: list[GenerateCall] = []
         self._idle_views = WeakKeyDictionary[Adapter, list[nn.Module]]()
@@ -61,17 +59,14 @@ class PaddedEngine:
         """Each call makes a cache of its own, so there is nothing to set aside."""
 
     def add(self, row: Row) -> None:
-        if row.task.beam_count > self._options.max_rows:
-            message = f"num_beams: this server runs at most {self._options.max_rows} rows at once."
-            self._refused.append(row.fail(RequestError(message, field="num_beams")))
         self._waiting.insert(self._place_for(row), row)
         if row.images or row.features is not None or row.task.beam_count > 1:
             self._alone.add(row)
 
     def step(self) -> list[Event]:
-        events = self._refused
-        self._refused = []
-        events += [row.cancel() for row in self._waiting if row.cancelled and not row.finished]
+        events: list[Event] = [
+            row.cancel() for row in self._waiting if row.cancelled and not row.finished
+        ]
         for rows in self._next_groups():
             self._start_call(rows)
         for call in list(self._calls):
