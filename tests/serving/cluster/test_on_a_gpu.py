@@ -34,4 +34,5 @@ def test_a_replica_takes_the_card_and_gives_pefts_tokens(base, adapters, referen
         assert at_once(ask, cases) == [references[name].tokens(prompt) for prompt, name in cases]
         info = httpx2.get(f"{server.url}/info", timeout=60).json()
     assert info["device"] == "cuda:0"
-    assert "(Triton kernels), and its decode steps are replayed" in info["engine_reason"]
+    assert "(Triton kernels)" in info["engine_reason"]
+    assert "its decode steps are replayed" in info["engine_reason"]

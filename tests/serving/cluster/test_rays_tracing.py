@@ -45,5 +45,5 @@ def test_our_spans_lie_under_those_of_serve(base):
     while span := spans.get(span["parent_id"]):
         names.append(span["name"])
     assert names[0].startswith("text_completion")
-    assert names[-1].startswith("proxy_http_request")
+    assert names[-1] == "POST /"  # the proxy's
     assert "river" not in str(spans)
