@@ -94,7 +94,7 @@ class MemoryPlan:
         parts = [
             weights,
             f"activations {_size(self.activation_bytes)}",
-            f"adapters {_size(self.adapter_bytes)}",
+            f"room for adapters {_size(self.adapter_bytes)}",
         ]
         if self.kv_bytes:
             parts.append(f"KV cache {_size(self.kv_bytes)} ({self.kv_tokens} tokens)")

@@ -42,6 +42,14 @@ _wait_check: dict[str, str | None] = {}
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
+def _is_no_loading_report(record: logging.LogRecord) -> bool:
+    """`base/report.py` judges the same tensors, and knows that a classifier's head is used."""
+    return "LOAD REPORT" not in str(record.msg) or "CONVERSION" in str(record.msg)
+
+
+logging.getLogger("transformers.modeling_utils").addFilter(_is_no_loading_report)
+
+
 def prepare_for_gpus() -> None:
     """Call it before any weights are on a card."""
     # cuDNN's attention builds a plan for every new shape on every thread, in about 0.4 s.

@@ -4,13 +4,14 @@ import io
 import re
 import wave
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from serve_app.errors import RequestError, summary
+from serve_app.errors import LoadError, RequestError, summary
 from serve_app.settings.server import Limits
 
 Samples = NDArray[np.int16]
@@ -56,11 +57,14 @@ def read_file(path: Path, limits: Limits) -> bytes:
     return content
 
 
+def require_the_decoder() -> None:
+    if find_spec("av") is None:
+        raise LoadError("Audio is read with PyAV. Run `pip install 'peft-serve[audio]'`.")
+
+
 def decode(content: bytes, limits: Limits) -> Samples:
-    try:
-        import av
-    except ImportError:
-        raise _refusal("this server lacks PyAV. Install `peft-serve[audio]`.") from None
+    import av  # it is an extra
+
     resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE)
     pieces = []
     try:

@@ -21,6 +21,7 @@ from serve_app.engine.options import EngineOptions
 from serve_app.engine.process import import_bitsandbytes_meanwhile
 from serve_app.engine.proofs import Proofs
 from serve_app.errors import LoadError
+from serve_app.files.audio import require_the_decoder
 from serve_app.files.locate import Artifact, fetch, fetch_side_files
 from serve_app.files.resolve import Resolved
 from serve_app.files.sources import read_json
@@ -66,6 +67,8 @@ class ServedModel:
         plan = start_ranks(leader, settings, base_artifact, gpus)
         self.base = _load_base(base_artifact, gpus, settings, plan)
         model = self.base.model
+        if hears_speech(model.config):
+            require_the_decoder()
         proofs = None
         if keeps_proofs and not settings.trust_remote_code:  # which could change unseen
             steering = settings.model_dump_json(include=_STEER_THE_KERNELS)

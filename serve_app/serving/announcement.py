@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -20,17 +21,18 @@ from serve_app.settings.server import KEY_VARIABLE
 logger = logging.getLogger(__name__)
 
 
-async def announce(base: Base) -> None:
+async def announce(bases: Sequence[Base]) -> None:
     """In the ingress, for `serve run`, which itself says only that the config was submitted."""
     with suppress(*REPLICA_ERRORS):
         url = await asyncio.to_thread(_url_in_the_config)
         if url is None:
             return
-        settings = base.settings
+        settings = bases[0].settings
         will_run = settings.autoscaling.min_replicas and not settings.handler
-        model: Any = base.model
+        model: Any = bases[0].model
         info = await model.info.remote() if will_run else None  # it waits for a replica
-        logger.info("Ready.\n%s", announcement(url, settings, info))
+        others = "".join(f"\n  also {base.name}: {base.settings.model}" for base in bases[1:])
+        logger.info("Ready.\n%s%s", announcement(url, settings, info), others)
 
 
 def url_of(host: str, port: int, prefix: str) -> str:
@@ -44,7 +46,8 @@ def announcement(url: str, settings: Settings, info: ModelInfo | None) -> str:
     body: dict[str, Any] = {"inputs": text, "parameters": {"max_new_tokens": 40}}
     lines = []
     if info:
-        lines.append(f"{info.base_model}: {info.engine} engine, {info.dtype}, on {info.device}")
+        weights = f"{info.quantization} and {info.dtype}" if info.quantization else info.dtype
+        lines.append(f"{info.base_model}: {info.engine} engine, {weights}, on {info.device}")
         lines += [
             f"  {each.name}: {each.method}, {each.tensors_applied} of {each.tensors_saved} tensors"
             for each in info.adapters

@@ -128,8 +128,7 @@ class Ingress:
             self._update_error = str(error)
             logger.error("`user_config` is refused, and the keys stay as they are. %s", error)
         if not self._has_started:
-            first = self.bases.all[0]
-            first.link.spawn(announce(first))
+            self.bases.all[0].link.spawn(announce(self.bases.all))
         self._has_started = True
 
     async def update_outcome(self) -> str | None:

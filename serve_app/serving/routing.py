@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 
-from serve_app.errors import RequestError, listed, unknown_adapter
-from serve_app.messages import DEFAULT_NAMES
+from serve_app.errors import Fault, RequestError, listed, unknown_adapter
+from serve_app.messages import DEFAULT_NAME, DEFAULT_NAMES
 from serve_app.protocols.payload import flattened
 from serve_app.serving.base import Base
 from serve_app.serving.keys import Key
@@ -23,7 +23,12 @@ class Bases:
         """It is asked before the payload is parsed, since parsing follows the base's settings."""
         if not self.all[0].name:
             return self.all[0]
-        return await self.named(key, *_names_in(payload))
+        names = [name for name in _names_in(payload) if name not in DEFAULT_NAMES]
+        base = await self.named(key, *names)
+        if not names and not key.access(base.name).allows(DEFAULT_NAME):
+            message = "model: this key has no default, so name one. /v1/models lists them."
+            raise RequestError(message, Fault.UNKNOWN_MODEL, field="model")
+        return base
 
     async def named(self, key: Key, *given: str | None, may_be_new: bool = False) -> Base:
         """A name is BASE, BASE:ADAPTER, or an adapter's that only one base has."""

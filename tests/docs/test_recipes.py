@@ -160,8 +160,10 @@ class Site:
 def site(work, picked, slow_base, adapters):
     shutil.copytree(adapters["one"], work / "support-v2")
     port, file = free_port(), work / "llm.yaml"
-    first, _ = blocks(CANARY, "yaml", {SMOLLM2: slow_base, "/models": work, "8000": port})
-    config = yaml.safe_load(first)
+    [command] = blocks(CANARY, "sh", {SMOLLM2: slow_base, " > llm.yaml": f" --port {port}"})
+    written = CliRunner().invoke(app, shlex.split(command)[1:], catch_exceptions=False).stdout
+    config = yaml.safe_load(written + blocks(CANARY, "yaml", {"/models": work})[0])
+    assert config["applications"][0]["args"].pop("text_as_chat")  # the references read plain text
     config["applications"][0]["args"] |= {
         "trust_remote_code": True,
         "num_gpus": 0,

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+import sys
 import wave
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +17,7 @@ from typer.testing import CliRunner
 
 from serve_app import EndpointHandler
 from serve_app.cli import app
-from serve_app.errors import RequestError
+from serve_app.errors import LoadError, RequestError
 from serve_app.files import audio
 from serve_app.settings.server import Limits
 from serve_app.text.speech import token_times
@@ -278,3 +279,9 @@ def test_check_eval_and_batch_take_files(trained, tmp_path):
     assert checked["adapters"][0]["answer"] == heard(
         models["one"], base, sound(1, 0), max_new_tokens=40
     )
+
+
+def test_without_pyav_it_does_not_start(trained, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(LoadError, match=r"pip install 'peft-serve\[audio\]'"):
+        EndpointHandler(trained[0])

@@ -200,7 +200,8 @@ def _dialect(request: Request) -> Dialect:
 
 
 async def _refuse(request: Request, error: RequestError) -> Response:
-    if not hasattr(request.state, "is_accounted"):
+    is_a_poll = request.url.path.endswith("/health")
+    if not (is_a_poll or hasattr(request.state, "is_accounted")):
         logger.info("Request %s: %s", current_request_id(), outcome_of(error))
     response = error_response(error, _dialect(request))
     if error.fault is Fault.RATE_LIMITED:

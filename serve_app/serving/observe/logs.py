@@ -42,8 +42,8 @@ def outcome_of(error: RequestError) -> str:
     """A refusal's kind and reason, less whatever it may quote of the request."""
     # After a colon, a failed generation quotes a library's own words.
     reason = re.split(r"\. |: " if error.fault is Fault.GENERATION else r"\. ", error.message)[0]
-    reason = re.sub(r"""(?<!\w)['"].*""", "...", reason, flags=re.DOTALL)
-    return f"{error.fault.value} ({reason[:200].rstrip('.')!r})"
+    reason = re.sub(r"""(?<!\w)['"].*""", "...", reason.rstrip("."), flags=re.DOTALL)
+    return f"{error.fault.value} ({reason[:200]!r})"
 
 
 @contextmanager

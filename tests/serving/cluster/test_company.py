@@ -159,6 +159,8 @@ def test_two_teams_use_three_bases(site, references):
 
 
 def test_names_that_are_unclear(site):
+    unnamed = http(site, "sales").post("/", json={"inputs": "one"})
+    assert "has no default, so name one" in unnamed.json()["error"]
     with pytest.raises(openai.BadRequestError, match="each have 'base'. Write BASE:ADAPTER"):
         complete(site, "ops", "base")
     blend = {"adapters": {"chat:sales-reply": 1, "embed:base": 1}}
