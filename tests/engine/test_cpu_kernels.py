@@ -292,5 +292,4 @@ def test_an_encoders_rows_attend_as_in_pytorch_and_whatever_lies_beside_them(siz
     together = attend(kernels, lengths, fused, bias)
     plain = attend(PlainKernels(torch.float32, kernels.device), lengths, fused, bias)
     torch.testing.assert_close(together, plain, atol=2e-5, rtol=0)
-    corner = bias[..., :33, :33] if has_bias else None
-    assert torch.equal(attend(kernels, [33], fused[:33], corner), together[:33])
+    assert torch.equal(attend(kernels, [33], fused[:33], bias), together[:33])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from serve_app.engine.continuous import engine as continuous
-from serve_app.engine.tasks.detokenize import Detokenizer
+from serve_app.engine.tasks.detokenize import StopScanner
 from serve_app.errors import Fault, RequestError
 from serve_app.runtime.rows import RowFactory
 from tests.support import tiny
@@ -186,10 +186,10 @@ def test_a_fault_while_rows_are_sorted_fails_only_its_row(host, references, monk
 def test_a_logged_exception_does_not_quote_the_prompt(host, monkeypatch, caplog, stage):
     prompt = " ".join(["a", "private", "prompt"])
 
-    def quoting(*_):
+    def quoting(*_, **__):
         raise ValueError(f"cannot handle {prompt!r}")
 
-    owner, method = (RowFactory, "make") if stage == "preparing" else (Detokenizer, "push")
+    owner, method = (RowFactory, "make") if stage == "preparing" else (StopScanner, "push")
     monkeypatch.setattr(owner, method, quoting)
     with pytest.raises(RequestError):
         tokens(host, request(prompt))

@@ -233,7 +233,7 @@ def test_sampling_keeps_the_distribution_and_each_rows_seed(monkeypatch):
     tokens = sample(scores, draws)
     assert Counter(tokens) == pytest.approx({3: 120, 17: 75, 30: 45}, abs=22)
     assert sample(scores[:1], draws[77:78])[0] == tokens[77]
-    assert set(sample(scores[:30], [replace(d, top_p=1, min_p=0.5) for d in draws[:30]])) == {3, 17}
+    assert set(sample(scores[:30], [d._replace(top_p=1, min_p=0.5) for d in draws[:30]])) == {3, 17}
     scores[1, 20], scores[2] = torch.nan, -torch.inf
     special = [Draw(40), Draw(40, 1), Draw(40), Draw(3), Draw(40, 9, top_p=0)]
     assert sample(scores[:5], special) == [3, -1, -1, 0, 3]

@@ -2,6 +2,7 @@
 
 import ast
 import ctypes
+import gc
 import inspect
 import tomllib
 
@@ -41,6 +42,8 @@ def test_no_other_module_uses_a_private_name_of_a_library():
         file for file in (ROOT / "serve_app").rglob("*.py") if "private" not in str(file.parts[-2:])
     ]
     found = []
+    # In Python 3.11, `ast.parse` fails if a finalizer of earlier garbage parses code meanwhile.
+    gc.collect()
     for file in files:
         nodes = list(ast.walk(ast.parse(file.read_text())))
         ours = DOCUMENTED | {node.name for node in nodes if isinstance(node, ast.FunctionDef)}

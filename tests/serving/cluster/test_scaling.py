@@ -108,16 +108,20 @@ class Site:
             self.open_stream()
 
     def is_known_to_every_ingress(self, names):
+        """And that their rows have ended. Until then they make their replica look busy."""
+
         def reported(_):
             replicas = placement_of("llm", "Model")._replicas.values()
-            return {key for replica in replicas for key in replica.adapters}
+            adapters = {key for replica in replicas for key in replica.adapters}
+            return adapters, sum(replica.rows for replica in replicas)
 
         actors = [
             ray.get_actor(each["actor_name"], namespace="serve")
             for each in self.replicas(deployment="Ingress")
         ]
         views = ray.get([actor.__ray_call__.remote(reported) for actor in actors])
-        return all(view >= set(map(adapter_key, names)) for view in views)
+        wanted = set(map(adapter_key, names))
+        return all(held >= wanted and rows == len(self.streams) for held, rows in views)
 
     def add_gpu_node(self):
         node = self.cluster.add_node(num_cpus=1, num_gpus=1, object_store_memory=10**8)

@@ -267,7 +267,12 @@ class CpuKernels(PlainKernels):
         query, key, value = (_with_dense_tokens(each.float()) for each in heads)
         rows = len(batch.chunks)
         threads = torch.get_num_threads()
-        sizes = (tokens, rows, batch.longest_chunk, head_count, size)
+        longest = batch.longest_chunk
+        sizes = (tokens, rows, longest, head_count, size)
+        bias = None
+        if mask is not None:
+            bias = mask[..., :longest, :longest].expand(1, head_count, longest, longest)
+            bias = bias.float().contiguous()
         out = new_activation(tokens, head_count * size)
         arguments = encoder_attention.Arguments(
             out=out,
@@ -277,10 +282,10 @@ class CpuKernels(PlainKernels):
             query_stride=query.stride(0),
             key_stride=key.stride(0),
             value_stride=value.stride(0),
-            bias=None if mask is None else mask.float().contiguous(),
+            bias=bias,
             edges=batch.edges,
             rows=rows,
-            longest=batch.longest_chunk,
+            longest=longest,
             heads=head_count,
             size=size,
             scale=float_argument(scale),
