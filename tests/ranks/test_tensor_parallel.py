@@ -9,11 +9,17 @@ import psutil
 import pytest
 import torch
 
+from serve_app.adapters.peft.apply import apply_adapter
+from serve_app.adapters.read import read_adapter
 from serve_app.base.experts import stacked_experts
-from serve_app.base.lazy import is_packed, weight_bytes
+from serve_app.base.lazy import held_bytes, is_packed, weight_bytes
+from serve_app.base.packed import with_weights
 from serve_app.base.split.shard import Style
+from serve_app.engine.reference import peft_logits
 from serve_app.engine.split_plan import plan_splits
 from serve_app.errors import Fault, RequestError, SettingsError
+from serve_app.files.locate import locate
+from serve_app.files.versions import deciding_files
 from serve_app.messages import Options
 from serve_app.ranks import leader
 from serve_app.ranks.group import RankError
@@ -77,6 +83,21 @@ def test_every_lowered_method_and_some_others_load_while_it_serves(host, trained
             assert found == reference.tokens(prompt, 6, **given), name
         tier = "lowered" if name in methods.LOWERED else "by segment"
         assert tiers(host)[name] == ("padded" if name in methods.PADDED else tier), name
+
+
+@pytest.mark.parametrize("name", ["pissa", "olora", "PACA"])
+def test_rank_0_holds_no_whole_weight_that_an_adapter_rewrites(host, trained, name):
+    _, folders = trained
+    artifact = locate(str(folders[name]))
+    saved = read_adapter(artifact, deciding_files(artifact))
+    model = apply_adapter(saved, with_weights(host.model.base.model)).model
+    peft_logits(model, [5, 6, 7])
+    layers = [layer for layer in model.modules() if hasattr(layer, "base_layer")]
+    weights = [layer.base_layer.weight for layer in layers]
+    if name != "PACA":
+        weights += [layer.parked_weight._rewritten for layer in layers]
+    assert weights
+    assert all(held_bytes(each) <= 4 * each.numel() / 2 for each in weights)
 
 
 def test_a_blend_is_pefts_weighted_sum(host, trained):

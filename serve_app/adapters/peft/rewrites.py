@@ -1,18 +1,22 @@
-"""Keep the weights that PiSSA and OLoRA rewrite off the card, but for one layer at a time.
+"""Keep the weights that PiSSA, OLoRA and PaCA rewrite off the card, but for one layer at a time.
 
 They rewrite every weight that they target, which together can be a second copy of the model.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from peft.tuners.lora.layer import LoraLayer
+from peft.tuners.paca.layer import PacaLayer
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import PreTrainedModel
 
+from serve_app.base.lazy import LazyParameter
 from serve_app.base.linears import inner_linears
+from serve_app.base.split.parameter import SplitParameter
 from serve_app.base.views import view_of
 
 _PARKED = "parked_weight"
@@ -24,7 +28,11 @@ class _ParkedWeight:
     def __init__(self, layer: Any, original: Tensor) -> None:
         self._linear = layer.get_base_layer()
         self._original = original
-        self._rewritten: Tensor = self._linear.weight.data.cpu()
+        values: Tensor = self._linear.weight.data
+        if isinstance(original, SplitParameter):
+            self._rewritten: Tensor = original.with_values(values)
+        else:
+            self._rewritten = values.cpu()
         self._hooks = [
             layer.register_forward_pre_hook(self.bring),
             layer.register_forward_hook(self.put_away, always_call=True),
@@ -37,10 +45,23 @@ class _ParkedWeight:
         self.bring()
 
     def bring(self, *_: object) -> None:
-        self._linear.weight = nn.Parameter(self._rewritten.to(self._original.device), False)
+        values = self._rewritten
+        if isinstance(values, SplitParameter):
+            values = values.unpack()
+        self._linear.weight = nn.Parameter(values.to(self._original.device), False)
 
     def put_away(self, *_: object) -> None:
         self._linear.weight = self._original
+
+
+def _pack_again_after_each_pass(layer: Any, original: Tensor) -> None:
+    """PaCA writes into the weight and undoes that. A split or quantized one would stay unpacked."""
+    if isinstance(original, LazyParameter):
+        layer.register_forward_hook(partial(_put_back, original), always_call=True)
+
+
+def _put_back(original: LazyParameter, layer: Any, *_: object) -> None:
+    layer.get_base_layer().weight = original.detach()
 
 
 @contextmanager
@@ -50,10 +71,12 @@ def parking_rewrites(view: PreTrainedModel) -> Iterator[None]:
     originals = {linear: view_of(linear.get_parameter("weight")) for linear in linears}
 
     def park(parent: nn.Module, name: str, layer: Any) -> None:
-        if not isinstance(layer, LoraLayer) or layer.get_base_layer() not in originals:
+        if not isinstance(layer, LoraLayer | PacaLayer) or layer.get_base_layer() not in originals:
             return
         original = originals[layer.get_base_layer()]
-        if layer.get_base_layer().weight.data_ptr() != original.data_ptr():
+        if isinstance(layer, PacaLayer):
+            _pack_again_after_each_pass(layer, original)
+        elif layer.get_base_layer().weight.data_ptr() != original.data_ptr():
             vars(layer)[_PARKED] = _ParkedWeight(layer, original)
 
     with register_module_module_registration_hook(park):

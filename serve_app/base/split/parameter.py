@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 
 from serve_app.base.lazy import LazyParameter, held_bytes, is_packed, weight_bytes
 from serve_app.base.packed import with_weights
-from serve_app.base.split.shard import Shard, Style
+from serve_app.base.split.shard import Shard, Split, Style
 from serve_app.ranks.group import ALONE, Ranks
 
 
@@ -30,6 +30,13 @@ class SplitParameter(LazyParameter):
     def unpack(self) -> Tensor:
         whole = self.shard.ranks.call(_gathered_weight, self.shard)
         return whole.mT.contiguous() if self.is_transposed else whole
+
+    def with_values(self, whole: Tensor) -> "SplitParameter":
+        """Another weight that is split as this one is, and kept on the host. Only `unpack` it."""
+        ranks = self.shard.ranks
+        lying = whole.mT if self.is_transposed else whole
+        shard = ranks.mirror(_shard_on_the_host, lying, self.shard.split, ranks)
+        return SplitParameter.of(shard, self.shape, self.is_transposed)
 
     @property
     def held_bytes(self) -> int:
@@ -72,8 +79,12 @@ def _own_weight(shard: Shard) -> Tensor:
     return weight.unpack() if isinstance(weight, LazyParameter) else weight.data
 
 
+def _shard_on_the_host(whole: Tensor, split: Split, ranks: Ranks) -> Shard:
+    return Shard(whole, split, ranks).cpu()
+
+
 def _gathered_weight(shard: Shard) -> Tensor:
-    return shard.gather(_own_weight(shard), shard.split.axis)
+    return shard.gather(_own_weight(shard).to(shard.ranks.device), shard.split.axis)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
